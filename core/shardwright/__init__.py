@@ -1,0 +1,1 @@
+"""What all parts agree on: the spec, plans, the planner, model headers and the wire protocol."""

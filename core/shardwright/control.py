@@ -1,0 +1,87 @@
+"""What the operator tells each member (a worker or a gateway), and what members report back."""
+
+from shardwright.model.profile import ModelProfile
+from shardwright.plan import FORMAT_VERSION, ModelRef, Plan
+from shardwright.records import Record, digest
+from shardwright.spec import FaultTolerance, Timeouts
+
+API_PORT, CONTROL_PORT, LINK_PORT = 8000, 8001, 8002  # probes go to the link port, over UDP
+VOLUME_PATH = "/models"  # where a pvc:// claim is mounted
+DRAIN_SECONDS = 120  # how long a gateway that is told to stop lets answers end
+GATEWAY = "gateway"  # its name among the members; a worker's always ends in a fingerprint
+OTHER_GATEWAY = "gateway/"  # begins the name of one that is starting or draining beside it
+
+
+class Address(Record):
+    host: str | None
+    port: int = LINK_PORT
+    name: str | None = None  # in DNS, for a pod that moved while the operator was away
+
+    @property
+    def hosts(self) -> list[str]:
+        return [host for host in (self.host, self.name) if host]
+
+
+class Assignment(Record):
+    """The whole desired state, so that a member needs nothing that it was told before."""
+
+    format_version: int = FORMAT_VERSION
+    name: str
+    model: ModelRef  # for the gateway to describe; each plan names the one that it serves
+    plans: list[Plan] = []  # oldest first
+    addresses: dict[str, Address] = {}  # by member: the newest plan's workers in order, other workers, the gateway
+    max_concurrency: int = 8
+    timeouts: Timeouts = Timeouts()
+    fault_tolerance: FaultTolerance = FaultTolerance()
+
+    @property
+    def epoch(self) -> int:
+        return self.plans[-1].epoch if self.plans else 0
+
+    def digest(self) -> str:
+        return digest(self.to_json())
+
+
+class Problem(Record):
+    reason: str
+    message: str
+
+
+class LinkReport(Record):
+    """The probes from one other member, over the sliding window."""
+
+    sent: int
+    received: int
+    silent_seconds: float
+    round_trip_microseconds: int | None = None
+
+
+class Report(Record):
+    identity: str = ""  # addresses are reused, so a member says who it is
+    assignment: str | None = None  # the digest of the one that it holds
+    problem: Problem | None = None
+    links: dict[str, LinkReport] = {}
+
+
+class WorkerReport(Report):
+    ready: list[int] = []  # epochs
+    failed_loads: int = 0
+    loaded_bytes: int = 0
+    total_bytes: int = 0
+    device: str | None = None
+    on_gpu: bool = False
+    bytes_per_second: int | None = None
+    step_seconds: float = 0  # how long the step under way has taken
+    cache_pages: int = 0  # lent to requests
+
+
+class GatewayReport(Report):
+    model: ModelRef | None = None  # what `profile` and `problem` are about
+    profile: ModelProfile | None = None
+    serving: int | None = None  # the epoch that new requests go to
+    in_use: list[int] = []  # that one, and any on which answers of another model are ending
+    link_error: str | None = None
+
+
+def identity(cluster_uid: str, member: str) -> str:
+    return f"{cluster_uid}/{member}"

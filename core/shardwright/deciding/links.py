@@ -1,0 +1,114 @@
+"""Delivery ratios between nodes, the precision that each calls for, and which node is to blame."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+from shardwright.control import GATEWAY, OTHER_GATEWAY
+from shardwright.deciding.health import is_alive
+from shardwright.deciding.observation import Contact, Observation
+from shardwright.plan import Plan
+from shardwright.spec import Precision, Quantization
+from shardwright.status import LossyLink
+
+Pair = tuple[str, str]
+ENOUGH_PROBES = 600  # with fewer, chance alone would put a good link below a threshold
+HOLD_SECONDS = 10  # for how long a ratio must be clearly better before precision climbs
+_WINDOW_PROBES = 2000
+_CLEARLY = 4  # standard deviations of a full window: 0.02 at a threshold of 0.95, and 0.036 at 0.80
+
+
+def pair(a: str, b: str) -> Pair:
+    return (a, b) if a <= b else (b, a)
+
+
+def precision_for(ratio: float, limits: Quantization, clearly: bool = False) -> Precision:
+    def clears(threshold: float) -> bool:
+        margin = clearly * _CLEARLY * math.sqrt(threshold * (1 - threshold) / _WINDOW_PROBES)
+        return ratio >= min(threshold + margin, 1)
+
+    if clears(limits.int8_below):
+        return Precision.FULL
+    return Precision.INT8 if clears(limits.int4_below) else Precision.INT4
+
+
+def measure(seen: Observation) -> dict[Pair, float]:
+    """Both directions together. A pair with too few probes is absent."""
+    sent: Counter[Pair] = Counter()
+    received: Counter[Pair] = Counter()
+    patience = seen.spec.fault_tolerance.patience
+    for name, sighting in seen.members.items():
+        # Workers probe only the gateway in charge, so the others hear nothing.
+        if name.startswith(OTHER_GATEWAY) or not (sighting.node and sighting.report and is_alive(seen, name)):
+            continue
+        for other, link in sighting.report.links.items():
+            peer = seen.member(other)
+            if not peer.node:
+                continue
+            ends = pair(sighting.node, peer.node)
+            both_well = all(end.contact is Contact.ANSWERED and end.seconds > 2 * patience for end in (sighting, peer))
+            if both_well and link.silent_seconds > patience:
+                sent[ends] += ENOUGH_PROBES * 1000  # both are up, so it is the link between them that is cut
+            else:
+                sent[ends] += link.sent
+                received[ends] += link.received
+    return {ends: received[ends] / count for ends, count in sent.items() if count >= ENOUGH_PROBES}
+
+
+@dataclass(frozen=True)
+class Links:
+    ratios: dict[Pair, float]
+    lossy: dict[Pair, LossyLink]
+
+    def precision(self, a: str, b: str) -> Precision:
+        link = self.lossy.get(pair(a, b))
+        return link.precision if link else Precision.FULL
+
+    def around(self, node: str, ignoring: set[str]) -> dict[str, float]:
+        """The ratios from a node to the others."""
+        others = {ends[ends[0] == node]: ratio for ends, ratio in self.ratios.items() if node in ends}
+        return {other: ratio for other, ratio in others.items() if other != node and other not in ignoring}
+
+
+def assess(seen: Observation) -> Links:
+    """Precision falls at once and climbs late, so a ratio that hovers or comes and goes changes little."""
+    ratios, limits = measure(seen), seen.spec.quantization
+    present = {sighting.node for sighting in seen.members.values()}
+    before = {pair(*link.nodes): link for link in seen.status.lossy_links if present.issuperset(link.nodes)}
+    lossy = {ends: link for ends, link in before.items() if ends not in ratios}
+    falls = {ends: precision_for(ratio, limits) for ends, ratio in ratios.items()}
+    falls = {ends: to for ends, to in falls.items() if to.rank > (before[ends].precision.rank if ends in before else 0)}
+    for ends, ratio in ratios.items():
+        link = before.get(ends) or LossyLink(nodes=list(ends), precision=Precision.FULL)
+        better, since = precision_for(ratio, limits, clearly=True), None
+        # The links of one lossy node cross a threshold moments apart. Those that are not clearly above it go together.
+        along = [to for others, to in falls.items() if to.rank <= better.rank and set(others) & set(ends)]
+        precision = max([link.precision, *along], key=lambda precision: precision.rank)
+        if better.rank < precision.rank:
+            since = int(seen.now) if link.good_since is None else link.good_since
+            if seen.now - since >= HOLD_SECONDS:
+                precision, since = better, None
+        if precision is not Precision.FULL:
+            lossy[ends] = LossyLink(nodes=list(ends), precision=precision, good_since=since)
+    return Links(ratios, dict(sorted(lossy.items())))
+
+
+def route(seen: Observation, plan: Plan) -> list[str | None]:
+    """The nodes that a token passes, from the gateway and back to it."""
+    gateway = seen.member(GATEWAY).node
+    return [gateway, *(shard.node for shard in plan.shards), gateway]
+
+
+def blame(seen: Observation, links: Links, plan: Plan, known: set[str]) -> dict[str, float]:
+    """For each bad link in use that `known` does not explain, the end whose other links are worse, and its ratio."""
+    blamed: dict[str, float] = {}
+    gateway = seen.member(GATEWAY).node
+    for a, b in pairwise(route(seen, plan)):
+        if not a or not b or a == b or {a, b} & (known | blamed.keys()) or pair(a, b) not in links.ratios:
+            continue
+        if links.precision(a, b) is not Precision.FULL:
+            scores = {end: fmean(links.around(end, {a, b}).values() or [1]) for end in (a, b)}
+            blamed[min((a, b), key=lambda end: (round(scores[end], 2), end == gateway))] = links.ratios[pair(a, b)]
+    return blamed

@@ -1,0 +1,76 @@
+"""Reading Kubernetes objects from files as people save them."""
+
+import codecs
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from shardwright.errors import SpecError
+from shardwright.quantity import MIB, format_bytes
+from shardwright.records import Json
+
+MAX_FILE_BYTES = 64 * MIB
+MAX_DEPTH = 64
+
+
+def read_objects(path: str) -> list[Json]:
+    """Every object in a YAML or JSON file (`-` is standard input), with Lists opened and nulls dropped."""
+    text = _read_text(path)
+    try:
+        # Aliases can repeat a value without end, but a real file has fewer values than characters.
+        documents = _plain(_parse(text), iter(range(len(text) + 100_000)), 0)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or error
+        raise SpecError(f"{path}{where}: not valid YAML or JSON: {problem}") from None
+    except RecursionError:
+        raise SpecError(f"{path} is nested more than {MAX_DEPTH} deep, or its aliases repeat too much") from None
+    objects: list[Json] = []
+    for document in documents:
+        if isinstance(document, dict) and str(document.get("kind", "List")).endswith("List") and "items" in document:
+            document = document["items"]
+        for item in document if isinstance(document, list) else [document]:
+            if not isinstance(item, dict):
+                raise SpecError(f"{path} holds {str(item)[:60]!r} where a Kubernetes object should be")
+            objects.append(item)
+    return objects
+
+
+def _read_text(path: str) -> str:
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SpecError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise SpecError(f"{path} is larger than the limit of {format_bytes(MAX_FILE_BYTES)}")
+    try:
+        # PowerShell's `>` writes UTF-16.
+        return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SpecError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def _parse(text: str) -> list[Any]:
+    try:
+        return [json.loads(text)]  # JSON may be indented with tabs, which YAML refuses
+    except ValueError:
+        pass
+    try:
+        return list(yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    except ValueError as error:  # such as a date that does not exist
+        raise yaml.YAMLError(error) from None
+
+
+def _plain(value: Any, allowance: Iterator[int], depth: int) -> Any:
+    if next(allowance, None) is None or depth > MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {str(key): _plain(item, allowance, depth + 1) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_plain(item, allowance, depth + 1) for item in value if item is not None]
+    return value if isinstance(value, str | int | float) else str(value)

@@ -1,0 +1,136 @@
+"""What workers and gateways share as processes: flags, sockets, control routes, probes and a saved assignment."""
+
+import argparse
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, HTTPException
+
+from shardwright.control import CONTROL_PORT, LINK_PORT, Assignment, Report, identity
+from shardwright.probes import Prober
+from shardwright.records import Json
+
+log = logging.getLogger(__name__)
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: FastAPI, drain_seconds: int = 1) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                lifespan="off",
+                timeout_keep_alive=75,
+                timeout_graceful_shutdown=drain_seconds,
+            )
+        )
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """A process has several servers, and decides itself in what order they stop."""
+        yield
+
+
+class Member:
+    def __init__(self, port: int) -> None:
+        """Reads the flags, and opens the control socket, the probe socket and one for `port`."""
+        parser = argparse.ArgumentParser(description="Started by the operator or by shardwright run.")
+        parser.add_argument("--cluster", required=True, help="the InferenceCluster's uid")
+        parser.add_argument("--name", required=True)
+        parser.add_argument("--saved", type=Path, nargs="*", default=[], help="assignments; the first is kept current")
+        parser.add_argument("--sockets", nargs=3, type=int, metavar="FD", help="inherited, in place of the usual ports")
+        parser.add_argument("--exit-with-parent", action="store_true", help="exit when standard input closes")
+        parser.add_argument("--log-level", default="INFO")
+        flags = parser.parse_args()
+        logging.basicConfig(level=flags.log_level, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+        logging.getLogger("httpx2").setLevel(logging.WARNING)  # it logs signed URLs
+        if flags.exit_with_parent:
+            threading.Thread(target=_exit_with_parent, daemon=True).start()
+        self.cluster_uid: str = flags.cluster
+        self.name: str = flags.name
+        self._saved: list[Path] = flags.saved
+        self._digest: str | None = None
+        if flags.sockets:
+            self._control, self.socket, probes = (socket.socket(fileno=fd) for fd in flags.sockets)
+        else:
+            self._control, self.socket = _listen(CONTROL_PORT), _listen(port)
+            probes = socket.socket(self._control.family, socket.SOCK_DGRAM)
+            probes.bind(("", LINK_PORT))
+        self.prober = Prober(self.cluster_uid, self.name, probes)
+
+    async def serve(self, assign: Callable[[Assignment], None], report: Callable[[], Report]) -> None:
+        """Take up the saved assignment, so that no operator is needed to come back, and then take orders."""
+        me = identity(self.cluster_uid, self.name)
+        app = FastAPI(openapi_url=None)
+
+        def take(assignment: Assignment) -> None:
+            self._digest = assignment.digest()
+            self.prober.aim(assignment.addresses)
+            assign(assignment)
+
+        @app.get("/health")
+        async def health() -> Json:
+            return {"status": "ok"}
+
+        @app.get("/report")
+        async def get_report() -> Json:
+            common = {"identity": me, "assignment": self._digest, "links": self.prober.reports()}
+            return report().model_copy(update=common).to_json()
+
+        @app.put("/assignment")
+        async def put_assignment(assignment: Assignment, to: str) -> Json:
+            if to != me:
+                raise HTTPException(409, "this assignment is for another member")
+            take(assignment)
+            self._save(assignment)
+            return await get_report()
+
+        if saved := self._load():
+            take(saved)
+        await HttpServer(app).serve([self._control])
+
+    def _load(self) -> Assignment | None:
+        found = []
+        for path in self._saved:
+            with suppress(OSError, ValueError):
+                found.append(Assignment.model_validate_json(path.read_bytes()))
+        return max(found, key=lambda assignment: assignment.epoch, default=None)
+
+    def _save(self, assignment: Assignment) -> None:
+        for path in self._saved[:1]:
+            try:
+                draft = path.with_suffix(".new")
+                draft.write_text(assignment.model_dump_json(by_alias=True))
+                draft.replace(path)
+            except OSError as error:
+                log.warning("cannot save the assignment: %s", error)
+
+
+def tune(sock: socket.socket) -> None:
+    """For a link: send at once, and notice a peer that vanished."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 1), ("TCP_KEEPCNT", 20)):
+        if hasattr(socket, option):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+
+def _exit_with_parent() -> None:
+    # The pipe closes however the parent ends, even by SIGKILL.
+    while os.read(0, 1024):
+        pass
+    os._exit(0)
+
+
+def _listen(port: int) -> socket.socket:
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=1024)
+    return socket.create_server(("", port), backlog=1024)

@@ -1,0 +1,1 @@
+"""Deciding which layers go where. Nothing here does I/O."""

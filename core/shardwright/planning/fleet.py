@@ -1,0 +1,162 @@
+"""Turning Node objects into what a plan may use, with a reason for each node that it may not."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from shardwright import labels
+from shardwright.plan import CPU, Exclusion
+from shardwright.planning import gpus
+from shardwright.planning.claims import GPU_WORKER_HOST_BYTES, Amounts, Claims, amounts
+from shardwright.planning.gpus import UnusableError
+from shardwright.quantity import GIB, format_bytes
+from shardwright.records import Json
+from shardwright.spec import MAX_SHARDS, Spec, Toleration
+
+_DRAINS = ("node.kubernetes.io/unschedulable", "ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The free units of one kind of device on one node. CPU memory is one unit, which shards can divide."""
+
+    node: str
+    resource: str
+    units: int
+    budget: int  # of each unit
+    speed: float = 20e9  # an estimate, in bytes of weights a second
+    place: tuple[str, str] = ("", "")  # region and zone
+    max_workers: int = MAX_SHARDS
+    spare: bool = False  # a GPU node's own memory, only for shards that outnumber the devices
+    schedulable: int | None = None  # the memory request that the scheduler would still accept
+
+
+@dataclass(frozen=True)
+class Fleet:
+    pools: tuple[Pool, ...]
+    excluded: tuple[Exclusion, ...] = ()
+
+    def pool(self, node: str, resource: str) -> Pool | None:
+        return next((pool for pool in self.pools if (pool.node, pool.resource) == (node, resource)), None)
+
+    def without(self, reasons: Mapping[str, str]) -> "Fleet":
+        """With these nodes left out too."""
+        gone = {pool.node for pool in self.pools} & reasons.keys()
+        more = (Exclusion(node=node, reason=reasons[node]) for node in sorted(gone))
+        return Fleet(tuple(pool for pool in self.pools if pool.node not in gone), (*self.excluded, *more))
+
+    def why_not(self, node: str) -> str | None:
+        return next((item.reason for item in self.excluded if item.node == node), None)
+
+
+def read_fleet(nodes: Iterable[Json], claims: Mapping[str, Claims], spec: Spec) -> Fleet:
+    pools: list[Pool] = []
+    excluded = []
+    for name, node in sorted({str(node["metadata"]["name"]): node for node in nodes}.items()):
+        try:
+            tags = {key: _text(value) for key, value in (node["metadata"].get("labels") or {}).items()}
+            _check_admits(node, tags, spec)
+            pools += _read_pools(name, node.get("status") or {}, tags, claims.get(name, Claims()), spec)
+        except UnusableError as error:
+            excluded.append(Exclusion(node=name, reason=str(error)))
+        except (AttributeError, KeyError, TypeError):  # only in a file written by hand
+            excluded.append(Exclusion(node=name, reason="its labels, spec or status are not shaped like a Node's"))
+    return Fleet(tuple(pools), tuple(excluded))
+
+
+def _text(value: object) -> str:
+    """YAML reads unquoted label values as numbers and booleans."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _check_admits(node: Json, tags: dict[str, str], spec: Spec) -> None:
+    for key, value in sorted(spec.placement.node_selector.items()):
+        if tags.get(key) != value:
+            raise UnusableError(f"does not match nodeSelector {key}={value}")
+    if tags.get("kubernetes.io/os", "linux") != "linux":
+        raise UnusableError("does not run Linux")
+    for condition in (node.get("status") or {}).get("conditions") or []:
+        if condition["type"] == "Ready" and _text(condition["status"]).lower() != "true":
+            raise UnusableError("not ready")
+    settings = node.get("spec") or {}
+    taints = settings.get("taints") or []
+    if settings.get("unschedulable"):
+        raise UnusableError("cordoned")
+    if node["metadata"].get("deletionTimestamp") or any(taint["key"] in _DRAINS for taint in taints):
+        raise UnusableError("being drained")
+    for taint in taints:
+        if taint["effect"] != "PreferNoSchedule" and not any(_tolerates(t, taint) for t in spec.placement.tolerations):
+            raise UnusableError(f"has the taint {taint['key']}:{taint['effect']}; see spec.placement.tolerations")
+
+
+def _tolerates(toleration: Toleration, taint: Json) -> bool:
+    if toleration.effect not in ("", taint["effect"]):
+        return False
+    if toleration.operator == "Exists":
+        return toleration.key in ("", taint["key"])
+    return (toleration.key, toleration.value) == (taint["key"], _text(taint.get("value", "")))
+
+
+def _read_pools(name: str, status: Json, tags: dict[str, str], claims: Claims, spec: Spec) -> list[Pool]:
+    stated = status.get("allocatable") or status.get("capacity")
+    offered = amounts(stated) if stated else Counter(gpus.offered_by_labels(tags))
+    free = {resource: count - claims.total[resource] for resource, count in offered.items()}
+    workers = _worker_limit(free, spec)
+    place = (tags.get("topology.kubernetes.io/region", ""), tags.get("topology.kubernetes.io/zone", ""))
+    has_gpu = gpus.claims_gpu(tags) or bool(gpus.gpu_resources(offered + amounts(status.get("capacity"))))
+
+    def cpu_pool(budget: int, max_workers: int, spare: bool = False) -> Pool:
+        speed = 5e9 * min(max(offered["cpu"] / 1000 or 4, 1), 8)
+        return Pool(name, CPU, 1, budget, speed, place, max_workers, spare, free.get(CPU))
+
+    if not (has_gpu and spec.use_gpu):
+        # On a GPU node the label describes the GPU.
+        return [cpu_pool(_cpu_budget(None if has_gpu else gpus.override(tags), offered, claims), workers)]
+
+    if CPU in free:
+        workers = min(workers, free[CPU] // GPU_WORKER_HOST_BYTES)
+        if workers < 1:
+            raise UnusableError(
+                f"lacks the {format_bytes(GPU_WORKER_HOST_BYTES)} of free memory that a GPU worker asks"
+            )
+    pools, reasons = [], []
+    for resource in gpus.gpu_resources(offered):
+        try:
+            gpu = gpus.read_gpu(resource, tags, offered)
+        except UnusableError as error:
+            reasons.append(str(error))
+            continue
+        if (units := min(free[resource], workers)) < 1:
+            reasons.append(f"other pods hold all of its {resource} ({offered[resource]})")
+            continue
+        workers -= units
+        # Labels give no speed, but a card's bandwidth roughly follows its memory.
+        speed = max(25e9 * gpu.memory / GIB, 100e9)
+        pools.append(Pool(name, resource, units, gpu.memory // gpu.replicas, speed, place, units))
+    if not pools:
+        plugin = "has a GPU, but none is allocatable; check its device plugin, or set spec.useGpu to false"
+        raise UnusableError(reasons[0] if reasons else plugin)
+    left = free.get(CPU, 0) - GPU_WORKER_HOST_BYTES * sum(pool.units for pool in pools)
+    return [*pools, cpu_pool(left, workers, spare=True)] if left > 0 and workers else pools
+
+
+def _worker_limit(free: Mapping[str, int], spec: Spec) -> int:
+    limit = min(free.get("pods", MAX_SHARDS), MAX_SHARDS)
+    if limit < 1:
+        raise UnusableError("runs as many pods as it may")
+    if (wanted := amounts({"cpu": spec.pods.cpu})["cpu"]) and "cpu" in free:
+        if wanted > free["cpu"]:
+            raise UnusableError(f"has {max(free['cpu'], 0) / 1000:g} CPUs free, and spec.pods.cpu is {spec.pods.cpu}")
+        return min(limit, free["cpu"] // wanted)
+    return limit
+
+
+def _cpu_budget(label: int | None, offered: Amounts, claims: Claims) -> int:
+    if label is None and CPU not in offered:
+        raise UnusableError(f"its memory is unknown; label the node {labels.MEMORY}, such as 24Gi")
+    budget = max(label or 0, offered[CPU]) - claims.total[CPU]
+    if label is not None:
+        budget = min(budget, label - claims.shard_memory)
+    if budget <= 0:
+        raise UnusableError("other pods hold all of its memory")
+    return budget

@@ -1,0 +1,170 @@
+"""From a request to a plan: the current one while it is good enough, else a new epoch with its reason."""
+
+from collections import Counter, defaultdict
+
+from shardwright.errors import NoFitError
+from shardwright.plan import CPU, Exclusion, Pipeline, Plan, Shard
+from shardwright.planning import shortfall
+from shardwright.planning.devices import Device, usable
+from shardwright.planning.fleet import Fleet
+from shardwright.planning.request import Request
+from shardwright.planning.search import Cut, Layout
+from shardwright.planning.strategies import WORTH_MOVING, Task
+from shardwright.quantity import format_bytes
+from shardwright.records import digest
+from shardwright.spec import Precision, Strategy
+
+
+def make_plan(request: Request) -> Plan:
+    """Raises SpecError or NoFitError."""
+    request.check_against_model()
+    current = request.current
+    broken = _why_broken(request)
+    if current and not broken and not request.settled:
+        return current
+    try:
+        task = request.task()
+        layout = request.layout(task)
+        if layout is None and broken:
+            raise NoFitError(shortfall.explain(request, task))
+    except NoFitError:
+        if broken:
+            raise
+        layout = None
+    reason = broken or (_why_better(request, task, layout) if layout else None)
+    if current and not (layout and reason):
+        return current.model_copy(update={"excluded": left_out(request, current.shards)})
+    assert layout is not None
+    shards = _shards(request, layout)
+    return Plan(
+        epoch=current.epoch + 1 if current else 1,
+        reason=reason or "",
+        model=request.model,
+        max_seq_len=request.max_seq_len,
+        cache_tokens=request.cache_tokens,
+        spec_digest=request.spec_digest,
+        pods_digest=request.pods_digest,
+        pipelines=[Pipeline(shards=shards)],
+        excluded=left_out(request, shards),
+    )
+
+
+def left_out(request: Request, shards: list[Shard]) -> list[Exclusion]:
+    """Every node without a shard, and why. With no shards, only the nodes that cannot take one."""
+    spec = request.spec
+    if any(shard.node for shard in spec.shards):
+        unneeded = "not named in spec.shards"
+    elif spec.shard_count:
+        unneeded = f"not needed: the {spec.shard_count} shards asked for are better placed elsewhere"
+    elif spec.placement.strategy is Strategy.FASTEST:
+        unneeded = "not needed: the model fits without it, and would not be notably faster with it"
+    else:
+        unneeded = "not needed: the model fits without it"
+    reasons = {item.node: item.reason for item in request.fleet.excluded}
+    for pool in sorted((pool for pool in request.fleet.pools if not pool.spare), key=lambda pool: pool.budget):
+        reasons[pool.node] = unneeded if shards else ""
+        if request.is_too_small(pool):
+            reasons[pool.node] = (
+                f"too small: it offers {format_bytes(pool.budget)}, and one layer takes "
+                f"{format_bytes(request.smallest_shard)} before headroom"
+            )
+    used = {shard.node for shard in shards}
+    return [Exclusion(node=node, reason=why) for node, why in sorted(reasons.items()) if why and node not in used]
+
+
+def can_overlap(old: Plan, new: Plan, request: Request) -> bool:
+    """Whether `new` can be loaded while `old` still serves."""
+    sizes, pools = request.limits.footprint, {(shard.node, shard.resource) for shard in new.shards}
+    leaving = []
+    for shard in (shard for shard in old.shards if (shard.node, shard.resource) in pools):
+        shared, heir = 0, new.shard(shard.worker)
+        if heir and (old.model, shard.weights) == (new.model, heir.weights):
+            start, end = max(shard.layer_start, heir.layer_start), min(shard.layer_end, heir.layer_end)
+            if (old.cache_tokens, shard.layers) == (new.cache_tokens, heir.layers):
+                continue
+            shared = int(sizes.weights[shard.weights][start, end]) if start < end else 0
+        leaving.append(shard.model_copy(update={"memory_bytes": shard.memory_bytes - shared}))
+    return _overdrawn([*leaving, *new.shards], request.fleet, request.limits.headroom_percent) is None
+
+
+def _overdrawn(shards: list[Shard], fleet: Fleet, headroom_percent: int) -> str | None:
+    """Why these shards cannot all be loaded at once, if they cannot."""
+    workers: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for shard in shards:
+        workers[shard.node, shard.resource][shard.worker] += shard.memory_bytes
+    for (node, resource), needs in workers.items():
+        pool = fleet.pool(node, resource)
+        if pool is None:
+            return f"{node} is left out: {fleet.why_not(node) or f'it or its {resource} is gone'}"
+        if len(needs) > pool.max_workers:
+            return f"{node} has room for only {pool.max_workers} workers"
+        need, room = needs.total() if resource == CPU else max(needs.values()), usable(pool.budget, headroom_percent)
+        if need > room:
+            return f"{node} now offers {format_bytes(room)}, and its layers take {format_bytes(need)}"
+    return None
+
+
+def _why_broken(request: Request) -> str | None:
+    current = request.current
+    if current is None:
+        return "the first plan"
+    if current.model != request.model:
+        return "the model changed"
+    if current.spec_digest != request.spec_digest:
+        return "the spec changed"
+    if current.pods_digest != request.pods_digest:
+        return "the workers' image or settings changed"
+    return _overdrawn(current.shards, request.fleet, 0)
+
+
+def _lowered(precisions: list[Precision]) -> tuple[int, int]:
+    return precisions.count(Precision.INT4), precisions.count(Precision.INT8)
+
+
+def _why_better(request: Request, task: Task, layout: Layout) -> str | None:
+    assert request.current is not None
+    shards = request.current.shards
+    was, would_be = _lowered([shard.weights for shard in shards]), _lowered([cut.precision for cut in layout.cuts])
+    if layout.loss and would_be > was:
+        return None
+    if would_be < was and any(shard.weights is not request.spec.quantization.preferred for shard in shards):
+        return "there is room for a better precision"
+    if tight := _overdrawn(shards, request.fleet, request.limits.headroom_percent):
+        return tight
+    if len(shards) < len(layout.cuts) <= (request.spec.shard_count or 0):
+        return "there is room for more of the shards asked for"
+    if request.spec.placement.strategy is not Strategy.FASTEST:
+        return None
+    pools = [request.fleet.pool(shard.node, shard.resource) for shard in shards]
+    cuts = (
+        Cut(Device(shard.name, pool, shard.budget_bytes), shard.layer_start, shard.layer_end, shard.weights)
+        for shard, pool in zip(shards, pools, strict=True)
+        if pool
+    )
+    now, then = task.seconds(Layout(tuple(cuts), 0, 0)), task.seconds(layout)
+    if then < now * (1 - WORTH_MOVING):
+        return f"a token should take {then * 1000:.1f} ms in place of {now * 1000:.1f} ms"
+    return None
+
+
+def _fingerprint(request: Request, name: str | None, device: Device) -> str:
+    return digest([name or device.name, device.node, device.pool.resource, request.pods_digest])[:5]
+
+
+def _shards(request: Request, layout: Layout) -> list[Shard]:
+    names = [shard.name for shard in request.spec.shards] or [None] * len(layout.cuts)
+    return [
+        Shard(
+            name=name or cut.device.name,
+            # All that its pod is made from is in the name, so a pod is never changed, only replaced.
+            worker=f"{(name or cut.device.name)[:56]}-{_fingerprint(request, name, cut.device)}",
+            node=cut.device.node,
+            resource=cut.device.pool.resource,
+            layer_start=cut.start,
+            layer_end=cut.end,
+            weights=cut.precision,
+            memory_bytes=int(request.limits.footprint.memory[cut.precision][cut.start, cut.end]),
+            budget_bytes=cut.device.budget,
+        )
+        for name, cut in zip(names, layout.cuts, strict=True)
+    ]

@@ -1,0 +1,142 @@
+"""All that a plan is made from, and the first step from there: the best layout, if there is one."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from shardwright.errors import NoFitError, SpecError
+from shardwright.model.profile import ModelProfile
+from shardwright.plan import ModelRef, Plan, Shard
+from shardwright.planning import strategies
+from shardwright.planning.devices import Device, double_up, name_devices, usable
+from shardwright.planning.fleet import Fleet, Pool
+from shardwright.planning.memory import footprint
+from shardwright.planning.search import Layout, Limits
+from shardwright.planning.strategies import Task
+from shardwright.planning.timing import Timing
+from shardwright.quantity import counted, format_bytes
+from shardwright.records import digest
+from shardwright.spec import Spec
+from shardwright.status import Measurements
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    model: ModelRef
+    profile: ModelProfile
+    fleet: Fleet
+    measurements: Measurements = field(default_factory=Measurements)
+    current: Plan | None = None
+    settled: bool = True  # if not, the current plan is still loading, and only a need replaces it
+    pods_digest: str = ""
+    overhead: int | None = None  # in place of a worker's real share of memory
+
+    @property
+    def max_seq_len(self) -> int:
+        own = self.profile.max_seq_len
+        return self.spec.model.max_seq_len or min(own, self.spec.cache_tokens or own)
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.spec.cache_tokens or self.max_seq_len
+
+    @cached_property
+    def spec_digest(self) -> str:
+        spec = self.spec
+        shaping = [spec.placement.strategy, spec.shard_count, spec.placement.headroom_percent, spec.use_gpu]
+        by_hand = [shard.to_json() for shard in spec.shards]
+        return digest([*shaping, by_hand, spec.quantization.allowed, self.max_seq_len, self.cache_tokens])
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self.current is not None and self.current.spec_digest == self.spec_digest
+
+    @cached_property
+    def limits(self) -> Limits:
+        sizes = footprint(self.profile, self.cache_tokens, self.overhead)
+        return Limits(sizes, self.spec.quantization.allowed, self.spec.placement.headroom_percent)
+
+    @cached_property
+    def smallest_shard(self) -> int:
+        return int(np.diagonal(self.limits.footprint.memory[self.limits.precisions[-1]], 1).min())
+
+    def is_too_small(self, pool: Pool) -> bool:
+        return usable(pool.budget, self.limits.headroom_percent) < self.smallest_shard
+
+    def check_against_model(self) -> None:
+        layers, spec = len(self.profile.layers), self.spec
+        if spec.ranges and spec.ranges[-1][1] != layers:
+            raise SpecError(
+                f"spec.shards ends at layer {spec.ranges[-1][1]}, but the model has {layers} layers; "
+                f"the ranges must cover 0-{layers}"
+            )
+        if (spec.shard_count or 1) > layers:
+            raise SpecError(f"{spec.shard_count} shards are more than the model's {layers} layers; ask for fewer")
+        if self.max_seq_len > self.profile.max_seq_len:
+            own = self.profile.max_seq_len
+            raise SpecError(f"spec.model.maxSeqLen is {self.max_seq_len}, above the model's own {own}; lower it")
+
+    def task(self) -> Task:
+        """Raises NoFitError if there are not even enough devices."""
+        spec, count = self.spec, self.spec.shard_count
+        pools = [pool for pool in self.fleet.pools if not self.is_too_small(pool)]
+        slots = {pool: 0 if pool.spare else pool.units for pool in pools}
+        least = -(-self.smallest_shard * 100 // (100 - self.limits.headroom_percent))
+        each = f"each takes a GPU of its own or {format_bytes(least)} of memory at the least"
+        for node, wanted in Counter(shard.node for shard in spec.shards if shard.node).items():
+            if not any(pool.node == node for pool in self.fleet.pools):
+                reason = self.fleet.why_not(node) or "there is no such node"
+                raise NoFitError(f"spec.shards names the node {node}, which cannot be used: {reason}")
+            if not double_up(slots, [pool for pool in pools if pool.node == node], wanted, least):
+                raise NoFitError(f"{node} has no room for {counted(wanted, 'shard')}: {each}; choose another node")
+        running = self.current.shards if self.current else []
+        if count and self.is_unchanged and not spec.shards:
+            # After a loss the survivors take over as they are: more pods on them would only cost time and memory.
+            present = Counter((shard.node, shard.resource) for shard in running)
+            for pool in pools:
+                double_up(slots, [pool], present[pool.node, pool.resource], least)
+            count = min(count, sum(slots.values())) or count
+        elif count:
+            double_up(slots, pools, count, least)
+        devices = name_devices(slots, running, (shard.name for shard in spec.shards if shard.name))
+        same_model = self.current and self.current.model == self.model
+        held = {shard.name: shard for shard in running if same_model}
+        task = Task(self.limits, Timing(self.fleet, self.measurements), devices, count, held=held)
+        return _pin(task, spec)
+
+    def layout(self, task: Task) -> Layout | None:
+        if len(task.devices) < (task.count or 1):
+            return None
+        if self.spec.ranges:
+            return strategies.fixed(task, self.spec.ranges)
+        strategy = strategies.STRATEGIES[self.spec.placement.strategy]
+        found = strategy(task)
+        if found and self.is_unchanged and task.held and not task.pinned and strategy is not strategies.fastest:
+            near = strategy(replace(task, devices=_as_before(task, list(task.held.values()))))
+            if near and (near.loss, task.moved(near)) < (found.loss, task.moved(found)):
+                return near
+        return found
+
+
+def _pin(task: Task, spec: Spec) -> Task:
+    """Put each shard that names a node on a device there, and the others on the largest that are left."""
+    pinned = frozenset(index for index, shard in enumerate(spec.shards) if shard.node)
+    if not pinned or len(task.devices) < len(spec.shards):
+        return task
+    left = sorted(task.devices, key=lambda device: device.pool.spare)
+    chosen = {}
+    for index in sorted(range(len(spec.shards)), key=lambda index: index not in pinned):
+        chosen[index] = next(device for device in left if spec.shards[index].node in (None, device.node))
+        left.remove(chosen[index])
+    return replace(task, devices=[chosen[index] for index in sorted(chosen)], pinned=pinned)
+
+
+def _as_before(task: Task, shards: list[Shard]) -> list[Device]:
+    """The running workers in their order, with the largest idle devices in the places of lost ones."""
+    by_name = {device.name: device for device in task.devices}
+    idle = (device for device in task.devices if device.name not in task.held)
+    order = [by_name.get(shard.name) or next(idle, None) for shard in shards]
+    return [*filter(None, order), *idle]

@@ -1,0 +1,313 @@
+"""What a user may ask for. The CRD is generated from these types, descriptions included.
+
+Each check across fields stands twice, with one message: as CEL for the API server, and in Python for local mode.
+"""
+
+import re
+from enum import StrEnum
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, StringConstraints, model_validator
+
+from shardwright.records import Record
+
+GROUP, VERSION, KIND, PLURAL = "shardwright.dev", "v1alpha1", "InferenceCluster", "inferenceclusters"
+API_VERSION = f"{GROUP}/{VERSION}"
+MAX_SHARDS = 64
+MAX_TOKENS = 2**24
+
+# It names a Service.
+NAME_PATTERN = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$"
+NAME_RULE = "metadata.name must be up to 63 lower-case letters, digits and dashes, and start with a letter"
+
+_SOURCE_PATTERN = "^(hf://[-_.A-Za-z0-9]+/[-_.A-Za-z0-9]+/?|pvc://[-.a-z0-9]+(/.*)?|file:///.*)$"
+_SOURCE_RULE = "source must be hf://owner/repo, pvc://claim/path or file:///path"
+_NO_DOTS = "source must not contain '..' as a step of its path"
+_BOTH_ENDS = "layerStart and layerEnd come together; give both or neither"
+_START_BELOW_END = "layerStart must be below layerEnd, which is exclusive"
+_ALL_OR_NONE = "give layer ranges to all shards or to none"
+_COVER = "layer ranges must not overlap or leave a gap: the first starts at 0, each other where the one before ends"
+_UNIQUE_NAMES = "shard names must differ"
+_COUNT_AGREES = "placement.shardCount differs from the number of shards; remove it"
+_MINIMUM_FIRST = "minimum must not be better than preferred (the order is Full, Int8, Int4)"
+_CACHE_HOLDS_ONE = "cacheTokens must be at least model.maxSeqLen, or the longest request could never run"
+_THRESHOLDS = "int4Below must not be above int8Below"
+_ONE_VALUE = "give value or valueFrom, not both"
+
+ObjectName = Annotated[str, StringConstraints(max_length=253, pattern="^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")]
+LabelValue = Annotated[str, StringConstraints(max_length=63, pattern="^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$")]
+Cores = (
+    Annotated[int, Field(ge=0)]
+    | Annotated[str, StringConstraints(max_length=16, pattern=r"^([0-9]+m|[0-9]+(\.[0-9]{1,3})?)$")]
+)
+
+
+class Precision(StrEnum):
+    FULL = "Full"
+    INT8 = "Int8"
+    INT4 = "Int4"
+
+    @property
+    def rank(self) -> int:
+        """0 is the best."""
+        return list(Precision).index(self)
+
+
+class Strategy(StrEnum):
+    FASTEST = "Fastest"
+    PACK = "Pack"
+    EVEN = "Even"
+    PROPORTIONAL = "Proportional"
+
+
+def _cel(*rules: tuple[str, str]) -> dict[str, Any]:
+    return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in rules]}
+
+
+def _require(holds: object, message: str) -> None:
+    if not holds:
+        raise ValueError(message)
+
+
+class Section(Record):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Reference(Section):
+    name: ObjectName = Field(description="Its name, in the InferenceCluster's namespace.")
+
+
+class TokenSecretRef(Reference):
+    key: str = Field("token", max_length=253, description="The key that holds the token.")
+
+
+class ModelSpec(Section):
+    source: str = Field(
+        max_length=1024,
+        description="A safetensors checkpoint: hf://owner/repo, pvc://claim/path or, outside a cluster, file:///path.",
+        json_schema_extra=_cel(
+            (f"self.matches('{_SOURCE_PATTERN}')", _SOURCE_RULE),
+            ("!(self + '/').contains('/../')", _NO_DOTS),
+        ),
+    )
+    revision: str = Field(
+        "main",
+        min_length=1,
+        max_length=255,
+        description="Branch, tag or commit of an hf:// source. Resolved once to a commit, which all pods then use.",
+    )
+    token_secret_ref: TokenSecretRef | None = Field(
+        None, description="A Secret with a Hugging Face token, for gated and private models."
+    )
+    max_seq_len: int = Field(
+        0, ge=0, le=MAX_TOKENS, description="Longest prompt plus answer, in tokens. 0 means the model's own limit."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require(re.fullmatch(_SOURCE_PATTERN, self.source), f"{_SOURCE_RULE}, not {self.source!r}")
+        _require("/../" not in f"{self.source}/", _NO_DOTS)
+        return self
+
+
+class Toleration(Section):
+    key: str = Field("", max_length=317, description="The taint's key. Empty, with Exists, matches every taint.")
+    operator: Literal["Equal", "Exists"] = Field("Equal", description="Whether the value must match too.")
+    value: LabelValue = Field("", description="The taint's value, for Equal.")
+    effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] = Field(
+        "", description="The taint's effect. Empty matches all."
+    )
+    toleration_seconds: int | None = Field(None, description="How long a pod stays after a NoExecute taint appears.")
+
+
+class Placement(Section):
+    strategy: Strategy = Field(
+        Strategy.FASTEST,
+        description="Fastest minimises the time per token. Pack fills the largest devices in turn. "
+        "Even gives each shard as many layers. Proportional gives layers in proportion to free memory.",
+    )
+    shard_count: int | None = Field(
+        None, ge=1, le=MAX_SHARDS, description="Exactly this many shards. Unset: as many as are needed."
+    )
+    headroom_percent: int = Field(10, ge=0, le=90, description="The share of each device's memory to leave unplanned.")
+    node_selector: dict[str, LabelValue] = Field({}, description="Labels that a worker's node must have.")
+    tolerations: list[Toleration] = Field([], max_length=64, description="Taints that workers tolerate.")
+
+
+class ShardSpec(Section):
+    model_config = ConfigDict(
+        json_schema_extra=_cel(
+            ("has(self.layerStart) == has(self.layerEnd)", _BOTH_ENDS),
+            ("!has(self.layerStart) || !has(self.layerEnd) || self.layerStart < self.layerEnd", _START_BELOW_END),
+        )
+    )
+
+    name: str | None = Field(
+        None,
+        max_length=63,
+        pattern="^[a-z0-9]([-a-z0-9]*[a-z0-9])?$",
+        description="Names the shard and its Deployment. Unset: after its node.",
+    )
+    node: ObjectName | None = Field(None, description="The node to run it on. Unset: the planner chooses.")
+    layer_start: int | None = Field(None, ge=0, description="Its first layer, counted from 0.")
+    layer_end: int | None = Field(None, ge=0, description="The layer after its last.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require((self.layer_start is None) == (self.layer_end is None), _BOTH_ENDS)
+        if self.layer_start is not None and self.layer_end is not None:
+            _require(self.layer_start < self.layer_end, f"{_START_BELOW_END} ({self.layer_start}-{self.layer_end})")
+        return self
+
+
+class Quantization(Section):
+    model_config = ConfigDict(
+        json_schema_extra=_cel(
+            ("self.preferred == 'Full' || self.minimum == 'Int4' || self.minimum == self.preferred", _MINIMUM_FIRST),
+            ("self.int4Below <= self.int8Below", _THRESHOLDS),
+        )
+    )
+
+    preferred: Precision = Field(
+        Precision.FULL, description="The precision of weights, where it fits. Full: as stored."
+    )
+    minimum: Precision = Field(Precision.INT4, description="The worst precision allowed, for weights and for links.")
+    int8_below: float = Field(
+        0.95, ge=0, le=1, description="Below this delivery ratio a link is routed around or, if it must stay, is Int8."
+    )
+    int4_below: float = Field(0.8, ge=0, le=1, description="Below this delivery ratio a link that must stay is Int4.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require(self.preferred.rank <= self.minimum.rank, _MINIMUM_FIRST)
+        _require(self.int4_below <= self.int8_below, _THRESHOLDS)
+        return self
+
+    @property
+    def allowed(self) -> list[Precision]:
+        """Best first."""
+        return list(Precision)[self.preferred.rank : self.minimum.rank + 1]
+
+
+class Timeouts(Section):
+    connect_seconds: int = Field(
+        10, ge=1, le=3600, description="How long to wait to reach a shard, and for a worker to restart."
+    )
+    request_seconds: int = Field(30, ge=1, le=3600, description="How long one step may take on a shard.")
+
+
+class FaultTolerance(Section):
+    health_interval_seconds: int = Field(1, ge=1, le=300, description="The time between health checks, and for each.")
+    failure_threshold: int = Field(
+        3, ge=1, le=100, description="After this many missed checks or crashes in a row, a worker has failed."
+    )
+    max_retries: int = Field(
+        10,
+        ge=0,
+        le=1000,
+        description="How often a request is replayed without gaining a token, and a failed load is tried again.",
+    )
+    hold_seconds: int = Field(60, ge=0, le=3600, description="How long a request waits while no plan can serve it.")
+
+    @property
+    def patience(self) -> int:
+        """The seconds of silence that mean a failure."""
+        return self.health_interval_seconds * self.failure_threshold
+
+
+class KeyRef(Reference):
+    key: str = Field(max_length=253, description="The key to read.")
+
+
+class EnvSource(Section):
+    secret_key_ref: KeyRef | None = Field(None, description="A key of a Secret.")
+    config_map_key_ref: KeyRef | None = Field(None, description="A key of a ConfigMap.")
+
+
+class EnvVar(Section):
+    model_config = ConfigDict(json_schema_extra=_cel(("!has(self.value) || !has(self.valueFrom)", _ONE_VALUE)))
+
+    name: str = Field(max_length=253, pattern="^[A-Za-z_][-_.A-Za-z0-9]*$", description="The variable's name.")
+    value: str | None = Field(None, max_length=32768, description="Its value.")
+    value_from: EnvSource | None = Field(None, description="Where to read its value.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require(self.value is None or self.value_from is None, _ONE_VALUE)
+        return self
+
+
+class Pods(Section):
+    runtime_class_name: ObjectName | None = Field(None, description="Runtime class of workers. k3s needs nvidia.")
+    priority_class_name: ObjectName | None = Field(None, description="Priority class of workers and the gateway.")
+    cpu: Cores | None = Field(None, description="Each worker's CPU request, such as 4 or 500m.")
+    env: list[EnvVar] = Field([], max_length=128, description="Environment of workers and the gateway.")
+    labels: dict[str, LabelValue] = Field({}, description="More labels for all pods.")
+    annotations: dict[str, str] = Field({}, description="Annotations for all pods.")
+    image_pull_secrets: list[Reference] = Field([], max_length=16, description="Secrets to pull the image with.")
+
+
+_RANGED = "has(s.layerStart) && has(s.layerEnd)"
+
+
+class Spec(Section):
+    model_config = ConfigDict(
+        json_schema_extra=_cel(
+            (
+                "!has(self.placement.shardCount) || size(self.shards) == 0"
+                " || size(self.shards) == self.placement.shardCount",
+                _COUNT_AGREES,
+            ),
+            ("self.cacheTokens == 0 || self.cacheTokens >= self.model.maxSeqLen", _CACHE_HOLDS_ONE),
+        )
+    )
+
+    model: ModelSpec = Field(description="The model to serve.")
+    cache_tokens: int = Field(
+        0, ge=0, le=MAX_TOKENS, description="Tokens in the attention cache that requests share. 0: one longest request."
+    )
+    max_concurrency: int = Field(8, ge=1, le=1024, description="How many requests run at once. The others queue.")
+    placement: Placement = Field(Placement(), description="How the planner chooses nodes and ranges.")
+    shards: list[ShardSpec] = Field(
+        [],
+        max_length=MAX_SHARDS,
+        description="The shards by hand, in order. What is left unset, the strategy decides.",
+        json_schema_extra=_cel(
+            ("self.all(s, has(s.layerStart)) || self.all(s, !has(s.layerStart))", _ALL_OR_NONE),
+            (
+                f"size(self) == 0 || !self.all(s, {_RANGED})"
+                " || self.map(s, s.layerStart) + [self[size(self) - 1].layerEnd] == [0] + self.map(s, s.layerEnd)",
+                _COVER,
+            ),
+            ("self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))", _UNIQUE_NAMES),
+        ),
+    )
+    use_gpu: bool = Field(True, description="Use GPUs where nodes have them. If false, only free allocatable memory.")
+    quantization: Quantization = Field(Quantization(), description="Which precisions the planner may choose.")
+    timeouts: Timeouts = Field(Timeouts(), description="When to give up on a shard.")
+    fault_tolerance: FaultTolerance = Field(
+        FaultTolerance(), description="How failures are found, and what requests do meanwhile."
+    )
+    pods: Pods = Field(Pods(), description="Settings passed on to the pods. Changing them replaces the pods.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require(not self.shards or self.placement.shard_count in (None, len(self.shards)), _COUNT_AGREES)
+        _require(not self.cache_tokens or self.cache_tokens >= self.model.max_seq_len, _CACHE_HOLDS_ONE)
+        names = [shard.name for shard in self.shards if shard.name]
+        _require(len(set(names)) == len(names), _UNIQUE_NAMES)
+        if ranges := self.ranges:
+            _require(len(ranges) == len(self.shards), _ALL_OR_NONE)
+            shown = ", ".join(f"{start}-{end}" for start, end in ranges)
+            _require(all(a[1] == b[0] for a, b in pairwise([(0, 0), *ranges])), f"{_COVER} (shards has {shown})")
+        return self
+
+    @property
+    def ranges(self) -> list[tuple[int, int]]:
+        """The layer ranges given by hand."""
+        return [(s.layer_start, s.layer_end) for s in self.shards if s.layer_start is not None and s.layer_end]
+
+    @property
+    def shard_count(self) -> int | None:
+        return len(self.shards) or self.placement.shard_count
