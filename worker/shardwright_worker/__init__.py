@@ -1,0 +1,1 @@
+"""Holds a range of layers and runs it on ggml."""

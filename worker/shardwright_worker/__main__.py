@@ -1,0 +1,46 @@
+"""A worker's process."""
+
+import asyncio
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+import uvloop
+
+from shardwright.control import LINK_PORT
+from shardwright.member import Member
+from shardwright_worker import ggml
+from shardwright_worker.holding import Holder
+from shardwright_worker.sessions import Sessions
+from shardwright_worker.threads import Threads
+
+
+def _start_vital(work: Callable[[], None]) -> None:
+    """A worker that lost one of these threads would look healthy and do nothing."""
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException:
+            logging.exception("the worker cannot go on")
+        os._exit(1)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+async def main() -> None:
+    # It holds nothing that a gateway cannot replay, and the sooner it ends the sooner its GPU is free.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    ggml.return_freed_memory()
+    member = Member(LINK_PORT)
+    holder = Holder(member.name, Threads(member.prober.workers_here))
+    sessions = Sessions(member.cluster_uid, holder)
+    _start_vital(holder.run)
+    _start_vital(lambda: sessions.run(member.socket))
+    await asyncio.gather(member.serve(holder.assign, holder.report), member.prober.run())
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

@@ -1,0 +1,126 @@
+"""Keeping what is loaded in step with the assignment: drop what no plan needs, then load what one lacks."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardwright.control import Assignment, Problem, WorkerReport
+from shardwright.errors import ShardwrightError
+from shardwright.model.checkpoint import open_checkpoint
+from shardwright.model.sources import open_source
+from shardwright.plan import CPU, ModelRef, Plan, Shard
+from shardwright.spec import Precision
+from shardwright_worker import ggml
+from shardwright_worker.stage import Stage
+from shardwright_worker.threads import Threads
+from shardwright_worker.weights import Key, Weights
+
+log = logging.getLogger(__name__)
+_LONGEST_BACK_OFF = 30
+
+
+@dataclass(frozen=True)
+class _Need:
+    """Epochs that need the same share one stage."""
+
+    model: ModelRef
+    layers: range
+    precision: Precision
+    cache_tokens: int
+    gpu: bool
+
+
+class _SupersededError(Exception):
+    pass
+
+
+class Holder:
+    def __init__(self, name: str, threads: Threads) -> None:
+        self.name, self._threads = name, threads
+        self.assignment: Assignment | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        self._wanted: dict[int, _Need] = {}
+        self._stages: dict[_Need, Stage] = {}
+        self._weights: dict[ModelRef, Weights] = {}
+        self._device: ggml.Device | None = None
+        self._changed = threading.Event()
+        self._problem: Problem | None = None
+        self._failures = 0
+        self._progress = (0, 0)
+
+    def assign(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        wanted = {plan.epoch: _need(plan, shard) for plan in assignment.plans if (shard := plan.shard(self.name))}
+        if wanted != self._wanted:
+            self._wanted = wanted
+            self._changed.set()
+            self.on_change()
+
+    def stage(self, epoch: int) -> Stage | None:
+        need = self._wanted.get(epoch)
+        return self._stages.get(need) if need else None
+
+    def report(self) -> WorkerReport:
+        ready = {epoch: stage for epoch in self._wanted if (stage := self.stage(epoch))}
+        stages, now = set(ready.values()), time.monotonic()
+        return WorkerReport(
+            problem=self._problem,
+            ready=list(ready),
+            failed_loads=self._failures,
+            loaded_bytes=self._progress[0],
+            total_bytes=self._progress[1],
+            device=self._device.description if self._device else None,
+            on_gpu=bool(self._device and self._device.is_gpu),
+            bytes_per_second=ready[max(ready)].bytes_per_second if ready else None,
+            step_seconds=max((now - (stage.busy_since or now) for stage in stages), default=0),
+            cache_pages=sum(stage.pages.lent for stage in stages),
+        )
+
+    def run(self) -> None:
+        while True:
+            if self._changed.wait(min(2**self._failures / 2, _LONGEST_BACK_OFF) if self._failures else None):
+                self._changed.clear()
+            try:
+                self._settle(list(self._wanted.values()))
+                self._problem, self._failures = None, 0
+            except _SupersededError:
+                continue
+            except ShardwrightError as error:
+                log.warning("cannot load: %s", error)
+                self._problem, self._failures = Problem(reason=error.reason, message=str(error)), self._failures + 1
+
+    def _settle(self, needs: list[_Need]) -> None:
+        for need in self._stages.keys() - set(needs):
+            self._stages.pop(need).free()
+        for model in self._weights.keys() - {need.model for need in needs}:
+            weights = self._weights.pop(model)
+            weights.keep_only(set())
+            weights.checkpoint.source.close()
+        for model, weights in self._weights.items():
+            kept: set[Key] = set()
+            weights.keep_only(kept.union(*(weights.keys(n.layers, n.precision) for n in needs if n.model == model)))
+        for need in needs:
+            if need not in self._stages:
+                began, self._progress = time.monotonic(), (0, 0)
+                weights = self._open(need)
+                weights.load(weights.keys(need.layers, need.precision), self._note_progress)
+                self._stages[need] = Stage(weights, need.layers, need.precision, need.cache_tokens)
+                span = f"{need.layers.start}-{need.layers.stop}"
+                log.info("loaded layers %s at %s in %.1f s", span, need.precision, time.monotonic() - began)
+
+    def _open(self, need: _Need) -> Weights:
+        self._device = self._device or ggml.Device(need.gpu, self._threads)
+        if need.model not in self._weights:
+            self._weights[need.model] = Weights(open_checkpoint(open_source(need.model)), self._device)
+        return self._weights[need.model]
+
+    def _note_progress(self, done: int, total: int) -> None:
+        self._progress = (done, total)
+        if self._changed.is_set():
+            raise _SupersededError
+
+
+def _need(plan: Plan, shard: Shard) -> _Need:
+    return _Need(plan.model, shard.layers, shard.weights, plan.cache_tokens, shard.resource != CPU)

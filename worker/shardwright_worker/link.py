@@ -1,0 +1,75 @@
+"""One connection that carries frames. Blocking, because a thread wakes sooner than an event loop."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from shardwright import wire
+from shardwright.control import Address
+from shardwright.member import tune
+from shardwright.spec import Precision
+from shardwright.wire import Frame, LinkError
+
+
+class Link:
+    def __init__(self, sock: socket.socket, epoch: int = 0) -> None:
+        tune(sock)
+        self.epoch = epoch
+        self._socket, self._reader = sock, sock.makefile("rb")
+        self._sending = threading.Lock()
+
+    @classmethod
+    def dial(cls, address: Address, hello: wire.Hello, epoch: int, connect_seconds: float) -> "Link":
+        """Returns once the callee, and all after it, have answered."""
+        failure: Exception = LinkError("it has no address yet")
+        for host in address.hosts:
+            link = None
+            try:
+                link = cls(socket.create_connection((host, address.port), connect_seconds), epoch)
+                link.send(hello)
+                # Each later worker may need as long; the gateway, which knows how many there are, gives up first.
+                link.set_timeout(connect_seconds * 8)
+                link.receive()
+                link.set_timeout(None)
+                return link
+            except (OSError, LinkError) as error:
+                failure = error if link or host == address.host else failure
+                if link:
+                    link.close()
+        raise LinkError(f"{hello.to.rpartition('/')[2]}: {failure}")
+
+    def set_timeout(self, seconds: float | None) -> None:
+        self._socket.settimeout(seconds)
+
+    def send(self, frame: Frame, precision: Precision = Precision.FULL) -> None:
+        data = wire.encode(frame, self.epoch, precision)
+        with self._sending:
+            self._socket.sendall(data)
+
+    def receive_any(self) -> tuple[Frame, int]:
+        """A frame and its epoch."""
+        kind, epoch, length = wire.decode_header(self._read(wire.HEADER.size))
+        return wire.decode_body(kind, self._read(length)), epoch
+
+    def receive(self) -> Frame:
+        return wire.admit(*self.receive_any(), self.epoch)
+
+    def _read(self, size: int) -> bytes:
+        try:
+            data = self._reader.read(size)
+        except ValueError:  # closed by another thread
+            data = b""
+        if len(data) < size:
+            raise ConnectionResetError("the connection closed")
+        return data
+
+    def refuse(self, message: str) -> None:
+        with suppress(OSError):
+            self.send(wire.Refusal(message))
+
+    def close(self) -> None:
+        """Also wakes any thread that waits on it."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._reader.close()
+        self._socket.close()
