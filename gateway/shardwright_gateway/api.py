@@ -1,0 +1,154 @@
+"""The routes that clients use."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import ExitStack
+from typing import Any
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from shardwright.plan import Plan
+from shardwright.quantity import format_bytes
+from shardwright.records import Json
+from shardwright_gateway.answers import Answer
+from shardwright_gateway.errors import ApiError
+from shardwright_gateway.gateway import Gateway
+from shardwright_gateway.metrics import GatewayMetrics
+from shardwright_gateway.replies import Reply
+from shardwright_gateway.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest
+
+_CLIENT_GONE = 499
+
+
+def create_app(gateway: Gateway) -> FastAPI:
+    app = FastAPI(title="Shardwright", openapi_url=None)
+    registry = prometheus_client.CollectorRegistry()
+    registry.register(GatewayMetrics(gateway))
+
+    @app.exception_handler(ApiError)
+    async def api_error(_: Request, error: ApiError) -> Response:
+        headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
+        return JSONResponse(error.to_json(), error.status, headers)
+
+    @app.exception_handler(HTTPException)
+    async def http_error(request: Request, error: HTTPException) -> Response:
+        return await api_error(request, ApiError(error.status_code, f"{error.detail}; the API is under /v1"))
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await _respond(gateway, request, ChatRequest)
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await _respond(gateway, request, CompletionRequest)
+
+    @app.get("/v1/models")
+    async def models() -> Json:
+        if gateway.assignment is None:
+            return {"object": "list", "data": []}
+        plan = gateway.plan()
+        model = {
+            "id": gateway.assignment.name,
+            "object": "model",
+            "created": int(gateway.started),
+            "owned_by": "shardwright",
+            "root": (plan or gateway.assignment).model.source,
+            "max_model_len": plan.max_seq_len if plan else None,
+        }
+        return {"object": "list", "data": [model]}
+
+    @app.get("/health")
+    async def health() -> Response:
+        if gateway.serving():
+            return JSONResponse({"status": "ok"})
+        return JSONResponse({"status": "unavailable", "message": gateway.why_not_serving()}, 503)
+
+    @app.get("/status")
+    async def status() -> Json:
+        plan, serving, (running, waiting) = gateway.plan(), gateway.serving(), gateway.load()
+        return {
+            "name": gateway.assignment.name if gateway.assignment else None,
+            "ready": serving is not None,
+            "message": "" if serving else gateway.why_not_serving(),
+            "plan": plan.to_json() if plan else None,
+            "requests": {"running": running, "waiting": waiting},
+        }
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(prometheus_client.generate_latest(registry), media_type="text/plain; version=0.0.4")
+
+    return app
+
+
+class _Stream(StreamingResponse):
+    cleanup: ExitStack
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self.cleanup:
+            await super().__call__(scope, receive, send)
+
+
+async def _respond(gateway: Gateway, request: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
+    try:
+        options = kind.parse(await _read_body(request))
+    except ClientDisconnect:
+        return Response(status_code=_CLIENT_GONE)
+    return await _unless_gone(request, _answer(gateway, options))
+
+
+async def _answer(gateway: Gateway, options: ChatRequest | CompletionRequest) -> Response:
+    chat = isinstance(options, ChatRequest)
+    model, pipeline, plan = await gateway.wait_for_model()
+    if isinstance(options, ChatRequest):
+        prompt = await asyncio.to_thread(model.encode_chat, [message.for_template() for message in options.messages])
+    elif isinstance(options.prompt, str):
+        prompt = await asyncio.to_thread(model.encode, options.prompt)
+    else:
+        prompt = options.prompt
+    with ExitStack() as cleanup:
+        answer = Answer(model, pipeline, pipeline.last_plan or plan, prompt, options, chat)
+        cleanup.callback(answer.close)
+        reply, pieces = Reply(answer, gateway.assignment.name if gateway.assignment else "", chat), answer.pieces()
+        if not options.stream:
+            text = "".join([piece async for piece in pieces])
+            return JSONResponse(reply.whole(text), headers=_headers(pipeline.last_plan or plan))
+        # The headers wait for the first token, so that a request which never starts gets a proper status.
+        events = reply.events(await anext(pieces), pieces, bool(options.stream_options.include_usage))
+        headers = _headers(pipeline.last_plan or plan) | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        stream = _Stream(events, headers=headers, media_type="text/event-stream")
+        stream.cleanup = cleanup.pop_all()
+        return stream
+
+
+def _headers(plan: Plan) -> dict[str, str]:
+    links = max((shard.link for shard in plan.shards), key=lambda precision: precision.rank)
+    return {"X-Shardwright-Precision": plan.precision, "X-Shardwright-Link-Precision": links}
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"the request is larger than the limit of {format_bytes(MAX_BODY_BYTES)}")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+async def _unless_gone(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+    """Stop the work if the client hangs up."""
+    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else Response(status_code=_CLIENT_GONE)
+    finally:
+        working.cancel()
+        leaving.cancel()

@@ -1,0 +1,87 @@
+"""What the gateway reads of a model: its headers, its tokenizer, its chat template and its stop tokens."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from shardwright.errors import ModelError
+from shardwright.model.checkpoint import MAX_CONFIG_BYTES, open_checkpoint, read_json
+from shardwright.model.profile import ModelProfile
+from shardwright.model.sources import Source, open_source
+from shardwright.plan import ModelRef
+from shardwright.quantity import MIB
+from shardwright.records import Json
+from shardwright_gateway.errors import ApiError
+from shardwright_gateway.templates import ChatTemplate
+
+MAX_TOKENIZER_BYTES = 128 * MIB
+
+
+@dataclass(frozen=True)
+class Model:
+    ref: ModelRef  # with its commit
+    profile: ModelProfile
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    stop_ids: frozenset[int]
+
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        # The batch form lets other threads run meanwhile.
+        return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids)
+
+    def encode_chat(self, messages: list[Json]) -> list[int]:
+        if self.template is None:
+            raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
+        return self.encode(self.template.render(messages), special_tokens=False)  # the template writes its own
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids))
+
+
+def load_model(ref: ModelRef) -> Model:
+    with closing(open_source(ref)) as source:
+        checkpoint = open_checkpoint(source)
+        profile, tokenizer = checkpoint.profile(), _read_tokenizer(source)
+        settings = read_json(source, "tokenizer_config.json") or {}
+        special = _special_tokens((read_json(source, "special_tokens_map.json") or {}) | settings)
+        ends = [tokenizer.token_to_id(special.get("eos_token", ""))]
+        for config in (checkpoint.settings, read_json(source, "generation_config.json") or {}):
+            given = config.get("eos_token_id")
+            ends += given if isinstance(given, list) else [given]
+        template = _read_template(source, settings)
+        return Model(
+            ref.model_copy(update={"commit": source.commit}),
+            profile,
+            tokenizer,
+            ChatTemplate(template, special) if template else None,
+            frozenset(end for end in ends if isinstance(end, int)),
+        )
+
+
+def _read_tokenizer(source: Source) -> Tokenizer:
+    data = source.read("tokenizer.json", MAX_TOKENIZER_BYTES)
+    if data is None:
+        raise ModelError(f"{source.name} has no tokenizer.json; transformers' save_pretrained writes one")
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_str(data.decode("utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"tokenizer.json of {source.name} cannot be read: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _special_tokens(settings: Json) -> dict[str, str]:
+    given = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    return {key: value for key, value in given.items() if key.endswith("_token") and isinstance(value, str)}
+
+
+def _read_template(source: Source, settings: Json) -> str | None:
+    if data := source.read("chat_template.jinja", MAX_CONFIG_BYTES):
+        return data.decode("utf-8-sig", errors="replace")
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        named = {item.get("name"): item.get("template") for item in template if isinstance(item, dict)}
+        template = named.get("default")
+    return template if isinstance(template, str) else None
