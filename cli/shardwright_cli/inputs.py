@@ -1,0 +1,52 @@
+"""What both verbs read: a manifest for this machine, and the objects that describe nodes."""
+
+import os
+from dataclasses import dataclass
+
+from shardwright.documents import read_objects
+from shardwright.errors import SpecError
+from shardwright.manifest import Manifest, read_manifest
+from shardwright.planning.claims import read_claims
+from shardwright.planning.fleet import Fleet, read_fleet
+from shardwright.records import Json
+from shardwright.spec import KIND
+
+
+@dataclass(frozen=True)
+class Inventory:
+    nodes: list[Json]
+    pods: list[Json]
+    clusters: list[Json]
+    namespace: str = "default"
+
+    def key(self, manifest: Manifest) -> tuple[str, str]:
+        return manifest.namespace or self.namespace, manifest.name
+
+    def fleet(self, manifest: Manifest) -> Fleet:
+        try:
+            claims = read_claims(self.pods, self.clusters, self.key(manifest))
+        except (AttributeError, KeyError, TypeError):
+            raise SpecError("a Pod or InferenceCluster among the nodes is not as kubectl prints them") from None
+        return read_fleet(self.nodes, claims, manifest.spec)
+
+
+def read_inventory(path: str) -> Inventory:
+    """Pods and InferenceClusters in the file count for what they hold."""
+    objects = read_objects(path)
+    nodes, pods, clusters = ([item for item in objects if item.get("kind", "Node") == k] for k in ("Node", "Pod", KIND))
+    if not nodes or not all(isinstance(node.get("metadata"), dict) and "name" in node["metadata"] for node in nodes):
+        raise SpecError(f"{path} must hold Nodes, each with metadata.name; make it with kubectl get nodes -o yaml")
+    return Inventory(nodes, pods, clusters)
+
+
+def read_local_manifest(path: str) -> Manifest:
+    manifest = read_manifest(path)
+    source = manifest.spec.model.source
+    if source.startswith("pvc://"):
+        raise SpecError(f"{source} can be read only in a cluster; here, use file:///path or hf://owner/repo")
+    if source.startswith("hf://") and "HF_TOKEN" not in os.environ:
+        from huggingface_hub import get_token
+
+        if token := get_token():  # from `hf auth login`
+            os.environ["HF_TOKEN"] = token
+    return manifest

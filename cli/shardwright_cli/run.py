@@ -1,0 +1,130 @@
+"""`shardwright run`."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+import httpx2
+from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn
+
+from shardwright.control import WorkerReport
+from shardwright.deciding.decision import Decision
+from shardwright.errors import ShardwrightError
+from shardwright.manifest import Manifest
+from shardwright.planning.fleet import Fleet
+from shardwright_cli import tables
+from shardwright_cli.inputs import Inventory, read_inventory, read_local_manifest
+from shardwright_operator.local.machine import local_nodes
+from shardwright_operator.local.platform import LocalPlatform
+from shardwright_operator.loop import Loop
+
+_PROMPT_TOKENS = 512
+
+
+def run_locally(path: str, port: int, prompt: str | None, nodes: str | None, verbose: bool) -> None:
+    manifest = read_local_manifest(path)
+    with suppress(asyncio.CancelledError):
+        asyncio.run(_run(manifest, _fleet_reader(manifest, nodes), port, prompt, verbose))
+
+
+def _fleet_reader(manifest: Manifest, path: str | None) -> Callable[[], Fleet]:
+    """A nodes file is read again when it changes, so that joins and cordons can be tried out."""
+    fleet = (read_inventory(path) if path else Inventory(local_nodes(manifest.spec), [], [])).fleet(manifest)
+    seen = None
+
+    def current() -> Fleet:
+        nonlocal fleet, seen
+        if path and os.path.isfile(path) and seen != (modified := os.stat(path).st_mtime_ns):
+            seen = modified
+            try:
+                fleet = read_inventory(path).fleet(manifest)
+            except ShardwrightError as error:
+                print(f"keeping the nodes as they were: {error}", file=sys.stderr)
+        return fleet
+
+    return current
+
+
+async def _run(manifest: Manifest, fleet: Callable[[], Fleet], port: int, prompt: str | None, verbose: bool) -> None:
+    output, notes = tables.console(), tables.console(stderr=True)
+    progress = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn(binary_units=True),
+        console=notes,
+        transient=True,
+        redirect_stdout=output.is_terminal,
+        disable=not notes.is_terminal,
+    )
+    shown: set[int] = set()
+
+    def tell(decision: Decision) -> None:
+        plan = decision.status.plan
+        if plan and not shown:
+            shown.add(plan.epoch)
+            tables.print_plan(notes if progress.live.is_started and output.is_terminal else output, plan)
+        for event in decision.events:
+            is_first_plan = event.reason == "Planned" and plan and plan.epoch == 1
+            ends_start = decision.status.holds("Stalled") and not started.is_set()
+            if not (is_first_plan or ends_start or (event.reason == "Serving" and not started.is_set())):
+                notes.print(f"{event.reason}: {event.message}", style="yellow" * event.warning or None, soft_wrap=True)
+
+    started, me = asyncio.Event(), asyncio.current_task()
+    assert me is not None
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, me.cancel)
+    with closing(LocalPlatform(manifest, fleet, port, tell, verbose)) as platform:
+        loop = Loop(platform)
+        platform.on_change = loop.wake
+        running = asyncio.create_task(loop.run())
+        try:
+            with progress:
+                await _until_ready(platform, loop, progress)
+            started.set()
+            if prompt is not None:
+                await _answer(platform.endpoint, prompt)
+                return
+            output.print(f"Serving {manifest.name} at {platform.endpoint} (Ctrl-C stops it)", soft_wrap=True)
+            await running
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+
+
+async def _until_ready(platform: LocalPlatform, loop: Loop, progress: Progress) -> None:
+    reading = progress.add_task("reading the model's headers", total=None)
+    bars: dict[str, TaskID] = {}
+    while not (status := platform.status).holds("Ready"):
+        if (stalled := status.condition("Stalled")) and stalled.status == "True":
+            raise ShardwrightError(stalled.message)
+        for shard in status.plan.shards if status.plan else []:
+            progress.update(reading, visible=False)
+            if shard.worker not in bars:
+                bars[shard.worker] = progress.add_task(f"layers {shard.span}", total=None)
+            sighting = loop.sightings.get(shard.worker)
+            if sighting and isinstance(report := sighting.report, WorkerReport) and report.total_bytes:
+                progress.update(bars[shard.worker], completed=report.loaded_bytes, total=report.total_bytes)
+        await asyncio.sleep(0.05)
+
+
+async def _answer(endpoint: str, prompt: str) -> None:
+    messages = [{"role": "user", "content": prompt.encode(errors="replace").decode()}]
+    body = {"messages": messages, "temperature": 0, "max_tokens": _PROMPT_TOKENS, "stream": True}
+    try:
+        async with (
+            httpx2.AsyncClient(timeout=None, trust_env=False) as client,
+            client.stream("POST", f"{endpoint}/chat/completions", json=body) as response,
+        ):
+            async for line in response.aiter_lines():
+                if line and line != "data: [DONE]":
+                    event = json.loads(line.removeprefix("data: "))
+                    if "error" in event:
+                        raise ShardwrightError(event["error"]["message"])
+                    print(event["choices"][0]["delta"].get("content", ""), end="", flush=True)
+    except httpx2.HTTPError as error:
+        raise ShardwrightError(f"the gateway stopped in the middle of its answer: {error}") from None
+    print()

@@ -1,0 +1,52 @@
+"""A plan, for a person."""
+
+from collections import defaultdict
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shardwright.plan import CPU, Exclusion, Plan
+from shardwright.quantity import counted, format_bytes
+
+_BAR = 16
+_NODES_NAMED = 8
+
+
+def console(stderr: bool = False) -> Console:
+    """Names and messages are never read as markup, and are not wrapped for a pipe."""
+    output = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not output.is_terminal:
+        output.width = 200
+    return output
+
+
+def print_plan(output: Console, plan: Plan) -> None:
+    title = f"{plan.model.source}: {counted(len(plan.shards), 'shard')}, a context of {plan.max_seq_len} tokens"
+    table = Table("Node", "Device", "Layers", "Weights", "Memory", "", box=box.SIMPLE_HEAD, pad_edge=False)
+    full, empty = "#." if output.options.ascii_only else "█░"
+    for shard in plan.shards:
+        filled = min(max(round(_BAR * shard.memory_bytes / shard.budget_bytes), 1), _BAR)
+        table.add_row(
+            shard.node,
+            "CPU" if shard.resource == CPU else shard.resource,
+            shard.span,
+            shard.weights.value,
+            f"{format_bytes(shard.memory_bytes)} of {format_bytes(shard.budget_bytes)}",
+            Text.assemble((full * filled, "cyan"), (empty * (_BAR - filled), "dim")),
+        )
+    output.print(title, style="bold", soft_wrap=True)
+    output.print(table)
+    print_excluded(output, plan.excluded)
+
+
+def print_excluded(output: Console, excluded: list[Exclusion]) -> None:
+    by_reason = defaultdict(list)
+    for item in excluded:
+        by_reason[item.reason].append(item.node)
+    if by_reason:
+        output.print("Left out:", style="bold")
+    for reason, nodes in by_reason.items():
+        more = f" and {len(nodes) - _NODES_NAMED} more" if len(nodes) > _NODES_NAMED else ""
+        output.print(f"  {', '.join(nodes[:_NODES_NAMED])}{more}: {reason}", soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Observe, decide, apply: on Kubernetes or on local processes."""

@@ -1,0 +1,130 @@
+"""Requests to the API server, in plain JSON."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from kubernetes.aio import config
+from kubernetes.aio.client.api_client import ApiClient
+from kubernetes.aio.client.configuration import Configuration
+from kubernetes.aio.client.exceptions import ApiException
+from kubernetes.aio.dynamic.client import DynamicClient
+
+from shardwright.errors import ShardwrightError
+from shardwright.records import Json
+from shardwright.spec import API_VERSION, PLURAL
+
+FIELD_MANAGER = "shardwright"
+_TIMEOUT_SECONDS = 10
+_PAGE = 500
+
+
+class ApiError(ShardwrightError):
+    reason = "Rejected"
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    plural: str
+
+    def path(self, namespace: str | None = None, name: str | None = None) -> str:
+        root = "apis" if "/" in self.api_version else "api"
+        steps = [root, self.api_version, namespace and f"namespaces/{namespace}", self.plural, name]
+        return "/" + "/".join(filter(None, steps))
+
+
+CLUSTERS = Kind(API_VERSION, PLURAL)
+NODES, PODS, EVENTS = Kind("v1", "nodes"), Kind("v1", "pods"), Kind("v1", "events")
+OWNED = {
+    "ConfigMap": Kind("v1", "configmaps"),
+    "Service": Kind("v1", "services"),
+    "PodDisruptionBudget": Kind("policy/v1", "poddisruptionbudgets"),
+    "Deployment": Kind("apps/v1", "deployments"),
+}
+
+
+class Api:
+    def __init__(self, client: ApiClient, namespace: str) -> None:
+        self.namespace = namespace  # the kubeconfig's own
+        self._client = DynamicClient(client)  # never awaited: with known paths it needs no discovery
+
+    async def _request(self, method: str, path: str, body: Json | None = None, **options: Any) -> Json:
+        try:
+            answer: Json = await self._client.request(
+                method, path, body, serializer=lambda _, data: data, _request_timeout=_TIMEOUT_SECONDS, **options
+            )
+            return answer
+        except ApiException as error:
+            message = error.reason
+            with suppress(ValueError, TypeError, KeyError):
+                message = json.loads(error.body or "")["message"]
+            raise ApiError(str(message), error.status or 0) from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise ApiError(f"cannot reach the API server: {str(error) or 'no answer'}") from None
+
+    async def list(self, kind: Kind, **selectors: str) -> list[Json]:
+        """In all namespaces."""
+        items, token = [], None
+        while True:
+            page = await self._request("get", kind.path(), None, limit=_PAGE, _continue=token, **selectors)
+            for item in page["items"]:
+                item["metadata"].pop("managedFields", None)
+                items.append(item)
+            if not (token := page["metadata"].get("continue")):
+                return items
+
+    async def get(self, kind: Kind, namespace: str, name: str) -> Json | None:
+        try:
+            return await self._request("get", kind.path(namespace, name))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def create(self, kind: Kind, body: Json) -> Json:
+        return await self._request("post", kind.path(body["metadata"]["namespace"]), body)
+
+    async def apply(self, kind: Kind, body: Json) -> Json:
+        options = {"field_manager": FIELD_MANAGER, "force_conflicts": "true"}
+        return await self._request(
+            "patch", _path(kind, body), body, content_type="application/apply-patch+yaml", **options
+        )
+
+    async def replace_status(self, kind: Kind, body: Json) -> Json:
+        """Fails if the object has changed since it was read."""
+        return await self._request("put", f"{_path(kind, body)}/status", body)
+
+    async def delete(self, kind: Kind, item: Json) -> None:
+        """Only this very object, not a later one of its name."""
+        try:
+            await self._request("delete", _path(kind, item), {"preconditions": {"uid": item["metadata"]["uid"]}})
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+
+
+def _path(kind: Kind, item: Json) -> str:
+    return kind.path(item["metadata"]["namespace"], item["metadata"]["name"])
+
+
+@asynccontextmanager
+async def connect(in_cluster: bool) -> AsyncIterator[Api]:
+    settings, namespace = Configuration(), "default"
+    try:
+        if in_cluster:
+            config.load_incluster_config(client_configuration=settings)
+        else:
+            await config.load_kube_config(client_configuration=settings)
+            namespace = config.list_kube_config_contexts()[1]["context"].get("namespace", namespace)
+    except Exception as error:  # a damaged kubeconfig raises all sorts
+        raise ApiError(f"no cluster is configured: {error}") from None
+    async with ApiClient(settings) as client:
+        yield Api(client, namespace)

@@ -1,0 +1,77 @@
+"""The objects that an InferenceCluster owns, as plain manifests."""
+
+from shardwright import labels
+from shardwright.control import API_PORT, GATEWAY, Assignment
+from shardwright.plan import Shard
+from shardwright.records import Json
+from shardwright.spec import API_VERSION, KIND
+from shardwright_operator.kube.api import OWNED
+from shardwright_operator.kube.templates import ASSIGNMENT_FILE, Owner, gateway_template
+
+
+def reference(name: str, uid: str) -> Json:
+    return {"apiVersion": API_VERSION, "kind": KIND, "name": name, "uid": uid}
+
+
+def _object(owner: Owner, kind: str, name: str, tags: dict[str, str], **body: Json) -> Json:
+    owners = [reference(owner.name, owner.uid) | {"controller": True}]
+    metadata = {"name": name, "namespace": owner.namespace, "labels": tags, "ownerReferences": owners}
+    return {"apiVersion": OWNED[kind].api_version, "kind": kind, "metadata": metadata, **body}
+
+
+def service(owner: Owner) -> Json:
+    ports = [{"name": "api", "port": API_PORT, "targetPort": "api", "appProtocol": "http"}]
+    tags = owner.labels(GATEWAY)
+    return _object(owner, "Service", owner.name, tags, spec={"selector": tags, "ports": ports})
+
+
+def worker_names(owner: Owner) -> Json:
+    """Gives each worker a name in DNS."""
+    tags = owner.labels("worker")
+    spec = {"selector": tags, "clusterIP": "None", "publishNotReadyAddresses": True}
+    return _object(owner, "Service", owner.derived_name("workers"), tags, spec=spec)
+
+
+def saved_assignment(owner: Owner, assignment: Assignment) -> Json:
+    """What a new pod starts from, with or without an operator."""
+    plans = [plan.bare().model_copy(update={"excluded": []}) for plan in assignment.plans]
+    text = assignment.model_copy(update={"plans": plans}).model_dump_json(by_alias=True, exclude_none=True)
+    return _object(owner, "ConfigMap", owner.derived_name("plan"), owner.labels("plan"), data={ASSIGNMENT_FILE: text})
+
+
+def disruption_budget(owner: Owner) -> Json:
+    """Makes a drain wait until the shard has moved and its Deployment is gone."""
+    tags = owner.labels("worker")
+    spec = {"selector": {"matchLabels": tags}, "maxUnavailable": 0, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    return _object(owner, "PodDisruptionBudget", owner.derived_name("workers"), tags, spec=spec)
+
+
+def gateway_deployment(owner: Owner) -> Json:
+    tags = owner.labels(GATEWAY)
+    return _deployment(owner, GATEWAY, tags, tags, gateway_template(owner), surge=1)
+
+
+def worker_deployment(owner: Owner, worker: str, shard: Shard | None, template: Json) -> Json:
+    """A worker with no shard stands by on a node that was left out."""
+    selector = owner.labels("worker") | {labels.WORKER: worker}
+    tags = dict(selector)
+    if shard:
+        tags[labels.SHARD], tags[labels.PRECISION] = shard.name, shard.weights
+        tags[labels.LAYER_START], tags[labels.LAYER_END] = str(shard.layer_start), str(shard.layer_end)
+    # With a surge a new pod would wait for ever for the old one's GPU; with Recreate, for a pod on a dead node.
+    return _deployment(owner, worker, tags, selector, template, surge=0)
+
+
+def deployment_name(owner: Owner, member: str) -> str:
+    return f"{owner.name}-{member}"
+
+
+def _deployment(owner: Owner, member: str, tags: Json, selector: Json, template: Json, surge: int) -> Json:
+    spec = {
+        "replicas": 1,
+        "revisionHistoryLimit": 0,
+        "selector": {"matchLabels": selector},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": surge, "maxUnavailable": 1 - surge}},
+        "template": template,
+    }
+    return _object(owner, "Deployment", deployment_name(owner, member), tags, spec=spec)

@@ -1,0 +1,182 @@
+"""The platform of the operator: one InferenceCluster's view of Kubernetes."""
+
+import asyncio
+import logging
+import time
+from contextlib import AbstractAsyncContextManager, suppress
+from datetime import UTC, datetime
+
+from shardwright.control import API_PORT, GATEWAY, OTHER_GATEWAY, Assignment
+from shardwright.deciding.conditions import MAX_MESSAGE, stalled
+from shardwright.deciding.decision import Decision
+from shardwright.deciding.observation import Event
+from shardwright.errors import ShardwrightError, SpecError
+from shardwright.manifest import parse_spec
+from shardwright.plan import CPU
+from shardwright.planning.claims import amounts, read_claims
+from shardwright.planning.fleet import Fleet, read_fleet
+from shardwright.planning.memory import RUNTIME_BYTES
+from shardwright.records import Json
+from shardwright.spec import Spec
+from shardwright.status import Status
+from shardwright_operator.kube import objects, pods
+from shardwright_operator.kube.api import CLUSTERS, EVENTS, FIELD_MANAGER, PODS, Api, ApiError
+from shardwright_operator.kube.applying import Applier, Key
+from shardwright_operator.kube.lists import Lists
+from shardwright_operator.kube.templates import Owner, Settings, worker_template
+from shardwright_operator.platform import Scene
+
+log = logging.getLogger(__name__)
+_REFUSALS = (400, 403, 422)  # trying again will not help, so the user has to hear of it
+
+
+class KubePlatform:
+    def __init__(self, api: Api, lists: Lists, settings: Settings, lock: asyncio.Lock, uid: str) -> None:
+        self._api, self._lists, self._settings, self._lock, self._uid = api, lists, settings, lock, uid
+        self._applier = Applier(api, lists, uid)
+        self._refusal: ShardwrightError | None = None
+        self._fleet: tuple[list[list[Json]], Spec, Fleet] | None = None
+
+    def planning_lock(self) -> AbstractAsyncContextManager[object]:
+        return self._lock
+
+    async def observe(self, fresh: bool) -> Scene:
+        lists = self._lists
+        for listing in (lists.clusters, lists.nodes, lists.all_pods) * fresh:
+            listing.expire()
+        clusters = await lists.clusters.items()
+        body = next((item for item in clusters if item["metadata"]["uid"] == self._uid), None)
+        if body is None or "deletionTimestamp" in body["metadata"]:
+            raise ShardwrightError("the InferenceCluster is being deleted")
+        self._body, metadata = body, body["metadata"]
+        self._status = Status.read(body.get("status", {}))
+        try:
+            spec = _read_spec(body)
+        except SpecError as error:
+            await self._write(*stalled(self._status, self._status, error, metadata["generation"], time.time()))
+            raise
+        self._owner = owner = Owner(metadata["name"], metadata["namespace"], self._uid, spec, self._settings)
+        self._pods = pods.by_member(owner, await lists.our_pods.items())
+        existing = await self._applier.existing()
+        instances = {
+            name: pods.instance(owner, name, self._pods.get(name), existing.get(self._key(name)))
+            for name in [
+                GATEWAY,
+                *self._status.workers,
+                *(name for name in self._pods if name.startswith(OTHER_GATEWAY)),
+            ]
+        }
+        endpoint = f"http://{owner.name}.{owner.namespace}.svc:{API_PORT}/v1"
+        fleet = await self._read_fleet(clusters)
+        return Scene(
+            owner.name,
+            owner.uid,
+            spec,
+            metadata["generation"],
+            self._status,
+            fleet,
+            instances,
+            endpoint,
+            owner.pods_digest,
+        )
+
+    async def _read_fleet(self, clusters: list[Json]) -> Fleet:
+        owner, sources = self._owner, [await self._lists.nodes.items(), await self._lists.all_pods.items(), clusters]
+        known = self._fleet
+        if not known or known[1] != owner.spec or any(a is not b for a, b in zip(known[0], sources, strict=True)):
+            claims = read_claims(sources[1], clusters, (owner.namespace, owner.name))
+            known = self._fleet = (sources, owner.spec, read_fleet(sources[0], claims, owner.spec))
+        return known[2]
+
+    def _key(self, member: str) -> Key:
+        return "Deployment", objects.deployment_name(self._owner, member)
+
+    async def record(self, decision: Decision) -> None:
+        status, events = decision.status, decision.events
+        if self._refusal:
+            status, events = stalled(status, self._status, self._refusal, status.observed_generation, time.time())
+        await self._write(status, events)
+
+    async def _write(self, status: Status, events: list[Event]) -> None:
+        metadata = self._body["metadata"]
+        if status != self._status:
+            try:
+                await self._api.replace_status(CLUSTERS, self._body | {"status": status.to_json()})
+            finally:
+                self._lists.clusters.expire()
+        for event in events:
+            log.info("%s/%s: %s: %s", metadata["namespace"], metadata["name"], event.reason, event.message)
+            with suppress(ApiError):
+                await self._api.create(EVENTS, _event(metadata, event))
+
+    async def apply(self, scene: Scene, decision: Decision, assignment: Assignment) -> None:
+        owner, status = self._owner, decision.status
+        wanted = [objects.service(owner), objects.worker_names(owner), objects.saved_assignment(owner, assignment)]
+        wanted += [objects.disruption_budget(owner), objects.gateway_deployment(owner)]
+        existing = await self._applier.existing()
+        seats = {s.worker: (s.node, s.resource, None) for s in status.suspects if s.left_out}
+        # Workers made from other settings cannot be built again; they stay as they are until their plan ends.
+        current = [plan for plan in status.plans if plan.pods_digest == scene.pods_digest]
+        shards = {s.worker: (s.node, s.resource, s) for plan in current for s in plan.shards}
+        requests = _memory_requests(status, scene.fleet)
+        for worker, (node, resource, shard) in (seats | shards).items():
+            memory = self._template_memory(worker, existing.get(self._key(worker)), requests.get(worker, RUNTIME_BYTES))
+            template = worker_template(owner, worker, node, resource, memory)
+            wanted.append(objects.worker_deployment(owner, worker, shard, template))
+        try:
+            await self._applier.converge(wanted, {self._key(worker) for worker in status.workers})
+            self._refusal = None
+        except ApiError as error:
+            self._refusal = error if error.status in _REFUSALS else self._refusal
+            raise
+        for worker in self._pods.keys() & set(decision.restart):
+            await self._api.delete(PODS, self._pods[worker])
+            self._lists.our_pods.expire()
+
+    def _template_memory(self, worker: str, deployment: Json | None, wanted: int) -> int:
+        """Changing the template would restart the pod, so it keeps its first request unless that cannot be placed.
+
+        Resizing the pod in place is no way out: it crashes a 1.34 kubelet that runs without cgroupsPerQOS.
+        """
+        pod = self._pods.get(worker)
+        if deployment is None or (pod and pods.is_unschedulable(pod)):
+            return wanted
+        return _memory_of(deployment["spec"]["template"]) or wanted
+
+
+def _read_spec(body: Json) -> Spec:
+    spec = parse_spec(body["spec"])
+    if spec.model.source.startswith("file://"):
+        raise SpecError("spec.model.source: file:// is for shardwright run; in a cluster use pvc://claim/path or hf://")
+    return spec
+
+
+def _memory_of(pod: Json) -> int:
+    return amounts(pod["spec"]["containers"][0].get("resources", {}).get("requests"))[CPU]
+
+
+def _memory_requests(status: Status, fleet: Fleet) -> dict[str, int]:
+    """For each CPU worker, its shard's memory. A label may promise more than the scheduler sees, so that is a cap."""
+    requests: dict[str, int] = {}
+    for plan in status.plans:
+        for shard in (shard for shard in plan.shards if shard.resource == CPU):
+            pool, memory = fleet.pool(shard.node, CPU), shard.memory_bytes
+            if pool and pool.schedulable is not None and pool.schedulable < pool.budget:
+                memory = max(memory * pool.schedulable // pool.budget, 1)
+            requests[shard.worker] = max(requests.get(shard.worker, 0), memory)
+    return requests
+
+
+def _event(metadata: Json, event: Event) -> Json:
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return {
+        "metadata": {"name": f"{metadata['name']}.{time.time_ns():x}", "namespace": metadata["namespace"]},
+        "involvedObject": objects.reference(metadata["name"], metadata["uid"]) | {"namespace": metadata["namespace"]},
+        "type": "Warning" if event.warning else "Normal",
+        "reason": event.reason,
+        "message": event.message[:MAX_MESSAGE],
+        "source": {"component": FIELD_MANAGER},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }

@@ -1,0 +1,82 @@
+"""One loop for each InferenceCluster, woken by what the watches see."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from shardwright import labels
+from shardwright.records import Json, digest
+from shardwright_operator.kube.api import Api, ApiError
+from shardwright_operator.kube.lists import Lists
+from shardwright_operator.kube.platform import KubePlatform
+from shardwright_operator.kube.templates import Settings
+from shardwright_operator.loop import Loop
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 2
+
+
+class Supervisor:
+    def __init__(self, api: Api, settings: Settings) -> None:
+        self.lists = Lists(api)
+        self._api, self._settings = api, settings
+        self._planning = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._loops: dict[str, tuple[tuple[str, str], Loop, asyncio.Task[None]]] = {}
+        self._nodes: dict[str, str] = {}
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._changed.clear()
+                try:
+                    self._keep(await self.lists.clusters.items())
+                except ApiError as error:
+                    log.warning("cannot list InferenceClusters: %s", error)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), _RETRY_SECONDS)
+        finally:
+            tasks = [task for _, _, task in self._loops.values()]
+            self._keep([])
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _keep(self, clusters: list[Json]) -> None:
+        # Owner references clean up after a deleted one, so there is no finalizer to hang on.
+        live = {item["metadata"]["uid"]: item["metadata"] for item in clusters}
+        live = {uid: metadata for uid, metadata in live.items() if "deletionTimestamp" not in metadata}
+        for uid in self._loops.keys() - live.keys():
+            self._loops.pop(uid)[2].cancel()
+        for uid in live.keys() - self._loops.keys():
+            loop = Loop(KubePlatform(self._api, self.lists, self._settings, self._planning, uid))
+            self._loops[uid] = ((live[uid]["namespace"], live[uid]["name"]), loop, asyncio.create_task(loop.run()))
+
+    def notice(self, body: Json, deleted: bool) -> None:
+        """Mark what an event makes stale, and wake the loops that it concerns."""
+        kind, metadata = body["kind"], body["metadata"]
+        concerned = (metadata.get("namespace"), metadata.get("labels", {}).get(labels.CLUSTER))
+        if kind == "Node":
+            if self._is_heartbeat(body, deleted):
+                return
+            self.lists.nodes.expire()
+        elif kind == "Pod":
+            self.lists.our_pods.expire()
+            if deleted:  # another InferenceCluster may be waiting for its GPU
+                self.lists.all_pods.expire()
+        elif kind in self.lists.owned:
+            self.lists.owned[kind].expire()
+        else:
+            self.lists.clusters.expire()
+            self._changed.set()
+            concerned = (metadata["namespace"], metadata["name"])
+        for key, loop, _ in self._loops.values():
+            if kind == "Node" or key == concerned:
+                loop.wake()
+
+    def _is_heartbeat(self, node: Json, deleted: bool) -> bool:
+        metadata, status = node["metadata"], node.get("status", {})
+        ready = [item["status"] for item in status.get("conditions", []) if item["type"] == "Ready"]
+        gist = [metadata.get("labels"), metadata.get("deletionTimestamp"), node.get("spec"), status.get("allocatable")]
+        before = self._nodes.pop(metadata["name"], None)
+        if not deleted:
+            self._nodes[metadata["name"]] = digest([*gist, ready])
+        return not deleted and before == self._nodes[metadata["name"]]

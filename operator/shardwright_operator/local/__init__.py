@@ -1,0 +1,1 @@
+"""Running an InferenceCluster as processes on this machine."""

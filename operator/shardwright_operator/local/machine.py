@@ -1,0 +1,36 @@
+"""This machine, described as the nodes that a manifest asks for."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from shardwright.records import Json
+from shardwright.spec import Spec
+
+LOCAL = "local"
+
+
+def local_nodes(spec: Spec) -> list[Json]:
+    """One node, or an equal share of the memory for each that spec.shards names. All match the nodeSelector."""
+    names = sorted({shard.node for shard in spec.shards if shard.node}) or [LOCAL]
+    offered = {"memory": str(_free_memory() // len(names))}
+    return [
+        {"metadata": {"name": name, "labels": spec.placement.node_selector}, "status": {"allocatable": offered}}
+        for name in names
+    ]
+
+
+def _free_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # inside a container, its limit is what counts
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def member_environment(spec: Spec) -> dict[str, str]:
+    """References to Secrets and ConfigMaps mean nothing here; such variables come from the shell."""
+    return dict(os.environ) | {
+        variable.name: variable.value for variable in spec.pods.env if variable.value is not None
+    }

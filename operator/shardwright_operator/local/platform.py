@@ -1,0 +1,71 @@
+"""The platform of `shardwright run`: processes in place of pods, and status in memory."""
+
+import asyncio
+import socket
+import uuid
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+from shardwright.control import GATEWAY, Assignment
+from shardwright.deciding.decision import Decision
+from shardwright.errors import ShardwrightError
+from shardwright.manifest import Manifest
+from shardwright.planning.fleet import Fleet
+from shardwright.status import Status
+from shardwright_operator.local.machine import member_environment
+from shardwright_operator.local.processes import HOST, Child
+from shardwright_operator.platform import Scene
+
+
+class LocalPlatform:
+    def __init__(
+        self, manifest: Manifest, fleet: Callable[[], Fleet], port: int, tell: Callable[[Decision], None], verbose: bool
+    ) -> None:
+        try:
+            self._listener = socket.create_server((HOST, port), backlog=1024)
+        except OSError as error:
+            cause = (error.strerror or "").partition(" (")[0]
+            raise ShardwrightError(f"cannot listen on {HOST}:{port}: {cause}; choose another with --port") from None
+        self.endpoint = f"http://{HOST}:{self._listener.getsockname()[1]}/v1"
+        self.status = Status()
+        self.on_change: Callable[[], None] = lambda: None
+        self._manifest, self._fleet, self._tell, self._verbose = manifest, fleet, tell, verbose
+        self._uid = str(uuid.uuid4())
+        self._lock = asyncio.Lock()
+        self._children: dict[str, Child] = {}
+
+    async def observe(self, fresh: bool) -> Scene:
+        nodes = {suspect.worker: suspect.node for suspect in self.status.suspects}
+        nodes |= {shard.worker: shard.node for plan in self.status.plans for shard in plan.shards}
+        instances = {name: child.instance(nodes.get(name, GATEWAY)) for name, child in self._children.items()}
+        manifest = self._manifest
+        return Scene(manifest.name, self._uid, manifest.spec, 1, self.status, self._fleet(), instances, self.endpoint)
+
+    def planning_lock(self) -> AbstractAsyncContextManager[object]:
+        return self._lock
+
+    async def record(self, decision: Decision) -> None:
+        self.status = decision.status
+        self._tell(decision)
+
+    async def apply(self, scene: Scene, decision: Decision, assignment: Assignment) -> None:
+        wanted = [GATEWAY, *decision.status.workers]
+        for name in self._children.keys() - set(wanted):
+            self._children.pop(name).stop()
+        for name in self._children.keys() & set(decision.restart):
+            self._children[name].restart()
+        for name in (name for name in wanted if name not in self._children):
+            self._children[name] = Child(
+                "shardwright_gateway" if name == GATEWAY else "shardwright_worker",
+                ["--cluster", self._uid, "--name", name, "--log-level", "INFO" if self._verbose else "WARNING"],
+                member_environment(self._manifest.spec),
+                self.on_change,
+                self._listener if name == GATEWAY else None,
+                self._verbose,
+            )
+            self.on_change()
+
+    def close(self) -> None:
+        while self._children:
+            self._children.popitem()[1].stop()
+        self._listener.close()

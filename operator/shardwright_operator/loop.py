@@ -1,0 +1,96 @@
+"""Observe, decide, record, apply: the loop that keeps one InferenceCluster as it should be."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from shardwright.control import GATEWAY, Assignment
+from shardwright.deciding.decision import Decision, decide
+from shardwright.deciding.observation import Observation, Sighting
+from shardwright.errors import ShardwrightError
+from shardwright.planning.memo import RememberingPlanner
+from shardwright.status import Status
+from shardwright_operator.monitor import Monitor
+from shardwright_operator.platform import Platform, Scene
+
+log = logging.getLogger(__name__)
+_LONGEST_BACK_OFF = 5
+
+
+class Loop:
+    def __init__(self, platform: Platform) -> None:
+        self.sightings: dict[str, Sighting] = {}
+        self._platform = platform
+        self._woken = asyncio.Event()
+        self._planner = RememberingPlanner()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run(self) -> None:
+        monitor, failures = Monitor(self.wake), 0
+        try:
+            while True:
+                self._woken.clear()
+                try:
+                    await self._turn(monitor)
+                    failures = 0
+                except Exception as error:  # the next turn starts from what is stored, so any turn may be dropped
+                    log.warning("a turn failed: %s", error, exc_info=not isinstance(error, ShardwrightError))
+                    monitor.forgive()
+                    failures += 1
+                    await asyncio.sleep(min(0.05 * 2 ** min(failures, 10), _LONGEST_BACK_OFF))
+                    continue
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._woken.wait(), monitor.interval)
+        finally:
+            await monitor.close()
+
+    async def _turn(self, monitor: Monitor) -> None:
+        scene, decision = await self._decide(monitor, fresh=False)
+        if _epoch(decision.status) == _epoch(scene.status):
+            await self._platform.record(decision)
+        else:
+            async with self._platform.planning_lock():
+                scene, decision = await self._decide(monitor, fresh=True)
+                await self._platform.record(decision)
+        assignment = _assignment(scene, decision.status)
+        monitor.assign(assignment)
+        monitor.hurry = decision.status.holds("Reconciling")
+        await self._platform.apply(scene, decision, assignment)
+
+    async def _decide(self, monitor: Monitor, fresh: bool) -> tuple[Scene, Decision]:
+        scene = await self._platform.observe(fresh)
+        self.sightings = monitor.track(scene.uid, scene.instances)
+        seen = Observation(
+            spec=scene.spec,
+            generation=scene.generation,
+            status=scene.status,
+            fleet=scene.fleet,
+            members=self.sightings,
+            now=time.time(),
+            pods_digest=scene.pods_digest,
+            endpoint=scene.endpoint,
+        )
+        # Planning a large fleet takes long enough to make health checks late.
+        return scene, await asyncio.to_thread(decide, seen, self._planner)
+
+
+def _epoch(status: Status) -> int:
+    return status.plan.epoch if status.plan else 0
+
+
+def _assignment(scene: Scene, status: Status) -> Assignment:
+    assert status.model is not None
+    return Assignment(
+        name=scene.name,
+        model=status.model,
+        plans=status.plans,
+        addresses={
+            name: scene.instances[name].address for name in [*status.workers, GATEWAY] if name in scene.instances
+        },
+        max_concurrency=scene.spec.max_concurrency,
+        timeouts=scene.spec.timeouts,
+        fault_tolerance=scene.spec.fault_tolerance,
+    )

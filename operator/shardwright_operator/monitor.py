@@ -1,0 +1,145 @@
+"""Checking on each member, and giving it its assignment. Each has its own task, so a dead one delays no other."""
+
+import asyncio
+import errno
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import aiohttp
+from yarl import URL
+
+from shardwright.control import GATEWAY, OTHER_GATEWAY, Assignment, GatewayReport, Report, WorkerReport, identity
+from shardwright.deciding.observation import Contact, Sighting
+from shardwright_operator.platform import Instance
+
+_HURRIED_SECONDS = 0.2
+
+
+class _Checker:
+    def __init__(self, monitor: "Monitor", name: str, instance: Instance) -> None:
+        self.instance = instance
+        self.wake = asyncio.Event()
+        self.misses = 0
+        self._monitor = monitor
+        self._is_gateway = name == GATEWAY or name.startswith(OTHER_GATEWAY)
+        self._identity = identity(monitor.uid, GATEWAY if self._is_gateway else name)
+        self._contact, self._since = Contact.ABSENT, time.monotonic()
+        self._report: Report | None = None
+        self._restarts_when_well = 0
+        self.task = asyncio.create_task(self._run())
+
+    def update(self, instance: Instance) -> None:
+        before, self.instance = self.instance, instance
+        if (before.address, before.control_port) != (instance.address, instance.control_port):
+            self.task.cancel()
+            self._note(Contact.ABSENT, None)
+            self.task = asyncio.create_task(self._run())
+
+    def sighting(self) -> Sighting:
+        instance = self.instance
+        self._restarts_when_well = min(self._restarts_when_well, instance.restarts)  # a new pod counts from 0
+        return Sighting(
+            contact=self._contact,
+            node=instance.node,
+            misses=self.misses,
+            seconds=time.monotonic() - self._since,
+            report=self._report,
+            crashes=instance.restarts - self._restarts_when_well,
+            trouble=instance.trouble,
+            routable=instance.routable,
+            pid=instance.pid,
+        )
+
+    async def _run(self) -> None:
+        while host := self.instance.address.host:
+            began, interval = time.monotonic(), self._monitor.interval
+            self.wake.clear()
+            self._note(*await self._check(URL.build(scheme="http", host=host, port=self.instance.control_port)))
+            if self.misses:  # however fast they fail, misses are counted at the pace that the spec sets
+                await asyncio.sleep(began + interval - time.monotonic())
+                continue
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.wake.wait(), _HURRIED_SECONDS if self._monitor.hurry else interval)
+
+    async def _check(self, url: URL) -> tuple[Contact, Report | None]:
+        monitor, assignment = self._monitor, self._monitor.assignment
+        timeout = aiohttp.ClientTimeout(
+            total=10 * monitor.interval, connect=monitor.interval, sock_read=monitor.interval
+        )
+        if assignment and (self._report is None or self._report.assignment != monitor.digest):
+            to = url.with_path("/assignment").with_query(to=self._identity)
+            request = monitor.http.put(to, json=assignment.to_json(), timeout=timeout)
+        else:
+            request = monitor.http.get(url.with_path("/report"), timeout=timeout)
+        try:
+            async with request as response:
+                response.raise_for_status()
+                report = (GatewayReport if self._is_gateway else WorkerReport).model_validate_json(
+                    await response.read()
+                )
+            return (Contact.ANSWERED, report) if report.identity == self._identity else (Contact.REFUSED, None)
+        except aiohttp.ConnectionTimeoutError:
+            return Contact.UNREACHABLE, self._report
+        except aiohttp.ClientConnectorError as error:
+            return (Contact.REFUSED, None) if error.errno == errno.ECONNREFUSED else (Contact.UNREACHABLE, self._report)
+        except TimeoutError:
+            return Contact.MUTE, self._report
+        except (aiohttp.ClientError, ValueError):
+            return Contact.REFUSED, None
+
+    def _note(self, contact: Contact, report: Report | None) -> None:
+        if (contact is Contact.ANSWERED) != (self._contact is Contact.ANSWERED):
+            self._since = time.monotonic()
+        self.misses = self.misses + 1 if contact in (Contact.MUTE, Contact.UNREACHABLE) else 0
+        is_news = self.misses or contact is not self._contact or _gist(report) != _gist(self._report)
+        self._contact, self._report = contact, report
+        if contact is Contact.ANSWERED and (not isinstance(report, WorkerReport) or report.ready):
+            self._restarts_when_well = self.instance.restarts
+        if is_news:
+            self._monitor.on_news()
+
+
+def _gist(report: Report | None) -> object:
+    return report and report.model_dump(include={"problem", "ready", "model", "serving", "in_use", "assignment"})
+
+
+class Monitor:
+    def __init__(self, on_news: Callable[[], None]) -> None:
+        self.on_news = on_news
+        self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60))
+        self.uid = ""
+        self.assignment: Assignment | None = None
+        self.digest: str | None = None
+        self.hurry = True
+        self._checkers: dict[str, _Checker] = {}
+
+    @property
+    def interval(self) -> float:
+        return self.assignment.fault_tolerance.health_interval_seconds if self.assignment else 1
+
+    def track(self, uid: str, instances: Mapping[str, Instance]) -> dict[str, Sighting]:
+        self.uid = uid
+        for name in self._checkers.keys() - instances.keys():
+            self._checkers.pop(name).task.cancel()
+        for name, instance in instances.items():
+            if name in self._checkers:
+                self._checkers[name].update(instance)
+            else:
+                self._checkers[name] = _Checker(self, name, instance)
+        return {name: checker.sighting() for name, checker in self._checkers.items()}
+
+    def assign(self, assignment: Assignment) -> None:
+        if assignment != self.assignment:
+            self.assignment, self.digest = assignment, assignment.digest()
+            for checker in self._checkers.values():
+                checker.wake.set()
+
+    def forgive(self) -> None:
+        """Forget the misses so far, because they may have been the operator's own fault."""
+        for checker in self._checkers.values():
+            checker.misses = 0
+
+    async def close(self) -> None:
+        self.track(self.uid, {})
+        await self.http.close()

@@ -1,0 +1,52 @@
+"""What the loop needs of the place where members run."""
+
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from shardwright.control import Address, Assignment, Problem
+from shardwright.deciding.decision import Decision
+from shardwright.planning.fleet import Fleet
+from shardwright.spec import Spec
+from shardwright.status import Status
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A member's pod or process."""
+
+    node: str | None
+    address: Address
+    control_port: int
+    restarts: int = 0
+    trouble: Problem | None = None
+    routable: bool = True
+    pid: int | None = None
+
+
+@dataclass(frozen=True)
+class Scene:
+    name: str
+    uid: str
+    spec: Spec
+    generation: int
+    status: Status
+    fleet: Fleet
+    instances: Mapping[str, Instance]
+    endpoint: str
+    pods_digest: str = ""
+
+
+class Platform(Protocol):
+    async def observe(self, fresh: bool) -> Scene:
+        """With `fresh`, from no cache."""
+
+    def planning_lock(self) -> AbstractAsyncContextManager[object]:
+        """Held from a fresh look until a new plan is recorded, so that no two plans claim the same memory."""
+
+    async def record(self, decision: Decision) -> None:
+        """Store the status and tell of the events. It comes before acting, so a crash loses nothing."""
+
+    async def apply(self, scene: Scene, decision: Decision, assignment: Assignment) -> None:
+        """Run the gateway and the status's workers, and nothing else."""
