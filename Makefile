@@ -1,0 +1,66 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PROMPT ?= In two sentences, why is the sky blue?
+IMAGE ?= localhost/shardwright:dev
+CRD := crds/inferenceclusters.yaml
+
+.PHONY: install run test lint e2e image crd format clean
+.DEFAULT_GOAL := run
+
+install: $(VENV)/.test $(VENV)/.e2e
+
+run: $(VENV)/.runtime
+	@$(BIN)/shardwright run examples/smollm2.yaml --prompt "$$PROMPT"
+export PROMPT
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+# On kind, or on the cluster of E2E_KUBECONFIG, whose nodes must be able to get IMAGE.
+e2e: $(VENV)/.e2e
+	E2E_IMAGE=$(IMAGE) $(BIN)/pytest tests/e2e --override-ini addopts= $(E2E_FLAGS)
+
+image:
+	docker build --tag $(IMAGE) .
+
+crd: $(VENV)/.runtime
+	$(BIN)/python -m shardwright.crd >$(CRD)
+	cp $(CRD) helm/shardwright/files/
+
+format: $(VENV)/.test
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+clean:
+	rm -rf $(VENV) dist .*_cache .hypothesis
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "Shardwright needs Python 3.11 or later. Name one with: make PYTHON=python3.11" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+# Not from pip's cache, which would hand back a build made with other flags.
+$(VENV)/.ggml: | $(BIN)/pip
+	@command -v $(firstword $(CXX)) >/dev/null || \
+	  { echo "ggml is compiled from source, and there is no C++ compiler ($(CXX)). Install one: apt install g++, dnf install gcc-c++ or xcode-select --install" >&2; exit 1; }
+	@echo "Compiling ggml for this processor. It takes about a minute, once."
+	@CMAKE_ARGS="-DGGML_LLAMAFILE=ON $(CMAKE_ARGS)" $(PIP) --no-cache-dir --no-deps ggml-python
+	@touch $@
+
+$(VENV)/.runtime: pyproject.toml constraints.txt $(VENV)/.ggml
+	@echo "Installing Shardwright in $(VENV)."
+	@$(PIP) --editable .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.e2e: $(VENV)/.%: $(VENV)/.runtime
+	@echo "Installing what make $* needs."
+	@$(PIP) --editable '.[$*]'
+	@touch $@

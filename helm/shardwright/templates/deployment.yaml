@@ -1,0 +1,61 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "shardwright.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  replicas: 1
+  # The old one is told to stop first. Recreate would also wait for it, for ever if its node is dead.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  selector:
+    matchLabels:
+      {{- include "shardwright.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "shardwright.selector" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "shardwright.name" . }}
+      terminationGracePeriodSeconds: 1
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ toJson .Values.affinity }}
+      tolerations: {{ toJson .Values.tolerations }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: {{ include "shardwright.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [python, -m, shardwright_operator]
+          env:
+            - name: SHARDWRIGHT_IMAGE
+              value: {{ include "shardwright.image" . | quote }}
+            - name: SHARDWRIGHT_PULL_POLICY
+              value: {{ .Values.image.pullPolicy | quote }}
+            - name: SHARDWRIGHT_PULL_SECRETS
+              value: "{{ range .Values.imagePullSecrets }}{{ .name }},{{ end }}"
+            - name: HF_ENDPOINT
+              value: {{ .Values.hfEndpoint | quote }}
+          ports:
+            - {name: health, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: scratch, mountPath: /tmp}
+      volumes:
+        - {name: scratch, emptyDir: {}}
