@@ -1,0 +1,57 @@
+"""What the benchmarks share."""
+
+import os
+import sys
+import time
+import uuid
+from contextlib import contextmanager
+
+from tests.support.cluster import Cluster, lab_hub
+
+_missed = []
+
+
+def report(name, figure, holds=True):
+    print(f"{name:<66} {figure}{'' if holds else '   MISSED'}", flush=True)
+    _missed.extend([name] * (not holds))
+
+
+def finish():
+    sys.exit(f"missed: {'; '.join(_missed)}" if _missed else 0)
+
+
+def decode_speed(client, tokens=64):
+    """Tokens a second, from the first token on."""
+    times = [time.monotonic() for _ in client.complete("Counting: 1, 2, 3,", max_tokens=tokens, stream=True)]
+    return (tokens - 1) / (times[-1] - times[0])
+
+
+@contextmanager
+def lab_cluster():
+    """The running kubelab of four nodes, with the image built and the chart installed."""
+    cluster = Cluster(os.environ["KUBECONFIG"], os.environ.get("IMAGE", "localhost/shardwright:dev"))
+    assert cluster.is_lab and cluster.others, "this benchmark needs `kubelab up 4`"  # noqa: PT018
+    with lab_hub() as hub:
+        cluster.install(hub)
+        cluster.namespace = f"bench-{uuid.uuid4().hex[:8]}"
+        cluster.kubectl("create", "namespace", cluster.namespace)
+        cluster.set_memory("1Gi", "1Gi", "1Gi")
+        try:
+            yield cluster
+        except BaseException:
+            print(cluster.describe())
+            raise
+        finally:
+            cluster.mend()
+            cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false")
+            cluster.reset_nodes()
+
+
+@contextmanager
+def running(cluster, manifest):
+    cluster.apply(manifest)
+    cluster.await_settled()
+    with cluster.client() as client:
+        yield client
+    cluster.mend()
+    cluster.kubectl("delete", "ic", "test", "--cascade=foreground")

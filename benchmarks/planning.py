@@ -1,0 +1,60 @@
+"""How the planner scales, and what planning a 70B checkpoint takes."""
+
+import os
+import random
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+from benchmarks.common import finish, report
+from shardwright.errors import NoFitError
+from shardwright.planning.planner import make_plan
+from shardwright.quantity import GIB, MIB
+from tests.support import models
+from tests.support.local import COMMAND
+from tests.support.manifests import ROOT, gpu_node, manifest, save
+from tests.support.planning import make_spec, profile, request
+
+MODEL = profile([6 * GIB] * 126, 4 * GIB, 4 * GIB, 4096)  # the size of a 405B Llama
+
+
+def seconds(count, cards, **spec):
+    """From Node objects to a plan, or to the reason that there is none."""
+    draw, times = random.Random(0), []
+    zone = "topology.kubernetes.io/zone"
+    nodes = [gpu_node(f"n{i}", draw.choice(cards) * 1024, labels={zone: draw.choice("abc")}) for i in range(count)]
+    for _ in range(5):
+        began = time.perf_counter()
+        with suppress(NoFitError):
+            make_plan(request(MODEL, nodes, make_spec(minimum="Int4", headroomPercent=10, **spec), None))
+        times.append(time.perf_counter() - began)
+    return median(times)
+
+
+def main():
+    mixed = [8, 12, 16, 24, 48, 80]
+    cases = {f"{name}, cards of 8 to 80 GiB": (mixed, {"strategy": name}) for name in ("Fastest", "Pack", "Even")}
+    cases["Fastest, 16 shards"] = (mixed, {"shardCount": 16})
+    cases["Fastest, cards of 8 and 12 GiB, requantized"] = ([8, 12], {})
+    cases["Fastest, cards of 2 GiB, refused"] = ([2], {})
+    for name, (cards, spec) in cases.items():
+        few, many = seconds(100, cards, **spec), seconds(1000, cards, **spec)
+        figure = f"{many:.2f} s, {many / few:.1f} times that of 100 nodes"
+        report(f"1,000 nodes: {name}", figure, many < 1 and many <= 15 * few)
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = models.write_checkpoint(Path(folder, "70b"), models.LLAMA_70B, files=30, sparse=True)
+        path = save(Path(folder, "70b.yaml"), manifest(checkpoint, model={"maxSeqLen": 8192}))
+        began = time.perf_counter()
+        command = [COMMAND, "plan", path, "--nodes", ROOT / "examples/nodes/four-gpus.yaml"]
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+        took, memory = time.perf_counter() - began, usage.ru_maxrss * 1024
+    holds = status == 0 and took < 5 and memory < 300e6
+    report("shardwright plan, a 70B Llama in 30 files", f"{took:.2f} s, at most {memory / MIB:.0f} MiB", holds)
+    finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Random sequences of faults. SIMULATED_RUNS sets how many."""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+
+from shardwright.errors import NoFitError
+from shardwright.planning.planner import make_plan
+from shardwright.planning.request import Request
+from shardwright.quantity import GIB
+from tests.deciding.world import Machine, World
+from tests.support.planning import MODEL
+
+RUNS = int(os.environ.get("SIMULATED_RUNS", 100))
+BATCH = 100
+
+
+def strike(world, draw):
+    machine = draw.choice(list(world.machines.values()))
+    worker = draw.choice(list(world.processes)) if world.processes else None
+    match draw.randrange(10):
+        case 0:
+            machine.down_since = None if machine.down_since else world.now
+        case 1:
+            machine.cordoned = not machine.cordoned
+        case 2:
+            machine.loss = 0 if machine.loss else draw.choice([0.02, 0.1, 0.25])
+        case 3:
+            machine.crashing = not machine.crashing
+        case 4:
+            machine.gib = draw.randint(2, 10)
+        case 5 if worker:
+            world.kill(worker)
+        case 6 if worker:
+            world.processes[worker].frozen_since = world.now
+        case 7:
+            world.spec_fields["strategy"] = draw.choice(["Fastest", "Pack", "Even", "Proportional"])
+        case 8:
+            world.image = str(world.now)
+        case _:
+            world.restart_operator()
+
+
+def checked_tick(world, seconds):
+    before = world.status
+    world.tick(seconds)
+    plan, previous = world.status.plan, world.status.previous_plan
+    epoch_before = before.plan.epoch if before.plan else 0
+    if plan and plan.epoch != epoch_before:
+        assert plan.epoch == epoch_before + 1
+        assert [layer for shard in plan.shards for layer in shard.layers] == list(range(len(world.profile.layers)))
+        for name in {shard.node for shard in plan.shards}:
+            check_budget(world, name)
+    elif before.previous_plan and not previous:
+        # A plan that still works is given up only for one that is loaded everywhere.
+        assert world.serving == plan.epoch or world.serving != before.previous_plan.epoch
+    if plan and world.status.holds("Ready") and world.serving is None:
+        pytest.fail("Ready, though nothing serves")
+
+
+def check_budget(world, name):
+    """With both epochs loaded. A worker holds a layer once for each precision, and a cache for each range."""
+    machine, weights, caches = world.machines[name], set(), set()
+    for shard in (shard for plan in world.status.plans for shard in plan.shards if shard.node == name):
+        weights |= {(shard.worker, layer, shard.weights) for layer in shard.layers}
+        caches.add((shard.worker, shard.layers, shard.weights))
+    held = sum(world.profile.layers[layer].weights[precision] for _, layer, precision in weights)
+    held += sum(len(layers) * GIB // 16 for _, layers, _ in caches)
+    assert held <= machine.gib * GIB
+    assert not machine.gpu or len({worker for worker, _, _ in weights}) == 1
+
+
+def simulate(seed):
+    draw = random.Random(seed)
+    machines = {name: Machine(draw.randint(2, 10), draw.random() < 0.7) for name in "abcd"[: draw.randint(2, 4)]}
+    count = {"shardCount": draw.randint(1, len(machines))} if draw.random() < 0.5 else {}
+    world = World(machines, draw.randint(4, 12), seed, minimum=draw.choice(["Full", "Int4"]), **count)
+    for _ in range(draw.randint(3, 8)):
+        for _ in range(draw.randint(1, 4)):
+            checked_tick(world, draw.choice([1, 3, 8]))
+        strike(world, draw)
+    # What is broken now stays broken.
+    quiet = 0
+    for _ in range(80):
+        before = world.status
+        checked_tick(world, 40)
+        waiting = any(suspect.left_out and suspect.good_since for suspect in world.status.suspects)
+        same = (before.conditions, before.plan and before.plan.epoch) == (
+            world.status.conditions,
+            world.status.plan and world.status.plan.epoch,
+        )
+        quiet = quiet + 1 if same and not waiting else 0
+        if quiet == 4:
+            break
+    else:
+        pytest.fail("it never settles")
+    spec, fleet = world.spec_and_fleet([name for name, m in machines.items() if m.down_since or m.crashing])
+    try:
+        make_plan(Request(spec, MODEL, world.profile, fleet))
+    except NoFitError:
+        assert world.status.holds("Stalled") or world.status.holds("Ready")
+        return "nothing fits"
+    assert world.serving == world.status.plan.epoch
+    assert [c.type for c in world.status.conditions if c.status == "True" and c.type != "Degraded"] == ["Ready"]
+    return "serving"
+
+
+@pytest.mark.parametrize("first", range(0, RUNS, BATCH))
+def test_random_faults_end_in_a_settled_plan(first):
+    outcomes = Counter()
+    for seed in range(first, first + BATCH):
+        try:
+            outcomes[simulate(seed)] += 1
+        except BaseException as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert outcomes["serving"] > BATCH / 3
+    assert outcomes["nothing fits"]

@@ -1,0 +1,165 @@
+import signal
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.clients import counted_text, eventually
+
+TOKENS = 36
+
+
+@contextmanager
+def eight_streams(client):
+    """They are open when the fault comes, and must all end whole."""
+    streams = client.start_counting(TOKENS, 8)
+    yield
+    assert all(stream.is_alive() for stream in streams)
+    assert [stream.text() for stream in streams] == [counted_text(TOKENS)] * 8
+
+
+def nodes_of(shards):
+    return {shard["node"] for shard in shards}
+
+
+def test_streams_outlive_killed_frozen_and_deleted_workers(lab):
+    lab.apply(lab.guarded_model())
+    shards = lab.await_settled()
+    with lab.client() as client:
+        for shard in shards:
+            with eight_streams(client):
+                lab.signal(shard, signal.SIGKILL)
+        pods = [lab.pod_of(shard) for shard in lab.await_settled()]
+        with eight_streams(client):
+            assert lab.kill(pods[1], signal.SIGSTOP)
+            eventually(lambda: client.http.get("/health").status_code == 503)  # R2
+        with eight_streams(client):
+            lab.kubectl("delete", "pod", pods[0]["metadata"]["name"], "--wait=false")
+    assert any("its worker is frozen" in event for event in lab.events())
+
+
+def test_r3_a_node_loses_power_and_precision_falls_until_it_is_back(lab):
+    lab.set_memory("260Mi", "260Mi", "260Mi")
+    lab.apply(lab.guarded_model())
+    shards = lab.await_settled()
+    assert {shard["weights"] for shard in shards} == {"Full"}
+    lost, before = shards[1]["node"], lab.get("ic", "test")
+    survivors = {pod["metadata"]["uid"] for pod in lab.pods() if pod["spec"]["nodeName"] != lost}
+
+    with lab.client() as client:
+        with eight_streams(client):
+            lab.lab("stop", lost)
+        assert client.http.post("/v1/completions", json={"prompt": "a"}).headers["X-Shardwright-Precision"] == "Int8"
+    assert nodes_of(lab.await_settled()) == set(lab.workers) - {lost}
+    assert "are Int8" in lab.condition("Degraded")["message"]
+    assert survivors <= {pod["metadata"]["uid"] for pod in lab.pods()}
+    after = lab.get("ic", "test")
+    assert (after["spec"], after["metadata"]["generation"]) == (before["spec"], before["metadata"]["generation"])  # R5
+    assert f"ShardFailed: {lost}: it missed 3 health checks" in lab.events()
+
+    lab.lab("start", lost)
+    lab.await_settled(check=lambda shards: {shard["weights"] for shard in shards} == {"Full"})
+    assert not lab.condition("Degraded")
+
+
+def test_an_unplugged_node_stalls_a_model_that_must_stay_full_until_it_is_plugged_in(lab):
+    lab.set_memory("260Mi", "260Mi", "260Mi")
+    lab.apply(lab.guarded_model(quantization={"minimum": "Full"}))
+    lost = lab.await_settled()[2]["node"]
+    with lab.client() as client:
+        with eight_streams(client):  # R4: gone for a second
+            lab.lab("cut", lost)
+            time.sleep(1)
+            lab.lab("heal", lost)
+        with eight_streams(client):
+            lab.lab("cut", lost)
+            message = lab.await_condition("Stalled")["message"]
+            assert "set spec.quantization.minimum to Int8" in message
+            assert f"{lost} (it missed 3 health checks)" in message
+            assert client.http.get("/health").status_code == 503
+            lab.lab("heal", lost)
+    assert len(lab.await_settled()) == 3
+    assert lab.status()["plan"]["epoch"] == 1
+
+
+def test_an_unplugged_node_is_replaced_by_a_spare(lab):
+    lab.apply(lab.guarded_model(placement={"shardCount": 2}))
+    lost = lab.await_settled()[0]["node"]
+    with lab.client() as client, eight_streams(client):
+        lab.lab("cut", lost)
+    assert nodes_of(lab.await_settled()) == set(lab.workers) - {lost}
+
+
+def test_a_drain_ends_once_the_shard_has_moved_and_the_node_joins_again(lab):
+    lab.apply(lab.guarded_model())
+    drained = lab.await_settled()[0]["node"]
+    with lab.client() as client:
+        (stream,) = client.start_counting(700)
+        lab.kubectl("drain", drained, "--delete-emptydir-data", "--timeout=90s")
+        assert drained not in nodes_of(client.shards())
+        lab.kubectl("uncordon", drained)  # R4: a node joins
+        eventually(lambda: drained in nodes_of(client.shards()))
+        assert stream.is_alive()
+        assert stream.text() == counted_text(700)
+    lab.await_settled(check=lambda shards: sorted(shard["node"] for shard in shards) == lab.workers)
+
+
+def test_r9_a_node_whose_worker_crashes_at_every_start_is_left_out(lab):
+    bad = lab.workers[0]
+    lab.apply(lab.guarded_model())
+    pod = eventually(lambda: next((pod for pod in lab.pods() if pod["spec"].get("nodeName") == bad), None))
+
+    def left_out():
+        lab.kill(pod, signal.SIGKILL)
+        return lab.status()["suspects"]
+
+    (suspect,) = eventually(left_out, 120, 0.05)
+    assert (suspect["node"], suspect["leftOut"]) == (bad, True)
+    assert "crashed 3 times in a row: Error with exit code 137" in suspect["reason"]
+    assert bad not in nodes_of(lab.await_settled())
+
+
+@pytest.fixture
+def operator_stopped(lab):
+    def scale(replicas):
+        lab.operator("scale", "deploy/shardwright-operator", f"--replicas={replicas}")
+        lab.operator("rollout", "status", "deploy/shardwright-operator")
+        eventually(lambda: len(lab.operator("get", "pods", "-o", "name").split()) == replicas, every=0.5)
+
+    @contextmanager
+    def stopped():
+        scale(0)
+        try:
+            yield
+        finally:
+            scale(1)
+
+    return stopped
+
+
+def test_without_an_operator_serving_goes_on_pods_come_back_and_deletion_ends(lab, operator_stopped):
+    lab.apply(lab.guarded_model())
+    shards = lab.await_settled()
+    with operator_stopped():
+        with lab.client() as client:
+            with eight_streams(client):
+                lab.signal(shards[0], signal.SIGKILL)
+            with eight_streams(client):
+                lab.kubectl("delete", "pod", lab.pod_of(shards[1])["metadata"]["name"], "--wait=false")
+        lab.kubectl("delete", "namespace", lab.namespace, "--timeout=90s")  # R6
+        assert lab.try_kubectl("get", "namespace", lab.namespace).returncode
+
+
+def test_the_next_operator_finishes_a_rebalance(lab):
+    lab.apply(lab.guarded_model(placement={"shardCount": 2}))
+    leaving = lab.await_settled()[0]["node"]
+    (operator,) = lab.get("pods", "-n", "shardwright")["items"]
+    with lab.client() as client:
+        (stream,) = client.start_counting(300)
+        lab.kubectl("cordon", leaving)
+        eventually(lambda: lab.status()["plan"]["epoch"] == 2, every=0)
+        assert lab.kill(operator, signal.SIGKILL)
+        assert "previousPlan" in lab.status()
+        assert nodes_of(lab.await_settled()) == set(lab.workers) - {leaving}
+        assert stream.text() == counted_text(300)
+    eventually(lambda: len(lab.pods()) == 2)

@@ -1,0 +1,116 @@
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from tests.support import models
+from tests.support.clients import counted_text, eventually
+from tests.support.local import shardwright
+from tests.support.manifests import EXAMPLE, manifest
+
+OWNED = "deployments,replicasets,pods,services,configmaps,poddisruptionbudgets"
+
+
+def test_the_example_is_served_from_three_nodes_and_leaves_nothing_behind(cluster):
+    cluster.set_memory("450Mi", "350Mi", "300Mi")
+    cluster.kubectl("apply", "-f", EXAMPLE)
+    cluster.kubectl("wait", "--for=condition=Ready", "ic/smollm", "--timeout=180s")
+
+    with cluster.client("smollm") as client:
+        chunks = list(client.chat("What is the capital of France?", stream=True, max_tokens=30))
+        assert len(chunks) > 3
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    # A port-forward goes straight to the pod, so also ask through the Service's name from another pod.
+    url = cluster.status("smollm")["endpoint"] + "/models"
+    fetch = f"import urllib.request as u; print(u.urlopen({url!r}, timeout=20).read().decode())"
+    assert '"id":"smollm"' in cluster.operator("exec", "deploy/shardwright-operator", "--", "python", "-c", fetch)
+
+    shards = cluster.shards("smollm")
+    assert sorted(pod["spec"]["nodeName"] for pod in cluster.pods()) == cluster.workers
+    for shard in shards:
+        labels = cluster.get("deployment", f"smollm-{shard['worker']}")["metadata"]["labels"]
+        assert labels["shardwright.dev/layer-start"] == str(shard["layerStart"])
+        assert labels["shardwright.dev/layer-end"] == str(shard["layerEnd"])
+        assert cluster.pod_of(shard)["spec"]["nodeName"] == shard["node"]
+    header, row = (line.split() for line in cluster.kubectl("get", "ic").splitlines())
+    assert header == ["NAME", "MODEL", "SHARDS", "PRECISION", "READY", "AGE"]
+    assert row[:5] == ["smollm", f"hf://{models.SMOLLM}", "3", "Full", "True"]
+    assert {event.partition(":")[0] for event in cluster.events("smollm")} >= {"Planned", "Serving"}
+
+    cluster.patch("smollm", {"placement": {"strategy": "Pack"}})
+    shards = cluster.await_settled("smollm")
+    assert [shard["node"] for shard in shards] == cluster.workers
+    sizes = [shard["layerEnd"] - shard["layerStart"] for shard in shards]
+    assert sizes[0] > sizes[1] > sizes[2]
+
+    cluster.kubectl("delete", "ic", "smollm")
+    eventually(lambda: not cluster.get(OWNED, "-l", "shardwright.dev/cluster")["items"], every=1)
+
+
+def test_an_edited_spec_moves_layers_mid_answer_without_restarting_a_pod(cluster):
+    def by_hand(*cuts):
+        spans = zip(cluster.workers, (0, *cuts), (*cuts, 30), strict=True)
+        return [{"name": f"s{i}", "node": n, "layerStart": a, "layerEnd": b} for i, (n, a, b) in enumerate(spans)]
+
+    cluster.apply(cluster.guarded_model(shards=by_hand(10, 20), pods={"cpu": "10m", "labels": {"team": "a"}}))
+    cluster.await_settled()
+    before = {pod["metadata"]["uid"] for pod in cluster.pods()}
+    with cluster.client() as client:
+        (stream,) = client.start_counting(250)
+        cluster.patch("test", {"shards": by_hand(5, 25)})
+        assert stream.text() == counted_text(250)
+        assert client.resumed() == 1
+    shards = cluster.await_settled()
+
+    assert [(shard["layerStart"], shard["layerEnd"]) for shard in shards] == [(0, 5), (5, 25), (25, 30)]
+    assert {pod["metadata"]["uid"] for pod in cluster.pods()} == before
+    assert all(pod["status"]["containerStatuses"][0]["restartCount"] == 0 for pod in cluster.pods())
+    assert all(pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "10m" for pod in cluster.pods())
+    assert all(pod["metadata"]["labels"]["team"] == "a" for pod in cluster.pods())
+
+
+def test_an_answer_ends_on_the_model_it_began_on(lab):
+    lab.apply(lab.guarded_model())
+    lab.await_settled()
+    first = lab.status()["plan"]["model"]["commit"]
+    with lab.client() as client:
+        (stream,) = client.start_counting(300)
+        lab.patch("test", {"model": {"revision": "other"}})
+        eventually(lambda: client.status()["plan"]["model"]["commit"] != first)
+        assert stream.is_alive()
+        assert client.count(8) == counted_text(8)
+        assert stream.text() == counted_text(300)
+        assert client.resumed() == 0
+    lab.await_settled()
+
+
+def test_a_model_is_served_from_a_volume(lab):
+    volume = {"capacity": {"storage": "1Gi"}, "accessModes": ["ReadOnlyMany"], "storageClassName": lab.namespace}
+    claim = {
+        "accessModes": ["ReadOnlyMany"],
+        "storageClassName": lab.namespace,
+        "resources": {"requests": volume["capacity"]},
+    }
+    with tempfile.TemporaryDirectory() as copy:  # a lab's nodes see this machine's files
+        shutil.copytree(models.download(), Path(copy, "smollm"), copy_function=shutil.copyfile)
+        Path(copy).chmod(0o755)
+        lab.apply(
+            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": lab.namespace}}
+            | {"spec": volume | {"hostPath": {"path": copy}}},
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "models"}, "spec": claim},
+            manifest("pvc://models/smollm", placement={"shardCount": 2}, quantization={"preferred": "Int8"}),
+        )
+        assert {shard["weights"] for shard in lab.await_settled()} == {"Int8"}
+        with lab.client() as client:
+            assert client.count(12) == counted_text(12)
+    lab.kubectl("delete", "pv", lab.namespace, "--wait=false")
+
+
+def test_plan_reads_the_current_cluster(cluster):
+    cluster.set_memory("450Mi", "350Mi", "garbage")
+    done = shardwright("plan", EXAMPLE, "-o", "json", env={"KUBECONFIG": cluster.kubeconfig})
+    assert done.returncode == 0, done.stderr
+    plan = json.loads(done.stdout)
+    assert {shard["node"] for shard in plan["pipelines"][0]["shards"]} == set(cluster.workers[:2])
+    assert "'garbage' is not a size" in {item["node"]: item["reason"] for item in plan["excluded"]}[cluster.workers[2]]
+    assert not cluster.get("ic")["items"]

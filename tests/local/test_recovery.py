@@ -1,0 +1,121 @@
+"""Faults in local mode, with real processes."""
+
+import os
+import signal
+import socket
+import struct
+
+import openai
+import psutil
+import pytest
+
+from shardwright import wire
+from shardwright_worker.link import Link
+from tests.support import models
+from tests.support.clients import Stream, counted_text, eventually
+from tests.support.local import serve
+from tests.support.manifests import manifest, node
+
+TOKENS = 30
+
+
+def three_shards(**spec):
+    return manifest(models.download(), model={"maxSeqLen": 1024}, placement={"shardCount": 3}, **spec)
+
+
+def nodes(memory, names="abc"):
+    return [node(name, memory) for name in names]
+
+
+@pytest.fixture(scope="module")
+def served():
+    with serve(three_shards(), nodes("1Gi")) as running:
+        yield running
+
+
+@pytest.mark.parametrize(("index", "number"), [(0, "SIGKILL"), (1, "SIGKILL"), (2, "SIGKILL"), (1, "SIGSTOP")])
+def test_eight_streams_outlive_a_worker(served, index, number):
+    streams, victim = served.start_counting(TOKENS, 8), served.shards()[index]["pid"]
+    os.kill(victim, getattr(signal, number))
+    assert all(stream.is_alive() for stream in streams)
+    assert [stream.text() for stream in streams] == [counted_text(TOKENS)] * 8
+    assert not psutil.pid_exists(victim)
+    eventually(lambda: served.shards()[index].get("pid", victim) != victim)
+
+
+def test_a_sampled_answer_goes_on_as_it_would_have(served):
+    def ask(kill):
+        pieces = []
+        for chunk in served.complete("a b " * 20 + "c", temperature=0.5, seed=5, max_tokens=8, stream=True):
+            pieces.append(chunk.choices[0].text)
+            if kill and len(pieces) == 2:
+                os.kill(served.shards()[2]["pid"], signal.SIGKILL)
+        return pieces
+
+    assert ask(kill=True) == ask(kill=False)
+
+
+def test_r7_other_versions_and_epochs_are_refused_at_the_handshake(served):
+    process = psutil.Process(eventually(lambda: served.shards()[0].get("pid")))
+    port = next(item.laddr.port for item in process.net_connections("udp"))
+    flags = process.cmdline()
+    hello = wire.Hello(role=0, to=f"{flags[flags.index('--cluster') + 1]}/{flags[flags.index('--name') + 1]}")
+    other_version = bytearray(wire.encode(hello, 1))
+    struct.pack_into("<H", other_version, 4, wire.PROTOCOL_VERSION + 1)
+    for data, cause in [
+        (other_version, "protocol versions 2 and 1 cannot work together"),
+        (wire.encode(hello, 99), "epoch 99 is not loaded"),
+        (wire.encode(hello.model_copy(update={"to": "another/worker"}), 1), "another worker"),
+    ]:
+        connection = socket.create_connection(("127.0.0.1", port))
+        connection.sendall(data)
+        link = Link(connection)
+        with pytest.raises(wire.LinkError, match=cause):
+            link.receive()
+        link.close()
+    assert served.count(8) == counted_text(8)
+
+
+def test_a_lost_node_lowers_precision_in_the_same_processes_until_it_returns():
+    with serve(three_shards(), nodes("250Mi")) as served:
+        before = {shard["node"]: shard["pid"] for shard in served.shards()}
+        (stream,) = served.start_counting(200)
+        served.set_nodes(*nodes("250Mi", "ac"))
+        eventually(lambda: len(served.shards()) == 2)
+        assert stream.is_alive()
+        assert stream.text() == counted_text(200)
+        assert {shard["node"]: shard["pid"] for shard in served.shards()} == {name: before[name] for name in "ac"}
+        assert served.http.post("/v1/completions", json={"prompt": "a"}).headers["X-Shardwright-Precision"] == "Int8"
+        assert "WeightsLowered" in served.log()
+
+        served.set_nodes(*nodes("250Mi"))
+        eventually(lambda: [shard["weights"] for shard in served.shards()] == ["Full"] * 3)
+        assert served.count(8) == counted_text(8)
+
+
+def test_r2_with_no_plan_requests_wait_and_then_fail_clearly():
+    spec = three_shards(quantization={"minimum": "Full"}, faultTolerance={"holdSeconds": 1, "failureThreshold": 1})
+    with serve(spec, nodes("250Mi")) as served:
+        (stream,) = served.start_counting(900)
+        name = served.shards()[1]["worker"]
+
+        def kill_it():
+            for child in served.children():
+                try:
+                    if name in child.cmdline():
+                        child.kill()
+                except psutil.NoSuchProcess:
+                    continue
+
+        eventually(lambda: kill_it() or not stream.is_alive(), every=0.02)
+        assert isinstance(stream.error, openai.APIError)
+        assert "no plan could serve this request for 1 s" in str(stream.error)
+        assert served.http.get("/health").status_code == 503
+        late = Stream(served, 4)
+        eventually(lambda: kill_it() or not late.is_alive(), every=0.02)
+        assert late.error.status_code == 503
+        assert int(late.error.response.headers["Retry-After"]) >= 1
+        assert "DoesNotFit" in served.log()
+
+        eventually(lambda: served.http.get("/health").status_code == 200)
+        assert served.count(8) == counted_text(8)

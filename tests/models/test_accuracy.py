@@ -1,0 +1,78 @@
+"""Against transformers in float32. `pytest -s` prints the figures."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.support import models
+from tests.support.engine import kl_divergence, logits
+
+TEXT = (
+    "The lighthouse stood on a rock two miles from the harbour, and for forty years one family kept its lamp. "
+    "Each evening the keeper climbed 112 steps, trimmed the wick and wrote the weather in a book. In the "
+    "winter of 1893 a storm broke the glass, so he and his daughter held up lanterns until morning, and three "
+    "ships came home safely.\n\ndef mean(values):\n    if not values:\n        raise ValueError('no values')\n    "
+    "return sum(values) / len(values)\n\nWater boils at a lower temperature on a mountain because the air "
+    "presses on it less. That is why rice takes longer to cook in La Paz than it does in Lisbon, and why a "
+    "pressure cooker saves so much time."
+)
+
+
+def reference(folder, ids):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    ids = transformers.AutoTokenizer.from_pretrained(models.download()).encode(TEXT)
+    assert len(ids) > 128 + 16  # more than one chunk
+    return ids, reference(models.download(), ids), logits(models.download(), ids)
+
+
+@pytest.mark.parametrize(("weights", "limit"), [("Full", 0.005), ("Int8", 0.015), ("Int4", 0.6)])
+def test_weights_stay_near_float32(smollm, weights, limit):
+    ids, expected, _ = smollm
+    divergence = kl_divergence(expected, logits(models.download(), ids, (10, 20), weights))
+    print(f"weights at {weights}: KL divergence {divergence:.4f}")
+    assert divergence < limit
+
+
+@pytest.mark.parametrize("cuts", [(15,), (10, 20), (1, 29)])
+def test_splitting_changes_no_bit(smollm, cuts):
+    ids, _, unsplit = smollm
+    assert np.array_equal(logits(models.download(), ids, cuts), unsplit)
+
+
+@pytest.mark.parametrize(("links", "limit"), [("Int8", 0.002), ("Int4", 0.02)])
+def test_two_requantized_links_stay_near_float32(smollm, links, limit):
+    ids, expected, _ = smollm
+    divergence = kl_divergence(expected, logits(models.download(), ids, (10, 20), links=links))
+    print(f"links at {links}: KL divergence {divergence:.4f}")
+    assert divergence < limit
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"),
+    [
+        ({}, torch.float32),
+        ({"tie_word_embeddings": True, "head_dim": 32, "num_key_value_heads": 4}, torch.float16),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}, torch.float32),
+        (
+            {
+                "rope_parameters": {"rope_type": "llama3", "factor": 8.0, "rope_theta": 500.0}
+                | {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+            },
+            torch.float32,
+        ),
+    ],
+)
+def test_llama_variants_as_transformers_writes_them(tmp_path, settings, dtype):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**(models.TINY | settings), initializer_range=0.2)
+    transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(tmp_path, max_shard_size="100KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    ids = np.random.default_rng(0).integers(0, 256, 200).tolist()
+    assert kl_divergence(reference(tmp_path, ids), logits(tmp_path, ids, (1, 3))) < 1e-4

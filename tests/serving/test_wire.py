@@ -1,0 +1,84 @@
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardwright import codecs, wire
+from shardwright.probes import Window, peers_of
+from shardwright.spec import Precision
+from tests.support.engine import through_link
+
+ROWS = np.random.default_rng(0).normal(size=(5, 576)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        wire.Hello(role=1, to="a/b", session="s"),
+        wire.Welcome(),
+        wire.Refusal("nö"),
+        wire.Result(7, -1),
+        wire.Release(7),
+    ],
+)
+def test_frames_survive_a_link(frame):
+    assert through_link(frame) == frame
+
+
+def test_a_step_keeps_its_shape_type_and_sampling():
+    sampling = wire.Sampling(0.7, 0.9, 2**64 - 1)
+    for data in (ROWS, np.array([[1], [2]], np.int32)):
+        step = through_link(wire.Step(3, 9, data, sampling))
+        assert (step.request, step.position, step.sampling, step.data.dtype) == (3, 9, sampling, data.dtype)
+        assert np.array_equal(step.data, data)
+
+
+def test_a_frame_of_a_stale_epoch_is_refused():
+    with pytest.raises(wire.LinkError, match="epoch 1 arrived on a link of epoch 2"):
+        wire.admit(wire.Ping(), 1, 2)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.sampled_from(Precision), st.integers(0, 80), st.binary(max_size=8), st.integers(0, 400))
+def test_a_damaged_frame_is_a_link_error_and_nothing_worse(precision, at, noise, length):
+    data = wire.encode(wire.Step(1, 0, ROWS[:2, :40], wire.Sampling()), 1, precision)
+    data = data[:at] + noise + data[at + len(noise) :]
+    with suppress(wire.LinkError):
+        kind, _, _ = wire.decode_header(data[: wire.HEADER.size])
+        frame = wire.decode_body(kind, data[wire.HEADER.size :][:length])
+        assert not isinstance(frame, wire.Step) or len(frame.data) <= wire.STEP_TOKENS
+
+
+@pytest.mark.parametrize(("precision", "share"), [(Precision.INT8, 0.3), (Precision.INT4, 0.2)])
+@pytest.mark.parametrize("columns", [576, 960, 8192])
+def test_codecs_are_small(precision, share, columns):
+    rows = np.ones((1, columns), np.float32)
+    assert len(codecs.pack(rows, precision)) <= share * rows.nbytes
+
+
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("columns", [576, 50])
+def test_values_beyond_float16_survive_every_codec(precision, columns):
+    rows = ROWS[:, :columns].copy()
+    rows[0, 3], rows[1, 40], rows[2], rows[3] = 1e6, -3e38, rows[2] * 1e9, 0
+    back = through_link(wire.Step(1, 0, rows), precision).data
+    assert (back[0, 3], back[1, 40]) == pytest.approx((1e6, -3e38), rel=1e-5)
+    assert (np.abs(back - rows).max(axis=1) <= np.abs(rows).max(axis=1) / 13).all()
+
+
+def test_an_outage_is_silence_and_not_loss():
+    window = Window(0)
+    for burst in range(200):
+        for _ in range(0 if 150 <= burst < 170 else 5 if burst < 90 else 9):
+            window.add(burst, burst * 0.2)
+    report = window.report(43)
+    assert report.received / report.sent == 0.9  # the older, worse bursts have left the window
+    assert report.silent_seconds == pytest.approx(3.2)
+
+
+def test_probing_is_mutual_and_bounded():
+    members = [*map(str, range(30)), "gateway"]
+    assert all(a in peers_of(b, members) for a in members for b in peers_of(a, members))
+    assert len(peers_of("0", members)) == 9

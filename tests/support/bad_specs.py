@@ -1,0 +1,32 @@
+"""Specs that both the API server and the command line must refuse, each with words that both messages have."""
+
+MODEL = {"source": "hf://owner/model"}
+
+
+def _shards(*ranges):
+    keys = ("layerStart", "layerEnd")
+    return {"model": MODEL, "shards": [dict(zip(keys, span, strict=False)) for span in ranges]}
+
+
+BAD_SPECS = [
+    ({"model": MODEL, "placement": {"shardCont": 3}}, "shardCont"),
+    ({"placement": {"shardCount": 3}}, "spec.model"),
+    ({"model": {"source": "owner/model"}}, "source must be hf://owner/repo"),
+    ({"model": {"source": "pvc://claim/../etc"}}, "must not contain '..'"),
+    ({"model": MODEL, "placement": {"shardCount": 0}}, "greater than or equal to 1"),
+    ({"model": MODEL, "placement": {"shardCount": "3"}}, "integer"),
+    ({"model": MODEL, "placement": {"strategy": "Quickest"}}, "Proportional"),
+    (_shards((0, 16), (0, 16)), "must not overlap"),  # P7
+    (_shards((0, 10), (12, 30)), "leave a gap"),
+    (_shards((1, 30)), "the first starts at 0"),
+    (_shards((0, 16), ()), "to all shards or to none"),
+    (_shards((0,)), "come together"),
+    (_shards((0, 16), (16, 16)), "layerStart must be below layerEnd"),
+    ({"model": MODEL, "shards": [{"name": "a"}, {"name": "a"}]}, "names must differ"),
+    (_shards((0, 30)) | {"placement": {"shardCount": 2}}, "differs from the number of shards"),
+    ({"model": MODEL, "quantization": {"preferred": "Int4", "minimum": "Int8"}}, "minimum must not be better"),
+    ({"model": MODEL, "quantization": {"int4Below": 0.99}}, "int4Below must not be above"),
+    ({"model": MODEL | {"maxSeqLen": 4096}, "cacheTokens": 1024}, "cacheTokens must be at least"),
+    ({"model": MODEL, "pods": {"cpu": "lots"}}, "spec.pods.cpu"),
+    ({"model": MODEL, "pods": {"env": [{"name": "A", "value": "", "valueFrom": {}}]}}, "not both"),
+]

@@ -1,0 +1,224 @@
+"""Driving a real cluster with kubectl, helm and, for faults, kubelab."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from tests.support import hub, models
+from tests.support.clients import Client, eventually
+from tests.support.manifests import ROOT, manifest
+
+MEMORY = "shardwright.dev/memory"
+LAB_HOST = "10.77.0.1"  # where a kubelab's pods reach what `kubelab inside` runs
+KUBELAB = str(ROOT / "tools" / "kubelab" / "kubelab")
+GPT2 = "openai-community/gpt2"  # an architecture that is not supported
+TAINT = "shardwright.dev/e2e"
+
+
+def run(*command, stdin=None, check=True, env=None):
+    done = subprocess.run(list(map(str, command)), input=stdin, capture_output=True, text=True, env=env, timeout=400)
+    assert not (check and done.returncode), f"{' '.join(map(str, command))}: {done.stdout}{done.stderr}"
+    return done
+
+
+@contextmanager
+def lab_hub():
+    """A lab has no route out, so its pods get the model from here."""
+    served = {models.SMOLLM: models.download(), GPT2: snapshot_download(GPT2, allow_patterns="config.json")}
+    command = [
+        KUBELAB,
+        "inside",
+        sys.executable,
+        "-P",
+        hub.__file__,
+        LAB_HOST,
+        *(f"{name}={path}" for name, path in served.items()),
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        yield process.stdout.readline().strip()
+
+
+class Cluster:
+    """`workers` are three nodes that tests label, taint and break. Others are kept free of shards."""
+
+    def __init__(self, kubeconfig, image):
+        self.kubeconfig, self.image, self.namespace = str(kubeconfig), image, "default"
+        nodes = self.get("nodes")["items"]
+        self.is_lab = self.kubectl("config", "current-context").strip() == "kubelab"
+        untainted = [n for n in nodes if all(t["key"] == TAINT for t in n["spec"].get("taints", []))]
+        names = [node["metadata"]["name"] for node in untainted]
+        assert len(names) >= 3, "these tests need three nodes without taints"
+        self.workers, self.others = names[:3], names[3:]
+
+    def try_kubectl(self, *arguments, stdin=None, check=False):
+        return run(
+            "kubectl", "--kubeconfig", self.kubeconfig, "-n", self.namespace, *arguments, stdin=stdin, check=check
+        )
+
+    def kubectl(self, *arguments, stdin=None):
+        return self.try_kubectl(*arguments, stdin=stdin, check=True).stdout
+
+    def helm(self, *arguments):
+        return run("helm", "--kubeconfig", self.kubeconfig, "--namespace", "shardwright", *arguments).stdout
+
+    def lab(self, *arguments):
+        return run(KUBELAB, *arguments).stdout
+
+    def get(self, *arguments):
+        return json.loads(self.kubectl("get", *arguments, "-o", "json"))
+
+    def apply(self, *objects):
+        self.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+
+    def patch(self, name, spec):
+        self.kubectl("patch", "ic", name, "--type", "merge", "-p", json.dumps({"spec": spec}))
+
+    def install(self, hub_url=""):
+        repository, _, tag = self.image.rpartition(":")
+        values = [f"image.repository={repository}", f"image.tag={tag}", f"hfEndpoint={hub_url}"]
+        values += [rf"nodeSelector.kubernetes\.io/hostname={node}" for node in self.others[:1]]
+        flags = [flag for value in values for flag in ("--set-string", value)] + ["--timeout", "2m"]
+        self.helm(
+            "upgrade", "--install", "shardwright", ROOT / "helm/shardwright", "--create-namespace", "--wait", *flags
+        )
+
+    def helm_set(self, value):
+        self.helm(
+            "upgrade", "shardwright", ROOT / "helm/shardwright", "--reuse-values", "--wait", "--set-string", value
+        )
+
+    def operator(self, *arguments):
+        return self.kubectl("-n", "shardwright", *arguments)
+
+    def set_memory(self, *sizes):
+        for node, size in zip(self.workers + self.others, [*sizes, *["1Mi"] * len(self.others)], strict=True):
+            self.kubectl("label", "--overwrite", "node", node, f"{MEMORY}={size}")
+
+    def set_gpu(self, node, mib, units=1, **labels):
+        tags = {"memory": mib, "count": 1, **labels}
+        self.kubectl(
+            "label", "--overwrite", "node", node, f"{MEMORY}-", *(f"nvidia.com/gpu.{k}={v}" for k, v in tags.items())
+        )
+        self._offer_gpus(node, str(units))
+        eventually(lambda: self.get("node", node)["status"]["allocatable"].get("nvidia.com/gpu") == str(units))
+
+    def _offer_gpus(self, node, units):
+        status = {kind: {"nvidia.com/gpu": units} for kind in ("capacity", "allocatable")}
+        self.kubectl(
+            "patch", "node", node, "--subresource=status", "--type=merge", "-p", json.dumps({"status": status})
+        )
+
+    def mend(self):
+        for node in self.workers:
+            self.lab("start", node)
+            self.lab("heal", node)
+        self.kubectl("wait", "nodes", "--all", "--for=condition=Ready", "--timeout=120s")
+
+    def reset_nodes(self):
+        for item in self.get("nodes", *self.workers, *self.others)["items"]:
+            node = item["metadata"]["name"]
+            if added := [key for key in item["metadata"]["labels"] if key.startswith("nvidia.com/gpu.")]:
+                self.kubectl("label", "node", node, *(f"{key}-" for key in added))
+                self._offer_gpus(node, None)
+            if item["spec"].get("unschedulable"):
+                self.kubectl("uncordon", node)
+            if any(taint["key"] == TAINT for taint in item["spec"].get("taints", [])):
+                self.kubectl("taint", "node", node, f"{TAINT}-")
+
+    def guarded_model(self, name="test", placement=None, model=None, **spec):
+        """A manifest whose gateway cannot land on the nodes that a test is going to break."""
+        if self.others:
+            self.kubectl("taint", "--overwrite", "node", *self.workers, f"{TAINT}:NoSchedule")
+        placement = {"shardCount": 3, "tolerations": [{"key": TAINT, "operator": "Exists"}], **(placement or {})}
+        return manifest(
+            f"hf://{models.SMOLLM}", name, {"maxSeqLen": 2048, **(model or {})}, placement=placement, **spec
+        )
+
+    def status(self, name="test"):
+        return self.get("ic", name)["status"]
+
+    def shards(self, name="test"):
+        return self.status(name).get("plan", {"pipelines": [{"shards": []}]})["pipelines"][0]["shards"]
+
+    def condition(self, kind, name="test"):
+        """The condition if it is true of the current spec, else None."""
+        item = self.get("ic", name)
+        current = (
+            c for c in item["status"].get("conditions", []) if c["observedGeneration"] == item["metadata"]["generation"]
+        )
+        return next((c for c in current if c["type"] == kind and c["status"] == "True"), None)
+
+    def await_condition(self, kind, name="test", seconds=120):
+        return eventually(lambda: self.condition(kind, name), seconds, 0.5)
+
+    def await_settled(self, name="test", check=lambda shards: True, seconds=120):
+        def settled():
+            item = self.get("ic", name)
+            status = item["status"]
+            holding = {c["type"] for c in status.get("conditions", []) if c["status"] == "True"} - {"Degraded"}
+            if status["observedGeneration"] == item["metadata"]["generation"] and holding == {"Ready"}:
+                shards = status["plan"]["pipelines"][0]["shards"]
+                return check(shards) and shards
+            return None
+
+        return eventually(settled, seconds, 0.5)
+
+    def events(self, name="test"):
+        found = self.get(
+            "events", "--field-selector", f"involvedObject.kind=InferenceCluster,involvedObject.name={name}"
+        )
+        return [f"{event['reason']}: {event['message']}" for event in found["items"]]
+
+    def pods(self, component="worker"):
+        found = self.get("pods", "-l", f"app.kubernetes.io/component={component}")["items"]
+        return [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
+
+    def pod_of(self, shard):
+        return next(
+            pod for pod in self.pods() if pod["metadata"]["labels"]["shardwright.dev/worker"] == shard["worker"]
+        )
+
+    def signal(self, shard, number):
+        assert self.kill(self.pod_of(shard), number), f"{shard['worker']} is not running"
+
+    def kill(self, pod, number):
+        """Signal a pod's process, from outside its container. Returns whether there was one."""
+        done = run(KUBELAB, "signal", pod["spec"]["nodeName"], pod["metadata"]["uid"], int(number), check=False)
+        return not done.returncode
+
+    @contextmanager
+    def client(self, name="test"):
+        command = [
+            "kubectl",
+            "--kubeconfig",
+            self.kubeconfig,
+            "-n",
+            self.namespace,
+            "port-forward",
+            f"svc/{name}",
+            ":8000",
+        ]
+        with tempfile.NamedTemporaryFile("r") as log, open(log.name, "w") as output:
+            process = subprocess.Popen(command, stdout=output, stderr=output)
+            try:
+                address = eventually(lambda: re.search(r"127\.0\.0\.1:\d+", Path(log.name).read_text()))
+                yield Client(f"http://{address[0]}")
+            finally:
+                process.kill()
+                process.wait()
+
+    def describe(self):
+        """For a failed test's output."""
+        parts = [
+            self.try_kubectl("get", "pods", "-o", "wide"),
+            self.try_kubectl("get", "ic", "-o", "jsonpath={..status}"),
+        ]
+        parts += [self.try_kubectl("-n", "shardwright", "logs", "deploy/shardwright-operator", "--tail=40")]
+        parts += [self.try_kubectl("logs", "-l", "shardwright.dev/cluster", "--tail=15", "--prefix", "--ignore-errors")]
+        return "\n".join(part.stdout for part in parts)

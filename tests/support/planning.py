@@ -1,0 +1,49 @@
+"""Asking the planner about models and fleets that are only numbers."""
+
+from shardwright.manifest import parse_spec
+from shardwright.model.profile import LayerProfile, ModelProfile
+from shardwright.plan import ModelRef
+from shardwright.planning.claims import read_claims
+from shardwright.planning.fleet import read_fleet
+from shardwright.planning.request import Request
+from shardwright.spec import Precision
+
+MODEL = ModelRef(source="hf://owner/model", commit="c0ffee")
+
+
+def sizes(full):
+    return {Precision.FULL: int(full), Precision.INT8: int(full) // 2, Precision.INT4: int(full) // 4}
+
+
+def profile(layers, embedding=0, head=0, cache_per_token=0, context=4096):
+    return ModelProfile(
+        layers=[LayerProfile(weights=sizes(size), cache_bytes_per_token=cache_per_token) for size in layers],
+        embedding=sizes(embedding),
+        head=sizes(head),
+        tied=sizes(0),
+        staging=sizes(0),
+        working_bytes_per_token=0,
+        vocab_size=0,
+        max_seq_len=context,
+    )
+
+
+def make_spec(model=None, minimum="Full", **fields):
+    """Placement's fields may be given directly. Unless told otherwise: no headroom and no requantizing."""
+    placed = ("strategy", "shardCount", "headroomPercent", "nodeSelector", "tolerations")
+    placement = {"headroomPercent": 0} | {key: fields.pop(key) for key in placed if key in fields}
+    base = {"model": {"source": MODEL.source, **(model or {})}, "quantization": {"minimum": minimum}}
+    return parse_spec(base | {"placement": placement} | fields)
+
+
+def fleet(nodes, spec=None, pods=(), clusters=()):
+    return read_fleet(nodes, read_claims(pods, clusters, ("default", "test")), spec or make_spec())
+
+
+def request(model_profile, nodes, spec=None, overhead=0, **more):
+    spec = spec or make_spec()
+    return Request(spec, MODEL, model_profile, fleet(nodes, spec), overhead=overhead, **more)
+
+
+def layout(plan):
+    return [(shard.node, shard.layer_start, shard.layer_end) for shard in plan.shards]
