@@ -73,6 +73,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (TEXT + "useGpu: false\n", "indented under spec"),
         (TEXT.replace("  placement:", "    revision: 1234567\n  placement:"), "in quotes"),
         (f"{TEXT}---\n{TEXT}", "exactly one"),
+        (TEXT + "  placement: {}\n", "placement stands twice"),
+        (TEXT + "  useGpu: !!bool x\n", "does not suit its type"),
         (BOMB, "aliases repeat"),
         ("a: " + "[" * 100_000, "nesting depth"),
     ],

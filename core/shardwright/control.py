@@ -13,7 +13,7 @@ OTHER_GATEWAY = "gateway/"  # begins the name of one that is starting or drainin
 
 
 class Address(Record):
-    host: str | None
+    host: str | None = None
     port: int = LINK_PORT
     name: str | None = None  # in DNS, for a pod that moved while the operator was away
 

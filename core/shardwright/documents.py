@@ -61,9 +61,22 @@ def _parse(text: str) -> list[Any]:
     except ValueError:
         pass
     try:
-        return list(yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
-    except ValueError as error:  # such as a date that does not exist
-        raise yaml.YAMLError(error) from None
+        return list(yaml.load_all(text, _Loader))
+    except (ValueError, LookupError, AttributeError) as error:  # such as a date that does not exist
+        raise yaml.YAMLError(f"a value does not suit its type: {error}") from None
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Refuses a key that stands twice, of which PyYAML would keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} stands twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
 
 
 def _plain(value: Any, allowance: Iterator[int], depth: int) -> Any:

@@ -36,6 +36,7 @@ class Shard(Record):
     link: Precision = Field(Precision.FULL, description="The precision of the activations that it sends on.")
     memory_bytes: int = Field(description="The most memory that its worker takes.")
     budget_bytes: int = Field(description="What its device offers, before headroom.")
+    shared_bytes: int | None = Field(None, description="In a previous plan: what it shares with the newest.")
     state: ShardState | None = Field(None, description="Healthy, Degraded, Recovering or Failed.")
     delivery_ratio: float | None = Field(None, description="The share of packets that the link it sends on delivers.")
     device: str | None = Field(None, description="The device that its running worker computes on.")
@@ -44,6 +45,11 @@ class Shard(Record):
     @property
     def layers(self) -> range:
         return range(self.layer_start, self.layer_end)
+
+    @property
+    def slot(self) -> str:
+        """Its place on its node: the worker's name without the fingerprint."""
+        return self.worker.rpartition("-")[0]
 
     @property
     def span(self) -> str:

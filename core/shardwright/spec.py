@@ -128,7 +128,7 @@ class Placement(Section):
         "Even gives each shard as many layers. Proportional gives layers in proportion to free memory.",
     )
     shard_count: int | None = Field(
-        None, ge=1, le=MAX_SHARDS, description="Exactly this many shards. Unset: as many as are needed."
+        None, ge=1, le=MAX_SHARDS, description="This many shards, or fewer while nodes are lost. Unset: as needed."
     )
     headroom_percent: int = Field(10, ge=0, le=90, description="The share of each device's memory to leave unplanned.")
     node_selector: dict[str, LabelValue] = Field({}, description="Labels that a worker's node must have.")
@@ -147,7 +147,7 @@ class ShardSpec(Section):
         None,
         max_length=63,
         pattern="^[a-z0-9]([-a-z0-9]*[a-z0-9])?$",
-        description="Names the shard and its Deployment. Unset: after its node.",
+        description="Names the shard in the plan and in its Deployment's labels. Unset: after its node.",
     )
     node: ObjectName | None = Field(None, description="The node to run it on. Unset: the planner chooses.")
     layer_start: int | None = Field(None, ge=0, description="Its first layer, counted from 0.")

@@ -86,6 +86,7 @@ class Result:
 
 
 NO_TOKEN = -1  # the step asked for none
+NO_ROOM = -3  # another gateway holds the cache; the request's later steps are dropped
 NOT_FINITE = -2  # the model's output held NaN or infinity
 
 

@@ -19,7 +19,6 @@ class Answer:
     """Starts at once. It must be closed, which stops its work and frees its cache."""
 
     def __init__(self, model: Model, pipeline: Pipeline, plan: Plan, prompt: list[int], options: Options, chat: bool):
-        _check(prompt, model, plan)
         self.finish_reason = "length"
         self._pipeline, self._prompt_tokens, self._tokens = pipeline, len(prompt), 0
         self._events: asyncio.Queue[int | Exception | None] = asyncio.Queue()
@@ -60,16 +59,3 @@ class Answer:
 
     def close(self) -> None:
         self._pipeline.withdraw(self._sequence)
-
-
-def _check(prompt: list[int], model: Model, plan: Plan) -> None:
-    if not prompt:
-        raise ApiError(400, "the prompt is empty", "prompt")
-    if len(prompt) >= plan.max_seq_len:
-        message = (
-            f"the prompt has {len(prompt)} tokens, which leaves no room for an answer in a context of "
-            f"{plan.max_seq_len}; shorten it, or raise spec.model.maxSeqLen"
-        )
-        raise ApiError(400, message, "prompt", "context_length_exceeded")
-    if not 0 <= min(prompt) <= max(prompt) < model.profile.vocab_size:
-        raise ApiError(400, f"token ids must be from 0 to {model.profile.vocab_size - 1}", "prompt")

@@ -19,6 +19,7 @@ from shardwright_gateway.answers import Answer
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.gateway import Gateway
 from shardwright_gateway.metrics import GatewayMetrics
+from shardwright_gateway.prompts import tokenize
 from shardwright_gateway.replies import Reply
 from shardwright_gateway.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest
 
@@ -104,15 +105,13 @@ async def _respond(gateway: Gateway, request: Request, kind: type[ChatRequest | 
 
 async def _answer(gateway: Gateway, options: ChatRequest | CompletionRequest) -> Response:
     chat = isinstance(options, ChatRequest)
-    model, pipeline, plan = await gateway.wait_for_model()
-    if isinstance(options, ChatRequest):
-        prompt = await asyncio.to_thread(model.encode_chat, [message.for_template() for message in options.messages])
-    elif isinstance(options.prompt, str):
-        prompt = await asyncio.to_thread(model.encode, options.prompt)
-    else:
-        prompt = options.prompt
+    while True:
+        model, pipeline, plan = await gateway.wait_for_model()
+        prompt = await asyncio.to_thread(tokenize, model, options, plan.max_seq_len)
+        if not pipeline.is_closed:  # or else the model was replaced meanwhile
+            break
     with ExitStack() as cleanup:
-        answer = Answer(model, pipeline, pipeline.last_plan or plan, prompt, options, chat)
+        answer = Answer(model, pipeline, plan, prompt, options, chat)
         cleanup.callback(answer.close)
         reply, pieces = Reply(answer, gateway.assignment.name if gateway.assignment else "", chat), answer.pieces()
         if not options.stream:

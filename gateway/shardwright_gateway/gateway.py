@@ -25,8 +25,11 @@ class Gateway:
         self._models: dict[ModelRef, Model | Problem] = {}
         self._loading: dict[ModelRef, asyncio.Task[None]] = {}
         self._waiting = 0
+        self._last_had_model = time.monotonic()
 
     def assign(self, assignment: Assignment) -> None:
+        if self.current():
+            self._last_had_model = time.monotonic()
         self.assignment = assignment
         planned = {plan.model for plan in assignment.plans}
         for ref in self._loading.keys() - planned - {assignment.model}:
@@ -92,7 +95,8 @@ class Gateway:
             while not (current := self.current()):
                 hold = (self.assignment.fault_tolerance if self.assignment else FaultTolerance()).hold_seconds
                 if time.monotonic() - began >= hold or self._waiting > MAX_WAITING:
-                    raise unavailable(f"the model is not ready: {self.why_not_serving()}", time.time() - self.started)
+                    outage = time.monotonic() - self._last_had_model
+                    raise unavailable(f"the model is not ready: {self.why_not_serving()}", outage)
                 await asyncio.sleep(0.05)
             return current
         finally:

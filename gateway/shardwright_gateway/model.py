@@ -12,7 +12,6 @@ from shardwright.model.sources import Source, open_source
 from shardwright.plan import ModelRef
 from shardwright.quantity import MIB
 from shardwright.records import Json
-from shardwright_gateway.errors import ApiError
 from shardwright_gateway.templates import ChatTemplate
 
 MAX_TOKENIZER_BYTES = 128 * MIB
@@ -25,15 +24,6 @@ class Model:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     stop_ids: frozenset[int]
-
-    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
-        # The batch form lets other threads run meanwhile.
-        return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids)
-
-    def encode_chat(self, messages: list[Json]) -> list[int]:
-        if self.template is None:
-            raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
-        return self.encode(self.template.render(messages), special_tokens=False)  # the template writes its own
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids))

@@ -31,6 +31,7 @@ class Pipeline:
         self.last_plan: Plan | None = None
         self.failure = "the workers are still loading"
         self.resumed = 0
+        self.is_closed = False
         self._uid, self._silence = cluster_uid, silence
         self._down_since = time.monotonic()
         self._arrivals: dict[Sequence, float] = {}
@@ -53,6 +54,8 @@ class Pipeline:
             if self.session is None:
                 raise self._unavailable(f"{MAX_WAITING} requests are already waiting for a plan")
             raise ApiError(429, f"{MAX_WAITING} requests are already waiting; try again shortly", retry_after=1)
+        if self.last_plan and not self._fit(sequence, self.last_plan):
+            return
         self._arrivals[sequence] = time.monotonic()
         self.scheduler.waiting.append(sequence)
         self._pump()
@@ -63,6 +66,7 @@ class Pipeline:
         self._pump()
 
     def close(self) -> None:
+        self.is_closed = True
         self._hang_up()
         for task in [self._watching, *(task for _, task in self._dialling.values())]:
             task.cancel()
@@ -100,12 +104,16 @@ class Pipeline:
         self.resumed += len(self.scheduler.running)
         self.scheduler.restart(plan.cache_tokens, len(plan.shards))
         for sequence in self.scheduler.sequences:
-            sequence.max_length = min(sequence.max_length, plan.max_seq_len)
-            if len(sequence.tokens) >= sequence.max_length:
-                self._fail(sequence, unavailable("the context was shortened before this answer ended", 0))
+            self._fit(sequence, plan)
         self._reading = [asyncio.create_task(self._read(session, results)) for results in (True, False)]
         self._dial()
         self._pump()
+
+    def _fit(self, sequence: Sequence, plan: Plan) -> bool:
+        sequence.max_length = min(sequence.max_length, plan.max_seq_len)
+        if len(sequence.tokens) >= sequence.max_length:
+            self._fail(sequence, unavailable("the context was shortened before this answer ended", 0))
+        return len(sequence.tokens) < sequence.max_length
 
     async def _read(self, session: Session, results: bool) -> None:
         try:
@@ -154,6 +162,8 @@ class Pipeline:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             if self.session:
+                self.scheduler.crowded = False
+                self._pump()
                 self._check(self.session)
                 continue
             hold = self._assignment.fault_tolerance.hold_seconds

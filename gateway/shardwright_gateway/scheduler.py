@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardwright.wire import NO_TOKEN, STEP_TOKENS, Release, Result, Sampling, Step, pages_for
+from shardwright.wire import NO_ROOM, NO_TOKEN, STEP_TOKENS, Release, Result, Sampling, Step, pages_for
 
 
 @dataclass(eq=False)
@@ -30,6 +30,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[int, Sequence] = {}  # oldest first, by an id that is new each time one starts
         self.max_concurrency = 1
+        self.crowded = False  # nothing starts until its owner clears this, so that a full cache is not hammered
         self._ids = itertools.count(1)
         self._releases: list[Release] = []
         self._free_pages = 0
@@ -58,6 +59,10 @@ class Scheduler:
             return
         sequence.in_flight -= 1
         if result.token == NO_TOKEN:
+            return
+        if result.token == NO_ROOM:
+            self.waiting.appendleft(self._stop(result.request))
+            self.crowded = True
             return
         if result.token < 0:
             self._stop(result.request).emit(FloatingPointError("the model's output is not finite"))
@@ -91,7 +96,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         # A page is left for each that runs, or a newcomer would be set aside again at once.
-        while self.waiting and len(self.running) < self.max_concurrency:
+        while self.waiting and not self.crowded and len(self.running) < self.max_concurrency:
             if not self._reserve(self.waiting[0], len(self.running)):
                 break
             self.running[next(self._ids)] = self.waiting.popleft()

@@ -77,10 +77,12 @@ async def _dial(assignment: Assignment, worker: str, hello: Hello, plan: Plan) -
         assert address is not None
         link, welcomed = None, False
         try:
-            link = _Link(*await asyncio.wait_for(asyncio.open_connection(host, address.port), seconds), plan.epoch)
+            async with asyncio.timeout(seconds):
+                link = _Link(*await asyncio.open_connection(host, address.port), plan.epoch)
             tune(link.writer.get_extra_info("socket"))
             link.send(hello)
-            await asyncio.wait_for(link.receive(), seconds * (len(plan.shards) if hello.role is Role.STEPS else 1))
+            async with asyncio.timeout(seconds * (len(plan.shards) if hello.role is Role.STEPS else 1)):
+                await link.receive()
             welcomed = True
             return link
         except (OSError, LinkError) as error:

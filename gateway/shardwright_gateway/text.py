@@ -12,7 +12,9 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[list[int]], str], before: list[int]) -> None:
         self._decode = decode
-        self._ids = before[-_CONTEXT_TOKENS:]
+        # Begin on a whole character: some decoders spoil a whole run of bytes for one stray.
+        tails = [before[-length:] for length in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4)]
+        self._ids = next((tail for tail in tails if not decode(tail).startswith(_INCOMPLETE)), tails[0])
         self._context = len(self._ids)
         self._given = len(decode(self._ids).rstrip(_INCOMPLETE))
 

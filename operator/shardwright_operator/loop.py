@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
 
 from shardwright.control import GATEWAY, Assignment
 from shardwright.deciding.decision import Decision, decide
@@ -13,6 +12,7 @@ from shardwright.planning.memo import RememberingPlanner
 from shardwright.status import Status
 from shardwright_operator.monitor import Monitor
 from shardwright_operator.platform import Platform, Scene
+from shardwright_operator.waiting import nap
 
 log = logging.getLogger(__name__)
 _LONGEST_BACK_OFF = 5
@@ -38,12 +38,11 @@ class Loop:
                     failures = 0
                 except Exception as error:  # the next turn starts from what is stored, so any turn may be dropped
                     log.warning("a turn failed: %s", error, exc_info=not isinstance(error, ShardwrightError))
-                    monitor.forgive()
                     failures += 1
                     await asyncio.sleep(min(0.05 * 2 ** min(failures, 10), _LONGEST_BACK_OFF))
+                    monitor.forgive()
                     continue
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), monitor.interval)
+                await nap(self._woken, monitor.interval)
         finally:
             await monitor.close()
 
@@ -62,7 +61,7 @@ class Loop:
 
     async def _decide(self, monitor: Monitor, fresh: bool) -> tuple[Scene, Decision]:
         scene = await self._platform.observe(fresh)
-        self.sightings = monitor.track(scene.uid, scene.instances)
+        self.sightings = await monitor.track(scene.uid, scene.instances)
         seen = Observation(
             spec=scene.spec,
             generation=scene.generation,

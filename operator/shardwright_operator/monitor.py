@@ -2,9 +2,9 @@
 
 import asyncio
 import errno
+import logging
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 
 import aiohttp
 from yarl import URL
@@ -12,7 +12,9 @@ from yarl import URL
 from shardwright.control import GATEWAY, OTHER_GATEWAY, Assignment, GatewayReport, Report, WorkerReport, identity
 from shardwright.deciding.observation import Contact, Sighting
 from shardwright_operator.platform import Instance
+from shardwright_operator.waiting import nap
 
+log = logging.getLogger(__name__)
 _HURRIED_SECONDS = 0.2
 
 
@@ -20,6 +22,7 @@ class _Checker:
     def __init__(self, monitor: "Monitor", name: str, instance: Instance) -> None:
         self.instance = instance
         self.wake = asyncio.Event()
+        self.checked = asyncio.Event()
         self.misses = 0
         self._monitor = monitor
         self._is_gateway = name == GATEWAY or name.startswith(OTHER_GATEWAY)
@@ -56,18 +59,18 @@ class _Checker:
             began, interval = time.monotonic(), self._monitor.interval
             self.wake.clear()
             self._note(*await self._check(URL.build(scheme="http", host=host, port=self.instance.control_port)))
+            self.checked.set()
             if self.misses:  # however fast they fail, misses are counted at the pace that the spec sets
                 await asyncio.sleep(began + interval - time.monotonic())
                 continue
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.wake.wait(), _HURRIED_SECONDS if self._monitor.hurry else interval)
+            await nap(self.wake, _HURRIED_SECONDS if self._monitor.hurry else interval)
 
-    async def _check(self, url: URL) -> tuple[Contact, Report | None]:
+    async def _check(self, url: URL, tries: int = 2) -> tuple[Contact, Report | None]:
         monitor, assignment = self._monitor, self._monitor.assignment
         timeout = aiohttp.ClientTimeout(
             total=10 * monitor.interval, connect=monitor.interval, sock_read=monitor.interval
         )
-        if assignment and (self._report is None or self._report.assignment != monitor.digest):
+        if assignment and tries > 1 and (self._report is None or self._report.assignment != monitor.digest):
             to = url.with_path("/assignment").with_query(to=self._identity)
             request = monitor.http.put(to, json=assignment.to_json(), timeout=timeout)
         else:
@@ -85,7 +88,11 @@ class _Checker:
             return (Contact.REFUSED, None) if error.errno == errno.ECONNREFUSED else (Contact.UNREACHABLE, self._report)
         except TimeoutError:
             return Contact.MUTE, self._report
-        except (aiohttp.ClientError, ValueError):
+        except (aiohttp.ClientError, ValueError) as error:
+            if isinstance(error, aiohttp.ClientResponseError | ValueError):
+                log.warning("a check of %s failed: %s", self._identity, error)
+            if tries > 1:  # a kept connection may have closed, and one that refuses its assignment may be well
+                return await self._check(url, tries - 1)
             return Contact.REFUSED, None
 
     def _note(self, contact: Contact, report: Report | None) -> None:
@@ -118,8 +125,8 @@ class Monitor:
     def interval(self) -> float:
         return self.assignment.fault_tolerance.health_interval_seconds if self.assignment else 1
 
-    def track(self, uid: str, instances: Mapping[str, Instance]) -> dict[str, Sighting]:
-        self.uid = uid
+    async def track(self, uid: str, instances: Mapping[str, Instance]) -> dict[str, Sighting]:
+        is_first_look, self.uid = not self.uid, uid
         for name in self._checkers.keys() - instances.keys():
             self._checkers.pop(name).task.cancel()
         for name, instance in instances.items():
@@ -127,6 +134,9 @@ class Monitor:
                 self._checkers[name].update(instance)
             else:
                 self._checkers[name] = _Checker(self, name, instance)
+        for checker in self._checkers.values() if is_first_look else ():
+            if checker.instance.address.host:  # a new operator must not judge pods that it has not asked yet
+                await checker.checked.wait()
         return {name: checker.sighting() for name, checker in self._checkers.items()}
 
     def assign(self, assignment: Assignment) -> None:
@@ -141,5 +151,5 @@ class Monitor:
             checker.misses = 0
 
     async def close(self) -> None:
-        self.track(self.uid, {})
+        await self.track(self.uid, {})
         await self.http.close()

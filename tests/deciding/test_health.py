@@ -27,6 +27,7 @@ def verdict(sighting, heard_seconds_ago=60):
         (Sighting(Contact.REFUSED, seconds=9), ("Recovering", False)),  # its container will be back
         (Sighting(Contact.REFUSED, seconds=11), ("Failed", False)),
         (Sighting(Contact.MUTE, misses=3, report=LOADED), ("Recovering", True)),
+        (Sighting(seconds=61, trouble=Problem(reason="Unschedulable", message="")), ("Failed", False)),
         (Sighting(Contact.MUTE, misses=3), ("Recovering", False)),  # still starting
         (Sighting(Contact.ANSWERED, report=WorkerReport(ready=[1], step_seconds=29)), ("Healthy", False)),
         (Sighting(Contact.ANSWERED, report=WorkerReport(ready=[1], step_seconds=31)), ("Recovering", True)),

@@ -38,7 +38,7 @@ def test_streams_outlive_killed_frozen_and_deleted_workers(lab):
     assert any("its worker is frozen" in event for event in lab.events())
 
 
-def test_r3_a_node_loses_power_and_precision_falls_until_it_is_back(lab):
+def test_a_node_loses_power_and_precision_falls_until_it_is_back(lab):
     lab.set_memory("260Mi", "260Mi", "260Mi")
     lab.apply(lab.guarded_model())
     shards = lab.await_settled()
@@ -90,18 +90,28 @@ def test_an_unplugged_node_is_replaced_by_a_spare(lab):
     assert nodes_of(lab.await_settled()) == set(lab.workers) - {lost}
 
 
+def test_r3_a_pod_that_stays_terminating_on_a_dead_node_is_not_waited_for(lab):
+    lab.apply(lab.guarded_model(timeouts={"connectSeconds": 3}))
+    shard = lab.await_settled()[0]
+    pod = lab.pod_of(shard)["metadata"]["name"]
+    lab.lab("stop", shard["node"])
+    lab.kubectl("delete", "pod", pod, "--wait=false")
+    lab.await_settled(check=lambda shards: shard["node"] not in nodes_of(shards))
+    assert "deletionTimestamp" in lab.get("pod", pod)["metadata"]
+
+
 def test_a_drain_ends_once_the_shard_has_moved_and_the_node_joins_again(lab):
     lab.apply(lab.guarded_model())
     drained = lab.await_settled()[0]["node"]
     with lab.client() as client:
-        (stream,) = client.start_counting(700)
+        (stream,) = client.start_counting()
         lab.kubectl("drain", drained, "--delete-emptydir-data", "--timeout=90s")
         assert drained not in nodes_of(client.shards())
         lab.kubectl("uncordon", drained)  # R4: a node joins
         eventually(lambda: drained in nodes_of(client.shards()))
-        assert stream.is_alive()
-        assert stream.text() == counted_text(700)
+        assert stream.goes_on()
     lab.await_settled(check=lambda shards: sorted(shard["node"] for shard in shards) == lab.workers)
+    assert not [event for event in lab.events() if event.startswith("NotServing")]
 
 
 def test_r9_a_node_whose_worker_crashes_at_every_start_is_left_out(lab):
@@ -155,11 +165,11 @@ def test_the_next_operator_finishes_a_rebalance(lab):
     leaving = lab.await_settled()[0]["node"]
     (operator,) = lab.get("pods", "-n", "shardwright")["items"]
     with lab.client() as client:
-        (stream,) = client.start_counting(300)
+        (stream,) = client.start_counting()
         lab.kubectl("cordon", leaving)
         eventually(lambda: lab.status()["plan"]["epoch"] == 2, every=0)
         assert lab.kill(operator, signal.SIGKILL)
         assert "previousPlan" in lab.status()
         assert nodes_of(lab.await_settled()) == set(lab.workers) - {leaving}
-        assert stream.text() == counted_text(300)
+        assert stream.goes_on()
     eventually(lambda: len(lab.pods()) == 2)

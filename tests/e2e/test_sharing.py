@@ -1,7 +1,8 @@
 """GPUs here are only a label and a resource: workers hold them, find no device, and compute on the CPU."""
 
+from shardwright.quantity import parse_quantity
 from tests.support import models
-from tests.support.clients import counted_text, eventually
+from tests.support.clients import eventually
 from tests.support.manifests import manifest
 
 SOURCE = f"hf://{models.SMOLLM}"
@@ -12,21 +13,25 @@ def small_model(name="test", **spec):
     return manifest(SOURCE, name, {"maxSeqLen": 1024}, **spec)
 
 
+def hog(lab, node, limits):
+    container = {"name": "hog", "image": lab.image, "command": ["sleep", "600"], "resources": {"limits": limits}}
+    container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    security = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    spec = {
+        "containers": [container],
+        "securityContext": security,
+        "nodeName": node,
+        "terminationGracePeriodSeconds": 1,
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "hog"}, "spec": spec}
+
+
 def test_p3_a_time_sliced_gpu_counts_once_and_p6_a_held_one_not_at_all(lab):
     sliced, held, _ = lab.workers
     lab.set_memory("1Mi", "1Mi", "1Mi")
     lab.set_gpu(sliced, 600, units=4, replicas=4)
     lab.set_gpu(held, 8192)
-    container = {
-        "name": "hog",
-        "image": lab.image,
-        "command": ["sleep", "600"],
-        "resources": {"limits": {"nvidia.com/gpu": 1}},
-    }
-    container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-    security = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
-    hog = {"containers": [container], "securityContext": security, "nodeSelector": {"kubernetes.io/hostname": held}}
-    lab.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "hog"}, "spec": hog})
+    lab.apply(hog(lab, held, {"nvidia.com/gpu": 1}))
     lab.kubectl("wait", "--for=condition=Ready", "pod/hog")
 
     lab.apply(small_model(quantization=FULL_ONLY))
@@ -58,21 +63,32 @@ def test_of_two_that_want_the_same_memory_one_waits_and_then_starts(cluster):
 def test_r1_a_new_image_rolls_out_though_the_old_pods_hold_the_only_gpus(lab):
     for node in lab.workers:
         lab.set_gpu(node, 512)
-    lab.apply(small_model(placement={"shardCount": 3}))
+    lab.apply(manifest(SOURCE, model={"maxSeqLen": 2048}, placement={"shardCount": 3}))
     lab.await_settled()
     image, old = lab.image, {pod["metadata"]["uid"] for pod in lab.pods()}
     newer = f"{image}-newer"
     lab.lab("tag", image, newer)
     try:
         with lab.client() as client:
-            (stream,) = client.start_counting(700)
+            (stream,) = client.start_counting()
             lab.helm_set(f"image.tag={newer.rpartition(':')[2]}")
             eventually(lambda: {pod["spec"]["containers"][0]["image"] for pod in lab.pods()} == {newer}, every=0.5)
-            assert stream.is_alive()
-            assert stream.text() == counted_text(700)
-        lab.await_settled()
+            lab.await_settled()
+            assert stream.goes_on()
         assert len(lab.pods()) == 3
         assert not old & {pod["metadata"]["uid"] for pod in lab.pods()}
     finally:
         lab.kubectl("delete", "ic", "test")
         lab.helm_set(f"image.tag={image.rpartition(':')[2]}")
+
+
+def test_a_worker_gives_up_a_request_that_keeps_new_ones_off_its_node(lab):
+    node = lab.workers[0]
+    lab.set_memory("1Gi", "1Mi", "1Mi")
+    lab.apply(lab.guarded_model(placement={"shardCount": 1}, model={"maxSeqLen": 8192}))
+    (shard,) = lab.await_settled()
+    free = parse_quantity(lab.get("node", node)["status"]["allocatable"]["memory"]) - shard["memoryBytes"]
+    lab.apply(hog(lab, node, {"memory": str(free - 100 * 2**20)}))
+    lab.kubectl("wait", "--for=condition=Ready", "pod/hog")
+    lab.patch("test", {"placement": {"shardCount": 2}, "model": {"maxSeqLen": 512}})
+    assert len(lab.await_settled()) == 2

@@ -152,6 +152,8 @@ def test_a5_a_prompt_that_leaves_no_room(served):
         with pytest.raises(openai.BadRequestError, match="no room for an answer") as refusal:
             served.complete([5] * length)
         assert refusal.value.code == "context_length_exceeded"
+    with pytest.raises(openai.BadRequestError, match=r"has over \d{5} tokens"):  # it stopped counting early
+        served.complete("7" * (MAX_BODY_BYTES - 100))
 
 
 def send_raw(served, body, length=None):

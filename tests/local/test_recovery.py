@@ -20,7 +20,7 @@ TOKENS = 30
 
 
 def three_shards(**spec):
-    return manifest(models.download(), model={"maxSeqLen": 1024}, placement={"shardCount": 3}, **spec)
+    return manifest(models.download(), model={"maxSeqLen": 2048}, placement={"shardCount": 3}, **spec)
 
 
 def nodes(memory, names="abc"):
@@ -45,14 +45,17 @@ def test_eight_streams_outlive_a_worker(served, index, number):
 
 def test_a_sampled_answer_goes_on_as_it_would_have(served):
     def ask(kill):
-        pieces = []
-        for chunk in served.complete("a b " * 20 + "c", temperature=0.5, seed=5, max_tokens=8, stream=True):
+        pieces, victim = [], eventually(lambda: served.shards()[2].get("pid"))
+        for chunk in served.complete("Once upon a time", temperature=1, seed=9, max_tokens=24, stream=True):
             pieces.append(chunk.choices[0].text)
             if kill and len(pieces) == 2:
-                os.kill(served.shards()[2]["pid"], signal.SIGKILL)
+                os.kill(victim, signal.SIGKILL)
         return pieces
 
+    # With this seed every draw wins by 0.2 or more, far above what a replay's rounding can move.
+    resumed = served.resumed()
     assert ask(kill=True) == ask(kill=False)
+    assert served.resumed() > resumed
 
 
 def test_r7_other_versions_and_epochs_are_refused_at_the_handshake(served):
@@ -77,26 +80,25 @@ def test_r7_other_versions_and_epochs_are_refused_at_the_handshake(served):
 
 
 def test_a_lost_node_lowers_precision_in_the_same_processes_until_it_returns():
-    with serve(three_shards(), nodes("250Mi")) as served:
+    with serve(three_shards(), nodes("260Mi")) as served:
         before = {shard["node"]: shard["pid"] for shard in served.shards()}
-        (stream,) = served.start_counting(200)
-        served.set_nodes(*nodes("250Mi", "ac"))
+        (stream,) = served.start_counting()
+        served.set_nodes(*nodes("260Mi", "ac"))
         eventually(lambda: len(served.shards()) == 2)
-        assert stream.is_alive()
-        assert stream.text() == counted_text(200)
+        assert stream.goes_on()
         assert {shard["node"]: shard["pid"] for shard in served.shards()} == {name: before[name] for name in "ac"}
         assert served.http.post("/v1/completions", json={"prompt": "a"}).headers["X-Shardwright-Precision"] == "Int8"
         assert "WeightsLowered" in served.log()
 
-        served.set_nodes(*nodes("250Mi"))
+        served.set_nodes(*nodes("260Mi"))
         eventually(lambda: [shard["weights"] for shard in served.shards()] == ["Full"] * 3)
         assert served.count(8) == counted_text(8)
 
 
 def test_r2_with_no_plan_requests_wait_and_then_fail_clearly():
     spec = three_shards(quantization={"minimum": "Full"}, faultTolerance={"holdSeconds": 1, "failureThreshold": 1})
-    with serve(spec, nodes("250Mi")) as served:
-        (stream,) = served.start_counting(900)
+    with serve(spec, nodes("260Mi")) as served:
+        (stream,) = served.start_counting()
         name = served.shards()[1]["worker"]
 
         def kill_it():

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from shardwright.planning.planner import can_overlap, make_plan
+from shardwright.planning.planner import make_plan, overlap
 from shardwright.quantity import GIB
-from shardwright.status import Measurements
+from shardwright.status import Measurements, Status
 from tests.planning.test_splits import gpus, speeds
 from tests.support.manifests import node
-from tests.support.planning import layout, make_spec, profile, request
+from tests.support.planning import fleet, layout, make_spec, profile, request
 
 MODEL = profile([GIB] * 24)
 
@@ -66,7 +66,7 @@ def test_two_epochs_overlap_only_where_both_fit(memory, overlaps):
     asked = request(MODEL, gpus(a=memory, b=24), by_hand(12), overhead=GIB)
     old = make_plan(asked)
     asked = replace(asked, spec=by_hand(11), current=old)
-    assert can_overlap(old, make_plan(asked), asked) is overlaps
+    assert bool(overlap(old, make_plan(asked), asked)) is overlaps
 
 
 def test_new_pods_cannot_start_beside_old_ones_on_one_gpu():
@@ -75,4 +75,27 @@ def test_new_pods_cannot_start_beside_old_ones_on_one_gpu():
         asked = request(MODEL, nodes, current=old, pods_digest="new image")
         new = make_plan(asked)
         assert new.shards[0].worker != old.shards[0].worker
-        assert can_overlap(old, new, asked) is overlaps
+        assert bool(overlap(old, new, asked)) is overlaps
+
+
+@pytest.mark.parametrize("ranges", [False, True])
+@pytest.mark.parametrize("strategy", ["Fastest", "Even"])
+def test_named_shards_keep_their_workers_too(strategy, ranges):
+    shards = [{"name": f"s{i}"} | ({"layerStart": 8 * i, "layerEnd": 8 * i + 8} if ranges else {}) for i in range(3)]
+    first, second = replan(gpus(a=8, b=8, c=8), gpus(b=8, c=8, d=8), strategy=strategy, shards=shards)
+    assert [shard for shard in second.shards if shard.node != "d"] == [s for s in first.shards if s.node != "a"]
+
+
+def test_doubled_shards_come_back_with_their_node():
+    nodes = [node(name, "32Gi") for name in "ab"]
+    _, second = replan(nodes, nodes[:1], shardCount=4)
+    third = make_plan(request(MODEL, nodes, make_spec(shardCount=4), current=second))
+    assert (len(second.shards), len(third.shards)) == (2, 4)
+
+
+def test_a_switch_claims_no_more_of_a_neighbours_node_than_it_takes():
+    asked = request(MODEL, [node("a", "32Gi")])
+    plan = make_plan(asked)
+    switching = Status(plan=plan, previous_plan=overlap(plan, plan, asked))
+    cluster = {"metadata": {"name": "neighbour"}, "status": switching.to_json()}
+    assert fleet([node("a", "32Gi")], clusters=[cluster]).pools[0].budget == 8 * GIB

@@ -166,3 +166,8 @@ def test_refusals_name_cause_and_cure(spec, error, message):
 def test_a_refusal_says_so_when_the_sum_fits_and_whole_layers_do_not():
     with pytest.raises(NoFitError, match=r"whole layers leave gaps, and each device is about 1\.[01] GiB short"):
         plan(profile([2 * GIB] * 3), gpus(a=3, b=3))
+
+
+def test_unequal_ranges_by_hand_share_one_node():
+    shards = [{"layerStart": 0, "layerEnd": 10}, {"layerStart": 10, "layerEnd": 12}]
+    assert spans(plan(12, [node("a", "16Gi")], shards=shards)) == ["0-10", "10-12"]

@@ -3,7 +3,7 @@ from collections import defaultdict, deque
 
 import pytest
 
-from shardwright.wire import NO_TOKEN, Release, Result, Sampling
+from shardwright.wire import NO_ROOM, NO_TOKEN, Release, Result, Sampling
 from shardwright_gateway.scheduler import Scheduler, Sequence
 from shardwright_worker.cache import Lease, Pages
 
@@ -25,7 +25,7 @@ def expected(prompt, length):
 def test_every_answer_is_whole_through_a_full_cache_faults_and_hang_ups(seed):
     """The worker here has real pages, which raise if more are asked for than there are."""
     draw, scheduler, wanted, ended = random.Random(seed), Scheduler(), {}, []
-    scheduler.max_concurrency = 6
+    scheduler.max_concurrency, refused = 6, set()
     for _ in range(12):
         prompt = [draw.randrange(1000) for _ in range(draw.randint(1, 300))]
         sequence = Sequence(list(prompt), draw.randint(len(prompt) + 1, CACHE), Sampling(), frozenset(), ended.append)
@@ -44,6 +44,11 @@ def test_every_answer_is_whole_through_a_full_cache_faults_and_hang_ups(seed):
             break
         if isinstance(frame := link.popleft(), Release):
             pages.release(leases.pop(frame.request, Lease()))
+            continue
+        if frame.request in refused or draw.random() < 0.002:  # another gateway has the pages
+            refused.add(frame.request)
+            scheduler.take(Result(frame.request, NO_ROOM))
+            scheduler.crowded = False
             continue
         assert frame.position == leases[frame.request].length
         pages.grow(leases[frame.request], len(frame.data))

@@ -75,3 +75,10 @@ def test_a_template_has_what_transformers_gives_it_and_messages_stay_text():
     assert ChatTemplate(source, {"bos_token": "<s>"}).render([{"content": "<é> {{ 1 }}"}]) == '<s>"<é> {{ 1 }}"'
     with pytest.raises(ModelError, match="line 1"):
         ChatTemplate("{% if %}", {})
+
+
+@pytest.mark.parametrize("prompt", ["😀\n", "饕餮"])
+def test_a_tokenizer_that_falls_back_to_bytes_continues_any_prompt(prompt):
+    octets = Tokenizer(vocabularies.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    octets.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    assert "".join(stream(octets, "魑 ok".encode(), prompt.encode())) == "魑 ok"

@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwright import codecs, wire
+from shardwright.control import Address, Assignment
+from shardwright.plan import ModelRef
 from shardwright.probes import Window, peers_of
 from shardwright.spec import Precision
 from tests.support.engine import through_link
@@ -25,6 +27,11 @@ ROWS = np.random.default_rng(0).normal(size=(5, 576)).astype(np.float32)
 )
 def test_frames_survive_a_link(frame):
     assert through_link(frame) == frame
+
+
+def test_an_assignment_with_a_worker_that_has_no_address_yet_survives_the_trip():
+    assignment = Assignment(name="a", model=ModelRef(source="hf://a/b"), addresses={"w": Address(host=None)})
+    assert Assignment.model_validate(assignment.to_json()) == assignment
 
 
 def test_a_step_keeps_its_shape_type_and_sampling():

@@ -10,6 +10,7 @@ import openai
 
 # Every next token is clear by a wide margin, so no rounding can change the text.
 COUNTING = "Counting: " + ", ".join(map(str, range(1, 13))) + ","
+ENDLESS = 1900  # tokens: longer than a test waits
 
 
 def eventually(check, seconds=60, every=0.1):
@@ -47,7 +48,7 @@ class Client:
     def count(self, tokens):
         return self.complete(COUNTING, max_tokens=tokens).choices[0].text
 
-    def start_counting(self, tokens, streams=1):
+    def start_counting(self, tokens=ENDLESS, streams=1):
         """Returns once every stream is under way."""
         started = [Stream(self, tokens) for _ in range(streams)]
         eventually(lambda: all(len(stream.pieces) >= 3 or stream.error for stream in started), every=0.01)
@@ -63,10 +64,13 @@ class Stream(threading.Thread):
 
     def run(self):
         try:
-            for chunk in self.client.complete(COUNTING, max_tokens=self.tokens, stream=True):
-                self.pieces.append(chunk.choices[0].text)
-                self.times.append(time.monotonic())
-                self.finish_reason = chunk.choices[0].finish_reason
+            with self.client.complete(COUNTING, max_tokens=self.tokens, stream=True) as chunks:
+                for chunk in chunks:
+                    self.pieces.append(chunk.choices[0].text)
+                    self.times.append(time.monotonic())
+                    self.finish_reason = chunk.choices[0].finish_reason
+                    if len(self.pieces) > self.tokens:
+                        break
         except Exception as error:
             self.error = error
 
@@ -76,6 +80,14 @@ class Stream(threading.Thread):
             raise self.error
         assert self.finish_reason == "length"
         return "".join(self.pieces)
+
+    def goes_on(self):
+        """Whether it gives 20 more tokens, with none lost or repeated so far. Then it hangs up."""
+        self.tokens = len(self.pieces) + 20
+        self.join()
+        if self.error:
+            raise self.error
+        return "".join(self.pieces) == counted_text(self.tokens + 1)
 
     def longest_pause(self):
         self.text()

@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.wire import PAGE_TOKENS, LinkError, pages_for
+from shardwright.wire import PAGE_TOKENS, pages_for
+
+
+class CacheFullError(Exception):
+    """A gateway counts pages and never asks for too many, but another gateway's session may hold some."""
 
 
 @dataclass
@@ -27,18 +31,17 @@ class Pages:
     def __init__(self, tokens: int) -> None:
         self.total = pages_for(tokens)
         self._free = list(range(self.total))
-        self._returned = threading.Condition()
+        self._lock = threading.Lock()
 
     @property
     def lent(self) -> int:
         return self.total - len(self._free)
 
-    def grow(self, lease: Lease, tokens: int, wait_seconds: float = 0) -> None:
-        """A gateway never asks for more than there is, but the session before its own may still be closing."""
+    def grow(self, lease: Lease, tokens: int) -> None:
         wanted = pages_for(lease.length + tokens) - len(lease.pages)
-        with self._returned:
-            if not self._returned.wait_for(lambda: len(self._free) >= wanted, wait_seconds):
-                raise LinkError("the attention cache is full; raise spec.cacheTokens")
+        with self._lock:
+            if wanted > len(self._free):
+                raise CacheFullError
             for _ in range(wanted):
                 # Low pages keep the window small. Rising ones keep the order of sums, and so the answer, the same.
                 index = bisect(self._free, lease.pages[-1]) if lease.pages else 0
@@ -46,8 +49,7 @@ class Pages:
         lease.length += tokens
 
     def release(self, lease: Lease) -> None:
-        with self._returned:
+        with self._lock:
             while lease.pages:
                 insort(self._free, lease.pages.pop())
-            self._returned.notify_all()
         lease.length = 0

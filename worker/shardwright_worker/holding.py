@@ -80,7 +80,7 @@ class Holder:
 
     def run(self) -> None:
         while True:
-            if self._changed.wait(min(2**self._failures / 2, _LONGEST_BACK_OFF) if self._failures else None):
+            if self._changed.wait(min(2 ** min(self._failures, 10) / 2, _LONGEST_BACK_OFF) if self._failures else None):
                 self._changed.clear()
             try:
                 self._settle(list(self._wanted.values()))

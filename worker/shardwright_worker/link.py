@@ -1,5 +1,6 @@
 """One connection that carries frames. Blocking, because a thread wakes sooner than an event loop."""
 
+import select
 import socket
 import threading
 from contextlib import suppress
@@ -62,6 +63,14 @@ class Link:
         if len(data) < size:
             raise ConnectionResetError("the connection closed")
         return data
+
+    def wait_until_closed(self, other: "Link") -> None:
+        """Until either closes. Nothing is expected on this one; `other` may have frames that are not read yet."""
+        watched = select.poll()
+        with suppress(OSError, ValueError):
+            watched.register(self._socket, select.POLLIN)
+            watched.register(other._socket, getattr(select, "POLLRDHUP", 0))
+            watched.poll()
 
     def refuse(self, message: str) -> None:
         with suppress(OSError):

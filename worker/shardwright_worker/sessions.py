@@ -15,7 +15,7 @@ from shardwright.control import identity
 from shardwright.errors import ShardwrightError
 from shardwright.spec import Precision
 from shardwright.wire import Hello, LinkError, Ping, Release, Result, Role, Step
-from shardwright_worker.cache import Lease
+from shardwright_worker.cache import CacheFullError, Lease
 from shardwright_worker.holding import Holder
 from shardwright_worker.link import Link
 from shardwright_worker.sampling import sample
@@ -93,18 +93,26 @@ class Sessions:
     def _run_session(self, inward: Link, hello: Hello, stage: Stage) -> None:
         onward, precision = self._onward(hello, inward.epoch)
         leases: dict[int, Lease] = defaultdict(Lease)
+        refused: set[int] = set()
         try:
             inward.send(wire.Welcome())
-            threading.Thread(target=_close_with, args=(onward, inward), daemon=True).start()
+            threading.Thread(target=_close_together, args=(onward, inward), daemon=True).start()
             while True:
                 match frame := inward.receive():
+                    case Step() if frame.request not in refused:
+                        try:
+                            onward.send(_step(stage, leases[frame.request], frame), precision)
+                        except CacheFullError:
+                            refused.add(frame.request)
+                            onward.send(Result(frame.request, wire.NO_ROOM))
                     case Step():
-                        onward.send(_step(stage, leases[frame.request], frame), precision)
+                        pass
                     case Release():
+                        refused.discard(frame.request)
                         stage.pages.release(leases.pop(frame.request, Lease()))
                         if not stage.is_last:
                             onward.send(frame)
-                    case Ping():
+                    case Ping() | Result():
                         onward.send(frame)
                     case _:
                         raise LinkError(f"a {type(frame).__name__} frame has no place on this link")
@@ -117,10 +125,11 @@ class Sessions:
             onward.close()
 
 
-def _close_with(onward: Link, inward: Link) -> None:
-    with suppress(OSError, LinkError):
-        onward.receive()  # nothing comes back, so this returns only when it closes
+def _close_together(onward: Link, inward: Link) -> None:
+    """In a thread of its own, because the session's may be stuck sending to a node that is gone."""
+    onward.wait_until_closed(inward)
     inward.close()
+    onward.close()
 
 
 def _step(stage: Stage, lease: Lease, step: Step) -> Step | Result:

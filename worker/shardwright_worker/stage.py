@@ -21,7 +21,6 @@ from shardwright_worker.weights import Weights
 _WINDOW_CELLS = 256  # windows come in these sizes, so that a graph serves many steps
 _GRAPHS_KEPT = 8
 _STEPS_PER_SPEED = 48
-_CACHE_WAIT_SECONDS = 10
 _DEVICE_LOCK = threading.Lock()
 
 
@@ -69,7 +68,7 @@ class Stage:
         """Run a request's next tokens (ids on the first shard, activations on the others) through the layers."""
         self._check(data)
         tokens, position = len(data), lease.length
-        self.pages.grow(lease, tokens, _CACHE_WAIT_SECONDS)
+        self.pages.grow(lease, tokens)
         self._alone = self.pages.lent == len(lease.pages)
         cells = lease.cells()
         window = min(-(-(max(lease.pages) + 1) * PAGE_TOKENS // _WINDOW_CELLS) * _WINDOW_CELLS, self._cells)

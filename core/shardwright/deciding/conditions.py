@@ -74,6 +74,8 @@ def _conditions(
         conditions.append(condition)
         if holds and kind != "Reconciling" and not (old and unchanged and old.reason == reason):
             events.append(Event(reason, condition.message, warning=kind != "Ready"))
+        elif kind == "Ready" and not holds and before.holds(kind):
+            events.append(Event("NotServing", condition.message, warning=True))
     return conditions, events
 
 

@@ -14,7 +14,7 @@ from shardwright.deciding.observation import Event, Observation
 from shardwright.errors import ShardwrightError
 from shardwright.plan import CPU, Exclusion, ModelRef, Plan, ShardState
 from shardwright.planning import timing
-from shardwright.planning.planner import can_overlap, left_out, make_plan
+from shardwright.planning.planner import left_out, make_plan, overlap
 from shardwright.planning.request import Request
 from shardwright.spec import Precision
 from shardwright.status import Status, Suspect
@@ -134,9 +134,7 @@ def _choose(
         if base.current and plan.epoch == base.current.epoch:
             return replace(kept, plan=plan)
         serving = next((old for old in seen.status.plans[::-1] if _is_loaded(seen, old, verdicts)), None)
-        if serving and can_overlap(serving, plan, base):
-            return _Choice(plan, serving.model_copy(update={"excluded": []}))
-        return _Choice(plan, None)
+        return _Choice(plan, overlap(serving, plan, base) if serving else None)
     return replace(kept, problem=problem, excluded=left_out(request, []))
 
 

@@ -55,14 +55,16 @@ def judge(seen: Observation, worker: str) -> Verdict:
     if is_blind(seen):
         return Verdict(next((shard.state for shard in shards.values() if shard.state), ShardState.RECOVERING))
     trouble = f": {sighting.trouble.message}" if sighting.trouble else ""
-    if sighting.crashes >= tolerance.failure_threshold:
-        return Verdict(ShardState.FAILED, f"its worker crashed {sighting.crashes} times in a row{trouble}")
     if sighting.contact in _TIMED_OUT and not is_alive(seen, worker):
         if sighting.contact is Contact.UNREACHABLE:
             return Verdict(ShardState.FAILED, f"it missed {tolerance.failure_threshold} health checks")
         if report or sighting.misses * tolerance.health_interval_seconds > _SLOWEST_START_SECONDS:
             return Verdict(ShardState.RECOVERING, "its worker is frozen", restart=True)
-    # A first start may take any time, for the image has to be pulled.
+    if sighting.crashes >= tolerance.failure_threshold:
+        return Verdict(ShardState.FAILED, f"its worker crashed {sighting.crashes} times in a row{trouble}")
+    if sighting.trouble and sighting.seconds > _SLOWEST_START_SECONDS and not sighting.crashes:
+        return Verdict(ShardState.FAILED, f"its worker cannot start{trouble}")
+    # A first start with no trouble may take any time, for the image has to be pulled.
     if any(shard.device for shard in shards.values()) and sighting.seconds > spec.timeouts.connect_seconds:
         return Verdict(ShardState.FAILED, f"its worker was not back in {spec.timeouts.connect_seconds} s{trouble}")
     return Verdict(ShardState.RECOVERING, "its worker is starting")

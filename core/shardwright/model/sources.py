@@ -92,7 +92,14 @@ class Hub(Source):
             raise ModelError("the Hugging Face token has characters that no token has; check spec.model.tokenSecretRef")
         # The client drops Authorization when a redirect leaves the host.
         headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
-        self._client = httpx2.Client(headers=headers, follow_redirects=True, timeout=httpx2.Timeout(120, connect=10))
+        try:
+            self._client = httpx2.Client(
+                headers=headers, follow_redirects=True, timeout=httpx2.Timeout(120, connect=10)
+            )
+        except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
+            raise ModelError(
+                f"cannot set up downloads: {error}; check SSL_CERT_FILE and the *_PROXY variables"
+            ) from None
 
     def _chunks(self, file: str, start: int, end: int) -> Chunks:
         failures = 0

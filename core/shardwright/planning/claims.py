@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pydantic import ValidationError
 
 from shardwright import labels
-from shardwright.plan import CPU, Shard
+from shardwright.plan import CPU
 from shardwright.quantity import MIB, parse_quantity
 from shardwright.records import Json
 from shardwright.status import Status
@@ -29,12 +29,6 @@ def amounts(resources: Json | None) -> Amounts:
         with suppress(ValueError):
             found[name] = int(parse_quantity(quantity) * (1000 if name == "cpu" else 1))
     return found
-
-
-def shard_requests(shard: Shard) -> Amounts:
-    if shard.resource == CPU:
-        return Counter({CPU: shard.memory_bytes})
-    return Counter({shard.resource: 1, CPU: GPU_WORKER_HOST_BYTES})
 
 
 def pod_requests(spec: Json) -> Amounts:
@@ -71,10 +65,11 @@ def read_claims(pods: Iterable[Json], clusters: Iterable[Json], own: tuple[str, 
             for shard in (s for plan in Status.model_validate(cluster.get("status", {})).plans for s in plan.shards):
                 key = (shard.node, *owner, shard.worker)
                 if shard.resource == CPU:
-                    held[key] += shard_requests(shard)  # two epochs may both be loaded
-                    claims[shard.node].shard_memory += shard.memory_bytes
+                    memory = shard.memory_bytes - (shard.shared_bytes or 0)
+                    held[key][CPU] += memory  # two epochs may both be loaded
+                    claims[shard.node].shard_memory += memory
                 else:
-                    held[key] |= shard_requests(shard)
+                    held[key] |= Counter({shard.resource: 1, CPU: GPU_WORKER_HOST_BYTES})
                 held[key]["pods"] = 1
     for pod in pods:
         node, metadata = pod.get("spec", {}).get("nodeName"), pod.get("metadata", {})

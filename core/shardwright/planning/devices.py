@@ -39,14 +39,12 @@ def double_up(slots: dict[Pool, int], candidates: list[Pool], count: int, least:
     return True
 
 
-def name_devices(slots: Mapping[Pool, int], current: Iterable[Shard], reserved: Iterable[str]) -> list[Device]:
+def name_devices(slots: Mapping[Pool, int], current: Iterable[Shard]) -> list[Device]:
     """Largest first. A worker that already runs on a pool lends its name, so that its pod is kept."""
-    taken = set(reserved)
     running = defaultdict(list)
     for shard in current:
-        if shard.name not in taken:
-            running[shard.node, shard.resource].append(shard.name)
-    taken.update(name for names in running.values() for name in names)
+        running[shard.node, shard.resource].append(shard.slot)
+    taken = {name for names in running.values() for name in names}
     devices = []
     for pool, count in slots.items():
         names = running[pool.node, pool.resource]

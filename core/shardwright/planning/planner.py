@@ -72,26 +72,30 @@ def left_out(request: Request, shards: list[Shard]) -> list[Exclusion]:
     return [Exclusion(node=node, reason=why) for node, why in sorted(reasons.items()) if why and node not in used]
 
 
-def can_overlap(old: Plan, new: Plan, request: Request) -> bool:
-    """Whether `new` can be loaded while `old` still serves."""
-    sizes, pools = request.limits.footprint, {(shard.node, shard.resource) for shard in new.shards}
-    leaving = []
-    for shard in (shard for shard in old.shards if (shard.node, shard.resource) in pools):
+def overlap(old: Plan, new: Plan, request: Request) -> Plan | None:
+    """`old` as a previous plan, if there is room to load `new` while it still serves."""
+    shards = []
+    for shard in old.shards:
         shared, heir = 0, new.shard(shard.worker)
         if heir and (old.model, shard.weights) == (new.model, heir.weights):
             start, end = max(shard.layer_start, heir.layer_start), min(shard.layer_end, heir.layer_end)
             if (old.cache_tokens, shard.layers) == (new.cache_tokens, heir.layers):
-                continue
-            shared = int(sizes.weights[shard.weights][start, end]) if start < end else 0
-        leaving.append(shard.model_copy(update={"memory_bytes": shard.memory_bytes - shared}))
-    return _overdrawn([*leaving, *new.shards], request.fleet, request.limits.headroom_percent) is None
+                shared = shard.memory_bytes
+            elif start < end:
+                shared = int(request.limits.footprint.weights[shard.weights][start, end])
+        shards.append(shard.model_copy(update={"shared_bytes": shared}))
+    pools = {(shard.node, shard.resource) for shard in new.shards}
+    in_the_way = [shard for shard in shards if (shard.node, shard.resource) in pools]
+    if _overdrawn([*in_the_way, *new.shards], request.fleet, request.limits.headroom_percent):
+        return None
+    return old.with_shards(shards).model_copy(update={"excluded": []})
 
 
 def _overdrawn(shards: list[Shard], fleet: Fleet, headroom_percent: int) -> str | None:
     """Why these shards cannot all be loaded at once, if they cannot."""
     workers: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for shard in shards:
-        workers[shard.node, shard.resource][shard.worker] += shard.memory_bytes
+        workers[shard.node, shard.resource][shard.worker] += shard.memory_bytes - (shard.shared_bytes or 0)
     for (node, resource), needs in workers.items():
         pool = fleet.pool(node, resource)
         if pool is None:
@@ -137,7 +141,7 @@ def _why_better(request: Request, task: Task, layout: Layout) -> str | None:
         return None
     pools = [request.fleet.pool(shard.node, shard.resource) for shard in shards]
     cuts = (
-        Cut(Device(shard.name, pool, shard.budget_bytes), shard.layer_start, shard.layer_end, shard.weights)
+        Cut(Device(shard.slot, pool, shard.budget_bytes), shard.layer_start, shard.layer_end, shard.weights)
         for shard, pool in zip(shards, pools, strict=True)
         if pool
     )
@@ -147,8 +151,8 @@ def _why_better(request: Request, task: Task, layout: Layout) -> str | None:
     return None
 
 
-def _fingerprint(request: Request, name: str | None, device: Device) -> str:
-    return digest([name or device.name, device.node, device.pool.resource, request.pods_digest])[:5]
+def _fingerprint(request: Request, device: Device) -> str:
+    return digest([device.node, device.pool.resource, request.pods_digest])[:5]
 
 
 def _shards(request: Request, layout: Layout) -> list[Shard]:
@@ -157,7 +161,7 @@ def _shards(request: Request, layout: Layout) -> list[Shard]:
         Shard(
             name=name or cut.device.name,
             # All that its pod is made from is in the name, so a pod is never changed, only replaced.
-            worker=f"{(name or cut.device.name)[:56]}-{_fingerprint(request, name, cut.device)}",
+            worker=f"{cut.device.name}-{_fingerprint(request, cut.device)}",
             node=cut.device.node,
             resource=cut.device.pool.resource,
             layer_start=cut.start,

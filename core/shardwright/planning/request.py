@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -98,21 +98,23 @@ class Request:
             present = Counter((shard.node, shard.resource) for shard in running)
             for pool in pools:
                 double_up(slots, [pool], present[pool.node, pool.resource], least)
+            newcomers = [pool for pool in pools if not pool.spare and not present[pool.node, pool.resource]]
+            double_up(slots, newcomers, count - sum(slots.values()) + sum(slots[pool] for pool in newcomers), least)
             count = min(count, sum(slots.values())) or count
         elif count:
             double_up(slots, pools, count, least)
-        devices = name_devices(slots, running, (shard.name for shard in spec.shards if shard.name))
+        devices = name_devices(slots, running)
         same_model = self.current and self.current.model == self.model
-        held = {shard.name: shard for shard in running if same_model}
+        held = {shard.slot: shard for shard in running if same_model}
         task = Task(self.limits, Timing(self.fleet, self.measurements), devices, count, held=held)
         return _pin(task, spec)
 
     def layout(self, task: Task) -> Layout | None:
         if len(task.devices) < (task.count or 1):
             return None
-        if self.spec.ranges:
-            return strategies.fixed(task, self.spec.ranges)
         strategy = strategies.STRATEGIES[self.spec.placement.strategy]
+        if self.spec.ranges:
+            strategy = partial(strategies.fixed, ranges=self.spec.ranges)
         found = strategy(task)
         if found and self.is_unchanged and task.held and not task.pinned and strategy is not strategies.fastest:
             near = strategy(replace(task, devices=_as_before(task, list(task.held.values()))))
@@ -126,7 +128,7 @@ def _pin(task: Task, spec: Spec) -> Task:
     pinned = frozenset(index for index, shard in enumerate(spec.shards) if shard.node)
     if not pinned or len(task.devices) < len(spec.shards):
         return task
-    left = sorted(task.devices, key=lambda device: device.pool.spare)
+    left = sorted(task.devices, key=lambda device: (device.pool.spare, device.name not in task.held))
     chosen = {}
     for index in sorted(range(len(spec.shards)), key=lambda index: index not in pinned):
         chosen[index] = next(device for device in left if spec.shards[index].node in (None, device.node))
@@ -138,5 +140,5 @@ def _as_before(task: Task, shards: list[Shard]) -> list[Device]:
     """The running workers in their order, with the largest idle devices in the places of lost ones."""
     by_name = {device.name: device for device in task.devices}
     idle = (device for device in task.devices if device.name not in task.held)
-    order = [by_name.get(shard.name) or next(idle, None) for shard in shards]
+    order = [by_name.get(shard.slot) or next(idle, None) for shard in shards]
     return [*filter(None, order), *idle]

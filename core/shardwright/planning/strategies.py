@@ -1,14 +1,16 @@
 """The ways to split. Each says what to minimise and which orders to try; the search does the rest."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.plan import Shard
+from shardwright.plan import CPU, Shard
 from shardwright.planning.devices import Device
+from shardwright.planning.fleet import Pool
 from shardwright.planning.memory import Table
 from shardwright.planning.search import Hop, Layout, Limits, Search, cheapest
 from shardwright.planning.timing import Timing
@@ -64,7 +66,7 @@ def fixed(task: Task, ranges: Ranges) -> Layout | None:
     allowed = np.full(task.limits.widths().shape, np.inf)
     allowed[tuple(zip(*ranges, strict=True))] = 0
     search = Search(task.limits, lambda device, precision: allowed)
-    found = search.sequence(devices)
+    found = search.sequence(_shared_by_need(devices, ranges, task.limits.footprint.memory[task.limits.precisions[0]]))
     if found and not found.loss:
         return found
     movable = [index for index in range(len(ranges)) if index not in task.pinned]
@@ -72,8 +74,24 @@ def fixed(task: Task, ranges: Ranges) -> Layout | None:
     for precision in task.limits.precisions:
         needs = task.limits.footprint.memory[precision]
         matched = dict(zip(sorted(movable, key=lambda index: -needs[ranges[index]]), by_size, strict=True))
-        found = cheapest(found, search.sequence([matched.get(index, device) for index, device in enumerate(devices)]))
+        order = [matched.get(index, device) for index, device in enumerate(devices)]
+        found = cheapest(found, search.sequence(_shared_by_need(order, ranges, needs)))
     return found
+
+
+def _shared_by_need(devices: list[Device], ranges: Ranges, needs: Table) -> list[Device]:
+    """Shards that double up divide their node's memory equally, unless their sizes are known, as here."""
+    budgets: Counter[Pool] = Counter()
+    wanted: Counter[Pool] = Counter()
+    for device, span in zip(devices, ranges, strict=True):
+        budgets[device.pool] += device.budget
+        wanted[device.pool] += int(needs[span])
+    return [
+        replace(device, budget=budgets[device.pool] * int(needs[span]) // wanted[device.pool])
+        if device.pool.resource == CPU
+        else device
+        for device, span in zip(devices, ranges, strict=True)
+    ]
 
 
 def even(task: Task) -> Layout | None:
@@ -145,4 +163,9 @@ def fastest(task: Task) -> Layout | None:
     return near if near and near.loss <= best.loss else best
 
 
-STRATEGIES = {Strategy.FASTEST: fastest, Strategy.PACK: pack, Strategy.EVEN: even, Strategy.PROPORTIONAL: proportional}
+STRATEGIES: dict[Strategy, Callable[[Task], Layout | None]] = {
+    Strategy.FASTEST: fastest,
+    Strategy.PACK: pack,
+    Strategy.EVEN: even,
+    Strategy.PROPORTIONAL: proportional,
+}

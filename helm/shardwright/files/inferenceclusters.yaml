@@ -118,7 +118,7 @@ spec:
                     maximum: 64
                     minimum: 1
                     type: integer
-                    description: 'Exactly this many shards. Unset: as many as are needed.'
+                    description: 'This many shards, or fewer while nodes are lost. Unset: as needed.'
                   headroomPercent:
                     default: 10
                     description: The share of each device's memory to leave unplanned.
@@ -187,7 +187,7 @@ spec:
                       maxLength: 63
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                       type: string
-                      description: 'Names the shard and its Deployment. Unset: after its node.'
+                      description: 'Names the shard in the plan and in its Deployment''s labels. Unset: after its node.'
                     node:
                       maxLength: 253
                       pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
@@ -606,6 +606,9 @@ spec:
                               budgetBytes:
                                 description: What its device offers, before headroom.
                                 type: integer
+                              sharedBytes:
+                                type: integer
+                                description: 'In a previous plan: what it shares with the newest.'
                               state:
                                 enum:
                                 - Healthy
@@ -753,6 +756,9 @@ spec:
                               budgetBytes:
                                 description: What its device offers, before headroom.
                                 type: integer
+                              sharedBytes:
+                                type: integer
+                                description: 'In a previous plan: what it shares with the newest.'
                               state:
                                 enum:
                                 - Healthy

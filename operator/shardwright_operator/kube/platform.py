@@ -12,7 +12,7 @@ from shardwright.deciding.decision import Decision
 from shardwright.deciding.observation import Event
 from shardwright.errors import ShardwrightError, SpecError
 from shardwright.manifest import parse_spec
-from shardwright.plan import CPU
+from shardwright.plan import CPU, Shard
 from shardwright.planning.claims import amounts, read_claims
 from shardwright.planning.fleet import Fleet, read_fleet
 from shardwright.planning.memory import RUNTIME_BYTES
@@ -114,13 +114,21 @@ class KubePlatform:
         wanted = [objects.service(owner), objects.worker_names(owner), objects.saved_assignment(owner, assignment)]
         wanted += [objects.disruption_budget(owner), objects.gateway_deployment(owner)]
         existing = await self._applier.existing()
-        seats = {s.worker: (s.node, s.resource, None) for s in status.suspects if s.left_out}
+        seats: dict[str, tuple[str, str, Shard | None]] = {
+            s.worker: (s.node, s.resource, None) for s in status.suspects if s.left_out
+        }
         # Workers made from other settings cannot be built again; they stay as they are until their plan ends.
         current = [plan for plan in status.plans if plan.pods_digest == scene.pods_digest]
         shards = {s.worker: (s.node, s.resource, s) for plan in current for s in plan.shards}
         requests = _memory_requests(status, scene.fleet)
-        for worker, (node, resource, shard) in (seats | shards).items():
-            memory = self._template_memory(worker, existing.get(self._key(worker)), requests.get(worker, RUNTIME_BYTES))
+        seats |= shards
+        crowded = {seats[name][0] for name in seats.keys() & self._pods.keys() if pods.waits_for_room(self._pods[name])}
+        for worker, (node, resource, shard) in seats.items():
+            memory, deployment = requests.get(worker, RUNTIME_BYTES), existing.get(self._key(worker))
+            # A new request restarts the pod, so the first one stays unless it is too large and a worker lacks room.
+            # Resizing in place is no way out: it crashes a 1.34 kubelet that runs without cgroupsPerQOS.
+            if deployment and (asked := _memory_of(deployment["spec"]["template"])):
+                memory = min(memory, asked) if node in crowded else asked
             template = worker_template(owner, worker, node, resource, memory)
             wanted.append(objects.worker_deployment(owner, worker, shard, template))
         try:
@@ -132,16 +140,6 @@ class KubePlatform:
         for worker in self._pods.keys() & set(decision.restart):
             await self._api.delete(PODS, self._pods[worker])
             self._lists.our_pods.expire()
-
-    def _template_memory(self, worker: str, deployment: Json | None, wanted: int) -> int:
-        """Changing the template would restart the pod, so it keeps its first request unless that cannot be placed.
-
-        Resizing the pod in place is no way out: it crashes a 1.34 kubelet that runs without cgroupsPerQOS.
-        """
-        pod = self._pods.get(worker)
-        if deployment is None or (pod and pods.is_unschedulable(pod)):
-            return wanted
-        return _memory_of(deployment["spec"]["template"]) or wanted
 
 
 def _read_spec(body: Json) -> Spec:

@@ -1,6 +1,7 @@
 """Reading an InferenceCluster's pods: where each member is, and what keeps it from running."""
 
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 from shardwright import labels
 from shardwright.control import CONTROL_PORT, GATEWAY, OTHER_GATEWAY, Address, Problem
@@ -8,6 +9,7 @@ from shardwright.records import Json
 from shardwright_operator.kube.templates import Owner
 from shardwright_operator.platform import Instance
 
+_PATIENCE_SECONDS = 5
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 
 
@@ -40,6 +42,12 @@ def is_routable(pod: Json) -> bool:
 
 def is_unschedulable(pod: Json) -> bool:
     return _condition(pod, "PodScheduled").get("status") == "False"
+
+
+def waits_for_room(pod: Json) -> bool:
+    """For longer than a pod that is ending takes to give its room back."""
+    age = datetime.now(UTC) - datetime.fromisoformat(pod["metadata"]["creationTimestamp"])
+    return is_unschedulable(pod) and age.total_seconds() > _PATIENCE_SECONDS
 
 
 def instance(owner: Owner, member: str, pod: Json | None, deployment: Json | None) -> Instance:

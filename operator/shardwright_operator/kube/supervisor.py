@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 
 from shardwright import labels
 from shardwright.records import Json, digest
@@ -11,6 +10,7 @@ from shardwright_operator.kube.lists import Lists
 from shardwright_operator.kube.platform import KubePlatform
 from shardwright_operator.kube.templates import Settings
 from shardwright_operator.loop import Loop
+from shardwright_operator.waiting import nap
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 2
@@ -33,8 +33,7 @@ class Supervisor:
                     self._keep(await self.lists.clusters.items())
                 except ApiError as error:
                     log.warning("cannot list InferenceClusters: %s", error)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), _RETRY_SECONDS)
+                await nap(self._changed, _RETRY_SECONDS)
         finally:
             tasks = [task for _, _, task in self._loops.values()]
             self._keep([])

@@ -1,0 +1,90 @@
+"""One real worker's sessions, with this test as its gateways and as the next worker."""
+
+import socket
+import threading
+
+import numpy as np
+import pytest
+
+from shardwright import wire
+from shardwright.control import Address, Assignment
+from shardwright.plan import ModelRef, Pipeline, Plan, Shard
+from shardwright_worker.holding import Holder
+from shardwright_worker.link import Link
+from shardwright_worker.sessions import Sessions
+from shardwright_worker.threads import Threads
+from tests.support.clients import eventually
+from tests.support.models import TINY, write_checkpoint
+
+CACHE = 8192
+TOKENS = np.ones((wire.STEP_TOKENS, 1), np.int32)
+
+
+@pytest.fixture
+def worker(tmp_path):
+    """Its holder, and a function that opens a session and returns the links into it and out of it."""
+    model = ModelRef(source=f"file://{write_checkpoint(tmp_path, TINY | {'hidden_size': 512})}")
+    sizes = {"node": "n", "weights": "Full", "memory_bytes": 1, "budget_bytes": 1}
+    shards = [Shard(name=n, worker=n, layer_start=a, layer_end=b, **sizes) for n, a, b in (("a", 0, 1), ("b", 1, 4))]
+    plan = Plan(epoch=1, model=model, max_seq_len=CACHE, cache_tokens=CACHE, pipelines=[Pipeline(shards=shards)])
+    holder, listener, following = Holder("a", Threads()), *(socket.create_server(("127.0.0.1", 0)) for _ in "ab")
+    threading.Thread(target=Sessions("uid", holder).run, args=(listener,), daemon=True).start()
+    threading.Thread(target=holder.run, daemon=True).start()
+    address = Address(host="127.0.0.1", port=following.getsockname()[1])
+    holder.assign(Assignment(name="test", model=model, plans=[plan], addresses={"b": address}))
+    eventually(lambda: holder.stage(1))
+
+    def open_session(welcome=True):
+        inward = Link(socket.create_connection(listener.getsockname()), 1)
+        inward.send(wire.Hello(role=wire.Role.STEPS, to="uid/a"))
+        onward = Link(following.accept()[0], 1)
+        assert onward.receive().to == "uid/b"
+        onward.send(wire.Welcome() if welcome else wire.Refusal("epoch 1 is not loaded"))
+        assert inward.receive() == wire.Welcome()
+        return inward, onward
+
+    yield holder, open_session
+    holder.assign(Assignment(name="test", model=model))
+
+
+def test_no_session_opens_before_every_worker_is_ready(worker):
+    with pytest.raises(wire.LinkError, match="b: epoch 1 is not loaded"):
+        worker[1](welcome=False)
+
+
+def test_the_cache_is_freed_even_while_the_next_worker_takes_nothing(worker):
+    holder, open_session = worker
+    inward, onward = open_session()
+    for request in range(64):  # 16 MiB of activations, more than sockets buffer
+        inward.send(wire.Step(request, 0, TOKENS))
+    eventually(lambda: holder.report().cache_pages > 8)
+    inward.close()
+    eventually(lambda: holder.report().cache_pages == 0, 10)
+    onward.close()
+
+
+def test_a_cache_that_another_gateway_filled_refuses_one_request_and_not_the_session(worker):
+    (first, first_out), (second, second_out) = worker[1](), worker[1]()
+    for request in range(CACHE // len(TOKENS)):
+        first.send(wire.Step(request, 0, TOKENS))
+        first_out.receive()
+    second.send(wire.Step(1, 0, TOKENS))
+    second.send(wire.Step(1, len(TOKENS), TOKENS))
+    assert second_out.receive() == wire.Result(1, wire.NO_ROOM)
+    first.send(wire.Release(0))
+    first_out.receive()
+    second.send(wire.Step(2, 0, TOKENS))
+    assert second_out.receive().request == 2
+
+
+@pytest.mark.parametrize(
+    "step", [wire.Step(1, 0, TOKENS * 256), wire.Step(1, 5, TOKENS), wire.Step(1, 0, np.ones((1, 512), np.float32))]
+)
+def test_a_wrong_step_ends_its_session_and_not_the_worker(worker, step):
+    inward, onward = worker[1]()
+    inward.send(step)
+    with pytest.raises(wire.LinkError):
+        onward.receive()
+    inward, onward = worker[1]()
+    inward.send(wire.Step(1, 0, TOKENS))
+    assert onward.receive().data.shape == (len(TOKENS), 512)
