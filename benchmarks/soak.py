@@ -66,7 +66,7 @@ def main():
         lab.await_settled(seconds=300)
         status, workers = lab.status(), lab.pods()
         urls = [f"http://{pod['status']['podIP']}:8001/report" for pod in workers]
-        pages = sum(json.loads(lab.lab("inside", "curl", "-s", "--noproxy", "*", url))["cachePages"] for url in urls)
+        pages = sum(json.loads(lab.lab("inside", "curl", "-sm10", "--noproxy", "*", url))["cachePages"] for url in urls)
         report("cache pages still lent", pages, pages == 0)
         expected = {s["worker"] for s in lab.shards()} | {s["worker"] for s in status["suspects"] if s["leftOut"]}
         strays = {item["metadata"]["name"] for item in lab.get("deployments")["items"]}

@@ -99,3 +99,8 @@ def test_a_switch_claims_no_more_of_a_neighbours_node_than_it_takes():
     switching = Status(plan=plan, previous_plan=overlap(plan, plan, asked))
     cluster = {"metadata": {"name": "neighbour"}, "status": switching.to_json()}
     assert fleet([node("a", "32Gi")], clusters=[cluster]).pools[0].budget == 8 * GIB
+
+
+def test_doubled_shards_spread_out_when_nodes_join():
+    nodes = [node(name, "32Gi") for name in "abc"]
+    assert sorted(shard.node for shard in replan(nodes[:1], nodes, shardCount=3)[1].shards) == ["a", "b", "c"]

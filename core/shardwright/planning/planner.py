@@ -137,6 +137,9 @@ def _why_better(request: Request, task: Task, layout: Layout) -> str | None:
         return tight
     if len(shards) < len(layout.cuts) <= (request.spec.shard_count or 0):
         return "there is room for more of the shards asked for"
+    doubled = [(shard.node, shard.resource) for shard in shards if shard.resource == CPU]
+    if len(set(doubled)) < len(doubled) and len({d.node for d in layout.devices}) > len({s.node for s in shards}):
+        return "shards that share a node can spread out"
     if request.spec.placement.strategy is not Strategy.FASTEST:
         return None
     pools = [request.fleet.pool(shard.node, shard.resource) for shard in shards]

@@ -94,13 +94,7 @@ class Request:
                 raise NoFitError(f"{node} has no room for {counted(wanted, 'shard')}: {each}; choose another node")
         running = self.current.shards if self.current else []
         if count and self.is_unchanged and not spec.shards:
-            # After a loss the survivors take over as they are: more pods on them would only cost time and memory.
-            present = Counter((shard.node, shard.resource) for shard in running)
-            for pool in pools:
-                double_up(slots, [pool], present[pool.node, pool.resource], least)
-            newcomers = [pool for pool in pools if not pool.spare and not present[pool.node, pool.resource]]
-            double_up(slots, newcomers, count - sum(slots.values()) + sum(slots[pool] for pool in newcomers), least)
-            count = min(count, sum(slots.values())) or count
+            count = self._keep_doubling(slots, count, least)
         elif count:
             double_up(slots, pools, count, least)
         devices = name_devices(slots, running)
@@ -108,6 +102,21 @@ class Request:
         held = {shard.slot: shard for shard in running if same_model}
         task = Task(self.limits, Timing(self.fleet, self.measurements), devices, count, held=held)
         return _pin(task, spec)
+
+    def _keep_doubling(self, slots: dict[Pool, int], count: int, least: int) -> int:
+        """How many shards there are to be, where `count` may be more than the devices.
+
+        After a loss the survivors take over as they are, since more pods on them would only cost time and memory.
+        Shards double up again only on a node that joins a whole pipeline.
+        """
+        present = Counter((shard.node, shard.resource) for shard in (self.current.shards if self.current else []))
+        is_whole = present.keys() <= {(pool.node, pool.resource) for pool in slots}
+        most = {pool: present[pool.node, pool.resource] or count * (is_whole and not pool.spare) for pool in slots}
+        while sum(slots.values()) < count:
+            pools = [pool for pool in slots if slots[pool] < most[pool]]
+            if not double_up(slots, pools, sum(slots[pool] for pool in pools) + 1, least):
+                break
+        return min(count, sum(slots.values())) or count
 
     def layout(self, task: Task) -> Layout | None:
         if len(task.devices) < (task.count or 1):
