@@ -1,7 +1,10 @@
 PYTHON ?= python3
+ifeq ($(origin CXX),default)
+CXX := c++
+endif
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := CMAKE_ARGS="-DGGML_LLAMAFILE=ON $(CMAKE_ARGS)" $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PROMPT ?= In two sentences, why is the sky blue?
 IMAGE ?= localhost/shardwright:dev
 CRD := crds/inferenceclusters.yaml
@@ -52,7 +55,7 @@ $(VENV)/.ggml: | $(BIN)/pip
 	@command -v $(firstword $(CXX)) >/dev/null || \
 	  { echo "ggml is compiled from source, and there is no C++ compiler ($(CXX)). Install one: apt install g++, dnf install gcc-c++ or xcode-select --install" >&2; exit 1; }
 	@echo "Compiling ggml for this processor. It takes about a minute, once."
-	@CMAKE_ARGS="-DGGML_LLAMAFILE=ON $(CMAKE_ARGS)" $(PIP) --no-cache-dir --no-deps ggml-python
+	@$(PIP) --no-cache-dir --no-deps ggml-python
 	@touch $@
 
 $(VENV)/.runtime: pyproject.toml constraints.txt $(VENV)/.ggml

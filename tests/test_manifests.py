@@ -66,7 +66,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
     [
         ("", "holds nothing"),
         ("just words", "where a Kubernetes object should be"),
-        (TEXT.replace("  model:", "\tmodel:"), "line 7"),
+        (TEXT.replace("  model:", "\tmodel:"), r"line 7.*'\\tmodel:'"),
         (TEXT.replace("shardCount", "shard_count"), "did you mean shardCount"),
         (TEXT.replace("v1alpha1", "v1"), "apiVersion must be"),
         (TEXT.replace("name: smollm", "name: Smol.LM"), "metadata.name must be"),

@@ -26,7 +26,9 @@ def read_objects(path: str) -> list[Json]:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or error
-        raise SpecError(f"{path}{where}: not valid YAML or JSON: {problem}") from None
+        # The line is shown with escapes, because the usual cause is a tab or a space that cannot be seen.
+        shown = "".join(f" in {line[:80]!a}" for line in text.splitlines()[mark.line : mark.line + 1]) if mark else ""
+        raise SpecError(f"{path}{where}: not valid YAML or JSON: {problem}{shown}") from None
     except RecursionError:
         raise SpecError(f"{path} is nested more than {MAX_DEPTH} deep, or its aliases repeat too much") from None
     objects: list[Json] = []
