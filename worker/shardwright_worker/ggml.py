@@ -53,6 +53,7 @@ _SIGNATURES = {
     "backend_dev_by_type": "i>p",
     "backend_dev_description": "p>s",
     "backend_dev_init": "ps>p",
+    "backend_dev_memory": "ppp>",
     "backend_dev_supports_op": "pp>b",
     "backend_graph_compute": "pp>i",
     "backend_load_all_from_path": "s>",
@@ -95,13 +96,21 @@ def _log(level: int, text: bytes, _: object) -> None:
 _LOG_CALLBACK = _LOGGER(_log)
 
 
+def _folders() -> tuple[Path, Path]:
+    """Where libggml is, and where its back ends are."""
+    if given := os.environ.get("SHARDWRIGHT_GGML"):
+        return Path(given), Path(given)
+    root = Path(str(metadata.distribution("ggml-python").locate_file("")))
+    return root / "ggml" / "lib", root / "bin"
+
+
 @functools.cache
 def _c() -> dict[str, Callable[..., Any]]:
     # By default idle threads spin for milliseconds, and starve the next worker if it shares their cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    root = Path(str(metadata.distribution("ggml-python").locate_file("")))
+    libraries, back_ends = _folders()
     try:
-        library = ctypes.CDLL(str(next((root / "ggml" / "lib").glob("libggml.*"))))
+        library = ctypes.CDLL(str(next(libraries.glob("libggml.*"))))
     except (OSError, StopIteration) as error:
         raise EngineError(f"ggml's library cannot be loaded ({error}); install ggml-python again") from None
     functions: dict[str, Callable[..., Any]] = {}
@@ -111,7 +120,7 @@ def _c() -> dict[str, Callable[..., Any]]:
         function.argtypes, function.restype = [_C_TYPES[letter] for letter in arguments], _C_TYPES.get(result)
     functions["log_set"](_LOG_CALLBACK, None)
     if not functions["backend_dev_by_type"](_CPU):  # a portable build keeps its back ends apart
-        functions["backend_load_all_from_path"](bytes(root / "bin"))
+        functions["backend_load_all_from_path"](bytes(back_ends))
     return functions
 
 
@@ -165,6 +174,12 @@ class Device:
                 if c["backend_buft_name"](extras[index]) == b"CPU_REPACK":
                     self.repacking = extras[index]
                 index += 1
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that are free now, and that it has in all."""
+        free, total = c_size_t(), c_size_t()
+        _c()["backend_dev_memory"](self._device, ctypes.byref(free), ctypes.byref(total))
+        return free.value, total.value
 
     def can_multiply(self, matrix: Tensor, columns: int) -> bool:
         graph = Graph(2)

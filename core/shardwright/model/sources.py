@@ -29,6 +29,8 @@ class Source(ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
+        # The GGUF file that it names. Its other parts, or a checkpoint's files, are read from the same folder.
+        self.file = name.rpartition("/")[2] if name.lower().endswith(".gguf") else None
 
     @abstractmethod
     def _chunks(self, file: str, start: int, end: int) -> Chunks:
@@ -42,10 +44,14 @@ class Source(ABC):
         if start < end:
             raise ModelError(f"{file} of {self.name} is cut short: it ends before byte {end}; copy it again")
 
+    def peek(self, file: str, start: int, end: int) -> bytes:
+        """The bytes from `start` up to `end`, or fewer if the file ends before."""
+        return b"".join(self._chunks(file, start, end))
+
     def read(self, file: str, limit: int) -> bytes | None:
         """A whole file, or None if there is none."""
         try:
-            data = b"".join(self._chunks(file, 0, limit + 1))
+            data = self.peek(file, 0, limit + 1)
         except MissingFileError:
             return None
         if len(data) > limit:
@@ -59,6 +65,7 @@ class Source(ABC):
 class Folder(Source):
     def __init__(self, name: str, path: Path) -> None:
         super().__init__(name)
+        path = path.parent if self.file else path
         if not os.path.isdir(path):
             raise ModelError(f"{name} is not a folder that can be read; name the folder that holds config.json")
         self._path = path
