@@ -49,12 +49,19 @@ spec:
               model:
                 properties:
                   source:
-                    description: 'A safetensors checkpoint: hf://owner/repo, pvc://claim/path or, outside a cluster, file:///path.'
-                    maxLength: 1024
+                    description: 'A folder with a safetensors checkpoint, or a .gguf file (the first, if it is in parts):
+                      hf://owner/repo[/file.gguf], https://host/path, pvc://claim/path or, outside a cluster, file:///path.'
+                    maxLength: 4096
                     type: string
                     x-kubernetes-validations:
-                    - message: source must be hf://owner/repo, pvc://claim/path or file:///path
-                      rule: self.matches('^(hf://[-_.A-Za-z0-9]+/[-_.A-Za-z0-9]+/?|pvc://[-.a-z0-9]+(/.*)?|file:///.*)$')
+                    - message: source must not hold a user or password, which status would show; use a signed URL
+                      rule: '!self.matches(''^https?://[^/?#]*@'')'
+                    - message: source must not contain a line break or other control character
+                      rule: '!self.matches(r''[\x00-\x1f\x7f]'')'
+                    - message: source must be hf://owner/repo, hf://owner/repo/file.gguf, https://host/path, pvc://claim/path
+                        or file:///path
+                      rule: self.matches('^(hf://[-_.A-Za-z0-9]+/[-_.A-Za-z0-9]+(/|/[^?#]+[.][Gg][Gg][Uu][Ff])?|https://[^/?#@
+                        ]+([/?][^# ]*)?|pvc://[-.a-z0-9]+(/.*)?|file:///.*)$')
                     - message: source must not contain '..' as a step of its path
                       rule: '!(self + ''/'').contains(''/../'')'
                   revision:

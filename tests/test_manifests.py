@@ -7,8 +7,9 @@ from shardwright import crd
 from shardwright.documents import MAX_FILE_BYTES, read_objects
 from shardwright.errors import ShardwrightError, SpecError
 from shardwright.manifest import parse_spec, read_manifest
+from shardwright.plan import ModelRef
 from shardwright.status import Status
-from tests.support.bad_specs import BAD_SPECS
+from tests.support.bad_specs import BAD_SPECS, GOOD_SOURCES
 from tests.support.manifests import EXAMPLE, ROOT
 
 TEXT = EXAMPLE.read_text()
@@ -40,6 +41,19 @@ def test_a_bad_spec_is_refused_with_its_cause(spec, cause):
     with pytest.raises(SpecError) as refusal:
         parse_spec(spec)
     assert cause in str(refusal.value)
+
+
+@pytest.mark.parametrize("source", GOOD_SOURCES)
+def test_every_form_of_source_is_taken(source):
+    assert parse_spec({"model": {"source": source}}).model.source == source
+
+
+def test_a_signature_is_kept_from_clients_and_from_refusals():
+    plan = Status.read(json.loads((ROOT / "tests" / "stored" / "status-1.json").read_text())).plan
+    plan = plan.model_copy(update={"model": ModelRef(source="https://models.example/m.gguf?sig=secret")})
+    assert plan.shown().model.source == "https://models.example/m.gguf"
+    with pytest.raises(SpecError, match=r"not 'http://models\.example/m\.gguf'$"):
+        parse_spec({"model": {"source": "http://models.example/m.gguf?sig=secret"}})
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from shardwright.plan import CPU, Exclusion, Plan
 from shardwright.quantity import counted, format_bytes
+from shardwright.spec import shown_source
 
 _BAR = 16
 _NODES_NAMED = 8
@@ -23,7 +24,8 @@ def console(stderr: bool = False) -> Console:
 
 
 def print_plan(output: Console, plan: Plan) -> None:
-    title = f"{plan.model.source}: {counted(len(plan.shards), 'shard')}, a context of {plan.max_seq_len} tokens"
+    source = shown_source(plan.model.source)
+    title = f"{source}: {counted(len(plan.shards), 'shard')}, a context of {plan.max_seq_len} tokens"
     table = Table("Node", "Device", "Layers", "Weights", "Memory", "", box=box.SIMPLE_HEAD, pad_edge=False)
     full, empty = "#." if output.options.ascii_only else "█░"
     for shard in plan.shards:

@@ -5,7 +5,7 @@ from enum import StrEnum
 from pydantic import Field
 
 from shardwright.records import Record
-from shardwright.spec import Precision
+from shardwright.spec import Precision, shown_source
 
 # The version of what is stored. Adding an optional field keeps it; anything else needs a migration.
 FORMAT_VERSION = 1
@@ -96,6 +96,11 @@ class Plan(Record):
         """As it was planned, without what was observed since."""
         unknown = dict.fromkeys(["state", "delivery_ratio", "device", "pid"])
         return self.with_shards([shard.model_copy(update=unknown) for shard in self.shards])
+
+    def shown(self) -> "Plan":
+        """For clients, who must not get a signed URL."""
+        source = shown_source(self.model.source)
+        return self.model_copy(update={"model": self.model.model_copy(update={"source": source})})
 
     def summary(self) -> str:
         return ", ".join(f"layers {shard.span} on {shard.node} at {shard.weights}" for shard in self.shards)

@@ -21,8 +21,16 @@ MAX_TOKENS = 2**24
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$"
 NAME_RULE = "metadata.name must be up to 63 lower-case letters, digits and dashes, and start with a letter"
 
-_SOURCE_PATTERN = "^(hf://[-_.A-Za-z0-9]+/[-_.A-Za-z0-9]+/?|pvc://[-.a-z0-9]+(/.*)?|file:///.*)$"
-_SOURCE_RULE = "source must be hf://owner/repo, pvc://claim/path or file:///path"
+_HUB = "hf://[-_.A-Za-z0-9]+/[-_.A-Za-z0-9]+(/|/[^?#]+[.][Gg][Gg][Uu][Ff])?"
+_WEB = "https://[^/?#@ ]+([/?][^# ]*)?"
+_SOURCE_PATTERN = f"^({_HUB}|{_WEB}|pvc://[-.a-z0-9]+(/.*)?|file:///.*)$"
+_SOURCE_RULE = (
+    "source must be hf://owner/repo, hf://owner/repo/file.gguf, https://host/path, pvc://claim/path or file:///path"
+)
+_PASSWORD_PATTERN = "^https?://[^/?#]*@"
+_NO_PASSWORD = "source must not hold a user or password, which status would show; use a signed URL"
+_CONTROL_PATTERN = r"[\x00-\x1f\x7f]"
+_NO_CONTROLS = "source must not contain a line break or other control character"
 _NO_DOTS = "source must not contain '..' as a step of its path"
 _BOTH_ENDS = "layerStart and layerEnd come together; give both or neither"
 _START_BELOW_END = "layerStart must be below layerEnd, which is exclusive"
@@ -61,6 +69,11 @@ class Strategy(StrEnum):
     PROPORTIONAL = "Proportional"
 
 
+def shown_source(source: str) -> str:
+    """For messages and clients: without a URL's query, which may be a signature."""
+    return source.partition("?")[0] if source.startswith(("http://", "https://")) else source
+
+
 def _cel(*rules: tuple[str, str]) -> dict[str, Any]:
     return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in rules]}
 
@@ -84,9 +97,12 @@ class TokenSecretRef(Reference):
 
 class ModelSpec(Section):
     source: str = Field(
-        max_length=1024,
-        description="A safetensors checkpoint: hf://owner/repo, pvc://claim/path or, outside a cluster, file:///path.",
+        max_length=4096,  # signed URLs are long
+        description="A folder with a safetensors checkpoint, or a .gguf file (the first, if it is in parts): "
+        "hf://owner/repo[/file.gguf], https://host/path, pvc://claim/path or, outside a cluster, file:///path.",
         json_schema_extra=_cel(
+            (f"!self.matches('{_PASSWORD_PATTERN}')", _NO_PASSWORD),
+            (f"!self.matches(r'{_CONTROL_PATTERN}')", _NO_CONTROLS),
             (f"self.matches('{_SOURCE_PATTERN}')", _SOURCE_RULE),
             ("!(self + '/').contains('/../')", _NO_DOTS),
         ),
@@ -106,9 +122,17 @@ class ModelSpec(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _require(re.fullmatch(_SOURCE_PATTERN, self.source), f"{_SOURCE_RULE}, not {self.source!r}")
+        _require(not re.match(_PASSWORD_PATTERN, self.source), _NO_PASSWORD)
+        _require(not re.search(_CONTROL_PATTERN, self.source), _NO_CONTROLS)
+        _require(re.fullmatch(_SOURCE_PATTERN, self.source), f"{_SOURCE_RULE}, not {shown_source(self.source)!r}")
         _require("/../" not in f"{self.source}/", _NO_DOTS)
         return self
+
+    @property
+    def claim(self) -> str | None:
+        """The PersistentVolumeClaim that a pvc:// source names."""
+        scheme, _, rest = self.source.partition("://")
+        return rest.partition("/")[0] if scheme == "pvc" else None
 
 
 class Toleration(Section):

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from shardwright.plan import Plan
 from shardwright.quantity import format_bytes
 from shardwright.records import Json
+from shardwright.spec import shown_source
 from shardwright_gateway.answers import Answer
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.gateway import Gateway
@@ -58,7 +59,7 @@ def create_app(gateway: Gateway) -> FastAPI:
             "object": "model",
             "created": int(gateway.started),
             "owned_by": "shardwright",
-            "root": (plan or gateway.assignment).model.source,
+            "root": shown_source((plan or gateway.assignment).model.source),
             "max_model_len": plan.max_seq_len if plan else None,
         }
         return {"object": "list", "data": [model]}
@@ -76,7 +77,7 @@ def create_app(gateway: Gateway) -> FastAPI:
             "name": gateway.assignment.name if gateway.assignment else None,
             "ready": serving is not None,
             "message": "" if serving else gateway.why_not_serving(),
-            "plan": plan.to_json() if plan else None,
+            "plan": plan.shown().to_json() if plan else None,
             "requests": {"running": running, "waiting": waiting},
         }
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support import models
-from tests.support.bad_specs import BAD_SPECS
+from tests.support.bad_specs import BAD_SPECS, GOOD_SOURCES
 from tests.support.clients import eventually
 from tests.support.manifests import ROOT, manifest
 
@@ -19,6 +19,8 @@ def test_the_api_server_refuses_what_local_mode_refuses_and_takes_every_example(
     for spec, cause in BAD_SPECS:
         assert cause in refusal(manifest(SOURCE) | {"spec": spec})
     assert "metadata.name must be" in refusal(manifest(SOURCE, name="1st.model"))
+    good = {"apiVersion": "v1", "kind": "List", "items": [manifest(source) for source in GOOD_SOURCES]}
+    cluster.kubectl("apply", "--dry-run=server", "-f", "-", stdin=json.dumps(good))
     for example in (ROOT / "examples").glob("*.yaml"):
         cluster.kubectl("apply", "--dry-run=server", "-f", example)
 

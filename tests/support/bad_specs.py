@@ -1,6 +1,15 @@
 """Specs that both the API server and the command line must refuse, each with words that both messages have."""
 
 MODEL = {"source": "hf://owner/model"}
+GOOD_SOURCES = [
+    "hf://owner/model/",
+    "hf://owner/model-GGUF/Q4_K_M/model-00001-of-00002.gguf",
+    "https://models.example:8443/llama/",
+    "https://models.example/a@b/m.gguf?signature=a/b%2Bc&by=me@example",
+    "pvc://claim",
+    "pvc://claim/my models/m.gguf",
+    "file:///models/m.GGUF",
+]
 
 
 def _shards(*ranges):
@@ -12,6 +21,10 @@ BAD_SPECS = [
     ({"model": MODEL, "placement": {"shardCont": 3}}, "shardCont"),
     ({"placement": {"shardCount": 3}}, "spec.model"),
     ({"model": {"source": "owner/model"}}, "source must be hf://owner/repo"),
+    ({"model": {"source": "hf://owner/model/model.bin"}}, "hf://owner/repo/file.gguf"),
+    ({"model": {"source": "http://models.example/m.gguf"}}, "https://host/path"),
+    ({"model": {"source": "https://user:secret@models.example/m.gguf"}}, "must not hold a user or password"),
+    ({"model": {"source": "hf://owner/model/a\nb.gguf"}}, "control character"),
     ({"model": {"source": "pvc://claim/../etc"}}, "must not contain '..'"),
     ({"model": MODEL, "placement": {"shardCount": 0}}, "greater than or equal to 1"),
     ({"model": MODEL, "placement": {"shardCount": "3"}}, "integer"),

@@ -9,6 +9,7 @@ from shardwright.deciding.observation import Contact, Event, Observation
 from shardwright.errors import ShardwrightError
 from shardwright.plan import Plan, ShardState
 from shardwright.quantity import counted
+from shardwright.spec import shown_source
 from shardwright.status import Condition, Status
 
 PASSING_SECONDS = 15  # a pod's trouble often ends by itself, as when it waits for a GPU that is being freed
@@ -97,7 +98,7 @@ def _activity(seen: Observation, status: Status, verdicts: Mapping[str, Verdict]
     if gateway is None or not is_alive(seen, GATEWAY) or not seen.member(GATEWAY).routable:
         return "StartingGateway", "waiting for the gateway"
     if plan is None or plan.model != status.model:
-        return "ReadingModel", f"the gateway is reading {seen.spec.model.source}"
+        return "ReadingModel", f"the gateway is reading {shown_source(seen.spec.model.source)}"
     pending = []
     for shard in plan.shards:
         report, verdict = seen.worker_report(shard.worker), verdicts[shard.worker]

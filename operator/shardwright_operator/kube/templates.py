@@ -99,8 +99,7 @@ def _template(owner: Owner, component: str, member: str, resources: Json, port: 
         "scratch": ("/tmp", {"emptyDir": {}}),
         "assignment": ("/etc/shardwright", {"configMap": {"name": owner.derived_name("plan"), "optional": True}}),
     }
-    if spec.model.source.startswith("pvc://"):
-        claim = spec.model.source.removeprefix("pvc://").partition("/")[0]
+    if claim := spec.model.claim:
         volumes["model"] = (VOLUME_PATH, {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
     alive = {"httpGet": {"path": "/health", "port": "control"}, "timeoutSeconds": 5}
     saved = [f"{volumes[name][0]}/{ASSIGNMENT_FILE}" for name in ("scratch", "assignment")]
