@@ -25,6 +25,16 @@ class ShardState(StrEnum):
     FAILED = "Failed"
 
 
+class Progress(Record):
+    loaded_bytes: int = Field(description="How much of the checkpoint it has read, from the source or the cache.")
+    total_bytes: int = Field(description="How much it has to read for this plan.")
+    at: int = Field(description="When (Unix time) this was seen.")
+
+    @property
+    def percent(self) -> int:
+        return 100 * self.loaded_bytes // self.total_bytes
+
+
 class Shard(Record):
     name: str = Field(description="Its name in spec.shards, or one made from its node's.")
     worker: str = Field(description="Names its worker, which stays the same while its range changes.")
@@ -40,6 +50,7 @@ class Shard(Record):
     state: ShardState | None = Field(None, description="Healthy, Degraded, Recovering or Failed.")
     delivery_ratio: float | None = Field(None, description="The share of packets that the link it sends on delivers.")
     device: str | None = Field(None, description="The device that its running worker computes on.")
+    progress: Progress | None = Field(None, description="While its worker loads: how far it is.")
     pid: int | None = Field(None, description="Its worker's process, under shardwright run.")
 
     @property
@@ -94,7 +105,7 @@ class Plan(Record):
 
     def bare(self) -> "Plan":
         """As it was planned, without what was observed since."""
-        unknown = dict.fromkeys(["state", "delivery_ratio", "device", "pid"])
+        unknown = dict.fromkeys(["state", "delivery_ratio", "device", "progress", "pid"])
         return self.with_shards([shard.model_copy(update=unknown) for shard in self.shards])
 
     def shown(self) -> "Plan":

@@ -42,7 +42,7 @@ class World:
         self.profile = profile([GIB] * layers, cache_per_token=GIB // 65536)
         self.now, self.status, self.events = 1000.0, Status(), []
         self.processes, self.serving, self.image = {}, None, "first"
-        self.operator_cut_since = None
+        self.operator_cut_since, self.load_seconds = None, LOAD_SECONDS
         self.random = random.Random(seed)
         self.restart_operator()
 
@@ -119,7 +119,9 @@ class World:
                 self.processes[worker] = Process(process.node, self.now, crashes=crashes)
             elif self.is_up(worker):
                 epochs = [plan.epoch for plan in self.status.plans if plan.shard(worker)]
-                process.loaded_at = {epoch: process.loaded_at.get(epoch, self.now + LOAD_SECONDS) for epoch in epochs}
+                process.loaded_at = {
+                    epoch: process.loaded_at.get(epoch, self.now + self.load_seconds) for epoch in epochs
+                }
                 process.crashes *= not process.loaded_at
         self.serving = max((plan.epoch for plan in self.status.plans if self.holds(plan)), default=None)
 
@@ -134,6 +136,17 @@ class World:
                 found[other] = LinkReport(sent=1000, received=min(round(ratio * 1000), 1000), silent_seconds=0.1)
         return found
 
+    def _worker_report(self, name, process):
+        left = max([0, *(when - self.now for when in process.loaded_at.values())])
+        return WorkerReport(
+            ready=[epoch for epoch, when in process.loaded_at.items() if when <= self.now],
+            loaded_bytes=int(self.load_seconds - left) * GIB if left else 0,
+            total_bytes=self.load_seconds * GIB if left else 0,
+            device="GPU",
+            on_gpu=True,
+            links=self._links(name, process.node),
+        )
+
     def _sight(self, name):
         process = self.processes.get(name)
         place = process.node if process else HOME
@@ -146,8 +159,7 @@ class World:
         elif process and not self.is_up(name):
             contact, self._reports[name] = Contact.REFUSED, None
         elif process:
-            ready = [epoch for epoch, when in process.loaded_at.items() if when <= self.now]
-            self._reports[name] = WorkerReport(ready=ready, device="GPU", on_gpu=True, links=self._links(name, place))
+            self._reports[name] = self._worker_report(name, process)
         else:
             in_use = [self.serving] if self.serving else []
             self._reports[name] = GatewayReport(

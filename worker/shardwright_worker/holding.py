@@ -107,6 +107,7 @@ class Holder:
                 weights = self._open(need)
                 weights.load(weights.keys(need.layers, need.precision), self._note_progress)
                 self._stages[need] = Stage(weights, need.layers, need.precision, need.cache_tokens)
+                self._progress = (0, 0)
                 span = f"{need.layers.start}-{need.layers.stop}"
                 log.info("loaded layers %s at %s in %.1f s", span, need.precision, time.monotonic() - began)
 

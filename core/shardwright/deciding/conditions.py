@@ -102,10 +102,8 @@ def _activity(seen: Observation, status: Status, verdicts: Mapping[str, Verdict]
     pending = []
     for shard in plan.shards:
         report, verdict = seen.worker_report(shard.worker), verdicts[shard.worker]
-        if report and plan.epoch not in report.ready and report.loaded_bytes < report.total_bytes:
-            pending.append(
-                f"{shard.node}: its worker has loaded {10 * report.loaded_bytes // report.total_bytes * 10}%"
-            )
+        if shard.progress and shard.progress.percent < 100:
+            pending.append(f"{shard.node}: its worker has loaded {shard.progress.percent}%")
         elif verdict.cause or not report or plan.epoch not in report.ready:
             pending.append(f"{shard.node}: {verdict.cause or 'its worker is loading'}")
     if pending:

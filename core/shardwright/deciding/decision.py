@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from shardwright.control import GatewayReport, Problem
+from shardwright.control import GatewayReport, Problem, WorkerReport
 from shardwright.deciding import links as link_policy
 from shardwright.deciding import suspects as suspect_policy
 from shardwright.deciding.conditions import judge_conditions
@@ -12,7 +12,7 @@ from shardwright.deciding.health import Verdict, judge
 from shardwright.deciding.links import Links, pair
 from shardwright.deciding.observation import Event, Observation
 from shardwright.errors import ShardwrightError
-from shardwright.plan import CPU, Exclusion, ModelRef, Plan, ShardState
+from shardwright.plan import CPU, Exclusion, ModelRef, Plan, Progress, ShardState
 from shardwright.planning import timing
 from shardwright.planning.planner import left_out, make_plan, overlap
 from shardwright.planning.request import Request
@@ -22,6 +22,7 @@ from shardwright.status import Status, Suspect
 Planner = Callable[[Request], Plan]
 Verdicts = Mapping[str, Verdict]
 _NOTABLE_RATIO = 0.01
+PROGRESS_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -177,10 +178,21 @@ def _observed(seen: Observation, plan: Plan, verdicts: Verdicts, links: Links) -
             "state": state,
             "delivery_ratio": None if ratio is None else round(ratio, 3),
             "device": report.device if report and report.ready else old.device,
+            "progress": _progress(seen, report, old.progress) if report and plan.epoch not in report.ready else None,
             "pid": seen.member(shard.worker).pid,
         }
         shards.append(shard.model_copy(update=update))
     return plan.with_shards(shards)
+
+
+def _progress(seen: Observation, report: WorkerReport, old: Progress | None) -> Progress | None:
+    """All shards move on the same beat, so that a load costs one write to status for each beat."""
+    if not report.total_bytes:
+        return None
+    new = Progress(loaded_bytes=report.loaded_bytes, total_bytes=report.total_bytes, at=int(seen.now))
+    if old and (old.at // PROGRESS_SECONDS == new.at // PROGRESS_SECONDS or old.loaded_bytes == new.loaded_bytes):
+        return old
+    return new
 
 
 def _idle_gpus(seen: Observation) -> list[Event]:

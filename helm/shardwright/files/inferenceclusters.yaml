@@ -630,6 +630,23 @@ spec:
                               device:
                                 type: string
                                 description: The device that its running worker computes on.
+                              progress:
+                                properties:
+                                  loadedBytes:
+                                    description: How much of the checkpoint it has read, from the source or the cache.
+                                    type: integer
+                                  totalBytes:
+                                    description: How much it has to read for this plan.
+                                    type: integer
+                                  at:
+                                    description: When (Unix time) this was seen.
+                                    type: integer
+                                required:
+                                - loadedBytes
+                                - totalBytes
+                                - at
+                                type: object
+                                description: 'While its worker loads: how far it is.'
                               pid:
                                 type: integer
                                 description: Its worker's process, under shardwright run.
@@ -780,6 +797,23 @@ spec:
                               device:
                                 type: string
                                 description: The device that its running worker computes on.
+                              progress:
+                                properties:
+                                  loadedBytes:
+                                    description: How much of the checkpoint it has read, from the source or the cache.
+                                    type: integer
+                                  totalBytes:
+                                    description: How much it has to read for this plan.
+                                    type: integer
+                                  at:
+                                    description: When (Unix time) this was seen.
+                                    type: integer
+                                required:
+                                - loadedBytes
+                                - totalBytes
+                                - at
+                                type: object
+                                description: 'While its worker loads: how far it is.'
                               pid:
                                 type: integer
                                 description: Its worker's process, under shardwright run.
