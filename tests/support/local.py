@@ -16,6 +16,8 @@ from tests.support.clients import Client, eventually
 from tests.support.manifests import save
 
 COMMAND = str(Path(sys.executable).with_name("shardwright"))
+# A shell starts a background job with SIGINT ignored, and the command would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def shardwright(*arguments, env=None, **options):
