@@ -28,6 +28,8 @@ def show_plan(path: str, nodes: str | None, as_json: bool) -> None:
         model = model.model_copy(update={"commit": source.commit})
     current = status.plan.bare() if status.plan else None
     pods_digest = current.pods_digest if current else ""
+    found = [gpu for gpu in status.gpus or [] if gpu.pods_digest == pods_digest]
+    fleet = fleet.corrected(found, manifest.spec.placement.headroom_percent)
     request = Request(manifest.spec, model, profile, fleet, status.measurements, current, pods_digest=pods_digest)
     try:
         plan = make_plan(request)

@@ -30,6 +30,7 @@ class Assignment(Record):
     model: ModelRef  # for the gateway to describe; each plan names the one that it serves
     plans: list[Plan] = []  # oldest first
     addresses: dict[str, Address] = {}  # by member: the newest plan's workers in order, other workers, the gateway
+    held_back: list[str] = []  # workers that must load nothing more, since their device may be too small for it
     max_concurrency: int = 8
     timeouts: Timeouts = Timeouts()
     fault_tolerance: FaultTolerance = FaultTolerance()
@@ -70,6 +71,7 @@ class WorkerReport(Report):
     total_bytes: int = 0
     device: str | None = None
     on_gpu: bool = False
+    gpu_bytes: int | None = None  # what is free on its GPU, with what its own shards take
     bytes_per_second: int | None = None
     step_seconds: float = 0  # how long the step under way has taken
     cache_pages: int = 0  # lent to requests

@@ -23,7 +23,7 @@ NAME_RULE = "metadata.name must be up to 63 lower-case letters, digits and dashe
 
 _HUB = "hf://[-_.A-Za-z0-9]+/[-_.A-Za-z0-9]+(/|/[^?#]+[.][Gg][Gg][Uu][Ff])?"
 _WEB = "https://[^/?#@ ]+([/?][^# ]*)?"
-_SOURCE_PATTERN = f"^({_HUB}|{_WEB}|pvc://[-.a-z0-9]+(/.*)?|file:///.*)$"
+_SOURCE_PATTERN = f"^({_HUB}|{_WEB}|pvc://[a-z0-9][-.a-z0-9]*(/.*)?|file:///.*)$"
 _SOURCE_RULE = (
     "source must be hf://owner/repo, hf://owner/repo/file.gguf, https://host/path, pvc://claim/path or file:///path"
 )

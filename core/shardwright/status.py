@@ -53,6 +53,20 @@ class Suspect(Record):
     good_since: int | None = Field(None, description="Since when (Unix time) it has been well.")
 
 
+class Gpu(Record):
+    worker: str = Field(description="The worker that was promised it.")
+    node: str = Field(description="The node's name.")
+    resource: str = Field(description="What it is requested as.")
+    pods_digest: str = Field("", description="A fingerprint of the image and settings that the worker started with.")
+    found: bool = Field(description="Whether the worker found it. Otherwise the worker has the CPU.")
+    memory_bytes: int | None = Field(
+        None, description="What is free on it, with what the worker holds; if not found, its share of the node's."
+    )
+    rises: int = Field(0, description="How often that has grown. Each time doubles the wait before the next.")
+    larger_since: int | None = Field(None, description="Since when (Unix time) the worker has reported more.")
+    idle_since: int | None = Field(None, description="Since when (Unix time) no plan has had that worker.")
+
+
 class Status(Record):
     format_version: int = Field(FORMAT_VERSION, description="The version of this structure.")
     # -1, so that tools which wait for a new object do not take it for ready.
@@ -72,6 +86,7 @@ class Status(Record):
     measurements: Measurements = Field(Measurements(), description="What workers measured, for Fastest.")
     lossy_links: list[LossyLink] = Field([], description="Pairs of nodes with a delivery ratio below a threshold.")
     suspects: list[Suspect] = Field([], description="Nodes that failed or lost packets lately.")
+    gpus: list[Gpu] | None = Field(None, description="What workers found of the GPUs that they were promised.")
 
     @classmethod
     def read(cls, stored: Json) -> "Status":
@@ -97,6 +112,9 @@ class Status(Record):
     def plans(self) -> list[Plan]:
         """The plans that hold memory, oldest first."""
         return [plan for plan in (self.previous_plan, self.plan) if plan]
+
+    def gpu(self, worker: str) -> Gpu | None:
+        return next((gpu for gpu in self.gpus or [] if gpu.worker == worker), None)
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

@@ -6,6 +6,7 @@ import time
 
 from shardwright.control import GATEWAY, Assignment
 from shardwright.deciding.decision import Decision, decide
+from shardwright.deciding.gpus import held_back
 from shardwright.deciding.observation import Observation, Sighting
 from shardwright.errors import ShardwrightError
 from shardwright.planning.memo import RememberingPlanner
@@ -89,6 +90,7 @@ def _assignment(scene: Scene, status: Status) -> Assignment:
         addresses={
             name: scene.instances[name].address for name in [*status.workers, GATEWAY] if name in scene.instances
         },
+        held_back=held_back(status),
         max_concurrency=scene.spec.max_concurrency,
         timeouts=scene.spec.timeouts,
         fault_tolerance=scene.spec.fault_tolerance,

@@ -108,7 +108,8 @@ class _Checker:
 
 
 def _gist(report: Report | None) -> object:
-    return report and report.model_dump(include={"problem", "ready", "model", "serving", "in_use", "assignment"})
+    fields = {"problem", "ready", "device", "model", "serving", "in_use", "assignment"}
+    return report and report.model_dump(include=fields)
 
 
 class Monitor:

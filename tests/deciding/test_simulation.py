@@ -20,7 +20,7 @@ BATCH = 100
 def strike(world, draw):
     machine = draw.choice(list(world.machines.values()))
     worker = draw.choice(list(world.processes)) if world.processes else None
-    match draw.randrange(10):
+    match draw.randrange(11):
         case 0:
             machine.down_since = None if machine.down_since else world.now
         case 1:
@@ -39,6 +39,8 @@ def strike(world, draw):
             world.spec_fields["strategy"] = draw.choice(["Fastest", "Pack", "Even", "Proportional"])
         case 8:
             world.image = str(world.now)
+        case 9:
+            machine.taken = 0 if machine.taken else draw.choice([0.5, 1.5])
         case _:
             world.restart_operator()
 
@@ -87,6 +89,7 @@ def simulate(seed):
         before = world.status
         checked_tick(world, 40)
         waiting = any(suspect.left_out and suspect.good_since for suspect in world.status.suspects)
+        waiting |= any(gpu.larger_since for gpu in world.status.gpus or [])
         same = (before.conditions, before.plan and before.plan.epoch) == (
             world.status.conditions,
             world.status.plan and world.status.plan.epoch,
@@ -97,6 +100,7 @@ def simulate(seed):
     else:
         pytest.fail("it never settles")
     spec, fleet = world.spec_and_fleet([name for name, m in machines.items() if m.down_since or m.crashing])
+    fleet = fleet.corrected(world.status.gpus or [], 0)
     try:
         make_plan(Request(spec, MODEL, world.profile, fleet))
     except NoFitError:

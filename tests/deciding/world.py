@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from shardwright.control import GATEWAY, GatewayReport, LinkReport, Problem, WorkerReport
 from shardwright.deciding.decision import decide
+from shardwright.deciding.gpus import held_back
 from shardwright.deciding.observation import Contact, Observation, Sighting
 from shardwright.planning.memo import RememberingPlanner
 from shardwright.quantity import GIB
@@ -20,6 +21,9 @@ HOME = "gateway-node"
 class Machine:
     gib: int
     gpu: bool = True
+    taken: float = 0  # GiB of its GPU that something unknown to Kubernetes holds
+    driver: bool = True  # whether a worker finds its GPU
+    host: str = "512Mi"
     down_since: float | None = None
     cordoned: bool = False
     crashing: bool = False
@@ -53,7 +57,7 @@ class World:
 
     def spec_and_fleet(self, without=()):
         states = [
-            (name, m.gib, m.gpu, m.cordoned, self.now - (m.down_since or self.now) < NOT_READY_SECONDS)
+            (name, m.gib, m.gpu, m.host, m.cordoned, self.now - (m.down_since or self.now) < NOT_READY_SECONDS)
             for name, m in self.machines.items()
             if name not in without
         ]
@@ -61,10 +65,10 @@ class World:
         if key not in self._fleets:
             spec = make_spec(**self.spec_fields)
             nodes = [
-                gpu_node(name, gib * 1024, memory="512Mi", ready=ready, unschedulable=cordoned)
+                gpu_node(name, gib * 1024, memory=host, ready=ready, unschedulable=cordoned)
                 if gpu
                 else node(name, f"{gib}Gi", ready=ready, unschedulable=cordoned)
-                for name, gib, gpu, cordoned, ready in states
+                for name, gib, gpu, host, cordoned, ready in states
             ]
             self._fleets[key] = spec, fleet(nodes, spec)
         return self._fleets[key]
@@ -119,6 +123,8 @@ class World:
                 self.processes[worker] = Process(process.node, self.now, crashes=crashes)
             elif self.is_up(worker):
                 epochs = [plan.epoch for plan in self.status.plans if plan.shard(worker)]
+                if worker in held_back(self.status):
+                    epochs = [epoch for epoch in epochs if process.loaded_at.get(epoch, self.now + 1) <= self.now]
                 process.loaded_at = {
                     epoch: process.loaded_at.get(epoch, self.now + self.load_seconds) for epoch in epochs
                 }
@@ -137,13 +143,16 @@ class World:
         return found
 
     def _worker_report(self, name, process):
+        machine = self.machines[process.node]
+        on_gpu = machine.gpu and machine.driver
         left = max([0, *(when - self.now for when in process.loaded_at.values())])
         return WorkerReport(
             ready=[epoch for epoch, when in process.loaded_at.items() if when <= self.now],
             loaded_bytes=int(self.load_seconds - left) * GIB if left else 0,
             total_bytes=self.load_seconds * GIB if left else 0,
-            device="GPU",
-            on_gpu=True,
+            device="GPU" if on_gpu else "CPU",
+            on_gpu=on_gpu,
+            gpu_bytes=max(int((machine.gib - machine.taken) * GIB), 0) if on_gpu else None,
             links=self._links(name, process.node),
         )
 

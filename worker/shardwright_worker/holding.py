@@ -19,6 +19,7 @@ from shardwright_worker.weights import Key, Weights
 
 log = logging.getLogger(__name__)
 _LONGEST_BACK_OFF = 30
+_MEASURE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,17 @@ class Holder:
         self._problem: Problem | None = None
         self._failures = 0
         self._progress = (0, 0)
+        self._held_back = False
+        self._shards: dict[_Need, Shard] = {}
+        self._gpu_bytes: int | None = None
 
     def assign(self, assignment: Assignment) -> None:
         self.assignment = assignment
-        wanted = {plan.epoch: _need(plan, shard) for plan in assignment.plans if (shard := plan.shard(self.name))}
-        if wanted != self._wanted:
+        mine = [(plan, shard) for plan in assignment.plans if (shard := plan.shard(self.name))]
+        wanted, held_back = {plan.epoch: _need(plan, shard) for plan, shard in mine}, self.name in assignment.held_back
+        self._shards = {_need(plan, shard): shard for plan, shard in mine}
+        if (wanted, held_back) != (self._wanted, self._held_back):
+            self._held_back = held_back  # first, for the loading thread reads it last
             self._wanted = wanted
             self._changed.set()
             self.on_change()
@@ -73,6 +80,7 @@ class Holder:
             total_bytes=self._progress[1],
             device=self._device.description if self._device else None,
             on_gpu=bool(self._device and self._device.is_gpu),
+            gpu_bytes=self._gpu_bytes,
             bytes_per_second=ready[max(ready)].bytes_per_second if ready else None,
             step_seconds=max((now - (stage.busy_since or now) for stage in stages), default=0),
             cache_pages=sum(stage.pages.lent for stage in stages),
@@ -80,16 +88,35 @@ class Holder:
 
     def run(self) -> None:
         while True:
-            if self._changed.wait(min(2 ** min(self._failures, 10) / 2, _LONGEST_BACK_OFF) if self._failures else None):
+            pause = min(2 ** min(self._failures, 10) / 2, _LONGEST_BACK_OFF) if self._failures else None
+            if self._changed.wait(pause or (None if self._gpu_bytes is None else _MEASURE_SECONDS)):
                 self._changed.clear()
+            needs = list(self._wanted.values())
             try:
-                self._settle(list(self._wanted.values()))
+                if needs and not self._device:
+                    device = ggml.Device(needs[-1].gpu, self._threads)
+                    self._measure(device)  # first, so that no report has a GPU without its memory
+                    self._device = device
+                self._settle([need for need in needs if need in self._stages or not self._held_back])
+                self._measure(self._device)
                 self._problem, self._failures = None, 0
             except _SupersededError:
                 continue
             except ShardwrightError as error:
                 log.warning("cannot load: %s", error)
                 self._problem, self._failures = Problem(reason=error.reason, message=str(error)), self._failures + 1
+                if isinstance(error, ggml.EngineError):  # half a load would pass for a neighbour's memory
+                    self._settle(list(self._stages))
+                    self._measure(self._device)
+
+    def _measure(self, device: ggml.Device | None) -> None:
+        """Only between loads, when what it holds is what its plans count."""
+        shards = self._shards
+        if device and device.is_gpu and self._stages.keys() <= shards.keys():
+            held = [shard for need, shard in shards.items() if need in self._stages]
+            shared = sum(shard.shared_bytes or 0 for shard in held[:-1])
+            free, total = device.memory()
+            self._gpu_bytes = min(free + sum(shard.memory_bytes for shard in held) - shared, total) if total else None
 
     def _settle(self, needs: list[_Need]) -> None:
         for need in self._stages.keys() - set(needs):
@@ -112,7 +139,7 @@ class Holder:
                 log.info("loaded layers %s at %s in %.1f s", span, need.precision, time.monotonic() - began)
 
     def _open(self, need: _Need) -> Weights:
-        self._device = self._device or ggml.Device(need.gpu, self._threads)
+        assert self._device is not None
         if need.model not in self._weights:
             self._weights[need.model] = Weights(open_checkpoint(open_source(need.model)), self._device)
         return self._weights[need.model]

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from shardwright.control import GATEWAY, Problem
+from shardwright.deciding import gpus
 from shardwright.deciding.health import Verdict, is_alive, is_blind
 from shardwright.deciding.observation import Contact, Event, Observation
-from shardwright.errors import ShardwrightError
+from shardwright.errors import NoFitError, ShardwrightError
 from shardwright.plan import Plan, ShardState
 from shardwright.quantity import counted
 from shardwright.spec import shown_source
@@ -25,13 +26,16 @@ def judge_conditions(
     if serving and any(verdicts[shard.worker].state is not ShardState.HEALTHY for shard in serving.shards):
         serving = None
     problem = problem or _member_problem(seen, status)
+    unused = gpus.unused(status)
+    if problem and unused and problem.reason == NoFitError.reason:
+        problem = Problem(reason=problem.reason, message=f"{unused}. Meanwhile {problem.message}")
     settled = serving is not None and serving is status.plan and not status.previous_plan
     doing = _activity(seen, status, verdicts)
     findings: dict[str, Finding] = {
         "Ready": (False, *((problem.reason, problem.message) if problem else doing)),
         "Reconciling": (False, "Stalled" if problem else "Settled", "") if problem or settled else (True, *doing),
         "Stalled": (True, problem.reason, problem.message) if problem else (False, "NoProblem", ""),
-        "Degraded": _degraded(seen, serving or status.plan),
+        "Degraded": _degraded(seen, serving or status.plan, unused),
     }
     if is_blind(seen) and not is_alive(seen, GATEWAY):
         findings["Ready"] = (None, "Unreachable", "the operator reaches none of the pods; they may still be serving")
@@ -112,10 +116,13 @@ def _activity(seen: Observation, status: Status, verdicts: Mapping[str, Verdict]
     return "Switching", f"the gateway is moving to epoch {plan.epoch}{delay}"
 
 
-def _degraded(seen: Observation, plan: Plan | None) -> Finding:
+def _degraded(seen: Observation, plan: Plan | None, unused_gpus: str | None) -> Finding:
     preferred, shards = seen.spec.quantization.preferred, plan.shards if plan else []
     weights = [f"layers {s.span} on {s.node} are {s.weights}" for s in shards if s.weights.rank > preferred.rank]
     links = [f"the link from {s.node} is {s.link}" for s in shards if s.link.rank > preferred.rank]
-    if not weights and not links:
+    lowered = f"below {preferred}: {', '.join(weights + links)}" if weights or links else ""
+    if unused_gpus:
+        return True, "GpuUnused", "; ".join(filter(None, [unused_gpus, lowered]))
+    if not lowered:
         return False, "AsPreferred", ""
-    return True, "WeightsLowered" if weights else "LinksLowered", f"below {preferred}: {', '.join(weights + links)}"
+    return True, "WeightsLowered" if weights else "LinksLowered", lowered

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from shardwright.control import GatewayReport, Problem, WorkerReport
+from shardwright.deciding import gpus as gpu_policy
 from shardwright.deciding import links as link_policy
 from shardwright.deciding import suspects as suspect_policy
 from shardwright.deciding.conditions import judge_conditions
@@ -12,7 +13,7 @@ from shardwright.deciding.health import Verdict, judge
 from shardwright.deciding.links import Links, pair
 from shardwright.deciding.observation import Event, Observation
 from shardwright.errors import ShardwrightError
-from shardwright.plan import CPU, Exclusion, ModelRef, Plan, Progress, ShardState
+from shardwright.plan import Exclusion, ModelRef, Plan, Progress, ShardState
 from shardwright.planning import timing
 from shardwright.planning.planner import left_out, make_plan, overlap
 from shardwright.planning.request import Request
@@ -47,6 +48,8 @@ def decide(seen: Observation, planner: Planner = make_plan) -> Decision:
     links = link_policy.assess(seen)
     suspects, events = suspect_policy.review(seen, verdicts, links)
     events += [Event("WorkerRestarted", f"{seen.member(w).node}: {verdicts[w].cause}", warning=True) for w in restart]
+    gpus, findings = gpu_policy.review(seen)
+    events += findings
 
     model, report = seen.wanted_model, _model_report(seen)
     settled = before.plan is not None and not before.previous_plan and _is_loaded(seen, before.plan, verdicts)
@@ -59,9 +62,9 @@ def decide(seen: Observation, planner: Planner = make_plan) -> Decision:
     choice = _Choice(before.plan, _still_needed(seen, verdicts), report.problem if report else None)
     if report and report.model and report.profile:
         model, current = report.model, before.plan.bare() if before.plan else None
-        request = Request(
-            seen.spec, model, report.profile, seen.fleet, measurements, current, settled, seen.pods_digest
-        )
+        known = [gpu for gpu in gpus if gpu.pods_digest == seen.pods_digest]
+        fleet = seen.fleet.corrected(known, seen.spec.placement.headroom_percent)
+        request = Request(seen.spec, model, report.profile, fleet, measurements, current, settled, seen.pods_digest)
         choice = _choose(seen, request, planner, choice, suspects, verdicts, links)
     if choice.plan and choice.plan.epoch != (before.plan.epoch if before.plan else 0):
         events.append(
@@ -82,9 +85,10 @@ def decide(seen: Observation, planner: Planner = make_plan) -> Decision:
         measurements=measurements,
         lossy_links=list(links.lossy.values()),
         suspects=suspects,
+        gpus=gpus or None,
     )
     conditions, changes = judge_conditions(seen, status, verdicts, choice.problem)
-    return Decision(status.model_copy(update={"conditions": conditions}), events + _idle_gpus(seen) + changes, restart)
+    return Decision(status.model_copy(update={"conditions": conditions}), events + changes, restart)
 
 
 def _model_report(seen: Observation) -> GatewayReport | None:
@@ -193,13 +197,3 @@ def _progress(seen: Observation, report: WorkerReport, old: Progress | None) -> 
     if old and (old.at // PROGRESS_SECONDS == new.at // PROGRESS_SECONDS or old.loaded_bytes == new.loaded_bytes):
         return old
     return new
-
-
-def _idle_gpus(seen: Observation) -> list[Event]:
-    """Said once for each worker, when it first has its layers."""
-    return [
-        Event("GpuUnused", f"{shard.node}: its worker's ggml finds no GPU, so it computes on the CPU", warning=True)
-        for shard in (seen.status.plan.shards if seen.status.plan else [])
-        if shard.resource != CPU and not shard.device
-        if (report := seen.worker_report(shard.worker)) and report.ready and not report.on_gpu
-    ]

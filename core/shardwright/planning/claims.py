@@ -62,14 +62,17 @@ def read_claims(pods: Iterable[Json], clusters: Iterable[Json], own: tuple[str, 
         if owner == own:
             continue
         with suppress(ValidationError):
-            for shard in (s for plan in Status.model_validate(cluster.get("status", {})).plans for s in plan.shards):
+            status = Status.model_validate(cluster.get("status", {}))
+            for shard in (shard for plan in status.plans for shard in plan.shards):
                 key = (shard.node, *owner, shard.worker)
                 if shard.resource == CPU:
                     memory = shard.memory_bytes - (shard.shared_bytes or 0)
                     held[key][CPU] += memory  # two epochs may both be loaded
                     claims[shard.node].shard_memory += memory
                 else:
-                    held[key] |= Counter({shard.resource: 1, CPU: GPU_WORKER_HOST_BYTES})
+                    on_cpu = (gpu := status.gpu(shard.worker)) is not None and not gpu.found
+                    memory = max(GPU_WORKER_HOST_BYTES, shard.memory_bytes * on_cpu)
+                    held[key] |= Counter({shard.resource: 1, CPU: memory})
                 held[key]["pods"] = 1
     for pod in pods:
         node, metadata = pod.get("spec", {}).get("nodeName"), pod.get("metadata", {})

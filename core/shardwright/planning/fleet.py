@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardwright import labels
 from shardwright.plan import CPU, Exclusion
@@ -12,6 +12,7 @@ from shardwright.planning.gpus import UnusableError
 from shardwright.quantity import GIB, format_bytes
 from shardwright.records import Json
 from shardwright.spec import MAX_SHARDS, Spec, Toleration
+from shardwright.status import Gpu
 
 _DRAINS = ("node.kubernetes.io/unschedulable", "ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
 
@@ -29,6 +30,12 @@ class Pool:
     max_workers: int = MAX_SHARDS
     spare: bool = False  # a GPU node's own memory, only for shards that outnumber the devices
     schedulable: int | None = None  # the memory request that the scheduler would still accept
+    host_budget: int | None = None  # each GPU's share of the node's own memory, for a worker that finds no GPU
+
+    def is_short(self, gpu: Gpu, headroom_percent: int) -> bool:
+        """A driver always takes some of a card. That is what the first half of the headroom is for."""
+        slack = headroom_percent if gpu.found else 0
+        return gpu.memory_bytes is not None and gpu.memory_bytes * 200 < self.budget * (200 - slack)
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,20 @@ class Fleet:
         gone = {pool.node for pool in self.pools} & reasons.keys()
         more = (Exclusion(node=node, reason=reasons[node]) for node in sorted(gone))
         return Fleet(tuple(pool for pool in self.pools if pool.node not in gone), (*self.excluded, *more))
+
+    def corrected(self, found: list[Gpu], headroom_percent: int) -> "Fleet":
+        """With no more memory than workers found. A pod may get any unit of a pool, so the smallest counts."""
+        pools: list[Pool] = []
+        borrowed: Counter[str] = Counter()
+        for pool in self.pools:  # a node's spare memory comes after its GPUs
+            here = [gpu for gpu in found if (gpu.node, gpu.resource) == (pool.node, pool.resource)]
+            short = [gpu.memory_bytes or 0 for gpu in here if pool.is_short(gpu, headroom_percent)]
+            budget = pool.budget - borrowed[pool.node] if pool.spare else min(short, default=pool.budget)
+            if not all(gpu.found for gpu in here):
+                borrowed[pool.node] += budget * pool.units
+            if budget > 0 or not pool.spare:
+                pools.append(pool if budget == pool.budget else replace(pool, budget=budget))
+        return Fleet(tuple(pools), self.excluded)
 
     def why_not(self, node: str) -> str | None:
         return next((item.reason for item in self.excluded if item.node == node), None)
@@ -136,6 +157,8 @@ def _read_pools(name: str, status: Json, tags: dict[str, str], claims: Claims, s
     if not pools:
         plugin = "has a GPU, but none is allocatable; check its device plugin, or set spec.useGpu to false"
         raise UnusableError(reasons[0] if reasons else plugin)
+    if CPU in free:
+        pools = [replace(pool, host_budget=free[CPU] // sum(pool.units for pool in pools)) for pool in pools]
     left = free.get(CPU, 0) - GPU_WORKER_HOST_BYTES * sum(pool.units for pool in pools)
     return [*pools, cpu_pool(left, workers, spare=True)] if left > 0 and workers else pools
 

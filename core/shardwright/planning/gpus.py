@@ -31,6 +31,11 @@ def gpu_resources(offered: Amounts) -> list[str]:
     return sorted(name for name, count in offered.items() if count and _RESOURCE.fullmatch(name))
 
 
+def back_end(resource: str) -> str:
+    """The part of ggml that drives this kind of GPU."""
+    return "cuda" if resource.startswith("nvidia.com/") else "vulkan"
+
+
 def claims_gpu(tags: dict[str, str]) -> bool:
     signs = [*_MEMORY_LABELS[NVIDIA], *_MEMORY_LABELS[AMD], *_OTHER_SIGNS]
     return tags.get(f"{NVIDIA}.present") == "true" or any(sign in tags for sign in signs)

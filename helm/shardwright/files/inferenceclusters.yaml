@@ -61,7 +61,7 @@ spec:
                     - message: source must be hf://owner/repo, hf://owner/repo/file.gguf, https://host/path, pvc://claim/path
                         or file:///path
                       rule: self.matches('^(hf://[-_.A-Za-z0-9]+/[-_.A-Za-z0-9]+(/|/[^?#]+[.][Gg][Gg][Uu][Ff])?|https://[^/?#@
-                        ]+([/?][^# ]*)?|pvc://[-.a-z0-9]+(/.*)?|file:///.*)$')
+                        ]+([/?][^# ]*)?|pvc://[a-z0-9][-.a-z0-9]*(/.*)?|file:///.*)$')
                     - message: source must not contain '..' as a step of its path
                       rule: '!(self + ''/'').contains(''/../'')'
                   revision:
@@ -984,6 +984,46 @@ spec:
                   - reason
                   type: object
                 type: array
+              gpus:
+                items:
+                  properties:
+                    worker:
+                      description: The worker that was promised it.
+                      type: string
+                    node:
+                      description: The node's name.
+                      type: string
+                    resource:
+                      description: What it is requested as.
+                      type: string
+                    podsDigest:
+                      default: ''
+                      description: A fingerprint of the image and settings that the worker started with.
+                      type: string
+                    found:
+                      description: Whether the worker found it. Otherwise the worker has the CPU.
+                      type: boolean
+                    memoryBytes:
+                      type: integer
+                      description: What is free on it, with what the worker holds; if not found, its share of the node's.
+                    rises:
+                      default: 0
+                      description: How often that has grown. Each time doubles the wait before the next.
+                      type: integer
+                    largerSince:
+                      type: integer
+                      description: Since when (Unix time) the worker has reported more.
+                    idleSince:
+                      type: integer
+                      description: Since when (Unix time) no plan has had that worker.
+                  required:
+                  - worker
+                  - node
+                  - resource
+                  - found
+                  type: object
+                type: array
+                description: What workers found of the GPUs that they were promised.
             type: object
             default:
               formatVersion: 1
