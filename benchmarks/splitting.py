@@ -18,7 +18,8 @@ def main():
 
             def shards(count, precision=precision):
                 spec = {"placement": {"shardCount": count}, "quantization": {"preferred": precision}}
-                return serve(manifest(f"hf://{models.SMOLLM}", **spec), env={"HF_ENDPOINT": hub.url})
+                env = {"HF_ENDPOINT": hub.url, "SHARDWRIGHT_CACHE": "off"}  # as on nodes that share no disk
+                return serve(manifest(f"hf://{models.SMOLLM}", **spec), env=env)
 
             hub.bytes_sent = 0
             with shards(3) as three:

@@ -19,7 +19,9 @@ QUESTION = "Describe a lighthouse."
 @pytest.fixture(scope="module")
 def served(hub):
     hub.bytes_sent = 0
-    with serve(yaml.safe_load(EXAMPLE.read_text()), env={"HF_ENDPOINT": hub.url}) as running:
+    with serve(
+        yaml.safe_load(EXAMPLE.read_text()), env={"HF_ENDPOINT": hub.url, "SHARDWRIGHT_CACHE": "off"}
+    ) as running:
         running.fetched = hub.bytes_sent
         yield running
 

@@ -1,44 +1,96 @@
-"""A small stand-in for the Hugging Face hub: it serves folders, honours Range, and counts what it sends."""
+"""A small stand-in for the Hugging Face hub, its CDN or a web server. It serves folders and counts what it sends."""
 
 import hashlib
 import re
+import ssl
+import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
 
+PIECE = 256 * 1024
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    file: str
+    query: str
+    range: str | None
+    authorization: str | None
+
 
 class Hub(ThreadingHTTPServer):
-    daemon_threads = True
+    """It answers /owner/repo/resolve/REVISION/file as a hub, and /owner/repo/file as a web server."""
 
-    def __init__(self, repositories, host="127.0.0.1"):
+    daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, repositories, host="127.0.0.1", certificate=None):
         """`repositories` maps owner/repo to a folder. Each revision's name gives its own commit."""
         super().__init__((host, 0), _Handler)
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.repositories = {name: Path(folder) for name, folder in repositories.items()}
-        self.url = f"http://{host}:{self.server_address[1]}"
+        self.url = f"{'https' if certificate else 'http'}://{host}:{self.server_address[1]}"
         self.bytes_sent = 0
-        self.requests = []
+        self.requests = []  # (revision, file)
+        self.log = []  # of Request
+        self.sent = []  # (file, start, end) for each piece of a body
         self.token = None
+        self.signature = None  # the query that each request must have
+        self.signs_ranges = False  # whether a redirect is good only for the range that was asked for
+        self.cdn = None  # another Hub, to which it redirects all but JSON
         self.honours_range = True
+        self.missing_status = 404
+        self.omits = set()  # names of headers
         self.cuts = 0  # how many of the next large answers end halfway
+        self.interfere = lambda request: None  # it may wait, or return (status, headers) or (status, headers, body)
+        self.pace = lambda file, start, end: None  # called before each piece of a body
         self.lock = threading.Lock()
 
     def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
         return self
 
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
 
-    def handle_error(self, *_):
-        """Clients hang up, which is no error."""
+    def handle_error(self, *details):
+        if not isinstance(sys.exception(), OSError):  # clients hang up, which is no error
+            super().handle_error(*details)
+
+    def reset(self):
+        with self.lock:
+            self.bytes_sent, self.requests, self.log, self.sent = 0, [], [], []
+
+    def pieces(self, suffix=""):
+        """What was sent, but for the first byte by which a client learns a file's size."""
+        return [(file, start, end) for file, start, end in self.sent if file.endswith(suffix) and end > 1]
+
+    def fetched(self, suffix=""):
+        return sum(end - start for _, start, end in self.pieces(suffix))
 
 
 def commit_of(revision):
     return revision if re.fullmatch("[0-9a-f]{40}", revision) else hashlib.sha1(revision.encode()).hexdigest()
+
+
+def write_certificate(folder):
+    """For 127.0.0.1, with its key. It is its own authority."""
+    path, key = folder / "certificate.pem", folder / "key.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test"
+    more = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", path, "-keyout", key]
+    subprocess.run([*command.split(), *more], check=True, capture_output=True)
+    path.write_text(path.read_text() + key.read_text())
+    return path
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -46,33 +98,66 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        hub = self.server
-        repository, revision, file = re.fullmatch("/(.+)/resolve/([^/]+)/([^/]+)", self.path).groups()
+        hub, (address, _, query) = self.server, self.path.partition("?")
+        repository, revision, file = re.fullmatch("/([^/]+/[^/]+)(?:/resolve/([^/]+))?/(.+)", address).groups()
+        request = Request(self.command, unquote(file), query, self.headers["Range"], self.headers["Authorization"])
         hub.requests.append((revision, file))
-        if repository not in hub.repositories or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
-            return self._begin(401, 0)
-        path = hub.repositories[repository] / unquote(file)
+        hub.log.append(request)
+        if answer := hub.interfere(request):
+            return self._answer(*answer)
+        if repository not in hub.repositories or (hub.token and request.authorization != f"Bearer {hub.token}"):
+            return self._answer(401, {})
+        if hub.signature and query not in (hub.signature, f"{hub.signature}&{request.range}"):
+            return self._answer(403, {})
+        headers = {"X-Repo-Commit": commit_of(revision)} if revision else {}
+        if self.command == "GET" and "X-Repo-Commit on GET" in hub.omits:
+            headers = {}
+        path = hub.repositories[repository] / request.file
         if not path.is_file():
-            return self._begin(404, 0)
-        start, end, status = 0, path.stat().st_size, 200
-        if hub.honours_range and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            start, end, status = int(asked[1]), min(int(asked[2]) + 1, end), 206
+            return self._answer(hub.missing_status, headers)
+        facts = path.stat()
+        tag = f'"{facts.st_ino:x}-{facts.st_mtime_ns:x}"'
+        if hub.cdn and path.suffix != ".json":
+            signed = f"{hub.cdn.signature}&{request.range}" if hub.signs_ranges and request.range else hub.cdn.signature
+            location = f"{hub.cdn.url}/{repository}/{file}?{signed}"
+            return self._answer(302, headers | {"Location": location, "X-Linked-Etag": tag})
+        headers |= {"ETag": tag, "Last-Modified": self.date_time_string(facts.st_mtime)}
+        return self._send_file(request, path, facts.st_size, headers)
+
+    do_HEAD = do_GET
+
+    def _send_file(self, request, path, size, headers):
+        hub, start, end, status = self.server, 0, size, 200
+        if hub.honours_range and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", request.range or "")):
+            start, end, status = int(asked[1]), min(int(asked[2]) + 1, size), 206
             if start >= end:
-                return self._begin(416, 0)
-        self._begin(status, end - start, commit_of(revision))
-        if hub.cuts and end - start > 20_000:
-            hub.cuts, end, self.close_connection = hub.cuts - 1, (start + end) // 2, True
+                return self._answer(416, headers | {"Content-Range": f"bytes */{size}"})
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
+        self._answer(status, headers | {"Content-Length": end - start})
+        if self.command == "HEAD":
+            return None
+        with hub.lock:
+            if hub.cuts and end - start > 20_000:
+                hub.cuts, end, self.close_connection = hub.cuts - 1, (start + end) // 2, True
         with path.open("rb") as handle, suppress(ConnectionError):
-            sent = self.connection.sendfile(handle, start, end - start)
-            with hub.lock:
-                hub.bytes_sent += sent
+            for first in range(start, end, PIECE):
+                last = min(first + PIECE, end)
+                hub.pace(request.file, first, last)
+                with hub.lock:  # before it is sent, so that a client that has it finds it counted
+                    hub.bytes_sent += last - first
+                    hub.sent.append((request.file, first, last))
+                self.connection.sendfile(handle, first, last - first)
         return None
 
-    def _begin(self, status, length, commit=""):
+    def _answer(self, status, headers, body=b""):
         self.send_response(status)
-        self.send_header("Content-Length", str(length))
-        self.send_header("X-Repo-Commit", commit)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            if name not in self.server.omits:
+                self.send_header(name, str(value))
+        self.close_connection |= "Content-Length" in self.server.omits
         self.end_headers()
+        if body:
+            self.wfile.write(body)
 
     def log_message(self, *_):
         """Quiet."""
