@@ -11,8 +11,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shardwright.errors import ModelError
+from shardwright.model.checkpoint import open_checkpoint
 from shardwright.model.sources import MissingFileError, client, headers, parallel
+from shardwright.spec import Precision
+from shardwright_worker import ggml
+from shardwright_worker.threads import Threads
+from shardwright_worker.weights import Weights
 from tests.support.hub import commit_of
+from tests.support.models import write_checkpoint
 from tests.support.remote import DATA, FILE, REPOSITORY, fetch, opened
 
 SECRET = "hf_s3cret"
@@ -311,6 +317,20 @@ def test_a_server_without_ranges_sends_a_file_once(hub, monkeypatch, cached):
         for start in starts:
             assert b"".join(source.stream(FILE, start, start + 70_000)) == DATA[start : start + 70_000]
     assert sum(map(is_range, hub.log)) == 1
+
+
+def test_a_worker_fetches_only_the_layers_that_it_lacks(hub, files, monkeypatch):
+    monkeypatch.setenv("SHARDWRIGHT_CACHE", "off")
+    write_checkpoint(files)
+    with opened() as source:
+        weights, totals = Weights(open_checkpoint(source), ggml.Device(False, Threads())), []
+        hub.reset()
+        for layers in (range(1, 2), range(1, 3)):
+            weights.load(weights.keys(layers, Precision.FULL), lambda done, total: totals.append(total))
+        weights.keep_only(set())
+    one_layer = 2 * (64 * (64 + 32 + 32 + 64 + 3 * 96) + 2 * 64)
+    assert set(totals) == {one_layer}
+    assert hub.bytes_sent == 2 * one_layer
 
 
 @settings(quick, max_examples=25)

@@ -287,7 +287,7 @@ def test_memory_is_bounded_however_far_downloads_could_run_ahead(hub, files, mon
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-    assert peak < (3 if cached else 7) * MIB
+    assert peak < (3 if cached else 5) * MIB
 
 
 def test_where_the_cache_is(hub, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from shardwright.quantity import KIB, MIB
 
 LANES = 4
 SMALLEST_PART = MIB
-LANE_BYTES = MIB  # what a request may hold in memory, when it has no cache to write to
+LANE_BYTES = 512 * KIB  # what a request may hold in memory, when it has no cache to write to
 _CALM_SECONDS = 30  # for which a server that said it is busy gets one request at a time
 _READ = 256 * KIB
 
