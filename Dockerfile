@@ -1,5 +1,8 @@
-# Any Debian-based image with Python 3.11 or later.
-ARG BASE_IMAGE=docker.io/library/python:3.11-slim-bookworm
+# Three images: --target cuda, --target vulkan, and by default the last stage, for CPUs.
+# Any Debian-based image with Python 3.11 or later. The vulkan target needs Debian 13 or later.
+ARG BASE_IMAGE=docker.io/library/python:3.11-slim-trixie
+# Its glibc must be no newer than BASE_IMAGE's. CUDA 13 would drop cards older than Turing.
+ARG CUDA_IMAGE=docker.io/nvidia/cuda:12.8.1-devel-ubuntu22.04
 
 # Splitting the lists here keeps the slow layers cached until their own lines change.
 FROM ${BASE_IMAGE} AS lists
@@ -9,27 +12,58 @@ RUN cd /lists \
  && grep ^ggml-python all.txt >ggml.txt \
  && grep -v ^ggml-python all.txt >others.txt
 
-FROM ${BASE_IMAGE} AS ggml
+FROM ${BASE_IMAGE} AS compiler
 RUN apt-get update && apt-get install -y --no-install-recommends g++ cmake ninja-build
 COPY --from=lists /lists/ggml.txt /lists/
-# One library for each processor family; a worker picks the best that its node can run.
-RUN CMAKE_ARGS="-DGGML_LLAMAFILE=ON -DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON" \
-    pip wheel --no-cache-dir --no-deps --wheel-dir /wheels -r /lists/ggml.txt
+RUN pip download --no-cache-dir --no-deps --no-binary ggml-python --dest /ggml -r /lists/ggml.txt
+COPY tools/ggml/build /ggml/
+
+FROM compiler AS ggml-cpu
+# Empty: the list in tools/ggml/build.
+ARG CPU_VARIANTS=
+RUN /ggml/build /ggml/*.tar.gz /opt/ggml cpu
+
+FROM compiler AS ggml-vulkan
+RUN apt-get update && apt-get install -y --no-install-recommends glslc libvulkan-dev spirv-headers
+RUN /ggml/build /ggml/*.tar.gz /opt/ggml vulkan
+
+FROM ${CUDA_IMAGE} AS ggml-cuda
+RUN apt-get update && apt-get install -y --no-install-recommends cmake ninja-build
+COPY --from=compiler /ggml /ggml
+# Empty: ggml's list, from Maxwell to Blackwell. One card's number, such as 89, compiles several times faster.
+ARG CUDA_ARCHITECTURES=
+RUN /ggml/build /ggml/*.tar.gz /opt/ggml cuda \
+ && cp -L /usr/local/cuda/lib64/libcudart.so.?? /usr/local/cuda/lib64/libcublas.so.?? \
+          /usr/local/cuda/lib64/libcublasLt.so.?? /opt/ggml/
 
 FROM ${BASE_IMAGE} AS dependencies
 COPY --from=lists /lists/others.txt /lists/constraints.txt /lists/
-COPY --from=ggml /wheels /wheels
 RUN python -m venv /opt/shardwright \
- && /opt/shardwright/bin/pip install --no-cache-dir -c /lists/constraints.txt -r /lists/others.txt /wheels/*.whl
+ && /opt/shardwright/bin/pip install --no-cache-dir -c /lists/constraints.txt -r /lists/others.txt
 
 FROM dependencies AS project
 COPY . /source
 RUN /opt/shardwright/bin/pip install --no-cache-dir --no-deps --prefix /project /source
 
-FROM ${BASE_IMAGE}
+FROM ${BASE_IMAGE} AS runtime
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 libstdc++6 && rm -rf /var/lib/apt/lists/*
+COPY --from=ggml-cpu /opt/ggml /opt/ggml
 COPY --from=dependencies /opt/shardwright /opt/shardwright
 COPY --from=project /project /opt/shardwright
-ENV PATH=/opt/shardwright/bin:$PATH PYTHONUNBUFFERED=1
-USER 65532:65532
+ENV PATH=/opt/shardwright/bin:$PATH PYTHONUNBUFFERED=1 SHARDWRIGHT_GGML=/opt/ggml
 CMD ["shardwright", "--help"]
+
+FROM runtime AS vulkan
+RUN apt-get update && apt-get install -y --no-install-recommends libvulkan1 mesa-vulkan-drivers && rm -rf /var/lib/apt/lists/*
+COPY --from=ggml-vulkan /opt/ggml/libggml-vulkan.so /opt/ggml/
+ENV MESA_SHADER_CACHE_DIR=/tmp
+USER 65532:65532
+
+FROM runtime AS cuda
+COPY --from=ggml-cuda /opt/ggml/libggml-cuda.so /opt/ggml/libcu* /opt/ggml/
+# The driver comes from the node: through NVIDIA's runtime, or on GKE in /usr/local/nvidia.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/opt/ggml:/usr/local/nvidia/lib64 CUDA_CACHE_PATH=/tmp/cuda
+USER 65532:65532
+
+FROM runtime AS cpu
+USER 65532:65532

@@ -8,8 +8,10 @@ PIP := CMAKE_ARGS="-DGGML_LLAMAFILE=ON $(CMAKE_ARGS)" $(BIN)/pip install --quiet
 PROMPT ?= In two sentences, why is the sky blue?
 IMAGE ?= localhost/shardwright:dev
 CRD := crds/inferenceclusters.yaml
+VULKAN := build/vulkan
+MESA ?= $(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json /usr/share/vulkan/icd.d/lvp_icd.json))
 
-.PHONY: install run test lint e2e image crd format clean
+.PHONY: install run test test-vulkan lint e2e image crd format clean
 .DEFAULT_GOAL := run
 
 install: $(VENV)/.test $(VENV)/.e2e
@@ -20,6 +22,14 @@ export PROMPT
 
 test: lint
 	$(BIN)/pytest
+
+# The GPU path without a GPU: Mesa's software driver is the only one that Vulkan is shown.
+test-vulkan: $(VENV)/.test
+	@test -f "$(MESA)" || \
+	  { echo "Mesa's software Vulkan driver is missing. On Debian: apt install mesa-vulkan-drivers" >&2; exit 1; }
+	@$(MAKE) --no-print-directory $(VULKAN)/libggml-vulkan.so
+	SHARDWRIGHT_GGML=$(abspath $(VULKAN)) SHARDWRIGHT_TEST_DEVICE=gpu GGML_VK_VISIBLE_DEVICES=0 VK_ICD_FILENAMES=$(MESA) \
+	  $(BIN)/pytest tests/models/test_architectures.py tests/local/test_gpus.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check
@@ -43,7 +53,7 @@ format: $(VENV)/.test
 	$(BIN)/ruff check --fix
 
 clean:
-	rm -rf $(VENV) dist .*_cache .hypothesis
+	rm -rf $(VENV) build dist .*_cache .hypothesis
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -67,3 +77,15 @@ $(VENV)/.test $(VENV)/.e2e: $(VENV)/.%: $(VENV)/.runtime
 	@echo "Installing what make $* needs."
 	@$(PIP) --editable '.[$*]'
 	@touch $@
+
+$(VULKAN)/libggml-vulkan.so: | $(BIN)/pip
+	@echo "Compiling ggml with its Vulkan back end. It takes ten minutes or more, once."
+	@rm -rf build/source
+	@$(BIN)/pip download --quiet --disable-pip-version-check --constraint constraints.txt --no-deps \
+	  --no-binary ggml-python --dest build/source ggml-python
+	@# Debian 12's headers are too old for ggml.
+	@if [ -z "$$VULKAN_HEADERS" ] && ! grep -qs VK_EXT_layer_settings /usr/include/vulkan/vulkan_core.h && command -v micromamba >/dev/null; then \
+	  micromamba create --quiet --yes --prefix $(abspath build/headers) --channel conda-forge --no-deps libvulkan-headers=1.4 || exit; \
+	  export VULKAN_HEADERS=$(abspath build/headers/include); \
+	fi; \
+	CPU_VARIANTS="x64 haswell armv8.0_1" tools/ggml/build build/source/*.tar.gz $(VULKAN) cpu vulkan
