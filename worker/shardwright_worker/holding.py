@@ -116,6 +116,7 @@ class Holder:
             held = [shard for need, shard in shards.items() if need in self._stages]
             shared = sum(shard.shared_bytes or 0 for shard in held[:-1])
             free, total = device.memory()
+            free *= free <= total  # Vulkan's figure wraps around when a device is overdrawn
             self._gpu_bytes = min(free + sum(shard.memory_bytes for shard in held) - shared, total) if total else None
 
     def _settle(self, needs: list[_Need]) -> None:
