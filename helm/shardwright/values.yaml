@@ -1,9 +1,26 @@
-# The one image that the operator, gateways and workers run. Build it from the Dockerfile.
+# The image of the operator, gateways and CPU workers. Build it from the Dockerfile.
 image:
   repository: localhost/shardwright
   # Empty: the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
+
+# Whole references, such as registry.example/shardwright:0.1.0-cuda, built from the same commit as the image above.
+# Empty: those workers run that image too, and compute on the CPU unless it is itself built for their GPU.
+gpuImages:
+  # For NVIDIA.
+  cuda: ""
+  # For AMD and Intel.
+  vulkan: ""
+
+# Where workers keep the weights that they fetched.
+cache:
+  enabled: true
+  # The most that one cache holds.
+  size: 100Gi
+  # A pod's volume without its name, such as {hostPath: {path: /var/cache/shardwright}}; see docs/installing.md.
+  # Empty: an emptyDir, which outlives a worker's restart but not its pod.
+  volume: {}
 
 # Such as [{name: registry}]. A Secret of that name must also be in each InferenceCluster's namespace.
 imagePullSecrets: []

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import tempfile
 import uuid
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from pytest_kubernetes.options import ClusterOptions
@@ -30,7 +32,8 @@ def installed(k8s_manager, tmp_path_factory):
         else:
             pytest.exit("These tests need kind and a running Docker, or a cluster in E2E_KUBECONFIG.", 1)
         cluster = Cluster(manager.kubeconfig, image)
-        cluster.install(cleanup.enter_context(lab_hub()) if cluster.is_lab else os.environ.get("E2E_HF_ENDPOINT", ""))
+        hub = cleanup.enter_context(lab_hub()) if cluster.is_lab else None
+        cluster.install(hub.url if hub else os.environ.get("E2E_HF_ENDPOINT", ""))
         yield cluster
 
 
@@ -58,3 +61,12 @@ def lab(cluster):
         pytest.skip("needs a kubelab of four nodes")
     yield cluster
     cluster.mend()
+
+
+@pytest.fixture
+def folder(lab):
+    """One that pods own, for a hostPath volume."""
+    with tempfile.TemporaryDirectory() as name:
+        os.chown(name, 65532, 65532)
+        yield Path(name)
+    lab.kubectl("delete", "pv", "--all", "--wait=false")

@@ -1,10 +1,10 @@
 import json
 import shutil
-import tempfile
-from pathlib import Path
+import signal
 
 from tests.support import models
 from tests.support.clients import counted_text, eventually
+from tests.support.cluster import HEADER_BYTES, lab_hub
 from tests.support.local import shardwright
 from tests.support.manifests import EXAMPLE, manifest
 
@@ -84,26 +84,52 @@ def test_an_answer_ends_on_the_model_it_began_on(lab):
     lab.await_settled()
 
 
-def test_a_model_is_served_from_a_volume(lab):
-    volume = {"capacity": {"storage": "1Gi"}, "accessModes": ["ReadOnlyMany"], "storageClassName": lab.namespace}
-    claim = {
-        "accessModes": ["ReadOnlyMany"],
-        "storageClassName": lab.namespace,
-        "resources": {"requests": volume["capacity"]},
-    }
-    with tempfile.TemporaryDirectory() as copy:  # a lab's nodes see this machine's files
-        shutil.copytree(models.download(), Path(copy, "smollm"), copy_function=shutil.copyfile)
-        Path(copy).chmod(0o755)
-        lab.apply(
-            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": lab.namespace}}
-            | {"spec": volume | {"hostPath": {"path": copy}}},
-            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "models"}, "spec": claim},
-            manifest("pvc://models/smollm", placement={"shardCount": 2}, quantization={"preferred": "Int8"}),
-        )
-        assert {shard["weights"] for shard in lab.await_settled()} == {"Int8"}
+def test_a_model_is_served_from_a_volume(lab, folder):
+    shutil.copytree(models.download(), folder / "smollm", copy_function=shutil.copyfile)
+    lab.claim("models", "ReadOnlyMany", folder)
+    lab.apply(manifest("pvc://models/smollm", placement={"shardCount": 2}, quantization={"preferred": "Int8"}))
+    assert {shard["weights"] for shard in lab.await_settled()} == {"Int8"}
+    with lab.client() as client:
+        assert client.count(12) == counted_text(12)
+
+
+def test_m6_a_read_write_once_claim_serves_from_one_node_or_says_why_not(lab, folder):
+    shutil.copytree(models.download(), folder / "smollm", copy_function=shutil.copyfile)
+    source = "pvc://models/smollm"
+    lab.claim("one-pod", "ReadWriteOncePod")
+    lab.apply(manifest(source, model={"maxSeqLen": 256}, placement={"shardCount": 2}), manifest("pvc://one-pod", "pod"))
+    assert "one-pod is ReadWriteOncePod" in lab.await_condition("Stalled", "pod")["message"]
+    assert "has no PersistentVolumeClaim models" in lab.await_condition("Stalled")["message"]
+    lab.claim("models", "ReadWriteOnce", folder)
+    eventually(lambda: "ReadWriteOnce, so only one node" in lab.condition("Stalled")["message"], every=0.3)
+    assert not lab.get("pods")["items"]
+
+    lab.set_memory("250Mi", "250Mi", "250Mi")  # enough on two nodes
+    lab.kubectl("cordon", *lab.others)
+    lab.patch("test", {"placement": {"shardCount": None}, "quantization": {"minimum": "Full"}})
+    stalled = lab.await_condition("Stalled")
+    node = lab.pods("gateway")[0]["spec"]["nodeName"]
+    assert stalled["reason"] == "DoesNotFit"
+    assert f"models is ReadWriteOnce and in use on {node}" in stalled["message"]
+
+    lab.set_memory(*("500Mi" if name == node else "2Gi" for name in lab.workers))
+    assert [shard["node"] for shard in lab.await_settled()] == [node]
+
+
+def test_m3_every_pod_gets_the_token_and_a_restart_fetches_no_weights(lab):
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "hub"}, "stringData": {"token": "hf_e2e"}}
+    with lab_hub(token="hf_e2e") as hub:
+        gated = {"placement": {"shardCount": 2}, "pods": {"env": hub.env}}
+        lab.apply(secret, lab.guarded_model(model={"tokenSecretRef": {"name": "hub"}}, **gated))
+        lab.apply(lab.guarded_model("tokenless", **gated))
+        assert "tokenSecretRef" in lab.await_condition("Stalled", "tokenless")["message"]
+        shards, cold = lab.await_settled(), hub.bytes_sent()
+        assert "hf_e2e" not in lab.kubectl("get", "ic,deployments,configmaps,events", "-o", "json")
         with lab.client() as client:
-            assert client.count(12) == counted_text(12)
-    lab.kubectl("delete", "pv", lab.namespace, "--wait=false")
+            lab.signal(shards[0], signal.SIGKILL)
+            assert client.count(8) == counted_text(8)
+        eventually(lambda: lab.pod_of(shards[0])["status"]["containerStatuses"][0]["restartCount"])
+        assert hub.bytes_sent() - cold < HEADER_BYTES < cold / 100
 
 
 def test_plan_reads_the_current_cluster(cluster):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from tests.support import hub, models
+from tests.support import models
 from tests.support.clients import Client, eventually
 from tests.support.manifests import ROOT, manifest
 
@@ -18,6 +18,7 @@ MEMORY = "shardwright.dev/memory"
 LAB_HOST = "10.77.0.1"  # where a kubelab's pods reach what `kubelab inside` runs
 KUBELAB = str(ROOT / "tools" / "kubelab" / "kubelab")
 GPT2 = "openai-community/gpt2"  # an architecture that is not supported
+HEADER_BYTES = 500_000  # more than three workers read of SmolLM2 beside its weights
 TAINT = "shardwright.dev/e2e"
 
 
@@ -27,21 +28,25 @@ def run(*command, stdin=None, check=True, env=None):
     return done
 
 
+class LabHub:
+    def __init__(self, process):
+        self._process, self.url = process, process.stdout.readline().strip()
+        # The cache is to work however full this machine's disk is.
+        self.env = [{"name": "HF_ENDPOINT", "value": self.url}, {"name": "SHARDWRIGHT_CACHE_RESERVE", "value": "0"}]
+
+    def bytes_sent(self):
+        print(file=self._process.stdin, flush=True)
+        return int(self._process.stdout.readline())
+
+
 @contextmanager
-def lab_hub():
+def lab_hub(token=""):
     """A lab has no route out, so its pods get the model from here."""
     served = {models.SMOLLM: models.download(), GPT2: snapshot_download(GPT2, allow_patterns="config.json")}
-    command = [
-        KUBELAB,
-        "inside",
-        sys.executable,
-        "-P",
-        hub.__file__,
-        LAB_HOST,
-        *(f"{name}={path}" for name, path in served.items()),
-    ]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        yield process.stdout.readline().strip()
+    command = [KUBELAB, "inside", sys.executable, "-m", "tests.support.lab_hub", LAB_HOST, token]
+    command += [f"{name}={path}" for name, path in served.items()]
+    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        yield LabHub(process)
 
 
 class Cluster:
@@ -88,10 +93,19 @@ class Cluster:
             "upgrade", "--install", "shardwright", ROOT / "helm/shardwright", "--create-namespace", "--wait", *flags
         )
 
-    def helm_set(self, value):
-        self.helm(
-            "upgrade", "shardwright", ROOT / "helm/shardwright", "--reuse-values", "--wait", "--set-string", value
-        )
+    def helm_set(self, *values):
+        flags = [flag for value in values for flag in ("--set", value)]
+        self.helm("upgrade", "shardwright", ROOT / "helm/shardwright", "--reuse-values", "--wait", *flags)
+
+    def claim(self, name, mode, folder=None):
+        """With a folder, on a volume of its own. A lab's nodes see this machine's files."""
+        volume, size = f"{self.namespace}-{name}", {"storage": "1Gi"}
+        spec = {"accessModes": [mode], "storageClassName": volume}
+        if folder:
+            body = spec | {"capacity": size, "hostPath": {"path": str(folder)}}
+            self.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": volume}, "spec": body})
+        body = spec | {"resources": {"requests": size}}
+        self.apply({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": body})
 
     def operator(self, *arguments):
         return self.kubectl("-n", "shardwright", *arguments)

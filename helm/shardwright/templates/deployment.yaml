@@ -35,6 +35,17 @@ spec:
           env:
             - name: SHARDWRIGHT_IMAGE
               value: {{ include "shardwright.image" . | quote }}
+            - name: SHARDWRIGHT_GPU_IMAGES
+              value: {{ .Values.gpuImages | default dict | toJson | quote }}
+            {{- /* An upgrade with --reuse-values from a chart without a cache has no such values. */}}
+            {{- with .Values.cache | default (dict "enabled" true "size" "100Gi") }}
+            {{- if .enabled }}
+            - name: SHARDWRIGHT_CACHE_VOLUME
+              value: {{ .volume | default (dict "emptyDir" dict) | toJson | quote }}
+            - name: SHARDWRIGHT_CACHE_SIZE
+              value: {{ .size | toString | quote }}
+            {{- end }}
+            {{- end }}
             - name: SHARDWRIGHT_PULL_POLICY
               value: {{ .Values.image.pullPolicy | quote }}
             - name: SHARDWRIGHT_PULL_SECRETS

@@ -22,6 +22,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, delete]
+  # For the access modes of a pvc:// source.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

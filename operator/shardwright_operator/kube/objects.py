@@ -48,7 +48,8 @@ def disruption_budget(owner: Owner) -> Json:
 
 def gateway_deployment(owner: Owner) -> Json:
     tags = owner.labels(GATEWAY)
-    return _deployment(owner, GATEWAY, tags, tags, gateway_template(owner), surge=1)
+    # A second pod, on another node, would wait for ever for a volume that the first one holds.
+    return _deployment(owner, GATEWAY, tags, tags, gateway_template(owner), surge=int(not owner.one_node))
 
 
 def worker_deployment(owner: Owner, worker: str, shard: Shard | None, template: Json) -> Json:

@@ -19,8 +19,8 @@ from shardwright.planning.memory import RUNTIME_BYTES
 from shardwright.records import Json
 from shardwright.spec import Spec
 from shardwright.status import Status
-from shardwright_operator.kube import objects, pods
-from shardwright_operator.kube.api import CLUSTERS, EVENTS, FIELD_MANAGER, PODS, Api, ApiError
+from shardwright_operator.kube import objects, pods, volumes
+from shardwright_operator.kube.api import CLAIMS, CLUSTERS, EVENTS, FIELD_MANAGER, PODS, Api, ApiError
 from shardwright_operator.kube.applying import Applier, Key
 from shardwright_operator.kube.lists import Lists
 from shardwright_operator.kube.templates import Owner, Settings, worker_template
@@ -28,6 +28,7 @@ from shardwright_operator.platform import Scene
 
 log = logging.getLogger(__name__)
 _REFUSALS = (400, 403, 422)  # trying again will not help, so the user has to hear of it
+_CLAIM_SECONDS = 20  # claims are not watched
 
 
 class KubePlatform:
@@ -36,6 +37,7 @@ class KubePlatform:
         self._applier = Applier(api, lists, uid)
         self._refusal: ShardwrightError | None = None
         self._fleet: tuple[list[list[Json]], Spec, Fleet] | None = None
+        self._claim: tuple[str, float, bool] | None = None
 
     def planning_lock(self) -> AbstractAsyncContextManager[object]:
         return self._lock
@@ -52,10 +54,13 @@ class KubePlatform:
         self._status = Status.read(body.get("status", {}))
         try:
             spec = _read_spec(body)
-        except SpecError as error:
+            fleet = await self._read_fleet(spec, clusters)
+            if one_node := await self._is_for_one_node(spec.model.claim):
+                volumes.check_one_node(spec, fleet, self._status.plan)
+        except (SpecError, volumes.VolumeError) as error:
             await self._write(*stalled(self._status, self._status, error, metadata["generation"], time.time()))
             raise
-        self._owner = owner = Owner(metadata["name"], metadata["namespace"], self._uid, spec, self._settings)
+        self._owner = owner = Owner(metadata["name"], metadata["namespace"], self._uid, spec, self._settings, one_node)
         self._pods = pods.by_member(owner, await lists.our_pods.items())
         existing = await self._applier.existing()
         instances = {
@@ -67,7 +72,10 @@ class KubePlatform:
             ]
         }
         endpoint = f"http://{owner.name}.{owner.namespace}.svc:{API_PORT}/v1"
-        fleet = await self._read_fleet(clusters)
+        if one_node and spec.model.claim:
+            # The scheduler knows where the volume can be had, so the gateway's node is the one.
+            nodes = [instances[GATEWAY].node, *(s.node for plan in self._status.plans[::-1] for s in plan.shards)]
+            fleet = volumes.confined(fleet, spec.model.claim, next(filter(None, nodes), "no node yet"))
         return Scene(
             owner.name,
             owner.uid,
@@ -80,12 +88,20 @@ class KubePlatform:
             owner.pods_digest,
         )
 
-    async def _read_fleet(self, clusters: list[Json]) -> Fleet:
-        owner, sources = self._owner, [await self._lists.nodes.items(), await self._lists.all_pods.items(), clusters]
-        known = self._fleet
-        if not known or known[1] != owner.spec or any(a is not b for a, b in zip(known[0], sources, strict=True)):
-            claims = read_claims(sources[1], clusters, (owner.namespace, owner.name))
-            known = self._fleet = (sources, owner.spec, read_fleet(sources[0], claims, owner.spec))
+    async def _is_for_one_node(self, name: str | None) -> bool:
+        if name is None:
+            return False
+        if not self._claim or self._claim[0] != name or time.monotonic() - self._claim[1] > _CLAIM_SECONDS:
+            claim = await self._api.get(CLAIMS, self._body["metadata"]["namespace"], name)
+            self._claim = (name, time.monotonic(), volumes.is_for_one_node(name, claim))
+        return self._claim[2]
+
+    async def _read_fleet(self, spec: Spec, clusters: list[Json]) -> Fleet:
+        sources = [await self._lists.nodes.items(), await self._lists.all_pods.items(), clusters]
+        known, metadata = self._fleet, self._body["metadata"]
+        if not known or known[1] != spec or any(a is not b for a, b in zip(known[0], sources, strict=True)):
+            claims = read_claims(sources[1], clusters, (metadata["namespace"], metadata["name"]))
+            known = self._fleet = (sources, spec, read_fleet(sources[0], claims, spec))
         return known[2]
 
     def _key(self, member: str) -> Key:
@@ -145,7 +161,7 @@ class KubePlatform:
 def _read_spec(body: Json) -> Spec:
     spec = parse_spec(body["spec"])
     if spec.model.source.startswith("file://"):
-        raise SpecError("spec.model.source: file:// is for shardwright run; in a cluster use pvc://claim/path or hf://")
+        raise SpecError("spec.model.source: file:// is for shardwright run; in a cluster use pvc://, hf:// or https://")
     return spec
 
 

@@ -1,17 +1,20 @@
 """The pods of workers and gateways."""
 
+import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardwright import labels
 from shardwright.control import API_PORT, CONTROL_PORT, DRAIN_SECONDS, GATEWAY, LINK_PORT, VOLUME_PATH
 from shardwright.plan import CPU
 from shardwright.planning.claims import GPU_WORKER_HOST_BYTES
+from shardwright.planning.gpus import back_end
 from shardwright.records import Json, digest
 from shardwright.spec import Spec
 from shardwright_operator.kube.api import FIELD_MANAGER
 
 ASSIGNMENT_FILE = "assignment.json"
+_CACHE_PATH = "/var/cache/shardwright"
 _USER = 65532
 _GATEWAY_PATIENCE_SECONDS = 10  # on a node that is gone, in place of Kubernetes' 300
 
@@ -24,12 +27,25 @@ class Settings:
     pull_policy: str = "IfNotPresent"
     pull_secrets: tuple[str, ...] = ()
     hub_endpoint: str = ""
+    gpu_images: dict[str, str] = field(default_factory=dict)  # by back end
+    cache_volume: Json | None = None
+    cache_size: str = "100Gi"
 
     @classmethod
     def from_environment(cls) -> "Settings":
-        secrets = tuple(filter(None, os.environ.get("SHARDWRIGHT_PULL_SECRETS", "").split(",")))
-        policy = os.environ.get("SHARDWRIGHT_PULL_POLICY", cls.pull_policy)
-        return cls(os.environ["SHARDWRIGHT_IMAGE"], policy, secrets, os.environ.get("HF_ENDPOINT", ""))
+        gpu_images = json.loads(os.environ.get("SHARDWRIGHT_GPU_IMAGES", "{}"))
+        return cls(
+            image=os.environ["SHARDWRIGHT_IMAGE"],
+            pull_policy=os.environ.get("SHARDWRIGHT_PULL_POLICY", cls.pull_policy),
+            pull_secrets=tuple(filter(None, os.environ.get("SHARDWRIGHT_PULL_SECRETS", "").split(","))),
+            hub_endpoint=os.environ.get("HF_ENDPOINT", ""),
+            gpu_images={name: image for name, image in gpu_images.items() if image},
+            cache_volume=json.loads(os.environ.get("SHARDWRIGHT_CACHE_VOLUME", "null")),
+            cache_size=os.environ.get("SHARDWRIGHT_CACHE_SIZE", cls.cache_size),
+        )
+
+    def image_for(self, resource: str) -> str:
+        return self.image if resource == CPU else self.gpu_images.get(back_end(resource), self.image)
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,7 @@ class Owner:
     uid: str
     spec: Spec
     settings: Settings
+    one_node: bool = False  # its claim can be mounted on only one
 
     def labels(self, component: str) -> dict[str, str]:
         return {labels.MANAGED_BY: FIELD_MANAGER, labels.CLUSTER: self.name, labels.COMPONENT: component}
@@ -52,7 +69,7 @@ class Owner:
 
     @property
     def pods_digest(self) -> str:
-        return digest(worker_template(self, "", "", CPU, 0))
+        return digest([worker_template(self, "", "", CPU, 0), self.settings.gpu_images if self.spec.use_gpu else {}])
 
 
 def worker_template(owner: Owner, worker: str, node: str, resource: str, memory: int) -> Json:
@@ -63,16 +80,13 @@ def worker_template(owner: Owner, worker: str, node: str, resource: str, memory:
         resources = {"requests": {CPU: str(GPU_WORKER_HOST_BYTES), resource: "1"}, "limits": {resource: "1"}}
     if pods.cpu is not None:
         resources["requests"]["cpu"] = str(pods.cpu)
-    on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
-    template = _template(owner, "worker", worker, resources, {"name": "links", "containerPort": LINK_PORT})
+    cache = None if owner.spec.model.claim else owner.settings.cache_volume
+    template = _template(owner, "worker", worker, resources, {"name": "links", "containerPort": LINK_PORT}, cache)
+    template["spec"]["containers"][0]["image"] = owner.settings.image_for(resource)
     template["metadata"]["labels"][labels.WORKER] = worker
     template["spec"] |= {
-        "affinity": {
-            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [on_node]}}
-        },
-        "tolerations": [
-            item.model_dump(by_alias=True, exclude_defaults=True) for item in owner.spec.placement.tolerations
-        ],
+        "affinity": _on_node(node),
+        "tolerations": _tolerations(owner.spec),
         "hostname": worker,
         "subdomain": owner.derived_name("workers"),
         "terminationGracePeriodSeconds": 1,
@@ -90,10 +104,29 @@ def gateway_template(owner: Owner) -> Json:
         "tolerations": [{"key": f"node.kubernetes.io/{state}", **gone} for state in ("not-ready", "unreachable")],
         "terminationGracePeriodSeconds": DRAIN_SECONDS + 10,
     }
+    if owner.one_node:  # workers follow the gateway, so it must be where they may run, and return to them
+        beside = {"labelSelector": {"matchLabels": owner.labels("worker")}, "topologyKey": "kubernetes.io/hostname"}
+        preferred = [{"weight": 100, "podAffinityTerm": beside}]
+        template["spec"]["affinity"] = {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+        template["spec"]["nodeSelector"] = owner.spec.placement.node_selector
+        template["spec"]["tolerations"] += _tolerations(owner.spec)
+        if node := next((shard.node for shard in owner.spec.shards if shard.node), None):
+            template["spec"]["affinity"] = _on_node(node)
     return template
 
 
-def _template(owner: Owner, component: str, member: str, resources: Json, port: Json) -> Json:
+def _on_node(node: str) -> Json:
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
+
+
+def _tolerations(spec: Spec) -> list[Json]:
+    return [item.model_dump(by_alias=True, exclude_defaults=True) for item in spec.placement.tolerations]
+
+
+def _template(
+    owner: Owner, component: str, member: str, resources: Json, port: Json, cache: Json | None = None
+) -> Json:
     spec, settings = owner.spec, owner.settings
     volumes: dict[str, tuple[str, Json]] = {
         "scratch": ("/tmp", {"emptyDir": {}}),
@@ -101,6 +134,8 @@ def _template(owner: Owner, component: str, member: str, resources: Json, port: 
     }
     if claim := spec.model.claim:
         volumes["model"] = (VOLUME_PATH, {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
+    if cache:
+        volumes["cache"] = (_CACHE_PATH, cache)
     alive = {"httpGet": {"path": "/health", "port": "control"}, "timeoutSeconds": 5}
     saved = [f"{volumes[name][0]}/{ASSIGNMENT_FILE}" for name in ("scratch", "assignment")]
     container = {
@@ -109,11 +144,12 @@ def _template(owner: Owner, component: str, member: str, resources: Json, port: 
         "imagePullPolicy": settings.pull_policy,
         "command": ["python", "-m", f"shardwright_{component}"],
         "args": ["--cluster", owner.uid, "--name", member, "--saved", *saved],
-        "env": _environment(owner),
+        "env": _environment(owner, bool(cache)),
         "ports": [port, {"name": "control", "containerPort": CONTROL_PORT}],
         "resources": resources,
         "volumeMounts": [
-            {"name": name, "mountPath": path, "readOnly": name != "scratch"} for name, (path, _) in volumes.items()
+            {"name": name, "mountPath": path, "readOnly": name not in ("scratch", "cache")}
+            for name, (path, _) in volumes.items()
         ],
         # Neither probe waits for the model: a gateway holds requests meanwhile, and a slow download is no fault.
         "startupProbe": alive | {"periodSeconds": 1, "failureThreshold": 120},
@@ -126,7 +162,7 @@ def _template(owner: Owner, component: str, member: str, resources: Json, port: 
         },
     }
     secrets = dict.fromkeys([*settings.pull_secrets, *(secret.name for secret in spec.pods.image_pull_secrets)])
-    pod = {
+    pod: Json = {
         "containers": [container],
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
         "imagePullSecrets": [{"name": name} for name in secrets],
@@ -134,14 +170,18 @@ def _template(owner: Owner, component: str, member: str, resources: Json, port: 
         "enableServiceLinks": False,
         "securityContext": {"runAsNonRoot": True, "runAsUser": _USER, "seccompProfile": {"type": "RuntimeDefault"}},
     }
+    if cache and cache.keys() & {"persistentVolumeClaim", "ephemeral"}:  # a new volume belongs to root
+        pod["securityContext"] |= {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
     if spec.pods.priority_class_name:
         pod["priorityClassName"] = spec.pods.priority_class_name
     theirs = {key: value for key, value in spec.pods.labels.items() if key != labels.WORKER}
     return {"metadata": {"labels": theirs | owner.labels(component), "annotations": spec.pods.annotations}, "spec": pod}
 
 
-def _environment(owner: Owner) -> list[Json]:
-    variables: list[Json] = []
+def _environment(owner: Owner, has_cache: bool) -> list[Json]:
+    variables: list[Json] = [{"name": "SHARDWRIGHT_CACHE", "value": _CACHE_PATH if has_cache else "off"}]
+    if has_cache:
+        variables.append({"name": "SHARDWRIGHT_CACHE_SIZE", "value": owner.settings.cache_size})
     if owner.settings.hub_endpoint:
         variables.append({"name": "HF_ENDPOINT", "value": owner.settings.hub_endpoint})
     if secret := owner.spec.model.token_secret_ref:
