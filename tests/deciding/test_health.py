@@ -110,3 +110,13 @@ def test_status_does_not_change_while_nothing_does():
     before, told = world.status, len(world.events)
     world.run(100)
     assert (world.status, len(world.events)) == (before, told)
+
+
+def test_a_gateway_that_switches_before_a_new_worker_reports_is_no_outage():
+    world = serving_world((16, 16, 16, 16), strategy="Even")
+    world.machines[world.nodes_in_use[0]].cordoned = True
+    world.report_delay = 1
+    world.run(10)
+    assert world.serving == 2
+    assert not world.status.previous_plan
+    assert not [event for event in world.events if event.startswith("NotServing")]

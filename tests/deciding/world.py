@@ -47,6 +47,7 @@ class World:
         self.now, self.status, self.events = 1000.0, Status(), []
         self.processes, self.serving, self.image = {}, None, "first"
         self.operator_cut_since, self.load_seconds = None, LOAD_SECONDS
+        self.report_delay = 0  # by which workers' reports lag the gateway's
         self.random = random.Random(seed)
         self.restart_operator()
 
@@ -147,7 +148,7 @@ class World:
         on_gpu = machine.gpu and machine.driver
         left = max([0, *(when - self.now for when in process.loaded_at.values())])
         return WorkerReport(
-            ready=[epoch for epoch, when in process.loaded_at.items() if when <= self.now],
+            ready=[epoch for epoch, when in process.loaded_at.items() if when + self.report_delay <= self.now],
             loaded_bytes=int(self.load_seconds - left) * GIB if left else 0,
             total_bytes=self.load_seconds * GIB if left else 0,
             device="GPU" if on_gpu else "CPU",

@@ -32,8 +32,9 @@ def installed(k8s_manager, tmp_path_factory):
         else:
             pytest.exit("These tests need kind and a running Docker, or a cluster in E2E_KUBECONFIG.", 1)
         cluster = Cluster(manager.kubeconfig, image)
-        hub = cleanup.enter_context(lab_hub()) if cluster.is_lab else None
-        cluster.install(hub.url if hub else os.environ.get("E2E_HF_ENDPOINT", ""))
+        if cluster.is_lab:
+            cluster.hub_url = cleanup.enter_context(lab_hub()).url
+        cluster.install()
         yield cluster
 
 
@@ -49,7 +50,9 @@ def cluster(installed, request):
     if request.session.testsfailed > failures:
         print(installed.describe())
     installed.kubectl("delete", "ic,deployments,pods", "--all", "--wait=false")
-    installed.try_kubectl("delete", "pods", "--all", "--grace-period=1", "--timeout=30s")
+    installed.try_kubectl("delete", "pods", "--all", "--grace-period=1", "--wait=false")
+    # They end within a second, but a kubelet takes five to say so.
+    installed.try_kubectl("delete", "pods", "--all", "--force", "--wait=false")
     installed.kubectl("delete", "namespace", installed.namespace, "--ignore-not-found", "--wait=false")
     installed.reset_nodes()
 

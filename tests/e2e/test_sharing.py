@@ -91,7 +91,7 @@ def test_r1_a_new_image_rolls_out_though_the_old_pods_hold_the_only_gpus(lab, fo
         assert not old & {pod["metadata"]["uid"] for pod in lab.pods()}
     finally:
         lab.kubectl("delete", "ic", "test", "--ignore-not-found")
-        lab.helm_set(f"image.tag={image.rpartition(':')[2]}", "gpuImages.cuda=", "cache.volume=null")
+        lab.install()
 
 
 def test_a_worker_gives_up_a_request_that_keeps_new_ones_off_its_node(lab):

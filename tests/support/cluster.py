@@ -1,6 +1,7 @@
 """Driving a real cluster with kubectl, helm and, for faults, kubelab."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -53,6 +54,7 @@ class Cluster:
     """`workers` are three nodes that tests label, taint and break. Others are kept free of shards."""
 
     def __init__(self, kubeconfig, image):
+        self.hub_url = os.environ.get("E2E_HF_ENDPOINT", "")
         self.kubeconfig, self.image, self.namespace = str(kubeconfig), image, "default"
         nodes = self.get("nodes")["items"]
         self.is_lab = self.kubectl("config", "current-context").strip() == "kubelab"
@@ -84,11 +86,12 @@ class Cluster:
     def patch(self, name, spec):
         self.kubectl("patch", "ic", name, "--type", "merge", "-p", json.dumps({"spec": spec}))
 
-    def install(self, hub_url=""):
+    def install(self):
+        """Also puts back the values that a test has set."""
         repository, _, tag = self.image.rpartition(":")
-        values = [f"image.repository={repository}", f"image.tag={tag}", f"hfEndpoint={hub_url}"]
+        values = [f"image.repository={repository}", f"image.tag={tag}", f"hfEndpoint={self.hub_url}"]
         values += [rf"nodeSelector.kubernetes\.io/hostname={node}" for node in self.others[:1]]
-        flags = [flag for value in values for flag in ("--set-string", value)] + ["--timeout", "2m"]
+        flags = [flag for value in values for flag in ("--set-string", value)] + ["--reset-values", "--timeout", "2m"]
         self.helm(
             "upgrade", "--install", "shardwright", ROOT / "helm/shardwright", "--create-namespace", "--wait", *flags
         )

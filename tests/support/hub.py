@@ -161,9 +161,3 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         """Quiet."""
-
-
-if __name__ == "__main__":  # HOST NAME=FOLDER...; it prints its URL and serves until standard input closes
-    with Hub(dict(item.split("=", 1) for item in sys.argv[2:]), sys.argv[1]) as running:
-        print(running.url, flush=True)
-        sys.stdin.read()

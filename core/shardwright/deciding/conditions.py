@@ -22,9 +22,9 @@ def judge_conditions(
     seen: Observation, status: Status, verdicts: Mapping[str, Verdict], problem: Problem | None
 ) -> tuple[list[Condition], list[Event]]:
     report = seen.gateway_report if is_alive(seen, GATEWAY) and seen.member(GATEWAY).routable else None
-    serving = next((plan for plan in status.plans if report and plan.epoch == report.serving), None)
-    if serving and any(verdicts[shard.worker].state is not ShardState.HEALTHY for shard in serving.shards):
-        serving = None
+    # The gateway may switch before the new workers' next reports come. Until they do, the old plan stands for it.
+    reached = [plan for plan in status.plans[::-1] if report and plan.epoch <= (report.serving or 0)]
+    serving = next((p for p in reached if all(verdicts[s.worker].state is ShardState.HEALTHY for s in p.shards)), None)
     problem = problem or _member_problem(seen, status)
     unused = gpus.unused(status)
     if problem and unused and problem.reason == NoFitError.reason:

@@ -116,7 +116,7 @@ def _still_needed(seen: Observation, verdicts: Verdicts) -> Plan | None:
         return None
     reports = [sighting.report for sighting in seen.members.values() if isinstance(sighting.report, GatewayReport)]
     moved_on = gateway and gateway.serving == plan.epoch and not any(previous.epoch in r.in_use for r in reports)
-    return None if moved_on else previous
+    return None if moved_on and _is_loaded(seen, plan, verdicts) else previous
 
 
 def _choose(

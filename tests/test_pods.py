@@ -1,0 +1,73 @@
+"""What the operator builds for workers, and which claims it takes. tests/e2e runs both on a cluster."""
+
+import pytest
+
+from shardwright_operator.kube.templates import Owner, Settings, gateway_template, worker_template
+from shardwright_operator.kube.volumes import VolumeError, check_one_node, is_for_one_node
+from tests.support.manifests import gpu_node, node
+from tests.support.planning import fleet, make_spec
+
+BOTH = {"cuda": "c", "vulkan": "v"}
+ON_CLAIM = {"source": "pvc://models/m.gguf"}
+
+
+def owner(spec=None, **settings):
+    return Owner("test", "default", "uid", spec or make_spec(), Settings("plain", **settings))
+
+
+@pytest.mark.parametrize(
+    ("resource", "images", "expected"),
+    [
+        ("memory", BOTH, "plain"),
+        ("nvidia.com/gpu", BOTH, "c"),
+        ("nvidia.com/mig-3g.20gb", BOTH, "c"),
+        ("amd.com/gpu", BOTH, "v"),
+        ("gpu.intel.com/i915", BOTH, "v"),
+        ("nvidia.com/gpu", {"vulkan": "v"}, "plain"),
+    ],
+)
+def test_a_worker_gets_the_image_for_its_device(resource, images, expected):
+    (container,) = worker_template(owner(gpu_images=images), "w", "a", resource, 1)["spec"]["containers"]
+    assert container["image"] == expected
+
+
+def test_a_gpu_image_replaces_only_the_workers_of_models_that_use_gpus():
+    assert owner(gpu_images=BOTH).pods_digest != owner().pods_digest
+    spec = make_spec(useGpu=False)
+    assert owner(spec, gpu_images=BOTH).pods_digest == owner(spec).pods_digest
+
+
+def test_only_workers_that_fetch_have_the_cache():
+    def cache(template):
+        volumes = [volume for volume in template["spec"]["volumes"] if volume["name"] == "cache"]
+        return volumes, [variable["value"] for variable in template["spec"]["containers"][0]["env"]]
+
+    settings = {"cache_volume": {"hostPath": {"path": "/w"}}, "cache_size": "5Gi"}
+    assert cache(worker_template(owner(**settings), "w", "a", "memory", 1)) == (
+        [{"name": "cache", "hostPath": {"path": "/w"}}],
+        ["/var/cache/shardwright", "5Gi"],
+    )
+    assert cache(gateway_template(owner(**settings))) == ([], ["off"])
+    assert cache(worker_template(owner(), "w", "a", "memory", 1)) == ([], ["off"])
+    assert cache(worker_template(owner(make_spec(ON_CLAIM), **settings), "w", "a", "memory", 1)) == ([], ["off"])
+
+
+def test_a_bound_volumes_modes_count_and_not_the_claims():
+    claim = {"spec": {"accessModes": ["ReadWriteOnce"]}}
+    assert is_for_one_node("models", claim)
+    assert not is_for_one_node("models", claim | {"status": {"accessModes": ["ReadWriteOnce", "ReadOnlyMany"]}})
+
+
+def test_read_write_once_allows_several_shards_only_where_one_node_is_meant():
+    def check(nodes, **fields):
+        spec = make_spec(ON_CLAIM, **fields)
+        check_one_node(spec, fleet(nodes, spec), None)
+
+    two = [node("a"), node("b")]
+    check([node("a")], shardCount=2)
+    check([gpu_node("a", 8192, count=2), node("b")], shardCount=2)
+    check(two, shards=[{"node": "b"}, {"node": "b"}])
+    with pytest.raises(VolumeError, match=r"ReadWriteOnce.*2 shards would spread"):
+        check(two, shardCount=2)
+    with pytest.raises(VolumeError, match=r"ReadWriteOnce.*names a, b"):
+        check(two, shards=[{"node": "a"}, {"node": "b"}])
