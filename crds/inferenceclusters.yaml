@@ -557,6 +557,9 @@ spec:
                   cacheTokens:
                     description: Tokens that each shard's attention cache holds.
                     type: integer
+                  slots:
+                    type: integer
+                    description: 'With windows or recurrent layers: how many requests can run at once.'
                   specDigest:
                     default: ''
                     description: A fingerprint of the parts of the spec that shaped it.
@@ -724,6 +727,9 @@ spec:
                   cacheTokens:
                     description: Tokens that each shard's attention cache holds.
                     type: integer
+                  slots:
+                    type: integer
+                    description: 'With windows or recurrent layers: how many requests can run at once.'
                   specDigest:
                     default: ''
                     description: A fingerprint of the parts of the spec that shaped it.

@@ -83,6 +83,7 @@ class Plan(Record):
     model: ModelRef = Field(description="The model that it splits.")
     max_seq_len: int = Field(description="Longest prompt plus answer, in tokens.")
     cache_tokens: int = Field(description="Tokens that each shard's attention cache holds.")
+    slots: int | None = Field(None, description="With windows or recurrent layers: how many requests can run at once.")
     spec_digest: str = Field("", description="A fingerprint of the parts of the spec that shaped it.")
     pods_digest: str = Field("", description="A fingerprint of the image and settings that its workers start with.")
     pipelines: list[Pipeline] = Field(description="Each holds the whole model once.")

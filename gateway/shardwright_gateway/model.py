@@ -12,9 +12,11 @@ from shardwright.model.sources import Source, open_source
 from shardwright.plan import ModelRef
 from shardwright.quantity import MIB
 from shardwright.records import Json
+from shardwright_gateway import vocabulary
 from shardwright_gateway.templates import ChatTemplate
 
 MAX_TOKENIZER_BYTES = 128 * MIB
+_Language = tuple[Tokenizer, ChatTemplate | None, frozenset[int]]
 
 
 @dataclass(frozen=True)
@@ -31,22 +33,27 @@ class Model:
 
 def load_model(ref: ModelRef) -> Model:
     with closing(open_source(ref)) as source:
-        checkpoint = open_checkpoint(source)
-        profile, tokenizer = checkpoint.profile(), _read_tokenizer(source)
-        settings = read_json(source, "tokenizer_config.json") or {}
-        special = _special_tokens((read_json(source, "special_tokens_map.json") or {}) | settings)
-        ends = [tokenizer.token_to_id(special.get("eos_token", ""))]
-        for config in (checkpoint.settings, read_json(source, "generation_config.json") or {}):
-            given = config.get("eos_token_id")
-            ends += given if isinstance(given, list) else [given]
-        template = _read_template(source, settings)
-        return Model(
-            ref.model_copy(update={"commit": source.commit}),
-            profile,
-            tokenizer,
-            ChatTemplate(template, special) if template else None,
-            frozenset(end for end in ends if isinstance(end, int)),
-        )
+        checkpoint = open_checkpoint(source, vocabulary=True)
+        language = (_from_gguf if source.file else _from_files)(source, checkpoint.settings)
+        return Model(ref.model_copy(update={"commit": source.commit}), checkpoint.profile(), *language)
+
+
+def _from_gguf(source: Source, keys: Json) -> _Language:
+    tokenizer, text = vocabulary.tokenizer_from_gguf(source.name, keys), keys.get("tokenizer.chat_template")
+    template = ChatTemplate(text, vocabulary.special_tokens(keys)) if text and isinstance(text, str) else None
+    return tokenizer, template, vocabulary.stop_ids(keys)
+
+
+def _from_files(source: Source, config: Json) -> _Language:
+    tokenizer, settings = _read_tokenizer(source), read_json(source, "tokenizer_config.json") or {}
+    special = _special_tokens((read_json(source, "special_tokens_map.json") or {}) | settings)
+    ends = [tokenizer.token_to_id(special.get("eos_token", ""))]
+    for each in (config, config.get("text_config"), read_json(source, "generation_config.json")):
+        given = each.get("eos_token_id") if isinstance(each, dict) else None
+        ends += given if isinstance(given, list) else [given]
+    text = _read_template(source, settings)
+    template = ChatTemplate(text, special) if text else None
+    return tokenizer, template, frozenset(end for end in ends if isinstance(end, int))
 
 
 def _read_tokenizer(source: Source) -> Tokenizer:
@@ -70,7 +77,8 @@ def _special_tokens(settings: Json) -> dict[str, str]:
 def _read_template(source: Source, settings: Json) -> str | None:
     if data := source.read("chat_template.jinja", MAX_CONFIG_BYTES):
         return data.decode("utf-8-sig", errors="replace")
-    template = settings.get("chat_template")
+    # Models that also see images may have it only for their processor.
+    template = settings.get("chat_template") or (read_json(source, "chat_template.json") or {}).get("chat_template")
     if isinstance(template, list):
         named = {item.get("name"): item.get("template") for item in template if isinstance(item, dict)}
         template = named.get("default")

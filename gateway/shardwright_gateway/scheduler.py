@@ -35,6 +35,7 @@ class Scheduler:
         self._releases: list[Release] = []
         self._free_pages = 0
         self._depth = 1
+        self._slots: int | None = None
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -46,12 +47,12 @@ class Scheduler:
         for request in [request for request, other in self.running.items() if other is sequence]:
             self._stop(request)
 
-    def restart(self, cache_tokens: int, shards: int) -> None:
+    def restart(self, cache_tokens: int, shards: int, slots: int | None = None) -> None:
         """The caches are gone. Whatever ran goes back to the front, to be replayed."""
         for request in reversed(list(self.running)):
             self.waiting.appendleft(self._stop(request))
         self._releases.clear()
-        self._free_pages, self._depth = pages_for(cache_tokens), shards
+        self._free_pages, self._depth, self._slots = pages_for(cache_tokens), shards, slots
 
     def take(self, result: Result) -> None:
         sequence = self.running.get(result.request)
@@ -95,8 +96,9 @@ class Scheduler:
                 self.waiting.appendleft(self._stop(next(reversed(self.running))))
 
     def _admit(self) -> None:
+        most = min(self.max_concurrency, self._slots or self.max_concurrency)
         # A page is left for each that runs, or a newcomer would be set aside again at once.
-        while self.waiting and not self.crowded and len(self.running) < self.max_concurrency:
+        while self.waiting and not self.crowded and len(self.running) < most:
             if not self._reserve(self.waiting[0], len(self.running)):
                 break
             self.running[next(self._ids)] = self.waiting.popleft()

@@ -32,7 +32,7 @@ def smollm():
     return ids, reference(models.download(), ids), logits(models.download(), ids)
 
 
-@pytest.mark.parametrize(("weights", "limit"), [("Full", 0.005), ("Int8", 0.015), ("Int4", 0.6)])
+@pytest.mark.parametrize(("weights", "limit"), [("Full", 0.005), ("Int8", 0.015), ("Int4", 0.3)])
 def test_weights_stay_near_float32(smollm, weights, limit):
     ids, expected, _ = smollm
     divergence = kl_divergence(expected, logits(models.download(), ids, (10, 20), weights))
@@ -52,27 +52,3 @@ def test_two_requantized_links_stay_near_float32(smollm, links, limit):
     divergence = kl_divergence(expected, logits(models.download(), ids, (10, 20), links=links))
     print(f"links at {links}: KL divergence {divergence:.4f}")
     assert divergence < limit
-
-
-@pytest.mark.parametrize(
-    ("settings", "dtype"),
-    [
-        ({}, torch.float32),
-        ({"tie_word_embeddings": True, "head_dim": 32, "num_key_value_heads": 4}, torch.float16),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}, torch.float32),
-        (
-            {
-                "rope_parameters": {"rope_type": "llama3", "factor": 8.0, "rope_theta": 500.0}
-                | {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-            },
-            torch.float32,
-        ),
-    ],
-)
-def test_llama_variants_as_transformers_writes_them(tmp_path, settings, dtype):
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(**(models.TINY | settings), initializer_range=0.2)
-    transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(tmp_path, max_shard_size="100KB")
-    assert (tmp_path / "model.safetensors.index.json").exists()
-    ids = np.random.default_rng(0).integers(0, 256, 200).tolist()
-    assert kl_divergence(reference(tmp_path, ids), logits(tmp_path, ids, (1, 3))) < 1e-4

@@ -1,11 +1,14 @@
 """Running shards in this process, with frames between them, to look at logits."""
 
-from contextlib import closing
+import functools
+import os
+from contextlib import closing, contextmanager
 
 import numpy as np
 
 from shardwright import wire
 from shardwright.model.checkpoint import open_checkpoint
+from shardwright.model.room import Room
 from shardwright.model.sources import open_source
 from shardwright.plan import ModelRef
 from shardwright.spec import Precision
@@ -15,31 +18,64 @@ from shardwright_worker.stage import Stage
 from shardwright_worker.threads import Threads
 from shardwright_worker.weights import Weights
 
+ON_GPU = os.environ.get("SHARDWRIGHT_TEST_DEVICE") == "gpu"
+ROOM = Room(cache_tokens=1024, max_seq_len=512, slots=2)
+
+
+@functools.cache
+def device():
+    found = ggml.Device(ON_GPU, Threads())
+    assert found.is_gpu == ON_GPU, "ggml finds no GPU"
+    return found
+
 
 def through_link(frame, precision=Precision.FULL):
     data = wire.encode(frame, 1, precision)
     return wire.decode_body(wire.decode_header(data[: wire.HEADER.size])[0], data[wire.HEADER.size :])
 
 
-def logits(folder, ids, cuts=(), weights="Full", links="Full", decoded=16):
-    """For every position. The last `decoded` tokens go one at a time, and those before them in chunks."""
-    with closing(open_source(ModelRef(source=f"file://{folder}"))) as source:
-        checkpoint, device, held, stages = open_checkpoint(source), ggml.Device(False, Threads()), [], []
-        for start, end in zip((0, *cuts), (*cuts, checkpoint.config.num_hidden_layers), strict=True):
-            held.append(Weights(checkpoint, device))
-            held[-1].load(held[-1].keys(range(start, end), Precision(weights)))
-            stages.append((Stage(held[-1], range(start, end), Precision(weights), 512), Lease()))
-    prompt, rows = len(ids) - decoded, []
+def describe(source):
+    """The profile of a path, or of a source."""
+    with closing(open_source(ModelRef(source=source if isinstance(source, str) else f"file://{source}"))) as opened:
+        return open_checkpoint(opened).profile()
+
+
+@contextmanager
+def pipeline(path, cuts=(), weights="Full", room=ROOM):
+    """Its stages, and the weights of each."""
+    held, stages, precision = [], [], Precision(weights)
+    try:
+        with closing(open_source(ModelRef(source=f"file://{path}"))) as source:
+            checkpoint = open_checkpoint(source)
+            for layers in map(range, (0, *cuts), (*cuts, len(checkpoint.layers))):
+                held.append(Weights(checkpoint, device()))
+                held[-1].load(held[-1].keys(layers, precision))
+                stages.append(Stage(held[-1], layers, precision, room))
+        yield stages, held
+    finally:
+        for stage in stages:
+            stage.free()
+        for loaded in held:
+            loaded.keep_only(set())
+
+
+def steps(stages, ids, links="Full", decoded=16):
+    """One request's logits, step by step. The last `decoded` tokens go one at a time, and those before in chunks."""
+    leases, prompt = [Lease() for _ in stages], len(ids) - decoded
     starts = [*range(0, prompt, wire.STEP_TOKENS), *range(prompt, len(ids))]
     for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):
         data = np.array(ids[start:end], np.int32)[:, None]
-        for stage, lease in stages:
+        for stage, lease in zip(stages, leases, strict=True):
             data = stage.forward(lease, through_link(wire.Step(1, start, data), Precision(links)).data)
-        rows.append(stages[-1][0].logits(data))
-    for (stage, _), loaded in zip(stages, held, strict=True):
-        stage.free()
-        loaded.keep_only(set())
-    return np.concatenate(rows)
+        yield stages[-1].logits(data)
+    for stage, lease in zip(stages, leases, strict=True):
+        stage.pages.release(lease)
+
+
+def logits(path, ids, cuts=(), weights="Full", links="Full", decoded=16, room=ROOM):
+    """For every position."""
+    with pipeline(path, cuts, weights, room) as (stages, _):
+        return np.concatenate(list(steps(stages, ids, links, decoded)))
 
 
 def kl_divergence(reference, other):

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from shardwright.model.llama import Llama
-from shardwright.model.storage import FLOAT_TYPES, Role
+from shardwright.model.storage import FLOAT_TYPES
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_360 = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -42,18 +41,23 @@ def download(repository=SMOLLM):
     return Path(snapshot_download(repository, allow_patterns=["*config.json", "*token*.json", "model.safetensors"]))
 
 
+def _llama_shapes(config):
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    layer = {"input_layernorm": [width], "post_attention_layernorm": [width]}
+    layer |= {f"self_attn.{name}_proj": [keys if name in "kv" else width, width] for name in "qkvo"}
+    layer |= {"mlp.gate_proj": [inner, width], "mlp.up_proj": [inner, width], "mlp.down_proj": [width, inner]}
+    shapes = {"model.embed_tokens": [config["vocab_size"], width]}
+    shapes |= {f"model.layers.{i}.{name}": layer[name] for i in range(config["num_hidden_layers"]) for name in layer}
+    shapes |= {"model.norm": [width], "lm_head": [config["vocab_size"], width]}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
 def write_checkpoint(folder, config=TINY, files=1, sparse=False):
     """In BF16. A sparse one has real headers and takes no room on disk."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    llama = Llama.model_validate(config)
-    parts = [llama.embedding(), *map(llama.layer, range(llama.num_hidden_layers)), llama.head()]
-    shapes = {
-        name: [weight.columns] if weight.role is Role.VECTOR else [rows, weight.columns]
-        for part in parts
-        for weight in part.values()
-        for name, rows in weight.rows
-    }
+    shapes = _llama_shapes(config)
     weight_map, random = {}, np.random.default_rng(0)
     for number, names in enumerate(np.array_split(list(shapes), files), start=1):
         file = "model.safetensors" if files == 1 else f"model-{number:05}-of-{files:05}.safetensors"

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from shardwright.control import Assignment, Problem, WorkerReport
 from shardwright.errors import ShardwrightError
 from shardwright.model.checkpoint import open_checkpoint
+from shardwright.model.room import Room
 from shardwright.model.sources import open_source
 from shardwright.plan import CPU, ModelRef, Plan, Shard
 from shardwright.spec import Precision
@@ -29,7 +30,7 @@ class _Need:
     model: ModelRef
     layers: range
     precision: Precision
-    cache_tokens: int
+    room: Room
     gpu: bool
 
 
@@ -134,7 +135,7 @@ class Holder:
                 began, self._progress = time.monotonic(), (0, 0)
                 weights = self._open(need)
                 weights.load(weights.keys(need.layers, need.precision), self._note_progress)
-                self._stages[need] = Stage(weights, need.layers, need.precision, need.cache_tokens)
+                self._stages[need] = Stage(weights, need.layers, need.precision, need.room)
                 self._progress = (0, 0)
                 span = f"{need.layers.start}-{need.layers.stop}"
                 log.info("loaded layers %s at %s in %.1f s", span, need.precision, time.monotonic() - began)
@@ -152,4 +153,5 @@ class Holder:
 
 
 def _need(plan: Plan, shard: Shard) -> _Need:
-    return _Need(plan.model, shard.layers, shard.weights, plan.cache_tokens, shard.resource != CPU)
+    room = Room(plan.cache_tokens, plan.max_seq_len, plan.slots or 1)
+    return _Need(plan.model, shard.layers, shard.weights, room, shard.resource != CPU)

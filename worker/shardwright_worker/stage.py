@@ -1,61 +1,54 @@
-"""A loaded shard: its layers, its attention cache, and graphs for the shapes that it has run."""
+"""A loaded shard: it runs steps through its layers, and notes how fast."""
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.model.storage import F16, F32, I32, I64
+from shardwright.model.room import Room
+from shardwright.model.storage import F32
 from shardwright.spec import Precision
-from shardwright.wire import PAGE_TOKENS, STEP_TOKENS, LinkError
-from shardwright_worker import ggml, llama
-from shardwright_worker.cache import Lease, Pages
+from shardwright.wire import STEP_TOKENS, LinkError
+from shardwright_worker import ggml
+from shardwright_worker.cache import Lease
+from shardwright_worker.layers.block import Block
+from shardwright_worker.layers.stack import graph_tensors, run_head, run_layers
+from shardwright_worker.programs import Program, Programs, Shape
+from shardwright_worker.state import State
 from shardwright_worker.weights import Weights
 
-_WINDOW_CELLS = 256  # windows come in these sizes, so that a graph serves many steps
-_GRAPHS_KEPT = 8
 _STEPS_PER_SPEED = 48
+_END_TENSORS = 64  # that a graph has beside those of its layers
+_HEAD = 0  # in place of spans
 _DEVICE_LOCK = threading.Lock()
 
 
-@dataclass(frozen=True)
-class _Program:
-    graph: ggml.Graph
-    inputs: list[ggml.Tensor]
-    output: ggml.Tensor
-
-
 class Stage:
-    def __init__(self, weights: Weights, layers: range, precision: Precision, cache_tokens: int) -> None:
+    def __init__(self, weights: Weights, layers: range, precision: Precision, room: Room) -> None:
         """`weights` must hold these layers."""
-        self.config = config = weights.checkpoint.config
-        self.pages = Pages(cache_tokens)
-        self.is_first, self.is_last = layers.start == 0, layers.stop == config.num_hidden_layers
+        checkpoint = weights.checkpoint
+        self.model = checkpoint.blueprint
+        self.is_first, self.is_last = layers.start == 0, layers.stop == len(checkpoint.layers)
         self.busy_since: float | None = None
-        self._device = weights.device
-        self._layers = [weights.tensors(config.layer(index), precision) for index in layers]
-        self._embedding = weights.tensors(config.embedding(), precision) if self.is_first else {}
-        self._head = weights.tensors(config.head(), precision) if self.is_last else {}
-        self._layer_bytes = sum(weights.checkpoint.size(config.layer(index), precision) for index in layers)
+        self._weights, self._precision, self._range = weights, precision, layers
+        self._layers = {index: weights.tensors(checkpoint.layers[index], precision) for index in layers}
+        self._embedding = weights.tensors(checkpoint.embedding, precision) if self.is_first else None
+        self._head = weights.tensors(checkpoint.head, precision) if self.is_last else {}
+        self._profiles = [checkpoint.layer_profile(index) for index in layers]
+        self._work = sum(layer.work(precision) for layer in self._profiles)
         self._alone = True
         self._timings: list[float] = []
         self._speeds: deque[float] = deque(maxlen=3)
-        self._programs: dict[tuple[int, int], _Program] = {}
-        self._cells = self.pages.total * PAGE_TOKENS
-        shapes = [(F16, config.key_width, self._cells)] * (2 * len(layers))
-        self._state = ggml.Storage(self._device.buffer_type, *shapes, (F32, config.head_dim // 2, 1))
-        self._state.clear()  # masked cells still take part in sums, so none may be NaN
-        ggml.write(self._state.tensors[-1], np.array(config.rope.slowdowns(config.head_dim), np.float32))
-        self._scratch: ggml.Scratch | None = ggml.Scratch(self._device)
+        self._state = State(weights.device, self.model, layers, room)
+        self.pages = self._state.pages
+        self._programs: Programs | None = Programs(weights.device, self._build)
         try:
             # The largest graph comes first, so that a lack of memory shows now and not in the middle of an answer.
-            self._program((STEP_TOKENS, self._cells), lambda: self._layers_graph(STEP_TOKENS, self._cells))
+            self._programs.get((STEP_TOKENS, *self._state.widest))
         except ggml.EngineError:
             self.free()
             raise
@@ -64,45 +57,49 @@ class Stage:
     def bytes_per_second(self) -> int | None:
         return int(median(self._speeds)) if len(self._speeds) == self._speeds.maxlen else None
 
+    @property
+    def size(self) -> int:
+        """Of its cache and the memory that it computes in."""
+        return self._state.storage.size + self._programs.scratch.size if self._programs else 0
+
     def forward(self, lease: Lease, data: NDArray[Any]) -> NDArray[np.float32]:
         """Run a request's next tokens (ids on the first shard, activations on the others) through the layers."""
         self._check(data)
         tokens, position = len(data), lease.length
-        self.pages.grow(lease, tokens)
+        inputs = self._state.advance(lease, tokens)
         self._alone = self.pages.lent == len(lease.pages)
-        cells = lease.cells()
-        window = min(-(-(max(lease.pages) + 1) * PAGE_TOKENS // _WINDOW_CELLS) * _WINDOW_CELLS, self._cells)
-        mask = np.full((tokens, window), -np.inf, np.float16)
-        mask[0, cells[: position + 1]] = 0
-        for row in range(1, tokens):
-            mask[row] = mask[row - 1]
-            mask[row, cells[position + row]] = 0
-        inputs = [data, np.arange(position, lease.length, dtype=np.int32), cells[position:], mask]
-        output, seconds = self._run((tokens, window), lambda: self._layers_graph(tokens, window), inputs)
+        with _DEVICE_LOCK:
+            program = self._program((tokens, *inputs.spans))
+            if not position:
+                self._state.forget(lease.slot)
+            given = self._embed(data[:, 0].tolist()) if self.is_first else data
+            output = np.empty((tokens, self.model.link_width(self._range.stop)), np.float32)
+            seconds = self._run(program, [given, *inputs.values], output)
         # Only a request that runs alone says what a token takes; others would add their own waiting.
         if tokens == 1 and self._alone:
-            self._note(
-                seconds / (self._layer_bytes + len(self._layers) * F16.size(2 * self.config.key_width) * position)
-            )
+            cached = sum(p.cache_bytes_per_token * min(position, p.window or position) for p in self._profiles)
+            self._note(seconds / (self._work + cached))
         return output
 
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
-        return self._run((len(hidden), 0), lambda: self._head_graph(len(hidden)), [hidden])[0]
+        output = np.empty((len(hidden), self.model.vocab_size), np.float32)
+        with _DEVICE_LOCK:
+            self._run(self._program((len(hidden), _HEAD)), [hidden], output)
+        return output
 
     def free(self) -> None:
         with _DEVICE_LOCK:
-            if self._scratch:
-                self._forget_programs(0)
-                self._scratch.free()
-                self._state.free()
-                self._scratch = None
+            if self._programs:
+                self._programs.free()
+                self._state.storage.free()
+                self._programs = None
 
     def _check(self, data: NDArray[Any]) -> None:
-        expected = ("int32", 1) if self.is_first else ("float32", self.config.hidden_size)
+        expected = ("int32", 1) if self.is_first else ("float32", self.model.link_width(self._range.start))
         if (data.dtype.name, data.shape[1]) != expected or not 0 < len(data) <= STEP_TOKENS:
             raise LinkError(f"a step of shape {data.shape} and type {data.dtype} does not suit this shard")
-        if self.is_first and not 0 <= data.min() <= data.max() < self.config.vocab_size:
-            raise LinkError(f"a token id is outside the vocabulary of {self.config.vocab_size}")
+        if self.is_first and not 0 <= data.min() <= data.max() < self.model.vocab_size:
+            raise LinkError(f"a token id is outside the vocabulary of {self.model.vocab_size}")
 
     def _note(self, seconds_per_byte: float) -> None:
         self._timings.append(seconds_per_byte)
@@ -110,50 +107,42 @@ class Stage:
             self._speeds.append(len(self._timings) / sum(self._timings))
             self._timings.clear()
 
-    def _run(
-        self, shape: tuple[int, int], build: Callable[[], _Program], inputs: list[NDArray[Any]]
-    ) -> tuple[NDArray[np.float32], float]:
-        with _DEVICE_LOCK:
-            program = self._program(shape, build)
-            self.busy_since = began = time.monotonic()
-            try:
-                for tensor, values in zip(program.inputs, inputs, strict=True):
-                    ggml.write(tensor, values)
-                self._device.compute(program.graph, self._alone)
-                width = self.config.hidden_size if shape[1] else self.config.vocab_size
-                return ggml.read(program.output, shape[0], width), time.monotonic() - began
-            finally:
-                self.busy_since = None
+    def _embed(self, ids: list[int]) -> NDArray[np.float32]:
+        tables = self._weights.checkpoint.embedding
+        scales = {"table": self.model.embedding_scale, "layer_table": self.model.layer_inputs**0.5}
+        rows = [
+            self._weights.look_up(tables[name][0], self._precision, ids) * np.float32(scale)
+            for name, scale in scales.items()
+            if name in tables
+        ]
+        return np.concatenate(rows, axis=1)
 
-    def _program(self, shape: tuple[int, int], build: Callable[[], _Program]) -> _Program:
-        """By tokens and window; the head has no window."""
-        if self._scratch is None:
+    def _program(self, shape: Shape) -> Program:
+        if self._programs is None:
             raise LinkError("this epoch has ended")
-        program = self._programs.pop(shape, None)
-        if program is None:
-            program, kept = build(), 0
-            try:
-                kept = 0 if self._scratch.place(program.graph) else _GRAPHS_KEPT - 1
-            finally:
-                self._forget_programs(kept)
-        self._programs[shape] = program
-        return program
+        return self._programs.get(shape)
 
-    def _forget_programs(self, keep: int) -> None:
-        while len(self._programs) > keep:
-            self._programs.pop(next(iter(self._programs))).graph.free()
+    def _run(self, program: Program, inputs: list[NDArray[Any]], output: NDArray[np.float32]) -> float:
+        """Returns the seconds that it took."""
+        self.busy_since = began = time.monotonic()
+        try:
+            for tensor, values in zip(program.inputs, inputs, strict=True):
+                ggml.write(tensor, values)
+            self._weights.device.compute(program.graph, self._alone)
+            ggml.read(program.output, output)
+            return time.monotonic() - began
+        finally:
+            self.busy_since = None
 
-    def _layers_graph(self, tokens: int, window: int) -> _Program:
-        g = ggml.Graph(llama.TENSORS_PER_LAYER * len(self._layers) + 16)
-        given = g.input(I32, tokens) if self.is_first else g.input(F32, self.config.hidden_size, tokens)
-        positions, cells, mask = g.input(I32, tokens), g.input(I64, tokens), g.input(F16, window, tokens)
-        batch = llama.Batch(tokens, window, positions, cells, mask, self._state.tensors[-1])
-        x = g.get_rows(self._embedding["table"], given) if self.is_first else given
-        for index, weights in enumerate(self._layers):
-            x = llama.layer(g, self.config, weights, self._state.tensors[2 * index : 2 * index + 2], batch, x)
-        return _Program(g, [given, positions, cells, mask], g.output(x))
-
-    def _head_graph(self, tokens: int) -> _Program:
-        g = ggml.Graph(16)
-        given = g.input(F32, self.config.hidden_size, tokens)
-        return _Program(g, [given], g.output(llama.head(g, self.config, self._head, given)))
+    def _build(self, shape: Shape) -> Program:
+        model, tokens = self.model, shape[0]
+        if shape[1:] == (_HEAD,):
+            g = ggml.Graph(_END_TENSORS)
+            given = g.input(F32, model.width, tokens)
+            return Program(g, [given], g.output(run_head(Block(g, model, self._head, tokens), given)), is_head=True)
+        g = ggml.Graph(_END_TENSORS + sum(graph_tensors(model.layers[index]) for index in self._range))
+        given = g.input(F32, model.link_width(self._range.start), tokens)
+        inputs, mix = self._state.mixing(g, tokens, shape[1:])
+        blocks = {index: Block(g, model, weights, tokens) for index, weights in self._layers.items()}
+        embedding = Block(g, model, self._embedding, tokens) if self._embedding else None
+        return Program(g, [given, *inputs], g.output(run_layers(blocks, embedding, mix, given)))

@@ -3,14 +3,17 @@
 import json
 from dataclasses import dataclass
 
-from pydantic import ValidationError
-
-from shardwright.errors import ModelError, UnsupportedModelError
-from shardwright.model.llama import Llama
+from shardwright.errors import ModelError
+from shardwright.model import parts
+from shardwright.model.blueprint import Attention, Blueprint
+from shardwright.model.catalog import Catalog
+from shardwright.model.gguf import read_gguf
 from shardwright.model.profile import LayerProfile, ModelProfile, Sizes
-from shardwright.model.safetensors import StoredTensor, find_tensors
+from shardwright.model.recognizing import from_config, from_gguf
+from shardwright.model.safetensors import find_tensors
+from shardwright.model.safetensors_names import SafetensorsCatalog
 from shardwright.model.sources import Source
-from shardwright.model.storage import F16, FLOAT_TYPES, Part, Role, TensorType, Weight, held_as
+from shardwright.model.storage import F16, F32, FLOAT_TYPES, Form, Part, Role, Weight, weights_of
 from shardwright.quantity import MIB
 from shardwright.records import Json
 from shardwright.spec import Precision
@@ -21,51 +24,60 @@ MAX_CONFIG_BYTES = 16 * MIB
 @dataclass(frozen=True)
 class Checkpoint:
     source: Source
-    settings: Json
-    config: Llama
-    tensors: dict[str, StoredTensor]
+    settings: Json  # config.json, or a GGUF's keys
+    blueprint: Blueprint
+    embedding: Part
+    layers: list[Part]
+    head: Part
 
-    def held_as(self, weight: Weight, precision: Precision) -> TensorType:
-        return held_as(weight, {self._stored(name, rows, weight).type() for name, rows in weight.rows}, precision)
-
-    def _stored(self, name: str, rows: int, weight: Weight) -> StoredTensor:
-        if name not in self.tensors:
-            raise ModelError(f"{self.source.name} lacks the tensor {name}, which its config.json calls for")
-        tensor = self.tensors[name]
-        shape = (weight.columns,) if weight.role is Role.VECTOR else (rows, weight.columns)
-        if tensor.shape != shape:
-            raise ModelError(f"{name} of {self.source.name} has the shape {tensor.shape}, but config.json says {shape}")
-        return tensor
-
-    def _size(self, weight: Weight, precision: Precision) -> int:
-        return self.held_as(weight, precision).size(weight.row_count * weight.columns)
-
-    def size(self, part: Part, precision: Precision) -> int:
-        return sum(self._size(weight, precision) for weight in part.values())
-
-    def _sizes(self, part: Part) -> Sizes:
-        return {precision: self.size(part, precision) for precision in Precision}
+    def weights(self, layers: range) -> list[Weight]:
+        ends = [self.embedding] * (layers.start == 0) + [self.head] * (layers.stop == len(self.layers))
+        return weights_of(*ends, *self.layers[layers.start : layers.stop])
 
     def profile(self) -> ModelProfile:
-        config = self.config
-        layers = [config.layer(index) for index in range(config.num_hidden_layers)]
-        embedding, head = config.embedding(), config.head()
-        cache_bytes = F16.size(2 * config.key_width)
+        embedding, head, weights = weights_of(self.embedding), weights_of(self.head), weights_of(*self.layers)
         return ModelProfile(
-            layers=[LayerProfile(weights=self._sizes(layer), cache_bytes_per_token=cache_bytes) for layer in layers],
-            embedding=self._sizes(embedding),
-            head=self._sizes(head),
-            tied=self._sizes({name: weight for name, weight in head.items() if weight in embedding.values()}),
-            staging={precision: self._staging(layers, precision) for precision in Precision},
-            working_bytes_per_token=4 * config.working_values,
-            vocab_size=config.vocab_size,
-            max_seq_len=config.max_position_embeddings,
+            layers=[self.layer_profile(index) for index in range(len(self.layers))],
+            embedding=_sizes(embedding),
+            head=_sizes(head),
+            tied=_sizes([weight for weight in head if weight in embedding]),
+            staging={precision: max(_staging(weight, precision) for weight in weights) for precision in Precision},
+            working_bytes_per_token=F32.size(self.blueprint.working_values),
+            vocab_size=self.blueprint.vocab_size,
+            max_seq_len=self.blueprint.max_seq_len,
         )
 
-    def _staging(self, layers: list[Part], precision: Precision) -> int:
-        weights = (weight for layer in layers for weight in layer.values())
-        quantized = (weight for weight in weights if self.held_as(weight, precision).name not in FLOAT_TYPES)
-        return max((self._size(weight, precision) for weight in quantized), default=0)
+    def layer_profile(self, index: int) -> LayerProfile:
+        layer, weights = self.blueprint.layers[index], weights_of(self.layers[index])
+        mixer, idle = layer.mixer, None
+        if experts := layer.experts:
+            all_experts = _sizes([weight for weight in weights if weight.shape[2] > 1])
+            idle = {key: size // experts.count * (experts.count - experts.used) for key, size in all_experts.items()}
+        if isinstance(mixer, Attention):
+            cached, window, state = 2 * mixer.key_width * (mixer.reads is None), mixer.window, 0
+        else:
+            cached, window, state = 0, None, sum(mixer.state_values)
+        return LayerProfile(
+            weights=_sizes(weights),
+            idle=idle,
+            cache_bytes_per_token=F16.size(cached),
+            window=window,
+            state_bytes=F32.size(state),
+            can_start_shard=self.blueprint.can_cut(index),
+        )
+
+
+def _sizes(weights: list[Weight]) -> Sizes:
+    return {precision: sum(weight.size(precision) for weight in weights) for precision in Precision}
+
+
+def _staging(weight: Weight, precision: Precision) -> int:
+    """One matrix is copied to interleave its rows, and twice to transpose it."""
+    piece, experts = weight.pieces[0], weight.shape[2]
+    if piece.form is Form.TRANSPOSE:
+        return 2 * piece.kind.size(piece.values // experts)
+    quantized = weight.role is Role.MATRIX and weight.held_as(precision).name not in FLOAT_TYPES
+    return weight.size(precision) // experts if quantized else 0
 
 
 def read_json(source: Source, file: str) -> Json | None:
@@ -81,36 +93,22 @@ def read_json(source: Source, file: str) -> Json | None:
     return value
 
 
-def open_checkpoint(source: Source) -> Checkpoint:
-    settings = read_json(source, "config.json")
-    if settings is None:
-        raise ModelError(
-            f"no model was found at {source.name}: there is no config.json; check spec.model.source and .revision"
-        )
-    config = _read_config(source.name, settings)
-    return Checkpoint(source, settings, config, find_tensors(source))
-
-
-def _read_config(name: str, settings: Json) -> Llama:
-    architectures = settings.get("architectures") or ["LlamaForCausalLM"]
-    if settings.get("model_type") != "llama" or architectures != ["LlamaForCausalLM"]:
-        given = settings.get("architectures") or "unnamed"
-        raise UnsupportedModelError(
-            f"{name} has an unsupported architecture: {given[0] if isinstance(given, list) else given} "
-            f"(model_type {settings.get('model_type')}); use a Llama-architecture model (LlamaForCausalLM)"
-        )
-    if settings.get("quantization_config"):
-        raise UnsupportedModelError(
-            f"{name} is already quantized (quantization_config); use the unquantized model with spec.quantization"
-        )
-    try:
-        return Llama.model_validate(settings)
-    except ValidationError as error:
-        detail = error.errors()[0]
-        setting = detail["loc"][-1] if detail["loc"] else "settings"
-        if detail["type"] == "literal_error":
-            raise UnsupportedModelError(
-                f"{name} sets {setting} to {detail['input']!r}, which is not supported; "
-                f"use a model where it is {detail['ctx']['expected']}"
-            ) from None
-        raise ModelError(f"config.json of {name} is not valid: {setting}: {detail['msg']}") from None
+def open_checkpoint(source: Source, vocabulary: bool = False) -> Checkpoint:
+    """With `vocabulary`, a GGUF's settings include its tokenizer."""
+    if source.file:
+        header = read_gguf(source, source.file, vocabulary)
+        raw, (settings, model) = header.metadata, from_gguf(source, header)
+        catalog = Catalog(source.name, header.tensors)
+    else:
+        config = read_json(source, "config.json")
+        if config is None:
+            raise ModelError(
+                f"no model was found at {source.name}: there is no config.json; check spec.model.source and "
+                ".revision, and for a GGUF add the file's name to the source"
+            )
+        raw, (settings, model) = config, from_config(source.name, config)
+        catalog = SafetensorsCatalog(source.name, find_tensors(source), settings)
+    embedding, head = parts.embedding(model, catalog), parts.head(model, catalog, settings.tie_word_embeddings)
+    layers = [parts.layer(model, catalog, index) for index in range(len(model.layers))]
+    catalog.refuse_leftovers(len(layers))
+    return Checkpoint(source, raw, model, embedding, layers, head)

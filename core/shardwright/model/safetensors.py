@@ -1,37 +1,17 @@
 """Finding tensors in safetensors files from their headers alone."""
 
 import json
-import math
-from dataclasses import dataclass
 
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from shardwright.errors import ModelError, UnsupportedModelError
 from shardwright.model.sources import MissingFileError, Source
-from shardwright.model.storage import FLOAT_TYPES, TensorType
+from shardwright.model.storage import StoredTensor, check_extents
 from shardwright.quantity import MIB, format_bytes
 
 MAX_HEADER_BYTES = 32 * MIB
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    file: str
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    end: int
-
-    def type(self) -> TensorType:
-        """Raises unless it is a plain float tensor of the size that its shape says."""
-        if self.dtype not in FLOAT_TYPES:
-            raise UnsupportedModelError(f"{self.name} is stored as {self.dtype}; use an F32, F16 or BF16 checkpoint")
-        kind = FLOAT_TYPES[self.dtype]
-        if self.end - self.start != kind.size(math.prod(self.shape)):
-            raise ModelError(f"{self.file} is damaged: the size of {self.name} does not match its shape")
-        return kind
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
 
 
 class _Entry(BaseModel):
@@ -53,12 +33,24 @@ def find_tensors(source: Source) -> dict[str, StoredTensor]:
         files = [_SINGLE] if index is None else sorted(set(_Index.model_validate_json(index).weight_map.values()))
     except ValidationError:
         raise ModelError(f"{_INDEX} of {source.name} is damaged: it has no weight_map") from None
-    if strays := [file for file in files if "/" in file or "\0" in file]:
+    if strays := [file for file in files if "/" in file or not file.isprintable() or not file.strip(".")]:
         raise ModelError(f"{_INDEX} of {source.name} names {strays[0]!r}, which is not a file beside it")
     try:
         return {tensor.name: tensor for file in files for tensor in _read_header(source, file)}
     except MissingFileError as error:
-        raise ModelError(f"{error}; only safetensors checkpoints are read, not GGUF or pickle") from None
+        if index is None and any(_exists(source, file) for file in _PICKLES):
+            raise UnsupportedModelError(
+                f"{source.name} has only pickled weights, which can run code and are never read; "
+                "use its safetensors or a GGUF of it"
+            ) from None
+        raise ModelError(f"{error}; copy it again, or for a GGUF add the file's name to the source") from None
+
+
+def _exists(source: Source, file: str) -> bool:
+    try:
+        return bool(source.peek(file, 0, 1))
+    except MissingFileError:
+        return False
 
 
 def _read_header(source: Source, file: str) -> list[StoredTensor]:
@@ -81,9 +73,8 @@ def _read_header(source: Source, file: str) -> list[StoredTensor]:
         StoredTensor(name, file, entry.dtype, entry.shape, base + entry.data_offsets[0], base + entry.data_offsets[1])
         for name, entry in entries.items()
     ]
+    check_extents(source.name, tensors)
     # Ask for the last byte, so that a short file is refused now and not after a long load.
     end = max((tensor.end for tensor in tensors), default=base)
-    if end >= 2**62:
-        raise ModelError(f"{file} of {source.name} is damaged: its header points beyond any file")
     b"".join(source.stream(file, end - 1, end))
     return tensors

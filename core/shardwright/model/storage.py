@@ -1,8 +1,12 @@
-"""How a weight is held at each precision. The planner counts by these rules, and the worker loads by them."""
+"""How a weight is stored, and held at each precision. The planner counts by these rules; the worker loads by them."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import pairwise
 
+from shardwright.errors import ModelError
 from shardwright.spec import Precision
 
 
@@ -17,41 +21,123 @@ class TensorType:
         return values // self.block_values * self.block_bytes
 
 
-F32 = TensorType("F32", 0, 1, 4)
-F16 = TensorType("F16", 1, 1, 2)
-BF16 = TensorType("BF16", 30, 1, 2)
-Q8_0 = TensorType("Q8_0", 8, 32, 34)
-Q4_0 = TensorType("Q4_0", 2, 32, 18)
+# All that ggml can multiply by.
+WEIGHT_TYPES = {
+    kind.name: kind
+    for kind in (
+        TensorType("F32", 0, 1, 4),
+        TensorType("F16", 1, 1, 2),
+        TensorType("BF16", 30, 1, 2),
+        TensorType("Q8_0", 8, 32, 34),
+        TensorType("Q5_1", 7, 32, 24),
+        TensorType("Q5_0", 6, 32, 22),
+        TensorType("Q4_1", 3, 32, 20),
+        TensorType("Q4_0", 2, 32, 18),
+        TensorType("Q1_0", 41, 128, 18),
+        TensorType("Q6_K", 14, 256, 210),
+        TensorType("Q5_K", 13, 256, 176),
+        TensorType("Q4_K", 12, 256, 144),
+        TensorType("Q3_K", 11, 256, 110),
+        TensorType("Q2_K", 10, 256, 84),
+        TensorType("IQ4_NL", 20, 32, 18),
+        TensorType("IQ4_XS", 23, 256, 136),
+        TensorType("IQ3_S", 21, 256, 110),
+        TensorType("IQ3_XXS", 18, 256, 98),
+        TensorType("IQ2_S", 22, 256, 82),
+        TensorType("IQ2_XS", 17, 256, 74),
+        TensorType("IQ2_XXS", 16, 256, 66),
+        TensorType("IQ1_M", 29, 256, 56),
+        TensorType("IQ1_S", 19, 256, 50),
+        TensorType("TQ2_0", 35, 256, 66),
+        TensorType("TQ1_0", 34, 256, 54),
+        TensorType("MXFP4", 39, 32, 17),
+        TensorType("NVFP4", 40, 64, 36),
+    )
+}
+F32, F16, BF16, Q8_0, MXFP4 = (WEIGHT_TYPES[name] for name in ("F32", "F16", "BF16", "Q8_0", "MXFP4"))
+FLOAT_TYPES = {kind.name: kind for kind in (F32, F16, BF16)}
 I32 = TensorType("I32", 26, 1, 4)
 I64 = TensorType("I64", 27, 1, 8)
-FLOAT_TYPES = {kind.name: kind for kind in (F32, F16, BF16)}
+_FOUR_BITS = (WEIGHT_TYPES["Q4_K"], WEIGHT_TYPES["IQ4_NL"])  # best first
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """As a file's header describes it. The last axis runs along a row."""
+
+    name: str
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+
+def check_extents(source_name: str, tensors: Iterable[StoredTensor]) -> None:
+    """Of one file. Tensors that shared bytes would let a small file claim any amount of memory."""
+    ordered = sorted(tensors, key=lambda tensor: (tensor.start, tensor.end))
+    for tensor in ordered:
+        if not tensor.start <= tensor.end < 2**62:
+            raise ModelError(f"{tensor.file} of {source_name} is damaged: {tensor.name} lies beyond any file")
+    for a, b in pairwise(ordered):
+        if b.start < a.end:
+            raise ModelError(f"{a.file} of {source_name} is damaged: {a.name} and {b.name} overlap; copy it again")
+
+
+class Form(Enum):
+    """What has to be done to stored values to make the weight."""
+
+    PLAIN = auto()
+    ADD_ONE = auto()
+    NEGATED_EXP = auto()
+    TRANSPOSE = auto()  # each expert's matrix
+
+
+@dataclass(frozen=True)
+class Piece:
+    stored: StoredTensor
+    kind: TensorType
+    shape: tuple[int, ...]  # once it is in form
+    form: Form = Form.PLAIN
+    scales: StoredTensor | None = None  # safetensors keeps those of MXFP4 apart
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
 
 
 class Role(Enum):
     MATRIX = auto()
     TABLE = auto()  # the embeddings and the output head, which 4 bits would harm the most
+    GATE = auto()  # routers and the like: small, and a slight error changes much
     VECTOR = auto()
 
 
 @dataclass(frozen=True)
 class Weight:
-    """One tensor as a worker holds it: the checkpoint's tensors in `rows`, stacked, each with that many rows."""
+    """One tensor as a worker holds it: its pieces, end to end. Only a vector's may differ in type."""
 
     role: Role
-    columns: int
-    rows: tuple[tuple[str, int], ...]
+    shape: tuple[int, int, int]  # columns, rows, experts
+    pieces: tuple[Piece, ...]
 
-    @property
-    def row_count(self) -> int:
-        return sum(count for _, count in self.rows)
+    def held_as(self, precision: Precision) -> TensorType:
+        if self.role is Role.VECTOR:
+            return F32
+        stored, columns = self.pieces[0].kind, self.shape[0]
+        if precision is Precision.FULL or self.role is Role.GATE:
+            return stored
+        wanted = _FOUR_BITS if precision is Precision.INT4 and self.role is Role.MATRIX else (Q8_0,)
+        best = next((kind for kind in wanted if columns % kind.block_values == 0), stored)
+        return best if best.size(columns) < stored.size(columns) else stored
+
+    def size(self, precision: Precision) -> int:
+        return self.held_as(precision).size(math.prod(self.shape))
 
 
-Part = dict[str, Weight]  # a layer, the embeddings or the head
+# A layer, the embeddings or the head. Matrices with the same input share a name, and are one weight if they can be.
+Part = dict[str, tuple[Weight, ...]]
 
 
-def held_as(weight: Weight, stored: set[TensorType], precision: Precision) -> TensorType:
-    if weight.role is Role.VECTOR:
-        return F32
-    if precision is Precision.FULL or weight.columns % Q8_0.block_values:
-        return next(iter(stored)) if len(stored) == 1 else F32
-    return Q4_0 if precision is Precision.INT4 and weight.role is Role.MATRIX else Q8_0
+def weights_of(*parts: Part) -> list[Weight]:
+    return [weight for part in parts for group in part.values() for weight in group]

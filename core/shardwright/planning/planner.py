@@ -42,6 +42,7 @@ def make_plan(request: Request) -> Plan:
         model=request.model,
         max_seq_len=request.max_seq_len,
         cache_tokens=request.cache_tokens,
+        slots=request.slots,
         spec_digest=request.spec_digest,
         pods_digest=request.pods_digest,
         pipelines=[Pipeline(shards=shards)],
@@ -79,7 +80,7 @@ def overlap(old: Plan, new: Plan, request: Request) -> Plan | None:
         shared, heir = 0, new.shard(shard.worker)
         if heir and (old.model, shard.weights) == (new.model, heir.weights):
             start, end = max(shard.layer_start, heir.layer_start), min(shard.layer_end, heir.layer_end)
-            if (old.cache_tokens, shard.layers) == (new.cache_tokens, heir.layers):
+            if (_room(old), shard.layers) == (_room(new), heir.layers):
                 shared = shard.memory_bytes
             elif start < end:
                 shared = int(request.limits.footprint.weights[shard.weights][start, end])
@@ -89,6 +90,10 @@ def overlap(old: Plan, new: Plan, request: Request) -> Plan | None:
     if _overdrawn([*in_the_way, *new.shards], request.fleet, request.limits.headroom_percent):
         return None
     return old.with_shards(shards).model_copy(update={"excluded": []})
+
+
+def _room(plan: Plan) -> tuple[int, int, int | None]:
+    return plan.cache_tokens, plan.max_seq_len, plan.slots
 
 
 def _overdrawn(shards: list[Shard], fleet: Fleet, headroom_percent: int) -> str | None:

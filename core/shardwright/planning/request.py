@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-
-import numpy as np
+from itertools import pairwise
 
 from shardwright.errors import NoFitError, SpecError
 from shardwright.model.profile import ModelProfile
+from shardwright.model.room import Room
 from shardwright.plan import ModelRef, Plan, Shard
 from shardwright.planning import strategies
 from shardwright.planning.devices import Device, double_up, name_devices, usable
@@ -43,10 +43,15 @@ class Request:
     def cache_tokens(self) -> int:
         return self.spec.cache_tokens or self.max_seq_len
 
+    @property
+    def slots(self) -> int | None:
+        return self.spec.max_concurrency if self.profile.needs_slots else None
+
     @cached_property
     def spec_digest(self) -> str:
         spec = self.spec
         shaping = [spec.placement.strategy, spec.shard_count, spec.placement.headroom_percent, spec.use_gpu]
+        shaping += [self.slots] if self.slots else []
         by_hand = [shard.to_json() for shard in spec.shards]
         return digest([*shaping, by_hand, spec.quantization.allowed, self.max_seq_len, self.cache_tokens])
 
@@ -56,12 +61,13 @@ class Request:
 
     @cached_property
     def limits(self) -> Limits:
-        sizes = footprint(self.profile, self.cache_tokens, self.overhead)
+        sizes = footprint(self.profile, Room(self.cache_tokens, self.max_seq_len, self.slots or 1), self.overhead)
         return Limits(sizes, self.spec.quantization.allowed, self.spec.placement.headroom_percent)
 
     @cached_property
     def smallest_shard(self) -> int:
-        return int(np.diagonal(self.limits.footprint.memory[self.limits.precisions[-1]], 1).min())
+        sizes = self.limits.footprint
+        return int(sizes.memory[self.limits.precisions[-1]][sizes.allowed].min())
 
     def is_too_small(self, pool: Pool) -> bool:
         return usable(pool.budget, self.limits.headroom_percent) < self.smallest_shard
@@ -75,6 +81,13 @@ class Request:
             )
         if (spec.shard_count or 1) > layers:
             raise SpecError(f"{spec.shard_count} shards are more than the model's {layers} layers; ask for fewer")
+        cuts = self.profile.cuts
+        for start, end in pairwise(cuts):
+            why = f"layers {start}-{end} share a cache and cannot be cut"
+            if inside := [cut for cut, _ in spec.ranges if start < cut < end]:
+                raise SpecError(f"spec.shards cuts at layer {inside[0]}, but {why}; keep them in one shard")
+            if end - start > 1 and (spec.shard_count or 1) >= len(cuts):
+                raise SpecError(f"{spec.shard_count} shards are too many, as {why}; ask for {len(cuts) - 1} at most")
         if self.max_seq_len > self.profile.max_seq_len:
             own = self.profile.max_seq_len
             raise SpecError(f"spec.model.maxSeqLen is {self.max_seq_len}, above the model's own {own}; lower it")

@@ -53,7 +53,8 @@ class Limits:
     headroom_percent: int
 
     def fits(self, device: Device, precision: Precision) -> NDArray[np.bool_]:
-        return np.triu(self.footprint.memory[precision] <= usable(device.budget, self.headroom_percent), 1)
+        room = usable(device.budget, self.headroom_percent)
+        return self.footprint.allowed & (self.footprint.memory[precision] <= room)
 
     def widths(self) -> Table:
         edges = np.arange(self.footprint.layer_count + 1, dtype=np.int64)

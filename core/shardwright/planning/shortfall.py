@@ -50,7 +50,7 @@ def _absentees(request: Request) -> str:
 def _why_no_cut(request: Request, task: Task) -> str:
     ranges = request.spec.ranges
     if not ranges and request.spec.placement.strategy is Strategy.EVEN and task.count:
-        ranges = even_ranges(request.limits.footprint.layer_count, task.count)
+        ranges = even_ranges(request.limits.footprint.cuts, task.count)
     memory, headroom = request.limits.footprint.memory[request.limits.precisions[-1]], request.limits.headroom_percent
     if ranges and not task.pinned:
         ranges = sorted(ranges, key=lambda span: -memory[span])
@@ -76,6 +76,10 @@ def _quick(request: Request, spec: Spec) -> Request:
     return replace(
         request, spec=spec.model_copy(update={"placement": placement, "quantization": quantization}), current=None
     )
+
+
+def _halves(number: int) -> list[int]:
+    return [number >> shift for shift in range(1, number.bit_length())]
 
 
 def _cures(request: Request, task: Task) -> list[str]:
@@ -104,6 +108,9 @@ def _cures(request: Request, task: Task) -> list[str]:
             cures.append(f"lower {' and '.join(settings)} to {tokens} (the cache takes {cache})")
             break
         tokens //= 2
+    if request.slots and request.slots > 1 and fits(max_concurrency=1):
+        most = next(count for count in _halves(request.slots) if count == 1 or fits(max_concurrency=count))
+        cures.append(f"lower spec.maxConcurrency to {most}")
     if spec.shards and fits(shards=[]):
         cures.append("remove spec.shards")
     elif spec.placement.shard_count and fits(placement=spec.placement.model_copy(update={"shard_count": None})):

@@ -53,9 +53,14 @@ class Task:
         return sum(int(self.to_fetch(cut.device, cut.precision)[cut.start, cut.end]) for cut in layout.cuts)
 
 
-def even_ranges(layers: int, count: int) -> list[tuple[int, int]]:
-    size, extra = divmod(layers, count)
-    return list(pairwise(index * size + min(index, extra) for index in range(count + 1)))
+def even_ranges(cuts: list[int], count: int) -> list[tuple[int, int]]:
+    """As even as they can be with these cuts, of which there must be more than `count`."""
+    edges = [0]
+    for left in range(count, 0, -1):
+        ideal = edges[-1] - (edges[-1] - cuts[-1]) // left
+        choices = cuts[cuts.index(edges[-1]) + 1 : len(cuts) - left + 1]
+        edges.append(min(choices, key=lambda cut: abs(cut - ideal)))
+    return list(pairwise(edges))
 
 
 def fixed(task: Task, ranges: Ranges) -> Layout | None:
@@ -98,10 +103,10 @@ def even(task: Task) -> Layout | None:
     footprint = task.limits.footprint
     found = None
     for count in (
-        [task.count] if task.count else range(1, min(len(task.devices), footprint.layer_count, MAX_SHARDS) + 1)
+        [task.count] if task.count else range(1, min(len(task.devices), len(footprint.cuts) - 1, MAX_SHARDS) + 1)
     ):
         if footprint.whole(task.limits.precisions[-1], count) <= sum(d.budget for d in task.devices[:count]):
-            found = cheapest(found, fixed(task, even_ranges(footprint.layer_count, count)))
+            found = cheapest(found, fixed(task, even_ranges(footprint.cuts, count)))
         if found and not found.loss:
             break
     return found

@@ -1,0 +1,25 @@
+"""Llama 2 and 3, and the many models built like them."""
+
+from shardwright.model.blueprint import Layer, Mlp
+from shardwright.model.gguf_keys import Keys
+from shardwright.model.settings import Settings, Size
+from shardwright.records import Json
+
+
+class Llama(Settings):
+    title = "Llama"
+    model_types = ("llama",)
+    classes = ("LlamaForCausalLM",)
+    gguf_names = ("llama",)
+    gguf_turns_neighbours = True
+
+    max_position_embeddings: Size = 2048
+    mlp_bias: bool = False
+
+    @classmethod
+    def from_gguf(cls, keys: Keys) -> Json:
+        biases = {"attention_bias": keys.has("blk.0.attn_output.bias"), "mlp_bias": keys.has("blk.0.ffn_down.bias")}
+        return keys.common() | biases
+
+    def layer(self, index: int) -> Layer:
+        return Layer(self.attention(index), Mlp(self.intermediate_size, self.mlp_bias))

@@ -1,0 +1,37 @@
+"""Phi-3, Phi-3.5 and Phi-4: stored with fused matrices, and stretched by a factor for each frequency."""
+
+from shardwright.model.gguf_keys import Keys
+from shardwright.model.rope import Positive
+from shardwright.model.settings import SLIDING, Settings, Size
+from shardwright.records import Json
+
+
+class Phi3(Settings):
+    title = "Phi-3"
+    model_types = ("phi3",)
+    classes = ("Phi3ForCausalLM",)
+    gguf_names = ("phi3",)
+    default_rope = {"rope_theta": 10000.0, "original_max_position_embeddings": 4096}
+    turns_whole_heads = False
+
+    max_position_embeddings: Size = 4096
+    rms_norm_eps: Positive = 1e-5
+
+    @classmethod
+    def from_gguf(cls, keys: Keys) -> Json:
+        config: Json = keys.common() | {"sliding_window": keys.get("attention.sliding_window") or None}
+        gain = keys.get("rope.scaling.attn_factor")
+        if long := keys.floats("rope_factors_long.weight"):
+            factors = {"long_factor": long, "short_factor": keys.floats("rope_factors_short.weight")}
+            config["rope_parameters"] |= factors | {"rope_type": "longrope", "attention_factor": gain}
+        return config
+
+    @classmethod
+    def gather_ropes(cls, given: Json) -> Json:
+        rope = super().gather_ropes(given)["rope"]
+        if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # its earlier names
+            rope["rope_type"] = "longrope"
+        return {"rope": rope}
+
+    def usual_layer_type(self, index: int) -> str:
+        return SLIDING

@@ -1,0 +1,30 @@
+"""Qwen2 and Qwen2.5: biases on queries, keys and values, and a window that the later layers may have."""
+
+from dataclasses import replace
+
+from shardwright.model.blueprint import Attention
+from shardwright.model.settings import FULL, SLIDING, Settings, Size
+
+
+class Qwen(Settings):
+    known_layer_types = (FULL, SLIDING)
+
+    use_sliding_window: bool = False
+    sliding_window: Size | None = 4096
+    max_window_layers: int = 28
+
+    def usual_layer_type(self, index: int) -> str:
+        return SLIDING if index >= self.max_window_layers else FULL
+
+    def layer_type(self, index: int) -> str:
+        return super().layer_type(index) if self.use_sliding_window else FULL
+
+
+class Qwen2(Qwen):
+    title = "Qwen2"
+    model_types = ("qwen2",)
+    classes = ("Qwen2ForCausalLM",)
+    gguf_names = ("qwen2",)
+
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), bias=True, out_bias=False)

@@ -1,0 +1,19 @@
+"""Qwen3: a norm on each head's queries and keys."""
+
+from dataclasses import replace
+
+from shardwright.model.architectures.qwen2 import Qwen
+from shardwright.model.blueprint import Attention
+from shardwright.model.settings import HeadDim
+
+
+class Qwen3(Qwen):
+    title = "Qwen3"
+    model_types = ("qwen3",)
+    classes = ("Qwen3ForCausalLM",)
+    gguf_names = ("qwen3",)
+
+    head_dim: HeadDim = 128
+
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), head_norms=True)

@@ -1,0 +1,35 @@
+"""Qwen3 with experts in place of some or all MLPs."""
+
+from dataclasses import replace
+
+from shardwright.model.architectures.qwen2 import Qwen
+from shardwright.model.blueprint import Layer, Mlp
+from shardwright.model.gguf_keys import Keys
+from shardwright.model.settings import SLIDING, Size, WithExperts
+from shardwright.records import Json
+
+
+class Qwen3Moe(Qwen, WithExperts):
+    title = "Qwen3-MoE"
+    model_types = ("qwen3_moe",)
+    classes = ("Qwen3MoeForCausalLM",)
+    gguf_names = ("qwen3moe",)
+
+    moe_intermediate_size: Size
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] = []
+
+    @classmethod
+    def from_gguf(cls, keys: Keys) -> Json:
+        return keys.common() | keys.experts() | {"norm_topk_prob": True}
+
+    def usual_layer_type(self, index: int) -> str:
+        return SLIDING
+
+    def layer(self, index: int) -> Layer:
+        attention = replace(self.attention(index), head_norms=True)
+        if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
+            return Layer(attention, Mlp(self.intermediate_size))
+        experts = replace(self.experts(self.moe_intermediate_size), normalized=self.norm_topk_prob)
+        return Layer(attention, experts=experts)

@@ -1,0 +1,153 @@
+"""What the architectures' settings have in common. Each one's file says only how it differs."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from shardwright.model.blueprint import Attention, Blueprint, Experts, Layer, Mlp
+from shardwright.model.gguf_keys import MAX_LAYERS, Keys
+from shardwright.model.rope import Positive, RopeSettings
+from shardwright.records import Json
+
+Size = Annotated[int, Field(gt=0, le=2**24)]
+HeadDim = Annotated[int, Field(gt=0, le=1024)]
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class UnsupportedSettingError(Exception):
+    """With the setting's name and its value."""
+
+
+class Settings(BaseModel):
+    """config.json, with the defaults of transformers.
+
+    A Literal marks a setting whose other values would change the result and are not implemented.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    title: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]
+    classes: ClassVar[tuple[str, ...]]  # of transformers
+    gguf_names: ClassVar[tuple[str, ...]]
+    known_layer_types: ClassVar[tuple[str, ...]] = (FULL,)
+    default_rope: ClassVar[Json] = {"rope_theta": 10000.0}
+    turns_whole_heads: ClassVar[bool] = True
+    gguf_turns_neighbours: ClassVar[bool] = False
+    norms_around_zero: ClassVar[bool] = False  # in safetensors
+    experts_transposed: ClassVar[bool] = False  # in safetensors, unless they are MXFP4
+
+    is_gguf: bool = False
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: int = Field(gt=0, le=MAX_LAYERS)
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: HeadDim | None = None
+    max_position_embeddings: Size = 32768
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    sliding_window: Size | None = None
+    layer_types: list[str] | None = None
+    per_layer_config: dict[int, Json] = {}
+    rope: RopeSettings
+    hidden_act: Literal["silu"] = "silu"
+    is_causal: Literal[True] = True
+    rope_interleaved: Literal[False] = False
+
+    @classmethod
+    def from_gguf(cls, keys: Keys) -> Json:
+        return keys.common()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, raw: Json) -> Json:
+        given = {key: value for key, value in raw.items() if value is not None or key == "sliding_window"}
+        return given | cls.gather_ropes(given)
+
+    @classmethod
+    def gather_ropes(cls, given: Json) -> Json:
+        """transformers 5 writes rope_parameters. Before it there was rope_scaling, with the rest outside."""
+        outside = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+        inside = given.get("rope_scaling") or given.get("rope_parameters") or {}
+        return {"rope": merged(cls.default_rope, {key: given[key] for key in outside if key in given}, inside)}
+
+    def blueprint(self) -> Blueprint:
+        """Raises UnsupportedSettingError, or ValueError for settings that contradict each other."""
+        self.check()
+        layers = tuple(self.layer(index) for index in range(self.num_hidden_layers))
+        for layer in layers:
+            if isinstance(layer.mixer, Attention) and layer.mixer.heads % layer.mixer.key_heads:
+                raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+            if layer.experts and layer.experts.used > min(layer.experts.count, 64):
+                raise ValueError("a token cannot use more experts than there are, nor more than 64")
+        context = self.rope.context(self.max_position_embeddings)
+        return Blueprint(self.vocab_size, self.hidden_size, context, self.rms_norm_eps, layers)
+
+    def check(self) -> None:
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have one entry for each layer")
+        if unknown := sorted(set(self.layer_types or ()) - set(self.known_layer_types)):
+            raise UnsupportedSettingError("layer_types", unknown[0])
+        if self.turns_whole_heads and self.rope.partial_rotary_factor != 1:
+            raise UnsupportedSettingError("partial_rotary_factor", self.rope.partial_rotary_factor)
+        for changes in self.per_layer_config.values():
+            if unknown := sorted(changes.keys() - self.varying_settings()):
+                raise UnsupportedSettingError("per_layer_config", unknown[0])
+
+    def varying_settings(self) -> set[str]:
+        return set()
+
+    def layer(self, index: int) -> Layer:
+        return Layer(self.attention(index), Mlp(self.intermediate_size))
+
+    def layer_type(self, index: int) -> str:
+        return self.layer_types[index] if self.layer_types else self.usual_layer_type(index)
+
+    def usual_layer_type(self, index: int) -> str:
+        return FULL
+
+    def rope_settings(self, index: int) -> RopeSettings:
+        return self.rope
+
+    def head_sizes(self, index: int) -> tuple[int, int]:
+        """How many key heads there are, and how long each head is."""
+        heads = self.num_attention_heads
+        return self.num_key_value_heads or heads, self.head_dim or min(self.hidden_size // heads, 1024)
+
+    def attention(self, index: int) -> Attention:
+        key_heads, head_dim = self.head_sizes(index)
+        neighbours = self.is_gguf and self.gguf_turns_neighbours
+        rope = self.rope_settings(index).rope(head_dim, self.max_position_embeddings, neighbours)
+        return Attention(
+            self.num_attention_heads,
+            key_heads,
+            head_dim,
+            scale=head_dim**-0.5,
+            rope=rope,
+            window=self.sliding_window if self.layer_type(index) == SLIDING else None,
+            bias=self.attention_bias,
+            out_bias=self.attention_bias,
+        )
+
+
+class WithExperts(BaseModel):
+    num_local_experts: int = Field(gt=0, le=4096)
+    num_experts_per_tok: Size
+
+    @model_validator(mode="before")
+    @classmethod
+    def _either_name(cls, raw: Json) -> Json:
+        return {"num_local_experts": raw.get("num_experts")} | raw
+
+    def experts(self, width: int) -> Experts:
+        return Experts(self.num_local_experts, self.num_experts_per_tok, width)
+
+
+def merged(*settings: Any) -> Any:
+    """The later win. What is no mapping comes through as it is, for validation to name."""
+    return next((item for item in settings if not isinstance(item, dict)), None) or {
+        key: value for item in settings if isinstance(item, dict) for key, value in item.items() if value is not None
+    }

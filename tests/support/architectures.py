@@ -1,0 +1,181 @@
+"""A small random model of each architecture, as transformers builds, saves and runs it."""
+
+import copy
+import json
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import transformers
+
+VOCABULARY = 320
+IDS = np.random.default_rng(0).integers(3, VOCABULARY, 200).tolist()  # beyond a step, and once around a ring
+SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+FULL, SLIDING = "full_attention", "sliding_attention"
+PLAIN = {"rope_type": "default", "rope_theta": 500.0}
+LINEAR = PLAIN | {"rope_type": "linear", "factor": 4.0}
+YARN = PLAIN | {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONG = PLAIN | {"rope_type": "longrope", "partial_rotary_factor": 0.75}
+LONG |= {"short_factor": [1.0, 1.1, 1.2, 1.5, 2.0, 2.5], "long_factor": [1.0, 1.5, 3.0, 5.0, 7.0, 8.0]}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+RECURRENT = {"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32, "full_attention_interval": 2}
+RECURRENT |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+GEMMA3 = {"head_dim": 32, "sliding_window": 24, "num_hidden_layers": 6, "query_pre_attn_scalar": 32}
+GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 24, "final_logit_softcapping": 4.0}
+NO_WINDOW, ONE_MORE = {"sliding_window": 512}, {"sliding_window": 25}
+NO_SCALING = {"rope_parameters": PLAIN}
+
+
+@dataclass(frozen=True)
+class Case:
+    model_type: str
+    settings: dict
+    features: list = field(default_factory=list)  # changes to the config, each of which takes one out
+    outer: str | None = None  # the model type that nests it, beside a vision model
+    dtype: torch.dtype = torch.float32
+    in_gguf: bool = True  # whether a GGUF can say all of it
+
+
+CASES = {
+    "llama-2": Case("llama", {"num_key_value_heads": 4, "rope_parameters": LINEAR}, [NO_SCALING]),
+    "llama-3": Case("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True, "head_dim": 32}, [NO_SCALING]),
+    "llama-yarn": Case(
+        "llama",
+        {"rope_parameters": YARN, "attention_bias": True, "mlp_bias": True},
+        [NO_SCALING, {"rope_parameters": YARN | {"attention_factor": 1}}, {"rope_parameters": YARN | {"truncate": 0}}],
+        dtype=torch.float16,
+    ),
+    "mistral": Case("mistral", {"sliding_window": None, "head_dim": 32}, [{"rms_norm_eps": 0.1}], outer="mistral3"),
+    "mistral-window": Case("mistral", {"sliding_window": 24}, [NO_WINDOW, ONE_MORE], in_gguf=False),
+    "ministral": Case(
+        "ministral",
+        {"sliding_window": 24, "head_dim": 16, "layer_types": [FULL, SLIDING] * 2},
+        [{"layer_types": None}],
+        in_gguf=False,
+    ),
+    "qwen2": Case("qwen2", {"rope_parameters": YARN}, [NO_SCALING]),
+    "qwen2-window": Case(
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 2},
+        [{"use_sliding_window": False}],
+        in_gguf=False,
+    ),
+    "qwen3": Case("qwen3", {"head_dim": 32, "tie_word_embeddings": True}, [NO_SCALING]),
+    "qwen3-moe": Case("qwen3_moe", EXPERTS | {"norm_topk_prob": True}, [{"norm_topk_prob": False}]),
+    "qwen3-moe-mixed": Case("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}, [{"norm_topk_prob": True}], in_gguf=False),
+    "gemma-3": Case(
+        "gemma3_text",
+        GEMMA3 | {"rope_parameters": {FULL: LINEAR, SLIDING: PLAIN | {"rope_theta": 100.0}}},
+        [ONE_MORE, {"rope_parameters": {FULL: PLAIN, SLIDING: PLAIN | {"rope_theta": 100.0}}}],
+        outer="gemma3",
+    ),
+    "gemma-3-scaled": Case(
+        "gemma3_text",
+        GEMMA3 | {"query_pre_attn_scalar": 16, "final_logit_softcapping": 4.0},
+        [{"query_pre_attn_scalar": 32}, {"final_logit_softcapping": None}],
+        in_gguf=False,
+    ),
+    "phi-3": Case("phi3", {"sliding_window": 24}, [NO_WINDOW]),
+    "phi-3-long": Case("phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 64}, [NO_SCALING]),
+    "gpt-oss": Case(
+        "gpt_oss",
+        {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 32, "sliding_window": 24}
+        | {"rope_parameters": YARN | {"truncate": False}},
+        [ONE_MORE, NO_SCALING, {"swiglu_limit": 1}, {"num_experts_per_tok": 2}],
+    ),
+    "qwen3.5": Case("qwen3_5_text", RECURRENT, [NO_SCALING], outer="qwen3_5"),
+    "qwen3.5-moe": Case(
+        "qwen3_5_moe_text", RECURRENT | EXPERTS | {"shared_expert_intermediate_size": 64}, [{"num_experts_per_tok": 2}]
+    ),
+    "gemma-4-moe": Case(
+        "gemma4_text",
+        GEMMA4
+        | {"layer_types": [SLIDING, FULL] * 2, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+        | {"num_global_key_value_heads": 1, "enable_moe_block": True, "num_experts": 6, "top_k_experts": 3}
+        | {"moe_intermediate_size": 32},
+        [ONE_MORE, {"top_k_experts": 2}, {"rope_parameters": {FULL: {"rope_theta": 1e6}}}],
+        outer="gemma4",
+    ),
+    "gemma-4-shared": Case(
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 6, "layer_types": [SLIDING, FULL] * 3, "num_kv_shared_layers": 2}
+        | {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY},
+        [ONE_MORE, {"final_logit_softcapping": None}],
+    ),
+}
+_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_OUTER = {
+    "mistral3": {"vision_config": _VISION | {"model_type": "pixtral", "head_dim": 16}, "tie_word_embeddings": False},
+    "gemma3": {"vision_config": _VISION | {"image_size": 32}},
+    "qwen3_5": {"vision_config": {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "out_hidden_size": 64}},
+    "gemma4": {},
+}
+
+
+def build(case):
+    text = transformers.AutoConfig.for_model(case.model_type, **copy.deepcopy(SMALL | case.settings))
+    if case.outer:
+        config = transformers.AutoConfig.for_model(case.outer, text_config=text, **copy.deepcopy(_OUTER[case.outer]))
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(text)
+    # As built, norms and biases change nothing and attention is flat, so that a wrong one would not show.
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.ndim > 1:
+            tensor.copy_(noise * (0.4 if "conv1d" in name else 0.15))
+        elif "norm" in name or "scal" in name:
+            # Gemma 4 leaves it to these norms to scale attention's scores.
+            small = case.model_type == "gemma4_text" and name.endswith("q_norm.weight")
+            tensor.copy_((tensor + 0.15 * noise) * (0.3 if small else 1))
+        else:
+            tensor.copy_(noise * 0.5 - 2 * name.endswith("A_log"))
+        tensor.copy_(tensor.to(case.dtype))
+    return model.eval()
+
+
+def save(case, folder):
+    """In several files. Returns its logits for IDS, in float32."""
+    model = build(case)
+    with torch.no_grad():
+        expected = model(input_ids=torch.tensor([IDS]), use_cache=False).logits[0].numpy()
+    model.to(case.dtype).save_pretrained(folder, max_shard_size="300KB")
+    return expected
+
+
+def reconfigured(folder, other, changes):
+    """The same weights under a changed config."""
+    other.mkdir()
+    for file in folder.glob("model*"):
+        (other / file.name).symlink_to(file)
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(changes)
+    (other / "config.json").write_text(json.dumps(config))
+    return other
+
+
+def errors(expected, found):
+    """For each position, the size of the difference as a share of that of the logits."""
+    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def assert_matches(expected, found, case):
+    """As nearly as a cache in F16 allows. Its rounding may also tip a near tie between two experts."""
+    wrong = errors(expected, found)
+    has_experts = any("experts" in key for key in case.settings)
+    assert np.median(wrong) < 0.005
+    assert (wrong < 0.03).mean() >= (0.98 if has_experts else 1)

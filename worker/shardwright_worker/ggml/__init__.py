@@ -1,0 +1,24 @@
+"""The part of ggml's C interface that we use.
+
+A failed assertion in ggml aborts the process, so callers check shapes and indices first.
+"""
+
+from shardwright_worker.ggml.device import Device, Scratch
+from shardwright_worker.ggml.graph import Graph
+from shardwright_worker.ggml.library import BufferType, EngineError, Tensor, return_freed_memory
+from shardwright_worker.ggml.tensors import Storage, dequantize, quantize, read, write
+
+__all__ = [
+    "BufferType",
+    "Device",
+    "EngineError",
+    "Graph",
+    "Scratch",
+    "Storage",
+    "Tensor",
+    "dequantize",
+    "quantize",
+    "read",
+    "return_freed_memory",
+    "write",
+]

@@ -1,0 +1,115 @@
+"""The device that a worker computes on, and the CPU behind it for what that device cannot do."""
+
+import ctypes
+import logging
+from ctypes import c_int, c_size_t, c_void_p
+
+from shardwright.model.storage import F32, I32
+from shardwright_worker.ggml.graph import Graph
+from shardwright_worker.ggml.library import CPU, GPU, INTEGRATED_GPU, BufferType, EngineError, Tensor, c
+from shardwright_worker.ggml.tensors import Shape
+from shardwright_worker.threads import Threads
+
+log = logging.getLogger(__name__)
+_NO_ROOM = "the device is out of memory for a step; raise spec.placement.headroomPercent"
+
+
+class Device:
+    """The first GPU if one is wanted and this build of ggml finds one; otherwise the CPU."""
+
+    def __init__(self, want_gpu: bool, threads: Threads) -> None:
+        by_type, start = c()["backend_dev_by_type"], c()["backend_dev_init"]
+        cpu, gpu = by_type(CPU), want_gpu and (by_type(GPU) or by_type(INTEGRATED_GPU))
+        self._device = gpu or cpu
+        self._cpu_backend = cpu and start(cpu, None)
+        self._backend = start(gpu, None) if gpu else self._cpu_backend
+        if not (self._backend and self._cpu_backend):
+            raise EngineError("ggml finds no device that it can start; install ggml-python again on this machine")
+        self.is_gpu = bool(gpu)
+        description = c()["backend_dev_description"](self._device).decode().strip()
+        self.description: str = description if gpu else f"CPU ({description})"
+        self.buffer_type = BufferType(c()["backend_dev_buffer_type"](self._device))
+        self.cpu_buffer_type = BufferType(c()["backend_dev_buffer_type"](cpu))
+        self.repacking = None if gpu else _repacking(cpu)
+        self.left_to_cpu: set[str] = set()  # the operations that it was found to lack
+        self._threads = threads
+        self._set_threads = ctypes.CFUNCTYPE(None, c_void_p, c_int)(_extension(cpu, b"ggml_backend_set_n_threads"))
+
+    @property
+    def threads(self) -> int:
+        return self._threads.count(alone=True)
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that are free now, and that it has in all."""
+        free, total = c_size_t(), c_size_t()
+        c()["backend_dev_memory"](self._device, ctypes.byref(free), ctypes.byref(total))
+        return free.value, total.value
+
+    def can_multiply(self, matrix: Tensor, shape: Shape) -> bool:
+        columns, _, experts = shape
+        g = Graph(4)
+        try:
+            if experts == 1:
+                product = g.multiply(matrix, g.input(F32, columns, 8))
+            else:
+                product = g.multiply_chosen(matrix, g.input(F32, columns, 1, 8), g.input(I32, 1, 8))
+            return bool(c()["backend_dev_supports_op"](self._device, product))
+        finally:
+            g.free()
+
+    def runs_alone(self, graph: Graph) -> bool:
+        if not self.is_gpu:
+            return True
+        lacking = [node for node in graph.nodes() if not c()["backend_dev_supports_op"](self._device, node)]
+        for name in {c()["op_desc"](node).decode() for node in lacking} - self.left_to_cpu:
+            log.warning("%s cannot do %s for this model, so the CPU does it, which is slower", self.description, name)
+            self.left_to_cpu.add(name)
+        return not lacking
+
+    def share_with_cpu(self, graph: Graph) -> None:
+        """In place of Scratch.place. The graph gets memory of its own, on both."""
+        backends = (c_void_p * 2)(self._backend, self._cpu_backend)
+        graph.scheduler = c()["backend_sched_new"](backends, None, 2, 2 * graph.capacity, False, False)
+        if not c()["backend_sched_alloc_graph"](graph.scheduler, graph.pointer):
+            raise EngineError(_NO_ROOM)
+
+    def compute(self, graph: Graph, alone: bool) -> None:
+        self._set_threads(self._cpu_backend, self._threads.count(alone))
+        if graph.scheduler:
+            status = c()["backend_sched_graph_compute"](graph.scheduler, graph.pointer)
+        else:
+            status = c()["backend_graph_compute"](self._backend, graph.pointer)
+        if status:
+            raise EngineError(f"ggml failed to run a step on {self.description} (status {status})")
+
+
+def _extension(device: int, name: bytes) -> int:
+    return c()["backend_reg_get_proc_address"](c()["backend_dev_backend_reg"](device), name) or 0
+
+
+def _repacking(cpu: int) -> BufferType | None:
+    if address := _extension(cpu, b"ggml_backend_dev_get_extra_bufts"):
+        extras, index = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(cpu), 0
+        while extras and extras[index]:
+            if c()["backend_buft_name"](extras[index]) == b"CPU_REPACK":
+                return BufferType(extras[index])
+            index += 1
+    return None
+
+
+class Scratch:
+    """The memory that graphs compute in. They share it, so one runs at a time."""
+
+    def __init__(self, device: Device) -> None:
+        self._allocator = c()["gallocr_new"](device.buffer_type)
+        self.size = 0
+
+    def place(self, graph: Graph) -> bool:
+        """Returns whether the memory had to grow, which leaves graphs placed earlier invalid."""
+        if not c()["gallocr_alloc_graph"](self._allocator, graph.pointer):
+            raise EngineError(_NO_ROOM)
+        before, self.size = self.size, c()["gallocr_get_buffer_size"](self._allocator, 0)
+        return bool(before != self.size)
+
+    def free(self) -> None:
+        c()["gallocr_free"](self._allocator)

@@ -1,0 +1,126 @@
+"""Building a graph. Shapes are in ggml's order: the first axis runs along a row."""
+
+from typing import Literal
+
+from shardwright.model.blueprint import Activation, Rope
+from shardwright.model.storage import F32, TensorType
+from shardwright_worker.ggml.library import Tensor, c, new_context
+from shardwright_worker.ggml.tensors import Shape
+
+_ROPE_NEIGHBOURS, _ROPE_HALVES = 0, 2
+_PRECISION_F32 = 10
+
+
+class Graph:
+    def __init__(self, capacity: int) -> None:
+        """`capacity` counts tensors, those that last included."""
+        self.capacity = capacity
+        self.scheduler: int | None = None  # if two devices share it
+        self._context = new_context(capacity, c()["graph_overhead_custom"](capacity, False))
+        self.pointer: int = c()["new_graph_custom"](self._context, capacity, False)
+
+    def _op(self, name: str, *arguments: object) -> Tensor:
+        return Tensor(c()[name](self._context, *arguments))
+
+    def nodes(self) -> list[Tensor]:
+        return [c()["graph_node"](self.pointer, index) for index in range(c()["graph_n_nodes"](self.pointer))]
+
+    def input(self, kind: TensorType, columns: int, rows: int = 1, depth: int = 1) -> Tensor:
+        tensor = self._op("new_tensor_3d", kind.ggml_id, columns, rows, depth)
+        c()["set_input"](tensor)
+        return tensor
+
+    def output(self, tensor: Tensor) -> Tensor:
+        c()["set_output"](tensor)
+        return self.run_now(tensor)
+
+    def run_now(self, tensor: Tensor) -> Tensor:
+        """Whether or not anything depends on it."""
+        c()["build_forward_expand"](self.pointer, tensor)
+        return tensor
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._op("add", a, b)
+
+    def times(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._op("mul", a, b)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._op("scale", x, factor)
+
+    def apply(self, function: Literal["sigmoid", "silu", "soft_max", "softplus", "tanh"], x: Tensor) -> Tensor:
+        """GPUs need `x` to be dense."""
+        return self._op(function, x)
+
+    def multiply(self, matrix: Tensor, x: Tensor) -> Tensor:
+        return self._op("mul_mat", matrix, x)
+
+    def multiply_chosen(self, matrices: Tensor, x: Tensor, chosen: Tensor) -> Tensor:
+        return self._op("mul_mat_id", matrices, x, chosen)
+
+    def add_chosen(self, x: Tensor, rows: Tensor, chosen: Tensor) -> Tensor:
+        return self._op("add_id", x, rows, chosen)
+
+    def largest(self, x: Tensor, count: int) -> Tensor:
+        """Their places in each row."""
+        return self._op("argsort_top_k", x, count)
+
+    def rms_norm(self, x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+        normed = self._op("rms_norm", x, epsilon)
+        return self.times(normed, weight) if weight else normed
+
+    def gated(self, activation: Activation, gate: Tensor, x: Tensor) -> Tensor:
+        return self._op("swiglu_split" if activation is Activation.SILU else "geglu_split", gate, x)
+
+    def gated_with_clamp(self, gate: Tensor, x: Tensor, slope: float, limit: float) -> Tensor:
+        return self._op("swiglu_oai", gate, x, slope, limit)
+
+    def get_rows(self, table: Tensor, rows: Tensor) -> Tensor:
+        return self._op("get_rows", table, rows)
+
+    def set_rows(self, table: Tensor, values: Tensor, rows: Tensor) -> Tensor:
+        return self.run_now(self._op("set_rows", table, values, rows))
+
+    def reshape(self, x: Tensor, *shape: int) -> Tensor:
+        return self._op("reshape_4d", x, *(*shape, 1, 1, 1)[:4])
+
+    def repeat(self, x: Tensor, *shape: int) -> Tensor:
+        return self._op("repeat_4d", x, *(*shape, 1, 1, 1)[:4])
+
+    def permute(self, x: Tensor, *axes: int) -> Tensor:
+        """Says where each of the first three axes goes."""
+        return self._op("permute", x, *axes, 3)
+
+    def dense(self, x: Tensor) -> Tensor:
+        return self._op("cont", x)
+
+    def join(self, a: Tensor, b: Tensor) -> Tensor:
+        """Each row of `a`, followed by that of `b`."""
+        return self._op("concat", a, b, 0)
+
+    def view(self, x: Tensor, shape: Shape, steps: tuple[int, int], at: int = 0, kind: TensorType = F32) -> Tensor:
+        """`steps` (of the second and third axes) and `at` are counted in values."""
+        return self._op("view_3d", x, *shape, *(kind.size(values) for values in (*steps, at)))
+
+    def rope(self, x: Tensor, positions: Tensor, slowdowns: Tensor, rope: Rope) -> Tensor:
+        mode, dims = _ROPE_NEIGHBOURS if rope.neighbours else _ROPE_HALVES, 2 * len(rope.slowdowns)
+        return self._op("rope_ext", x, positions, slowdowns, dims, mode, 0, rope.theta, 1.0, 0.0, rope.gain, 0.0, 0.0)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+        attended = self._op("flash_attn_ext", q, k, v, mask, scale, 0.0, 0.0)
+        c()["flash_attn_ext_set_prec"](attended, _PRECISION_F32)
+        c()["flash_attn_ext_add_sinks"](attended, sinks)
+        return attended
+
+    def convolve(self, x: Tensor, kernel: Tensor) -> Tensor:
+        """Each row of `x` is a channel's past and present. In the result each row is a token."""
+        return self._op("ssm_conv", x, kernel)
+
+    def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, memory: Tensor) -> Tensor:
+        """A row for each token, and then the memory after the last."""
+        return self._op("gated_delta_net", q, k, v, log_decay, rate, memory, 1)
+
+    def free(self) -> None:
+        if self.scheduler:
+            c()["backend_sched_free"](self.scheduler)
+        c()["free"](self._context)

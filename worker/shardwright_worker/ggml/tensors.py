@@ -1,0 +1,96 @@
+"""Tensors that last, and moving values in and out of them."""
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.model.storage import F32, TensorType
+from shardwright_worker.ggml.library import BufferType, EngineError, Tensor, c, new_context
+
+Shape = tuple[int, int, int]
+_HOLDS_WEIGHTS = 1
+
+
+class _Traits(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("block_values", c_int64),
+        ("interleave", c_int64),
+        ("block_bytes", c_size_t),
+        ("is_quantized", c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+        ("from_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+    )
+
+
+def _traits(kind: TensorType) -> _Traits:
+    return _Traits.from_address(c()["get_type_traits"](kind.ggml_id))
+
+
+def quantize(rows: NDArray[np.float32], kind: TensorType) -> NDArray[np.uint8]:
+    rows = np.ascontiguousarray(rows)
+    packed = np.empty(kind.size(rows.size), np.uint8)
+    # For IQ4_NL, ggml_quantize_chunk takes ten times as long, and leaves a model no nearer to float32.
+    _traits(kind).from_float(rows.ctypes.data, packed.ctypes.data, rows.size)
+    return packed
+
+
+def dequantize(data: NDArray[np.uint8], kind: TensorType) -> NDArray[np.float32]:
+    data = np.ascontiguousarray(data).ravel()
+    if kind == F32:
+        return data.view(np.float32)
+    values = np.empty(len(data) // kind.block_bytes * kind.block_values, np.float32)
+    _traits(kind).to_float(data.ctypes.data, values.ctypes.data, len(values))
+    return values
+
+
+def write(tensor: Tensor, values: NDArray[Any], offset: int = 0) -> None:
+    values = np.ascontiguousarray(values)
+    c()["backend_tensor_set"](tensor, values.ctypes.data, offset, values.nbytes)
+
+
+def read(tensor: Tensor, into: NDArray[Any], offset: int = 0) -> None:
+    c()["backend_tensor_get"](tensor, into.ctypes.data, offset, into.nbytes)
+
+
+class Storage:
+    """Tensors in one buffer."""
+
+    def __init__(self, buffer_type: BufferType, *shapes: tuple[TensorType, Shape]) -> None:
+        self._shapes, self._context = shapes, new_context(len(shapes))
+        self.tensors = [Tensor(c()["new_tensor_3d"](self._context, kind.ggml_id, *shape)) for kind, shape in shapes]
+        self._buffer = c()["backend_alloc_ctx_tensors_from_buft"](self._context, buffer_type)
+        if not self._buffer:
+            c()["free"](self._context)
+            raise EngineError("the device is out of memory; raise spec.placement.headroomPercent, or check its label")
+        c()["backend_buffer_set_usage"](self._buffer, _HOLDS_WEIGHTS)  # operations then go to where these are
+
+    @property
+    def size(self) -> int:
+        return int(c()["backend_buffer_get_size"](self._buffer))
+
+    def clear(self) -> None:
+        c()["backend_buffer_clear"](self._buffer, 0)
+
+    def raw(self) -> NDArray[np.uint8]:
+        """The first tensor's bytes themselves, which must be in the CPU's memory."""
+        kind, (columns, rows, depth) = self._shapes[0]
+        memory = (ctypes.c_uint8 * kind.size(columns * rows * depth)).from_address(c()["get_data"](self.tensors[0]))
+        return np.frombuffer(memoryview(memory), np.uint8)
+
+    def repack(self) -> None:
+        """Interleave what was put in `raw`. That needs a copy, so it goes one expert at a time."""
+        kind, (columns, rows, depth) = self._shapes[0]
+        context = new_context(depth)
+        for index, matrix in enumerate(self.raw().reshape(depth, -1)):
+            view = c()["view_2d"](context, self.tensors[0], columns, rows, kind.size(columns), index * len(matrix))
+            c()["backend_view_init"](view)
+            write(view, matrix.copy())
+        c()["free"](context)
+
+    def free(self) -> None:
+        c()["backend_buffer_free"](self._buffer)
+        c()["free"](self._context)

@@ -1,0 +1,62 @@
+"""What the code for one block of a layer works with: a graph, its weights, and the step's tokens."""
+
+from dataclasses import dataclass
+
+from shardwright.model.blueprint import Blueprint
+from shardwright_worker.ggml import Graph, Tensor
+
+Tensors = dict[str, list[tuple[Tensor, int]]]  # a part's weights on the device, each with its number of rows
+
+
+@dataclass(frozen=True)
+class Product:
+    """The outputs of matrices that took the same input, side by side, in however many tensors."""
+
+    g: Graph
+    tensors: list[tuple[Tensor, int]]  # each with its width
+    rows: tuple[int, int]  # tokens and 1, or experts and tokens
+
+    def whole(self) -> Tensor:
+        ((tensor, _),) = self.tensors
+        return tensor
+
+    def columns(self, start: int, count: int) -> Tensor:
+        tensor, width, at = self._holding(start)
+        return tensor if count == width else self.g.view(tensor, (count, *self.rows), (width, width * self.rows[0]), at)
+
+    def heads(self, start: int, count: int, dim: int, step: int = 0) -> Tensor:
+        tensor, width, at = self._holding(start)
+        return self.g.view(tensor, (dim, count, self.rows[0]), (step or dim, width), at)
+
+    def _holding(self, column: int) -> tuple[Tensor, int, int]:
+        for tensor, width in self.tensors:
+            if column < width:
+                return tensor, width, column
+            column -= width
+        raise IndexError(column)
+
+
+@dataclass(frozen=True)
+class Block:
+    g: Graph
+    model: Blueprint
+    weights: Tensors
+    tokens: int
+
+    def vector(self, name: str) -> Tensor:
+        return self.weights[name][0][0]
+
+    def norm(self, name: str | None, x: Tensor) -> Tensor:
+        return self.g.rms_norm(x, self.vector(name) if name else None, self.model.epsilon)
+
+    def project(self, name: str, x: Tensor) -> Product:
+        products = [(self.g.multiply(matrix, x), rows) for matrix, rows in self.weights[name]]
+        for index, (bias, _) in enumerate(self.weights[f"{name}.bias"]):
+            products[index] = self.g.add(products[index][0], bias), products[index][1]
+        return Product(self.g, products, (self.tokens, 1))
+
+    def project_chosen(self, name: str, x: Tensor, chosen: Tensor, used: int) -> Product:
+        products = [(self.g.multiply_chosen(matrices, x, chosen), rows) for matrices, rows in self.weights[name]]
+        for index, (bias, _) in enumerate(self.weights[f"{name}.bias"]):
+            products[index] = self.g.add_chosen(products[index][0], bias, chosen), products[index][1]
+        return Product(self.g, products, (used, self.tokens))

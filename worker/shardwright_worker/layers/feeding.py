@@ -1,0 +1,62 @@
+"""The feed-forward block: an MLP, experts, or both."""
+
+from functools import reduce
+
+from shardwright.model.blueprint import Experts, Layer
+from shardwright_worker.ggml import Tensor
+from shardwright_worker.layers.block import Block, Product
+
+
+def feed(b: Block, layer: Layer, x: Tensor) -> Tensor:
+    g, normed = b.g, b.norm("feed_norm", x)
+    match layer.mlp, layer.experts:
+        case mlp, None if mlp:
+            return _mlp(b, mlp.width, normed)
+        case None, experts if experts:
+            routed = _experts(b, experts, normed, normed)
+            if not experts.shared:
+                return routed
+            share = g.apply("sigmoid", b.project("shared_router", normed).whole())
+            return g.add(routed, g.times(_mlp(b, experts.shared, normed), share))
+        case mlp, experts if mlp and experts:
+            for_router = g.scale(b.norm("router_norm", x), b.model.width**-0.5)
+            routed = _experts(b, experts, for_router, b.norm("experts_norm", x))
+            return g.add(b.norm("mlp_out_norm", _mlp(b, mlp.width, normed)), b.norm("experts_out_norm", routed))
+    raise ValueError("a layer needs an MLP or experts")
+
+
+def _mlp(b: Block, width: int, x: Tensor) -> Tensor:
+    gate_up = b.project("gate_up", x)
+    inner = b.g.gated(b.model.activation, gate_up.columns(0, width), gate_up.columns(width, width))
+    return b.project("down", inner).whole()
+
+
+def _experts(b: Block, experts: Experts, for_router: Tensor, x: Tensor) -> Tensor:
+    g, n, used, width = b.g, b.tokens, experts.used, b.model.width
+    chosen, shares = _route(b, experts, for_router)
+    gate_up = b.project_chosen("experts_gate_up", g.reshape(x, width, 1, n), chosen, used)
+    if experts.alternating:
+        apart = g.dense(g.permute(g.reshape(gate_up.whole(), 2, experts.width, used * n), 1, 0, 2))
+        gate_up = Product(g, [(apart, 2 * experts.width)], (used, n))
+    gate, up = gate_up.columns(0, experts.width), gate_up.columns(experts.width, experts.width)
+    inner = g.gated_with_clamp(gate, up, *experts.clamp) if experts.clamp else g.gated(b.model.activation, gate, up)
+    outputs = g.times(b.project_chosen("experts_down", inner, chosen, used).whole(), shares)
+    each = (g.view(outputs, (width, n, 1), (width * used, width * used * n), width * rank) for rank in range(used))
+    return reduce(g.add, each)
+
+
+def _route(b: Block, experts: Experts, x: Tensor) -> tuple[Tensor, Tensor]:
+    """For each token, its experts and their shares."""
+    g, n = b.g, b.tokens
+    scores = b.project("router", x).whole()
+    chosen = g.largest(scores, experts.used)
+
+    def of_chosen(values: Tensor) -> Tensor:
+        return g.get_rows(g.reshape(values, 1, experts.count, n), chosen)
+
+    if not experts.normalized:
+        return chosen, of_chosen(g.apply("soft_max", scores))
+    shares = g.reshape(g.apply("soft_max", g.reshape(of_chosen(scores), experts.used, n)), 1, experts.used, n)
+    if "expert_scales" in b.weights:
+        shares = g.times(shares, of_chosen(g.repeat(b.vector("expert_scales"), 1, experts.count, n)))
+    return chosen, shares
