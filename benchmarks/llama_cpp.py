@@ -18,9 +18,9 @@ class LlamaCpp:
             if not needed.is_file():
                 raise FileNotFoundError(f"{needed} is missing; name the folders of llama.cpp's programs and source")
 
-    def convert(self, checkpoint_folder, out, outtype="f16"):
+    def convert(self, checkpoint_folder, out, outtype="f16", *options):
         converter = self.source / "convert_hf_to_gguf.py"
-        _run(sys.executable, converter, checkpoint_folder, "--outfile", out, "--outtype", outtype.lower())
+        _run(sys.executable, converter, checkpoint_folder, "--outfile", out, "--outtype", outtype.lower(), *options)
         return Path(out)
 
     def quantize(self, file, out, type):

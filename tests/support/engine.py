@@ -59,10 +59,10 @@ def pipeline(path, cuts=(), weights="Full", room=ROOM):
             loaded.keep_only(set())
 
 
-def steps(stages, ids, links="Full", decoded=16):
+def steps(stages, ids, links="Full", decoded=16, step=wire.STEP_TOKENS):
     """One request's logits, step by step. The last `decoded` tokens go one at a time, and those before in chunks."""
     leases, prompt = [Lease() for _ in stages], len(ids) - decoded
-    starts = [*range(0, prompt, wire.STEP_TOKENS), *range(prompt, len(ids))]
+    starts = [*range(0, prompt, step), *range(prompt, len(ids))]
     for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):
         data = np.array(ids[start:end], np.int32)[:, None]
         for stage, lease in zip(stages, leases, strict=True):
@@ -72,10 +72,10 @@ def steps(stages, ids, links="Full", decoded=16):
         stage.pages.release(lease)
 
 
-def logits(path, ids, cuts=(), weights="Full", links="Full", decoded=16, room=ROOM):
+def logits(path, ids, cuts=(), weights="Full", links="Full", decoded=16, room=ROOM, step=wire.STEP_TOKENS):
     """For every position."""
     with pipeline(path, cuts, weights, room) as (stages, _):
-        return np.concatenate(list(steps(stages, ids, links, decoded)))
+        return np.concatenate(list(steps(stages, ids, links, decoded, step)))
 
 
 def kl_divergence(reference, other):

@@ -84,9 +84,7 @@ class _Reader:
         if len(tensors) < len(entries) or any(entry[3] % alignment for entry in entries):
             raise self._damaged("a tensor is there twice, or out of line")
         check_extents(self._source.name, tensors.values())
-        # Ask for the last byte, so that a short file is refused now and not after a long load.
-        if end := max((tensor.end for tensor in tensors.values()), default=0):
-            b"".join(self._source.stream(self._file, end - 1, end))
+        self._source.require(self._file, max((tensor.end for tensor in tensors.values()), default=0))
         return Header(metadata, tensors)
 
     def _check_magic(self) -> None:

@@ -74,7 +74,5 @@ def _read_header(source: Source, file: str) -> list[StoredTensor]:
         for name, entry in entries.items()
     ]
     check_extents(source.name, tensors)
-    # Ask for the last byte, so that a short file is refused now and not after a long load.
-    end = max((tensor.end for tensor in tensors), default=base)
-    b"".join(source.stream(file, end - 1, end))
+    source.require(file, max((tensor.end for tensor in tensors), default=base))
     return tensors

@@ -40,6 +40,11 @@ class Source(ABC):
     def size(self, file: str) -> int | None:
         """None if a server does not say."""
 
+    def require(self, file: str, size: int) -> None:
+        """So that a short file is refused now, and not after a long load."""
+        if (self.size(file) or 0) < size:
+            b"".join(self.stream(file, size - 1, size))
+
     def stream(self, file: str, start: int, end: int) -> Chunks:
         """Exactly the bytes from `start` up to `end`."""
         if start >= end:

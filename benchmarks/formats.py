@@ -1,0 +1,92 @@
+"""GGUF files that llama.cpp's own tools made. Arguments: the folders of its programs and of its source."""
+
+import shutil
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import transformers
+
+from benchmarks.common import finish, report
+from benchmarks.llama_cpp import LlamaCpp
+from shardwright.plan import ModelRef
+from shardwright_gateway.model import load_model
+from shardwright_gateway.vocabulary import tokenizer_from_gguf
+from tests.models.test_accuracy import TEXT, reference
+from tests.support import architectures, models, vocabularies
+from tests.support.engine import kl_divergence, logits
+from tests.support.local import serve
+from tests.support.manifests import manifest
+
+NEARNESS = 1.1
+
+
+def smollm(llama, folder):
+    original = models.download()
+    ids = transformers.AutoTokenizer.from_pretrained(original).encode(TEXT + Path(architectures.__file__).read_text())
+    ids = ids[:512]
+    expected = reference(original, ids)
+    files = {"F16": llama.convert(original, folder / "F16.gguf")}
+    files |= {kind: llama.quantize(files["F16"], folder / f"{kind}.gguf", kind) for kind in ("Q8_0", "Q4_0", "Q4_K_M")}
+    files["Q4_K_M in parts"] = llama.split(files["Q4_K_M"], folder / "parts")[0]
+    for name, file in files.items():
+        ours = kl_divergence(expected, logits(file, ids, (10, 20), decoded=0, step=16))
+        theirs = kl_divergence(expected, llama.logits(file, ids, step=16))
+        with serve(manifest(f"file://{file}", placement={"shardCount": 3})) as served:
+            answer = served.chat("What is the capital of France?", max_tokens=20).choices[0].message.content
+        figure = f"{ours:.3g} and {theirs:.3g}: {ours / theirs:.2f}; {answer!r}"
+        report(f"SmolLM2 {name}: KL, ours and llama.cpp's", figure, ours <= NEARNESS * theirs and "Paris" in answer)
+
+
+def add_tokenizer(case, folder):
+    """One that the converter accepts for the architecture. Returns its size."""
+    folder.mkdir()
+    if not case.model_type.startswith("gemma"):
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(models.download() / name, folder)
+        if case.model_type.startswith("qwen3_5"):  # transformers would give GPT2Tokenizer Qwen's pre-tokenizer
+            (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+        return 49152
+    pieces = vocabularies.train_sentencepiece()
+    if case.model_type == "gemma3_text":
+        (folder / "tokenizer.model").write_bytes(pieces.serialized_model_proto())
+    else:
+        tokenizer = tokenizer_from_gguf("", vocabularies.header_of_sentencepiece(pieces, add_space_prefix=False))
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return len(pieces)
+
+
+def converted(llama, name, case, folder):
+    size = add_tokenizer(case, folder)
+    sizes = {key: size for key in ("vocab_size", "vocab_size_per_layer_input") if key in case.settings}
+    case = replace(case, settings=case.settings | sizes | {"vocab_size": size})
+    expected = architectures.save(case, folder)
+    options = ["--no-mtp"] * case.model_type.startswith("qwen3_5")  # transformers writes no drafting layers
+    file = llama.convert(folder, folder / "model.gguf", "f32", *options)
+    found = logits(file, architectures.IDS, [2])
+    architectures.assert_matches(expected, found, case)
+    assert load_model(ModelRef(source=f"file://{file}")).tokenizer.encode("Hello").ids
+    report(f"{name}: median error of the logits", f"{np.median(architectures.errors(expected, found)):.4f}")
+
+
+def main(tools, source, *names):
+    llama = LlamaCpp(tools, source)
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        if not names or "smollm" in names:
+            smollm(llama, Path(folder))
+        for name, case in architectures.CASES.items():
+            if case.in_gguf and (not names or name in names):
+                try:
+                    converted(llama, name, case, Path(folder, name))
+                except Exception as error:
+                    report(name, f"{type(error).__name__}: {str(error)[-400:]}", False)
+    finish()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])
