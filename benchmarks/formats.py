@@ -66,7 +66,7 @@ def converted(llama, name, case, folder):
     options = ["--no-mtp"] * case.model_type.startswith("qwen3_5")  # transformers writes no drafting layers
     file = llama.convert(folder, folder / "model.gguf", "f32", *options)
     found = logits(file, architectures.IDS, [2])
-    architectures.assert_matches(expected, found, case)
+    architectures.assert_matches(expected, found)
     assert load_model(ModelRef(source=f"file://{file}")).tokenizer.encode("Hello").ids
     report(f"{name}: median error of the logits", f"{np.median(architectures.errors(expected, found)):.4f}")
 

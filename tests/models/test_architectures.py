@@ -39,11 +39,11 @@ def saved(tmp_path_factory):
 def test_logits_match_whole_and_cut_at_every_layer(saved, name):
     folder, expected = saved(name)
     whole, cuts = logits(folder, IDS), describe(folder).cuts[1:-1]
-    assert_matches(expected, whole, CASES[name])
+    assert_matches(expected, whole)
     assert cuts == ([1, 2] if name == "gemma-4-shared" else list(range(1, len(describe(folder).layers))))
     for chosen in [*([cut] for cut in cuts), cuts]:
         split = logits(folder, IDS, chosen)
-        assert_matches(expected, split, CASES[name])
+        assert_matches(expected, split)
         assert engine.ON_GPU or np.array_equal(split, whole)  # a GPU fuses operations across layers
 
 
@@ -54,14 +54,14 @@ def test_taking_a_feature_out_shows(saved, name, tmp_path):
     for index, changes in enumerate(CASES[name].features):
         found = logits(reconfigured(folder, tmp_path / str(index), changes), IDS)
         with pytest.raises(AssertionError):
-            assert_matches(expected, found, CASES[name])
+            assert_matches(expected, found)
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.in_gguf])
 def test_logits_match_from_a_gguf(saved, name, tmp_path):
     folder, expected = saved(name)
     file = ggufs.convert(folder, tmp_path / "model.gguf")
-    assert_matches(expected, logits(file, IDS, [2]), CASES[name])
+    assert_matches(expected, logits(file, IDS, [2]))
 
 
 @every_case
@@ -86,7 +86,7 @@ def test_requests_side_by_side_and_one_after_another_do_not_mix(saved, name):
         for _ in range(2):
             other, ours = steps(stages, IDS[::-1], decoded=40), steps(stages, IDS, decoded=40)
             found = [rows for _, rows in itertools.zip_longest(other, ours)]
-            assert_matches(expected, np.concatenate(found), CASES[name])
+            assert_matches(expected, np.concatenate(found))
 
 
 @pytest.mark.parametrize("name", WITH_SLOTS)
@@ -104,14 +104,14 @@ def test_a_window_works_on_pages_where_rings_would_take_more(saved):
     (folder, expected), room = saved("gpt-oss"), Room(cache_tokens=256, max_seq_len=256, slots=8)
     assert ROOM.ring(24)
     assert not room.ring(24)
-    assert_matches(expected, logits(folder, IDS, room=room), CASES["gpt-oss"])
+    assert_matches(expected, logits(folder, IDS, room=room))
 
 
 def test_longrope_takes_its_short_factors_for_a_short_context(saved):
     with torch.no_grad():
         expected = architectures.build(CASES["phi-3-long"])(torch.tensor([IDS[:64]])).logits[0].numpy()
     found = logits(saved("phi-3-long")[0], IDS[:64], room=replace(ROOM, max_seq_len=64))
-    assert_matches(expected, found, CASES["phi-3-long"])
+    assert_matches(expected, found)
 
 
 def test_experts_stored_as_mxfp4(tmp_path):
@@ -156,5 +156,5 @@ def test_only_what_the_gpu_lacks_goes_to_the_cpu(saved, tmp_path):
         logits(saved(name)[0], IDS[:8], decoded=1)
     assert not engine.device().left_to_cpu
     case = Case("llama", {"head_dim": 12})  # no GPU kernel takes heads of this size
-    assert_matches(architectures.save(case, tmp_path), logits(tmp_path, IDS, [2]), case)
+    assert_matches(architectures.save(case, tmp_path), logits(tmp_path, IDS, [2]))
     assert engine.device().left_to_cpu == {"FLASH_ATTN_EXT"}

@@ -157,7 +157,7 @@ def test_an_unsupported_model_is_refused_from_its_config_alone(folder, monkeypat
 def test_a_config_as_transformers_4_wrote_it_means_the_same(tmp_path, name, older):
     expected = architectures.save(CASES[name], tmp_path / "new")
     folder = architectures.reconfigured(tmp_path / "new", tmp_path / "old", older | {"rope_parameters": None})
-    architectures.assert_matches(expected, logits(folder, architectures.IDS), CASES[name])
+    architectures.assert_matches(expected, logits(folder, architectures.IDS))
 
 
 def test_gemma_4_may_give_its_full_layers_sizes_by_name(tmp_path):

@@ -73,7 +73,7 @@ def test_matrices_of_mixed_types_and_their_precisions(tmp_path):
     """As in Q4_K_M, where values are finer than queries and keys."""
     expected = architectures.save(CASES["qwen2"], tmp_path)
     mixed = ggufs.convert(tmp_path, tmp_path / "mixed.gguf", lambda name: "F32" if "attn_k" in name else "F16")
-    assert_matches(expected, logits(mixed, IDS, [2]), CASES["qwen2"])
+    assert_matches(expected, logits(mixed, IDS, [2]))
     eight, four = (ggufs.convert(tmp_path, tmp_path / f"{it}.gguf", lambda _, it=it: it) for it in ("Q8_0", "Q4_0"))
     full, int8, int4 = describe(eight).layers[0].weights.values()
     assert full == int8 > int4

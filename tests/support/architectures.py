@@ -145,7 +145,33 @@ def build(case):
         else:
             tensor.copy_(noise * 0.5 - 2 * name.endswith("A_log"))
         tensor.copy_(tensor.to(case.dtype))
-    return model.eval()
+    _part_near_ties(model.eval(), case)
+    return model
+
+
+def _part_near_ties(model, case):
+    """Nudge the routers until every choice of experts for IDS is clear. Rounding would tip a close one either way."""
+    used = case.settings.get("num_experts_per_tok") or case.settings.get("top_k_experts")
+
+    def nudge(router, inputs):
+        x = inputs[0].flatten(0, -2)
+        for _ in range(500):
+            scores = torch.nn.functional.linear(x, router.weight, getattr(router, "bias", None))
+            (values, experts), margin = scores.topk(used + 1), 0.08 * scores.std()
+            close = values[:, -2] - values[:, -1] < margin
+            if not close.any():
+                return
+            push = 0.4 * margin * x[close] / x[close].square().sum(-1, keepdim=True)
+            router.weight.index_add_(0, experts[close, -2], push).index_add_(0, experts[close, -1], -push)
+        raise AssertionError("a router still has near ties")
+
+    routers = [it for name, it in model.named_modules() if name.endswith(("mlp.gate", "mlp.router", "router.proj"))]
+    hooks = [router.register_forward_pre_hook(nudge) for router in routers]
+    if hooks:
+        with torch.no_grad():
+            model(input_ids=torch.tensor([IDS]), use_cache=False)
+    for hook in hooks:
+        hook.remove()
 
 
 def save(case, folder):
@@ -173,9 +199,8 @@ def errors(expected, found):
     return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
-def assert_matches(expected, found, case):
-    """As nearly as a cache in F16 allows. Its rounding may also tip a near tie between two experts."""
+def assert_matches(expected, found):
+    """As nearly as a cache in F16 allows."""
     wrong = errors(expected, found)
-    has_experts = any("experts" in key for key in case.settings)
     assert np.median(wrong) < 0.005
-    assert (wrong < 0.03).mean() >= (0.98 if has_experts else 1)
+    assert wrong.max() < 0.03

@@ -135,12 +135,12 @@ class Stage:
             self.busy_since = None
 
     def _build(self, shape: Shape) -> Program:
-        model, tokens = self.model, shape[0]
+        model, tokens, new_graph = self.model, shape[0], self._weights.device.new_graph
         if shape[1:] == (_HEAD,):
-            g = ggml.Graph(_END_TENSORS)
+            g = new_graph(_END_TENSORS)
             given = g.input(F32, model.width, tokens)
             return Program(g, [given], g.output(run_head(Block(g, model, self._head, tokens), given)), is_head=True)
-        g = ggml.Graph(_END_TENSORS + sum(graph_tensors(model.layers[index]) for index in self._range))
+        g = new_graph(_END_TENSORS + sum(graph_tensors(model.layers[index]) for index in self._range))
         given = g.input(F32, model.link_width(self._range.start), tokens)
         inputs, mix = self._state.mixing(g, tokens, shape[1:])
         blocks = {index: Block(g, model, weights, tokens) for index, weights in self._layers.items()}

@@ -45,6 +45,11 @@ class Device:
         c()["backend_dev_memory"](self._device, ctypes.byref(free), ctypes.byref(total))
         return free.value, total.value
 
+    def new_graph(self, capacity: int) -> Graph:
+        # Vulkan would add up in F16, which loses digits and overflows. Asked the same, CUDA copies F16 weights to F32.
+        registry = c()["backend_reg_name"](c()["backend_dev_backend_reg"](self._device))
+        return Graph(capacity, sums_in_f32=registry == b"Vulkan")
+
     def can_multiply(self, matrix: Tensor, shape: Shape) -> bool:
         columns, _, experts = shape
         g = Graph(4)

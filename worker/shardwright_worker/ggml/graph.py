@@ -12,9 +12,9 @@ _PRECISION_F32 = 10
 
 
 class Graph:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, sums_in_f32: bool = False) -> None:
         """`capacity` counts tensors, those that last included."""
-        self.capacity = capacity
+        self.capacity, self._sums_in_f32 = capacity, sums_in_f32
         self.scheduler: int | None = None  # if two devices share it
         self._context = new_context(capacity, c()["graph_overhead_custom"](capacity, False))
         self.pointer: int = c()["new_graph_custom"](self._context, capacity, False)
@@ -53,7 +53,10 @@ class Graph:
         return self._op(function, x)
 
     def multiply(self, matrix: Tensor, x: Tensor) -> Tensor:
-        return self._op("mul_mat", matrix, x)
+        product = self._op("mul_mat", matrix, x)
+        if self._sums_in_f32:
+            c()["mul_mat_set_prec"](product, _PRECISION_F32)
+        return product
 
     def multiply_chosen(self, matrices: Tensor, x: Tensor, chosen: Tensor) -> Tensor:
         return self._op("mul_mat_id", matrices, x, chosen)
