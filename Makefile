@@ -9,7 +9,9 @@ PROMPT ?= In two sentences, why is the sky blue?
 IMAGE ?= localhost/shardwright:dev
 CRD := crds/inferenceclusters.yaml
 VULKAN := build/vulkan
-MESA ?= $(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json /usr/share/vulkan/icd.d/lvp_icd.json))
+# Debian 12's Mesa corrupts its heap on ggml's shaders, so one without Vulkan 1.4 is passed over.
+LAVAPIPE := share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
+MESA ?= $(firstword $(shell grep -ls '"api_version": "1.[4-9]' /usr/$(LAVAPIPE) /usr/share/vulkan/icd.d/lvp_icd.json) build/mesa/$(LAVAPIPE))
 
 .PHONY: install run test test-vulkan lint e2e image crd format clean
 .DEFAULT_GOAL := run
@@ -24,11 +26,8 @@ test: lint
 	$(BIN)/pytest
 
 # The GPU path without a GPU: Mesa's software driver is the only one that Vulkan is shown.
-test-vulkan: $(VENV)/.test
-	@test -f "$(MESA)" || \
-	  { echo "Mesa's software Vulkan driver is missing. On Debian: apt install mesa-vulkan-drivers" >&2; exit 1; }
-	@$(MAKE) --no-print-directory $(VULKAN)/libggml-vulkan.so
-	SHARDWRIGHT_GGML=$(abspath $(VULKAN)) SHARDWRIGHT_TEST_DEVICE=gpu GGML_VK_VISIBLE_DEVICES=0 VK_ICD_FILENAMES=$(MESA) \
+test-vulkan: $(MESA) $(VULKAN)/libggml-vulkan.so $(VENV)/.test
+	SHARDWRIGHT_GGML=$(abspath $(VULKAN)) SHARDWRIGHT_TEST_DEVICE=gpu GGML_VK_VISIBLE_DEVICES=0 VK_ICD_FILENAMES=$(abspath $(MESA)) \
 	  $(BIN)/pytest tests/models/test_architectures.py tests/local/test_gpus.py
 
 lint: $(VENV)/.test
@@ -89,3 +88,8 @@ $(VULKAN)/libggml-vulkan.so: | $(BIN)/pip
 	  export VULKAN_HEADERS=$(abspath build/headers/include); \
 	fi; \
 	CPU_VARIANTS="x64 haswell armv8.0_1" tools/ggml/build build/source/*.tar.gz $(VULKAN) cpu vulkan
+
+build/mesa/$(LAVAPIPE):
+	@command -v micromamba >/dev/null || \
+	  { echo "This needs the software Vulkan driver of Mesa 25 or later. Install mesa-vulkan-drivers of Debian 13, or micromamba to fetch one." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(abspath build/mesa) --channel conda-forge mesa-lavapipe=26.2
