@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tempfile
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import transformers
 
 from benchmarks.common import finish, report
 from benchmarks.llama_cpp import LlamaCpp
+from shardwright.model.gguf import read_gguf
+from shardwright.model.sources import open_source
 from shardwright.plan import ModelRef
 from shardwright_gateway.model import load_model
 from shardwright_gateway.vocabulary import tokenizer_from_gguf
@@ -40,14 +43,18 @@ def smollm(llama, folder):
         report(f"SmolLM2 {name}: KL, ours and llama.cpp's", figure, ours <= NEARNESS * theirs and "Paris" in answer)
 
 
-def add_tokenizer(case, folder):
+def add_tokenizer(llama, case, folder):
     """One that the converter accepts for the architecture. Returns its size."""
     folder.mkdir()
+    if family := {"qwen2": "qwen2", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35"}.get(case.model_type):
+        # transformers gives these their own pre-tokenizer, and the converter knows that only with their vocabulary.
+        with closing(open_source(ModelRef(source=f"file://{llama.source}/models/ggml-vocab-{family}.gguf"))) as source:
+            tokenizer = tokenizer_from_gguf(family, read_gguf(source, source.file, True).metadata)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+        return max(tokenizer.get_vocab().values()) + 2
     if not case.model_type.startswith("gemma"):
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(models.download() / name, folder)
-        if case.model_type.startswith("qwen3_5"):  # transformers would give GPT2Tokenizer Qwen's pre-tokenizer
-            (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
         return 49152
     pieces = vocabularies.train_sentencepiece()
     if case.model_type == "gemma3_text":
@@ -59,7 +66,7 @@ def add_tokenizer(case, folder):
 
 
 def converted(llama, name, case, folder):
-    size = add_tokenizer(case, folder)
+    size = add_tokenizer(llama, case, folder)
     sizes = {key: size for key in ("vocab_size", "vocab_size_per_layer_input") if key in case.settings}
     case = replace(case, settings=case.settings | sizes | {"vocab_size": size})
     expected = architectures.save(case, folder)
