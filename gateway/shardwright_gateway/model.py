@@ -12,7 +12,7 @@ from shardwright.model.sources import Source, open_source
 from shardwright.plan import ModelRef
 from shardwright.quantity import MIB
 from shardwright.records import Json
-from shardwright_gateway import vocabulary
+from shardwright_gateway import mistral_templates, vocabulary
 from shardwright_gateway.templates import ChatTemplate
 
 MAX_TOKENIZER_BYTES = 128 * MIB
@@ -40,8 +40,7 @@ def load_model(ref: ModelRef) -> Model:
 
 def _from_gguf(source: Source, keys: Json) -> _Language:
     tokenizer, text = vocabulary.tokenizer_from_gguf(source.name, keys), keys.get("tokenizer.chat_template")
-    template = ChatTemplate(text, vocabulary.special_tokens(keys)) if text and isinstance(text, str) else None
-    return tokenizer, template, vocabulary.stop_ids(keys)
+    return tokenizer, _template(text, vocabulary.special_tokens(keys)), vocabulary.stop_ids(keys)
 
 
 def _from_files(source: Source, config: Json) -> _Language:
@@ -51,15 +50,20 @@ def _from_files(source: Source, config: Json) -> _Language:
     for each in (config, config.get("text_config"), read_json(source, "generation_config.json")):
         given = each.get("eos_token_id") if isinstance(each, dict) else None
         ends += given if isinstance(given, list) else [given]
-    text = _read_template(source, settings)
-    template = ChatTemplate(text, special) if text else None
+    template = _template(_read_template(source, settings), special)
     return tokenizer, template, frozenset(end for end in ends if isinstance(end, int))
+
+
+def _template(text: object, special_tokens: dict[str, str]) -> ChatTemplate | None:
+    """A text that never looks at the messages would give every chat the same prompt."""
+    text = mistral_templates.BY_NAME.get(text, text) if isinstance(text, str) else ""
+    return ChatTemplate(text, special_tokens) if "messages" in text else None
 
 
 def _read_tokenizer(source: Source) -> Tokenizer:
     data = source.read("tokenizer.json", MAX_TOKENIZER_BYTES)
     if data is None:
-        raise ModelError(f"{source.name} has no tokenizer.json; transformers' save_pretrained writes one")
+        raise ModelError(f"{source.name} has no tokenizer.json; use a GGUF of the model, or add one with save_pretrained")
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(data.decode("utf-8-sig"))
     except Exception as error:  # the library raises nothing narrower

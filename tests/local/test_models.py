@@ -96,3 +96,24 @@ def test_m5_a_template_that_writes_bos_gets_no_second_one(tmp_path, is_gguf):
         ids = tokenize(model, request, 512)
         assert (ids[0], ids.count(1)) == (1, 1)
     assert model.stop_ids == ({2, 7} if is_gguf else {2})
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("mistral-v1", "<s> [INST] s\n\nu [/INST] a</s> [INST] v [/INST]"),
+        ("mistral-v3", "<s>[INST] s\n\nu[/INST] a</s>[INST] v[/INST]"),
+        ("mistral-v3-tekken", "<s>[INST]s\n\nu[/INST]a</s>[INST]v[/INST]"),
+        ("mistral-v7", "<s>[SYSTEM_PROMPT] s[/SYSTEM_PROMPT][INST] u[/INST] a</s>[INST] v[/INST]"),
+        ("mistral-v7-tekken", "<s>[SYSTEM_PROMPT]s[/SYSTEM_PROMPT][INST]u[/INST]a</s>[INST]v[/INST]"),
+        ("some-other-name", None),
+    ],
+)
+def test_a_template_that_is_only_a_name_never_becomes_the_prompt(tmp_path, name, expected):
+    architectures.save(Case("llama", {"vocab_size": 1024}), tmp_path)
+    keys = vocabularies.header_of_sentencepiece(vocabularies.train_sentencepiece())
+    keys |= {"general.architecture": None, "tokenizer.chat_template": name}
+    file = ggufs.convert(tmp_path, tmp_path / "model.gguf", keys=keys)
+    template = load_model(ModelRef(source=f"file://{file}")).template
+    turns = zip(("system", "user", "assistant", "user"), "suav", strict=True)
+    assert (template and template.render([{"role": role, "content": text} for role, text in turns])) == expected
