@@ -41,7 +41,8 @@ COPY --from=lists /lists/others.txt /lists/constraints.txt /lists/
 RUN python -m venv /opt/shardwright \
  && /opt/shardwright/bin/pip install --no-cache-dir -c /lists/constraints.txt -r /lists/others.txt
 
-FROM dependencies AS project
+FROM compiler AS project
+RUN python -m venv /opt/shardwright
 COPY . /source
 RUN /opt/shardwright/bin/pip install --no-cache-dir --no-deps --prefix /project /source
 

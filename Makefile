@@ -23,7 +23,7 @@ run: $(VENV)/.runtime
 export PROMPT
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The GPU path without a GPU: Mesa's software driver is the only one that Vulkan is shown.
 test-vulkan: $(MESA) $(VULKAN)/libggml-vulkan.so $(VENV)/.test
@@ -67,7 +67,7 @@ $(VENV)/.ggml: | $(BIN)/pip
 	@$(PIP) --no-cache-dir --no-deps ggml-python
 	@touch $@
 
-$(VENV)/.runtime: pyproject.toml constraints.txt $(VENV)/.ggml
+$(VENV)/.runtime: pyproject.toml constraints.txt $(wildcard worker/kernels/*.*) $(VENV)/.ggml
 	@echo "Installing Shardwright in $(VENV)."
 	@$(PIP) --editable .
 	@touch $@

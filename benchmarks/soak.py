@@ -8,10 +8,11 @@ import time
 from collections import Counter
 
 from benchmarks.common import finish, lab_cluster, report
+from shardwright.wire import PAGE_TOKENS
 from tests.support.clients import Stream, counted_text, eventually
 
 FAULTS, CLIENTS, TOKENS = 30, 3, 40
-OWNED = "deployments,replicasets,pods,services,configmaps,poddisruptionbudgets"
+OWNED = "deployments,replicasets,pods,services,configmaps,secrets,poddisruptionbudgets"
 
 
 def strike(lab, draw):
@@ -66,8 +67,11 @@ def main():
         lab.await_settled(seconds=300)
         status, workers = lab.status(), lab.pods()
         urls = [f"http://{pod['status']['podIP']}:8001/report" for pod in workers]
-        pages = sum(json.loads(lab.lab("inside", "curl", "-sm10", "--noproxy", "*", url))["cachePages"] for url in urls)
-        report("cache pages still lent", pages, pages == 0)
+        with lab.client() as client:
+            kept = client.status()["cacheTokens"]["kept"] // PAGE_TOKENS
+        held = [json.loads(lab.lab("inside", "curl", "-sm10", "--noproxy", "*", url))["cachePages"] for url in urls]
+        pages = sum(max(count - kept, 0) for count in held)
+        report("cache pages still lent, beyond those kept for reuse", pages, pages == 0)
         expected = {s["worker"] for s in lab.shards()} | {s["worker"] for s in status["suspects"] if s["leftOut"]}
         strays = {item["metadata"]["name"] for item in lab.get("deployments")["items"]}
         strays -= {f"test-{member}" for member in [*expected, "gateway"]}

@@ -109,6 +109,18 @@ spec:
                 maximum: 1024
                 minimum: 1
                 type: integer
+              prefixReuse:
+                default: true
+                description: Keep what was computed for a prompt, for later ones that begin the same and have its API key.
+                type: boolean
+              speculation:
+                default: true
+                description: Guess several tokens from the text so far and check them in one step, where that pays.
+                type: boolean
+              encryption:
+                default: true
+                description: Mutual TLS on the links between pods. Changing it replaces the pods.
+                type: boolean
               placement:
                 properties:
                   strategy:

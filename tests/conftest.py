@@ -1,15 +1,18 @@
+import os
 import shutil
 
 import pytest
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _weight_cache(tmp_path_factory):
-    """Out of the home folder, and written to however full this disk is."""
+def _environment(tmp_path_factory):
+    """The weight cache is out of the home folder, and written to however full this disk is."""
     folder = tmp_path_factory.mktemp("weight-cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHARDWRIGHT_CACHE", str(folder))
         patch.setenv("SHARDWRIGHT_CACHE_RESERVE", "0")
         patch.delenv("SHARDWRIGHT_CACHE_SIZE", raising=False)
+        if "PYTEST_XDIST_WORKER" in os.environ:  # threads that share cores with another test wait for each other
+            patch.setenv("SHARDWRIGHT_THREADS", "1")
         yield
     shutil.rmtree(folder, ignore_errors=True)

@@ -1,5 +1,6 @@
 """The command's verbs and flags. Each verb imports what it needs, so that help is quick."""
 
+import json
 import sys
 from enum import StrEnum
 from importlib import metadata
@@ -62,6 +63,42 @@ def plan(
     from shardwright_cli.plan import show_plan
 
     show_plan(manifest, nodes, as_json=output is Output.JSON)
+
+
+@app.command()
+def bench(
+    url: Annotated[str, typer.Argument(help="Any OpenAI endpoint, up to /v1.")] = "http://127.0.0.1:8000/v1",
+    concurrency: Annotated[int, typer.Option("--concurrency", "-c", min=1, max=1000, help="Clients at once.")] = 1,
+    requests: Annotated[int | None, typer.Option(min=1, max=10**6, help="In all. Default: 4 for each client.")] = None,
+    prompt_tokens: Annotated[int, typer.Option(min=1, max=10**6, help="Random words in each prompt.")] = 32,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Send this in place of random words.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The length of each answer.")] = 128,
+    chat: Annotated[bool, typer.Option("--chat/--completions", help="Which route to use.")] = True,
+    model: Annotated[str | None, typer.Option(help="Default: the first that the endpoint lists.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token.", envvar="SHARDWRIGHT_API_KEY")] = None,
+    temperature: Annotated[float, typer.Option(min=0, max=2)] = 0,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds of silence after which a request has failed.")] = 300,
+    extra: Annotated[str, typer.Option(metavar="JSON", help="More fields for each request; null drops one.")] = "{}",
+    output: Annotated[Output, typer.Option("--output", "-o", help="How to print it.")] = Output.TABLE,
+) -> None:
+    """Put load on an endpoint, and report tokens a second, the time to the first token and the gaps between tokens."""
+    import asyncio
+
+    from shardwright_cli import tables
+    from shardwright_cli.bench import Load, drive, summary
+
+    try:
+        fields = {**json.loads(extra)}
+    except (ValueError, TypeError):
+        raise ShardwrightError("""--extra must be a JSON object, such as '{"top_p": 0.9}'""") from None
+    asked = prompt_tokens, max_tokens, prompt, chat, model, api_key, temperature, timeout
+    found = summary(asyncio.run(drive(Load(url, concurrency, requests or 4 * concurrency, *asked, extra=fields))))
+    if output is Output.JSON:
+        print(json.dumps(found, indent=2))
+    else:
+        tables.print_load(tables.console(), found)
+    if found["failed"]:
+        raise ShardwrightError(f"{found['failed']} of {found['requests']} requests failed: {found['errors'][0]}")
 
 
 def main() -> None:

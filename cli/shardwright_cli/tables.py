@@ -1,4 +1,4 @@
-"""A plan, for a person."""
+"""Plans and measurements, for a person."""
 
 from collections import defaultdict
 
@@ -9,6 +9,7 @@ from rich.text import Text
 
 from shardwright.plan import CPU, Exclusion, Plan
 from shardwright.quantity import counted, format_bytes
+from shardwright.records import Json
 from shardwright.spec import shown_source
 
 _BAR = 16
@@ -52,3 +53,19 @@ def print_excluded(output: Console, excluded: list[Exclusion]) -> None:
     for reason, nodes in by_reason.items():
         more = f" and {len(nodes) - _NODES_NAMED} more" if len(nodes) > _NODES_NAMED else ""
         output.print(f"  {', '.join(nodes[:_NODES_NAMED])}{more}: {reason}", soft_wrap=True)
+
+
+def print_load(output: Console, found: Json) -> None:
+    counts = f"{found['failed']} failed, {found['retries']} retried"
+    output.print(f"{counted(found['requests'], 'request')} in {found['seconds']:.1f} s ({counts})", style="bold")
+    if found["tokensPerSecond"] is None:
+        return
+    each = f", {found['streamTokensPerSecond']:.1f} in each stream" if found["streamTokensPerSecond"] else ""
+    output.print(f"{found['tokensPerSecond']:.1f} tokens/s in all{each}")
+    table = Table("Milliseconds", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("Median", "99th percentile", "Longest"):
+        table.add_column(heading, justify="right")
+    for name, spread in (("To the first token", found["firstTokenMs"]), ("Between tokens", found["gapMs"])):
+        if spread:
+            table.add_row(name, *(f"{value:.1f}" for value in spread.values()))
+    output.print(table)

@@ -32,6 +32,8 @@ class Assignment(Record):
     addresses: dict[str, Address] = {}  # by member: the newest plan's workers in order, other workers, the gateway
     held_back: list[str] = []  # workers that must load nothing more, since their device may be too small for it
     max_concurrency: int = 8
+    prefix_reuse: bool = True
+    speculation: bool = True
     timeouts: Timeouts = Timeouts()
     fault_tolerance: FaultTolerance = FaultTolerance()
 
@@ -74,7 +76,7 @@ class WorkerReport(Report):
     gpu_bytes: int | None = None  # what is free on its GPU, with what its own shards take
     bytes_per_second: int | None = None
     step_seconds: float = 0  # how long the step under way has taken
-    cache_pages: int = 0  # lent to requests
+    cache_pages: int = 0  # lent to requests, or kept for reuse
 
 
 class GatewayReport(Report):

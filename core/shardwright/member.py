@@ -15,6 +15,7 @@ from fastapi import FastAPI, HTTPException
 from shardwright.control import CONTROL_PORT, LINK_PORT, Assignment, Report, identity
 from shardwright.probes import Prober
 from shardwright.records import Json
+from shardwright.tls import Credentials
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Member:
         parser.add_argument("--cluster", required=True, help="the InferenceCluster's uid")
         parser.add_argument("--name", required=True)
         parser.add_argument("--saved", type=Path, nargs="*", default=[], help="assignments; the first is kept current")
+        parser.add_argument("--tls", type=Path, metavar="FOLDER", help="certificates, to encrypt links with")
         parser.add_argument("--sockets", nargs=3, type=int, metavar="FD", help="inherited, in place of the usual ports")
         parser.add_argument("--exit-with-parent", action="store_true", help="exit when standard input closes")
         parser.add_argument("--log-level", default="INFO")
@@ -56,6 +58,7 @@ class Member:
             threading.Thread(target=_exit_with_parent, daemon=True).start()
         self.cluster_uid: str = flags.cluster
         self.name: str = flags.name
+        self.credentials = Credentials(flags.tls) if flags.tls else None
         self._saved: list[Path] = flags.saved
         self._digest: str | None = None
         if flags.sockets:
@@ -112,15 +115,6 @@ class Member:
                 draft.replace(path)
             except OSError as error:
                 log.warning("cannot save the assignment: %s", error)
-
-
-def tune(sock: socket.socket) -> None:
-    """For a link: send at once, and notice a peer that vanished."""
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in (("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 1), ("TCP_KEEPCNT", 20)):
-        if hasattr(socket, option):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
 def _exit_with_parent() -> None:

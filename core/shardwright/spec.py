@@ -292,6 +292,14 @@ class Spec(Section):
         0, ge=0, le=MAX_TOKENS, description="Tokens in the attention cache that requests share. 0: one longest request."
     )
     max_concurrency: int = Field(8, ge=1, le=1024, description="How many requests run at once. The others queue.")
+    prefix_reuse: bool = Field(
+        True,
+        description="Keep what was computed for a prompt, for later ones that begin the same and have its API key.",
+    )
+    speculation: bool = Field(
+        True, description="Guess several tokens from the text so far and check them in one step, where that pays."
+    )
+    encryption: bool = Field(True, description="Mutual TLS on the links between pods. Changing it replaces the pods.")
     placement: Placement = Field(Placement(), description="How the planner chooses nodes and ranges.")
     shards: list[ShardSpec] = Field(
         [],

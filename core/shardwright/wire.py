@@ -5,6 +5,7 @@ Every frame is a fixed header and a body. The header's layout never changes, so 
 
 import math
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -19,16 +20,17 @@ from shardwright.quantity import MIB
 from shardwright.records import Record
 from shardwright.spec import Precision
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_BODY_BYTES = 64 * MIB
 STEP_TOKENS = 128  # the most tokens in one step
 PAGE_TOKENS = 64  # the attention cache is lent to requests in pages of this size
 
 _MAGIC = b"SHWR"
 HEADER = struct.Struct("<4sHHII")  # magic, version, kind, epoch, body length
-_STEP = struct.Struct("<QIIIB?2xddQ")  # request, position, rows, columns, type, sample, temperature, top_p, seed
-_RESULT = struct.Struct("<Qi")
-_RELEASE = struct.Struct("<Q")
+_STEP = struct.Struct("<HIB?")  # parts, columns, type, alone
+_PART = struct.Struct("<QIBBhddQ")  # request, position, tokens, wanted, fault, temperature, top_p, seed
+_RELEASE = struct.Struct("<Q?")
+_SHARE = struct.Struct("<QQI")
 _TYPES = (None, Precision.FULL, Precision.INT8, Precision.INT4)  # token ids, or activations at a precision
 
 
@@ -69,36 +71,62 @@ class Sampling:
     seed: int = 0
 
 
+NOT_FINITE = -2  # the model's output held NaN or infinity
+NO_ROOM = -3  # another gateway holds the cache
+
+
 @dataclass(frozen=True)
-class Step:
-    """Some tokens of one request, from `position` on: one row each, of an id or of activations."""
+class Part:
+    """Some tokens of one request. They replace whatever it had from `position` on."""
 
     request: int
     position: int
+    tokens: int
+    wanted: int = 0  # a token is chosen after each of this many of its last
+    sampling: Sampling = Sampling()
+    fault: int = 0  # if a worker could not run it; then it has no tokens
+
+
+@dataclass(frozen=True)
+class Step:
+    """One row for each token of its parts: an id, or activations."""
+
+    parts: tuple[Part, ...]
     data: NDArray[Any]
-    sampling: Sampling | None = None  # set if a token is wanted after these
+    alone: bool = True  # no other shard has work meanwhile
+
+    def rows(self) -> Iterator[tuple[Part, slice]]:
+        row = 0
+        for part in self.parts:
+            yield part, slice(row, row := row + part.tokens)
 
 
 @dataclass(frozen=True)
 class Result:
-    request: int
-    token: int
+    """For each part of a step: the tokens that it wanted, or its fault."""
 
-
-NO_TOKEN = -1  # the step asked for none
-NO_ROOM = -3  # another gateway holds the cache; the request's later steps are dropped
-NOT_FINITE = -2  # the model's output held NaN or infinity
+    tokens: tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
 class Release:
-    """Frees a request's cache."""
+    """A request has ended. Its cache is freed, or kept until a later Release."""
 
     request: int
+    keep: bool = False
 
 
-Frame = Hello | Welcome | Refusal | Ping | Step | Result | Release
-_KINDS = (Hello, Welcome, Refusal, Ping, Step, Result, Release)
+@dataclass(frozen=True)
+class Share:
+    """A new request begins with the first pages of another."""
+
+    request: int
+    source: int
+    pages: int
+
+
+Frame = Hello | Welcome | Refusal | Ping | Step | Result | Release | Share
+_KINDS = (Hello, Welcome, Refusal, Ping, Step, Result, Release, Share)
 
 
 def pages_for(tokens: int) -> int:
@@ -112,16 +140,21 @@ def encode(frame: Frame, epoch: int, precision: Precision = Precision.FULL) -> b
             body = [frame.model_dump_json().encode()]
         case Refusal():
             body = [frame.message.encode(errors="replace")]
-        case Step(request, position, data, sampling):
-            options = sampling or Sampling()
+        case Step(parts, data, alone):
             is_ids = data.dtype.kind == "i"
-            layout = (*data.shape, _TYPES.index(None if is_ids else precision))
-            fields = (request, position, *layout, bool(sampling), options.temperature, options.top_p, options.seed)
-            body = [_STEP.pack(*fields), data.astype("<i4").tobytes() if is_ids else codecs.pack(data, precision)]
+            body = [_STEP.pack(len(parts), data.shape[1], _TYPES.index(None if is_ids else precision), alone)]
+            for p in parts:
+                draw = p.sampling.temperature, p.sampling.top_p, p.sampling.seed
+                body.append(_PART.pack(p.request, p.position, p.tokens, p.wanted, p.fault, *draw))
+            if len(data):
+                body.append(data.astype("<i4", copy=False).tobytes() if is_ids else codecs.pack(data, precision))
         case Result():
-            body = [_RESULT.pack(frame.request, frame.token)]
+            numbers = [number for tokens in frame.tokens for number in (len(tokens), *tokens)]
+            body = [struct.pack(f"<{len(numbers)}i", *numbers)]
         case Release():
-            body = [_RELEASE.pack(frame.request)]
+            body = [_RELEASE.pack(frame.request, frame.keep)]
+        case Share():
+            body = [_SHARE.pack(frame.request, frame.source, frame.pages)]
     header = HEADER.pack(_MAGIC, PROTOCOL_VERSION, _KINDS.index(type(frame)), epoch, sum(map(len, body)))
     return b"".join([header, *body])
 
@@ -144,9 +177,11 @@ def decode_body(kind: int, body: bytes) -> Frame:
         if frame_type is Step:
             return _decode_step(body)
         if frame_type is Result:
-            return Result(*_RESULT.unpack(body))
+            return _decode_result(body)
         if frame_type is Release:
             return Release(*_RELEASE.unpack(body))
+        if frame_type is Share:
+            return Share(*_SHARE.unpack(body))
         if frame_type is Hello:
             return Hello.model_validate_json(body)
     except (struct.error, ValidationError, ValueError, IndexError):
@@ -157,16 +192,37 @@ def decode_body(kind: int, body: bytes) -> Frame:
 
 
 def _decode_step(body: bytes) -> Step:
-    request, position, rows, columns, dtype, sample, temperature, top_p, seed = _STEP.unpack_from(body)
-    if not (0 < rows <= STEP_TOKENS and columns and 0 <= temperature < math.inf and 0 <= top_p <= 1):
+    count, columns, dtype, alone = _STEP.unpack_from(body)
+    if not (0 < count <= STEP_TOKENS and columns):
         raise ValueError
-    payload, precision = memoryview(body)[_STEP.size :], _TYPES[dtype]
+    parts, rows = [], 0
+    for at in range(_STEP.size, end := _STEP.size + count * _PART.size, _PART.size):
+        request, position, tokens, wanted, fault, temperature, top_p, seed = _PART.unpack_from(body, at)
+        is_sound = fault in (NOT_FINITE, NO_ROOM) if tokens == 0 else fault == 0
+        if not (is_sound and wanted <= tokens and 0 <= temperature < math.inf and 0 <= top_p <= 1):
+            raise ValueError
+        parts.append(Part(request, position, tokens, wanted, Sampling(temperature, top_p, seed), fault))
+        rows += tokens
+    if rows > STEP_TOKENS:
+        raise ValueError
+    payload, precision = memoryview(body)[end:], _TYPES[dtype]
     data: NDArray[Any]
-    if precision is None:
+    if precision is None or not rows:
         data = np.frombuffer(payload, "<i4").reshape(rows, columns)
     else:
         data = codecs.unpack(payload, rows, columns, precision)
-    return Step(request, position, data, Sampling(temperature, top_p, seed) if sample else None)
+    return Step(tuple(parts), data, alone)
+
+
+def _decode_result(body: bytes) -> Result:
+    if len(body) > 12 * STEP_TOKENS:
+        raise ValueError
+    numbers, parts, at = struct.unpack(f"<{len(body) // 4}i", body), [], 0
+    while at < len(numbers):
+        if not 0 <= numbers[at] < len(numbers) - at:
+            raise ValueError
+        parts.append(numbers[at + 1 : (at := at + 1 + numbers[at])])
+    return Result(tuple(parts))
 
 
 def admit(frame: Frame, epoch: int, expected: int) -> Frame:

@@ -10,7 +10,7 @@ from shardwright.wire import Sampling
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.model import Model
 from shardwright_gateway.pipeline import Pipeline
-from shardwright_gateway.requests import Options
+from shardwright_gateway.requests import ChatRequest, Options
 from shardwright_gateway.scheduler import Sequence
 from shardwright_gateway.text import Detokenizer, StopFilter
 
@@ -18,12 +18,12 @@ from shardwright_gateway.text import Detokenizer, StopFilter
 class Answer:
     """Starts at once. It must be closed, which stops its work and frees its cache."""
 
-    def __init__(self, model: Model, pipeline: Pipeline, plan: Plan, prompt: list[int], options: Options, chat: bool):
+    def __init__(self, model: Model, pipeline: Pipeline, plan: Plan, prompt: list[int], options: Options, scope: bytes):
         self.finish_reason = "length"
         self._pipeline, self._prompt_tokens, self._tokens = pipeline, len(prompt), 0
         self._events: asyncio.Queue[int | Exception | None] = asyncio.Queue()
         # A completion continues its prompt, so its first space counts; a chat's answer stands alone.
-        self._detokenizer = Detokenizer(model.decode, [] if chat else prompt)
+        self._detokenizer = Detokenizer(model.decode, [] if isinstance(options, ChatRequest) else prompt)
         self._stops = StopFilter(options.stop)
         seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self._sequence = Sequence(
@@ -32,6 +32,8 @@ class Answer:
             Sampling(options.temperature, options.top_p, seed),
             frozenset() if options.ignore_eos else model.stop_ids,
             self._events.put_nowait,
+            scope,
+            rewinds=not model.profile.is_recurrent,
         )
         pipeline.submit(self._sequence)
 
@@ -55,7 +57,8 @@ class Answer:
 
     def usage(self) -> Json:
         prompt, completion = self._prompt_tokens, self._tokens
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {**counts, "prompt_tokens_details": {"cached_tokens": self._sequence.reused or 0}}
 
     def close(self) -> None:
         self._pipeline.withdraw(self._sequence)

@@ -1,6 +1,7 @@
 """The routes that clients use."""
 
 import asyncio
+import hashlib
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from typing import Any
@@ -25,6 +26,7 @@ from shardwright_gateway.replies import Reply
 from shardwright_gateway.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest
 
 _CLIENT_GONE = 499
+_KEY_HEADERS = ("authorization", "api-key", "x-api-key")
 
 
 def create_app(gateway: Gateway) -> FastAPI:
@@ -79,6 +81,7 @@ def create_app(gateway: Gateway) -> FastAPI:
             "message": "" if serving else gateway.why_not_serving(),
             "plan": plan.shown().to_json() if plan else None,
             "requests": {"running": running, "waiting": waiting},
+            "cacheTokens": gateway.cache(),
         }
 
     @app.get("/metrics")
@@ -101,10 +104,12 @@ async def _respond(gateway: Gateway, request: Request, kind: type[ChatRequest | 
         options = kind.parse(await _read_body(request))
     except ClientDisconnect:
         return Response(status_code=_CLIENT_GONE)
-    return await _unless_gone(request, _answer(gateway, options))
+    # How soon an answer starts shows what was asked before, so only those with the same key share prompts.
+    scope = hashlib.sha256(repr([request.headers.get(name) for name in _KEY_HEADERS]).encode()).digest()
+    return await _unless_gone(request, _answer(gateway, options, scope))
 
 
-async def _answer(gateway: Gateway, options: ChatRequest | CompletionRequest) -> Response:
+async def _answer(gateway: Gateway, options: ChatRequest | CompletionRequest, scope: bytes) -> Response:
     chat = isinstance(options, ChatRequest)
     while True:
         model, pipeline, plan = await gateway.wait_for_model()
@@ -112,7 +117,7 @@ async def _answer(gateway: Gateway, options: ChatRequest | CompletionRequest) ->
         if not pipeline.is_closed:  # or else the model was replaced meanwhile
             break
     with ExitStack() as cleanup:
-        answer = Answer(model, pipeline, plan, prompt, options, chat)
+        answer = Answer(model, pipeline, plan, prompt, options, scope)
         cleanup.callback(answer.close)
         reply, pieces = Reply(answer, gateway.assignment.name if gateway.assignment else "", chat), answer.pieces()
         if not options.stream:

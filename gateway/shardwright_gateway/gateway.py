@@ -9,19 +9,22 @@ from shardwright.control import Assignment, GatewayReport, Problem
 from shardwright.errors import ShardwrightError
 from shardwright.plan import ModelRef, Plan
 from shardwright.spec import FaultTolerance
+from shardwright.wire import PAGE_TOKENS
 from shardwright_gateway.model import Model, load_model
 from shardwright_gateway.pipeline import MAX_WAITING, Pipeline, unavailable
+from shardwright_gateway.session import Caller
 
 log = logging.getLogger(__name__)
 _LONGEST_BACK_OFF = 30
 
 
 class Gateway:
-    def __init__(self, cluster_uid: str, silence: Callable[[str], float]) -> None:
+    def __init__(self, caller: Caller, silence: Callable[[str], float]) -> None:
         self.assignment: Assignment | None = None
         self.pipelines: dict[ModelRef, Pipeline] = {}
         self.started = time.time()
-        self._uid, self._silence = cluster_uid, silence
+        self._caller, self._silence = caller, silence
+        self._draining = False
         self._models: dict[ModelRef, Model | Problem] = {}
         self._loading: dict[ModelRef, asyncio.Task[None]] = {}
         self._waiting = 0
@@ -30,6 +33,8 @@ class Gateway:
     def assign(self, assignment: Assignment) -> None:
         if self.current():
             self._last_had_model = time.monotonic()
+        if self._draining:
+            assignment = assignment.model_copy(update={"prefix_reuse": False})
         self.assignment = assignment
         planned = {plan.model for plan in assignment.plans}
         for ref in self._loading.keys() - planned - {assignment.model}:
@@ -45,7 +50,13 @@ class Gateway:
             if ref in self.pipelines:
                 self.pipelines[ref].assign(assignment)
             else:
-                self.pipelines[ref] = Pipeline(self._uid, ref, assignment, self._silence)
+                self.pipelines[ref] = Pipeline(self._caller, ref, assignment, self._silence)
+
+    def drain(self) -> None:
+        """Its successor needs the cache that it has kept."""
+        self._draining = True
+        if self.assignment:
+            self.assign(self.assignment)
 
     async def _load(self, ref: ModelRef) -> None:
         delay = 1
@@ -83,6 +94,14 @@ class Gateway:
         """How many requests run, and how many wait."""
         running = sum(len(p.scheduler.running) for p in self.pipelines.values() if p.session)
         return running, self._waiting + sum(len(p.scheduler.sequences) for p in self.pipelines.values()) - running
+
+    def cache(self) -> dict[str, int]:
+        """In tokens, by whole pages: its size, what running requests hold, and what is only kept for reuse."""
+        pools = [pipeline.scheduler.pool for pipeline in self.pipelines.values() if pipeline.session]
+        total, held, working = (
+            PAGE_TOKENS * sum(getattr(p, key) for p in pools) for key in ("total", "held", "working")
+        )
+        return {"total": total, "running": working, "kept": held - working}
 
     def why_not_serving(self) -> str:
         problems = [model.message for model in self._models.values() if isinstance(model, Problem)]

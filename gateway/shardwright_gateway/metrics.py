@@ -8,6 +8,12 @@ from prometheus_client.registry import Collector
 from shardwright.control import GATEWAY
 from shardwright_gateway.gateway import Gateway
 
+_TOKEN_COUNTS = {
+    "reused": "Tokens of prompts that were not computed again.",
+    "guessed": "Tokens that speculation tried.",
+    "accepted": "Guessed tokens that were right.",
+}
+
 
 class GatewayMetrics(Collector):
     def __init__(self, gateway: Gateway) -> None:
@@ -21,6 +27,13 @@ class GatewayMetrics(Collector):
         yield GaugeMetricFamily("shardwright_requests_waiting", "Requests in the queue.", waiting)
         resumed = sum(pipeline.resumed for pipeline in pipelines)
         yield CounterMetricFamily("shardwright_requests_resumed", "Replays after a fault or a switch.", resumed)
+        for name, meaning in _TOKEN_COUNTS.items():
+            count = sum(getattr(pipeline.scheduler, name) for pipeline in pipelines)
+            yield CounterMetricFamily(f"shardwright_tokens_{name}", meaning, count)
+        cache = GaugeMetricFamily("shardwright_cache_tokens", "The attention cache, by use.", labels=["use"])
+        for use, tokens in self._gateway.cache().items():
+            cache.add_metric([use], tokens)
+        yield cache
         ratios = GaugeMetricFamily(
             "shardwright_link_delivery_ratio",
             "The share of packets that a link delivers at the first try.",

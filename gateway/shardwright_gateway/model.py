@@ -63,7 +63,9 @@ def _template(text: object, special_tokens: dict[str, str]) -> ChatTemplate | No
 def _read_tokenizer(source: Source) -> Tokenizer:
     data = source.read("tokenizer.json", MAX_TOKENIZER_BYTES)
     if data is None:
-        raise ModelError(f"{source.name} has no tokenizer.json; use a GGUF of the model, or add one with save_pretrained")
+        raise ModelError(
+            f"{source.name} has no tokenizer.json; use a GGUF of the model, or add one with save_pretrained"
+        )
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(data.decode("utf-8-sig"))
     except Exception as error:  # the library raises nothing narrower

@@ -10,7 +10,7 @@ from shardwright.plan import ModelRef, Plan
 from shardwright.wire import LinkError, Ping, Result
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.scheduler import Scheduler, Sequence
-from shardwright_gateway.session import Session
+from shardwright_gateway.session import Caller, Session
 
 log = logging.getLogger(__name__)
 MAX_WAITING = 256
@@ -24,7 +24,7 @@ def unavailable(message: str, down_seconds: float) -> ApiError:
 
 
 class Pipeline:
-    def __init__(self, cluster_uid: str, model: ModelRef, assignment: Assignment, silence: Callable[[str], float]):
+    def __init__(self, caller: Caller, model: ModelRef, assignment: Assignment, silence: Callable[[str], float]):
         self.model = model
         self.scheduler = Scheduler()
         self.session: Session | None = None
@@ -32,7 +32,7 @@ class Pipeline:
         self.failure = "the workers are still loading"
         self.resumed = 0
         self.is_closed = False
-        self._uid, self._silence = cluster_uid, silence
+        self._caller, self._silence = caller, silence
         self._down_since = time.monotonic()
         self._arrivals: dict[Sequence, float] = {}
         self._dialling: dict[int, tuple[object, asyncio.Task[None]]] = {}
@@ -44,6 +44,7 @@ class Pipeline:
     def assign(self, assignment: Assignment) -> None:
         self._assignment = assignment
         self.scheduler.max_concurrency = assignment.max_concurrency
+        self.scheduler.prefix_reuse, self.scheduler.speculation = assignment.prefix_reuse, assignment.speculation
         if self.session and self.session.plan.epoch not in self._plans():
             self._lose("a new plan is loading", replay=False)
         self._dial()
@@ -92,7 +93,7 @@ class Pipeline:
         began = time.monotonic()
         while True:
             try:
-                session = await Session.open(self._uid, self._assignment, plan)
+                session = await Session.open(self._caller, self._assignment, plan)
                 break
             except LinkError as error:
                 self.failure = str(error)
@@ -130,8 +131,7 @@ class Pipeline:
 
     def _pump(self) -> None:
         if self.session:
-            for frame in self.scheduler.frames():
-                self.session.send(frame)
+            self.session.send(*self.scheduler.frames())
 
     def _hang_up(self) -> None:
         if self.session:
@@ -145,7 +145,7 @@ class Pipeline:
         log.info("the pipeline is down: %s", cause)
         self._hang_up()
         self.failure, self._down_since = cause, time.monotonic()
-        for sequence in list(self.scheduler.running.values()):
+        for sequence in list(self.scheduler.running):
             sequence.replays += replay
             if sequence.replays > self._assignment.fault_tolerance.max_retries:
                 self._fail(sequence, self._unavailable(f"this request failed {sequence.replays} times in a row"))

@@ -1,13 +1,17 @@
 """Choosing what runs next. It knows tokens and pages, not sockets or tensors."""
 
-import itertools
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardwright.wire import NO_ROOM, NO_TOKEN, STEP_TOKENS, Release, Result, Sampling, Step, pages_for
+from shardwright.wire import NO_ROOM, STEP_TOKENS, LinkError, Part, Release, Result, Sampling, Share, Step
+from shardwright_gateway.guessing import Lookup, Pace
+from shardwright_gateway.pool import Holding, Pool
+
+_BESIDE_STREAMS = STEP_TOKENS // 2  # tokens in a step that a stream has to wait for
 
 
 @dataclass(eq=False)
@@ -19,101 +23,181 @@ class Sequence:
     sampling: Sampling
     stop_ids: frozenset[int]
     emit: Callable[[int | Exception | None], None]  # each token, then None or an error
+    scope: bytes = b""  # who asks
+    rewinds: bool = True  # not with recurrent layers
     replays: int = 0  # since its last new token
-    sent: int = field(default=0, init=False)
-    in_flight: int = field(default=0, init=False)
-    pages: int = field(default=0, init=False)
+    reused: int | None = None  # of its prompt, when it first started
+
+
+@dataclass(eq=False)
+class _Run:
+    """A sequence from when it starts until it ends or is set aside."""
+
+    sequence: Sequence
+    holding: Holding
+    lookup: Lookup
+    turn: int = 0  # the last step that it was in
+
+    @property
+    def unsent(self) -> int:
+        """0 while a token is on its way, 1 when that has come, and more while its prompt is read."""
+        return len(self.sequence.tokens) - self.holding.sent
+
+
+@dataclass
+class _Flight:
+    """A step on its way."""
+
+    began: float
+    runs: list[tuple[_Run, list[int]]] = field(default_factory=list)  # each with its guesses
+    parts: list[Part] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
 
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.waiting: deque[Sequence] = deque()
-        self.running: dict[int, Sequence] = {}  # oldest first, by an id that is new each time one starts
-        self.max_concurrency = 1
+        self.running: dict[Sequence, _Run] = {}  # oldest first
+        self.max_concurrency, self.prefix_reuse, self.speculation = 1, False, False
         self.crowded = False  # nothing starts until its owner clears this, so that a full cache is not hammered
-        self._ids = itertools.count(1)
-        self._releases: list[Release] = []
-        self._free_pages = 0
-        self._depth = 1
-        self._slots: int | None = None
+        self.pool = Pool()
+        self.reused = self.guessed = self.accepted = 0  # tokens, ever
+        self._clock = clock
+        self._flying: deque[_Flight] = deque()
+        self._pace = Pace()
+        self._depth, self._turn = 1, 0
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [*self.running.values(), *self.waiting]
+        return [*self.running, *self.waiting]
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.waiting:
+        if sequence in self.running:
+            self._stop(sequence, keep=True)
+        elif sequence in self.waiting:
             self.waiting.remove(sequence)
-        for request in [request for request, other in self.running.items() if other is sequence]:
-            self._stop(request)
 
     def restart(self, cache_tokens: int, shards: int, slots: int | None = None) -> None:
         """The caches are gone. Whatever ran goes back to the front, to be replayed."""
-        for request in reversed(list(self.running)):
-            self.waiting.appendleft(self._stop(request))
-        self._releases.clear()
-        self._free_pages, self._depth, self._slots = pages_for(cache_tokens), shards, slots
+        self.waiting.extendleft(reversed(self.running))
+        self.running.clear()
+        self._flying.clear()
+        self.pool, self._depth, self._pace = Pool(cache_tokens, slots), shards, Pace()
 
     def take(self, result: Result) -> None:
-        sequence = self.running.get(result.request)
-        if sequence is None:
-            return
-        sequence.in_flight -= 1
-        if result.token == NO_TOKEN:
-            return
-        if result.token == NO_ROOM:
-            self.waiting.appendleft(self._stop(result.request))
-            self.crowded = True
-            return
-        if result.token < 0:
-            self._stop(result.request).emit(FloatingPointError("the model's output is not finite"))
-            return
-        sequence.tokens.append(result.token)
-        sequence.replays = 0
-        sequence.emit(result.token)
-        if result.token in sequence.stop_ids or len(sequence.tokens) >= sequence.max_length:
-            self._stop(result.request).emit(None)
+        """Results come in the order of their steps."""
+        if not self._flying or len(result.tokens) != len(self._flying[0].parts):
+            raise LinkError("a result does not match its step")
+        flight = self._flying.popleft()
+        if len(flight.parts) == 1 and flight.parts[0].wanted == len(flight.ids):
+            self._pace.note(len(flight.ids), self._clock() - flight.began)
+        for (run, guesses), tokens in zip(flight.runs, result.tokens, strict=True):
+            if tokens and tokens[0] < 0:  # what is kept may be at fault too, or in another gateway's way
+                self.pool.forget()
+            if self.running.get(run.sequence) is run:
+                self._advance(run, guesses, tokens)
 
-    def frames(self) -> Iterator[Step | Release]:
+    def frames(self) -> list[Step | Release | Share]:
         """All that can be sent now. Links keep order, so a page is always released before it is used again."""
+        if not self.prefix_reuse:
+            self.pool.forget()
         self._make_room()
         self._admit()
-        yield from self._releases
-        self._releases.clear()
-        for request, sequence in self.running.items():
-            # As many chunks of a prompt as there are shards keep all busy, and let other requests in between.
-            while sequence.sent < len(sequence.tokens) and sequence.in_flight < self._depth:
-                position, chunk = sequence.sent, sequence.tokens[sequence.sent : sequence.sent + STEP_TOKENS]
-                sequence.sent += len(chunk)
-                sequence.in_flight += 1
-                sampling = sequence.sampling if sequence.sent == len(sequence.tokens) else None
-                yield Step(request, position, np.array(chunk, np.int32)[:, None], sampling)
+        flights = list(iter(self._next_flight, None))
+        notices, self.pool.notices = self.pool.notices, []
+        alone = len(self._flying) == 1 and not any(run.unsent for run in self.running.values())
+        return [*notices, *(Step(tuple(f.parts), np.array(f.ids, np.int32)[:, None], alone) for f in flights)]
+
+    def _advance(self, run: _Run, guesses: list[int], tokens: tuple[int, ...]) -> None:
+        """Each token after the first was chosen as if the guess before it were right, so it counts only if that was."""
+        sequence = run.sequence
+        for index, token in enumerate(tokens):
+            if token == NO_ROOM:
+                self.waiting.appendleft(self._stop(sequence))
+                self.crowded = True
+                return
+            if token < 0:
+                self._stop(sequence).emit(FloatingPointError("the model's output is not finite"))
+                return
+            sequence.tokens.append(token)
+            sequence.replays = 0
+            sequence.emit(token)
+            if token in sequence.stop_ids or len(sequence.tokens) >= sequence.max_length:
+                self._stop(sequence, keep=True).emit(None)
+                return
+            if guesses[index : index + 1] != [token]:
+                return
+            run.holding.sent += 1
+            self.accepted += 1
 
     def _make_room(self) -> None:
         """The youngest give way, so the oldest always ends."""
-        for request, sequence in list(self.running.items()):
-            while request in self.running and not self._reserve(sequence, 0):
-                self.waiting.appendleft(self._stop(next(reversed(self.running))))
+        for sequence, run in list(self.running.items()):
+            while sequence in self.running and not self.pool.extend(run.holding, len(sequence.tokens)):
+                self.waiting.appendleft(self._stop(next(reversed(self.running)), keep=True))
 
     def _admit(self) -> None:
-        most = min(self.max_concurrency, self._slots or self.max_concurrency)
-        # A page is left for each that runs, or a newcomer would be set aside again at once.
-        while self.waiting and not self.crowded and len(self.running) < most:
-            if not self._reserve(self.waiting[0], len(self.running)):
-                break
-            self.running[next(self._ids)] = self.waiting.popleft()
+        at = 0
+        while at < len(self.waiting) and len(self.running) < self.max_concurrency and not self.crowded:
+            sequence = self.waiting[at]
+            prompt = np.array(sequence.tokens, np.int32)
+            source, length = (
+                self.pool.source(prompt, sequence.scope, sequence.rewinds) if self.prefix_reuse else (None, 0)
+            )
+            if source and source.sent < length:  # it is being computed for another request just now
+                if (at := at + 1) >= self.max_concurrency:
+                    return
+                continue
+            if not (holding := self.pool.open(prompt, sequence.scope, source, length)):
+                return
+            del self.waiting[at]
+            self.running[sequence] = _Run(sequence, holding, Lookup(self._pace.odds))
+            sequence.reused = length if sequence.reused is None else sequence.reused
+            self.reused += length
 
-    def _reserve(self, sequence: Sequence, spare: int) -> bool:
-        lacking = pages_for(len(sequence.tokens)) - sequence.pages
-        if lacking + spare > self._free_pages:
-            return False
-        sequence.pages += lacking
-        self._free_pages -= lacking
-        return True
+    def _next_flight(self) -> _Flight | None:
+        """A step for each shard keeps all busy, so each step takes its share of the streams, and then of prompts."""
+        streams = [run for run in self.running.values() if run.unsent <= 1]
+        if len(self._flying) >= self._depth + (not streams):
+            return None
+        readers = [run for run in self.running.values() if run.unsent > 1]
+        flight, self._turn = _Flight(self._clock()), self._turn + 1
+        ready = sorted((run for run in streams if run.unsent), key=lambda run: run.turn)
+        for run in ready[: min(-(-len(streams) // self._depth), STEP_TOKENS - _BESIDE_STREAMS * bool(readers))]:
+            # With more streams than shards, no shard has time to spare for guesses.
+            self._board(flight, run, 1, self._guesses(run) if len(streams) <= self._depth and not readers else [])
+        room = _BESIDE_STREAMS if streams else STEP_TOKENS
+        if self._turn % 2:  # short prompts pass long ones, but only every other step
+            readers.sort(key=lambda run: run.unsent)
+        for run in readers:
+            if count := min(run.unsent, room):
+                self._board(flight, run, count, [])
+                room -= count
+        if not flight.parts:
+            return None
+        self._flying.append(flight)
+        return flight
 
-    def _stop(self, request: int) -> Sequence:
-        sequence = self.running.pop(request)
-        self._releases.append(Release(request))
-        self._free_pages += sequence.pages
-        sequence.pages = sequence.sent = sequence.in_flight = 0
+    def _guesses(self, run: _Run) -> list[int]:
+        sequence = run.sequence
+        if not (self.speculation and sequence.rewinds):
+            return []
+        run.lookup.follow(sequence.tokens)
+        count = min(self._pace.worth(run.lookup.matched), sequence.max_length - len(sequence.tokens) - 1)
+        if count <= 0 or not self.pool.extend(run.holding, len(sequence.tokens) + count):
+            return []
+        self.guessed += count
+        return run.lookup.guesses(sequence.tokens, count)
+
+    def _board(self, flight: _Flight, run: _Run, count: int, guesses: list[int]) -> None:
+        sequence, holding = run.sequence, run.holding
+        wanted = 1 + len(guesses) if count == run.unsent else 0
+        flight.runs.append((run, guesses))
+        flight.parts.append(Part(holding.request, holding.sent, count + len(guesses), wanted, sequence.sampling))
+        flight.ids += sequence.tokens[holding.sent : holding.sent + count] + guesses
+        holding.sent += count
+        holding.reach, run.turn = max(holding.reach, holding.sent + len(guesses)), self._turn
+
+    def _stop(self, sequence: Sequence, keep: bool = False) -> Sequence:
+        self.pool.close(self.running.pop(sequence).holding, sequence.tokens if keep and self.prefix_reuse else None)
         return sequence

@@ -7,9 +7,18 @@ from dataclasses import dataclass
 
 from shardwright import wire
 from shardwright.control import Assignment, identity
-from shardwright.member import tune
 from shardwright.plan import Plan
+from shardwright.tcp import tune
+from shardwright.tls import Credentials
 from shardwright.wire import Frame, Hello, LinkError, Role
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The gateway, as workers must know it."""
+
+    cluster_uid: str
+    credentials: Credentials | None
 
 
 @dataclass(frozen=True)
@@ -25,9 +34,9 @@ class _Link:
         except (OSError, EOFError):
             raise LinkError("a link between the workers closed") from None
 
-    def send(self, frame: Frame) -> None:
-        if not self.writer.is_closing():
-            self.writer.write(wire.encode(frame, self.epoch))
+    def send(self, *frames: Frame) -> None:
+        if frames and not self.writer.is_closing():
+            self.writer.write(b"".join([wire.encode(frame, self.epoch) for frame in frames]))
 
 
 class Session:
@@ -37,13 +46,13 @@ class Session:
         self._steps, self._results = steps, results
 
     @classmethod
-    async def open(cls, cluster_uid: str, assignment: Assignment, plan: Plan) -> "Session":
+    async def open(cls, caller: Caller, assignment: Assignment, plan: Plan) -> "Session":
         """Succeeds only if every worker holds the epoch, which makes it the barrier between two plans."""
         name = uuid.uuid4().hex
 
         async def dial(role: Role, worker: str) -> _Link:
-            hello = Hello(role=role, to=identity(cluster_uid, worker), session=name)
-            return await _dial(assignment, worker, hello, plan)
+            hello = Hello(role=role, to=identity(caller.cluster_uid, worker), session=name)
+            return await _dial(caller, assignment, worker, hello, plan)
 
         results = await dial(Role.RESULTS, plan.shards[-1].worker)
         try:
@@ -52,8 +61,8 @@ class Session:
             results.writer.transport.abort()
             raise
 
-    def send(self, frame: Frame) -> None:
-        self._steps.send(frame)
+    def send(self, *frames: Frame) -> None:
+        self._steps.send(*frames)
 
     async def receive(self) -> Frame:
         frame = await self._results.receive()
@@ -70,7 +79,7 @@ class Session:
         self._results.writer.transport.abort()
 
 
-async def _dial(assignment: Assignment, worker: str, hello: Hello, plan: Plan) -> _Link:
+async def _dial(caller: Caller, assignment: Assignment, worker: str, hello: Hello, plan: Plan) -> _Link:
     address, seconds = assignment.addresses.get(worker), assignment.timeouts.connect_seconds
     failure = "it has no address yet"
     for host in address.hosts if address else []:
@@ -78,7 +87,8 @@ async def _dial(assignment: Assignment, worker: str, hello: Hello, plan: Plan) -
         link, welcomed = None, False
         try:
             async with asyncio.timeout(seconds):
-                link = _Link(*await asyncio.open_connection(host, address.port), plan.epoch)
+                tls = caller.credentials.context(server=False) if caller.credentials else None
+                link = _Link(*await asyncio.open_connection(host, address.port, ssl=tls), plan.epoch)
             tune(link.writer.get_extra_info("socket"))
             link.send(hello)
             async with asyncio.timeout(seconds * (len(plan.shards) if hello.role is Role.STEPS else 1)):

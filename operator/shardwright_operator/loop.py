@@ -92,6 +92,8 @@ def _assignment(scene: Scene, status: Status) -> Assignment:
         },
         held_back=held_back(status),
         max_concurrency=scene.spec.max_concurrency,
+        prefix_reuse=scene.spec.prefix_reuse,
+        speculation=scene.spec.speculation,
         timeouts=scene.spec.timeouts,
         fault_tolerance=scene.spec.fault_tolerance,
     )

@@ -1,21 +1,21 @@
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
-from tests.support.clients import counted_text, eventually
-
-TOKENS = 36
+from tests.support.clients import Stream, eventually
 
 
 @contextmanager
 def eight_streams(client):
-    """They are open when the fault comes, and must all end whole."""
-    streams = client.start_counting(TOKENS, 8)
+    """They are open when the fault comes, and must all go on with nothing lost or repeated."""
+    streams = client.start_counting(streams=8)
     yield
     assert all(stream.is_alive() for stream in streams)
-    assert [stream.text() for stream in streams] == [counted_text(TOKENS)] * 8
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(Stream.goes_on, streams))
 
 
 def nodes_of(shards):

@@ -8,7 +8,7 @@ from tests.support.cluster import HEADER_BYTES, lab_hub
 from tests.support.local import shardwright
 from tests.support.manifests import EXAMPLE, manifest
 
-OWNED = "deployments,replicasets,pods,services,configmaps,poddisruptionbudgets"
+OWNED = "deployments,replicasets,pods,services,configmaps,secrets,poddisruptionbudgets"
 
 
 def test_the_example_is_served_from_three_nodes_and_leaves_nothing_behind(cluster):
@@ -32,6 +32,7 @@ def test_the_example_is_served_from_three_nodes_and_leaves_nothing_behind(cluste
         assert labels["shardwright.dev/layer-start"] == str(shard["layerStart"])
         assert labels["shardwright.dev/layer-end"] == str(shard["layerEnd"])
         assert cluster.pod_of(shard)["spec"]["nodeName"] == shard["node"]
+    assert all("--tls" in pod["spec"]["containers"][0]["args"] for pod in cluster.pods())
     header, row = (line.split() for line in cluster.kubectl("get", "ic").splitlines())
     assert header == ["NAME", "MODEL", "SHARDS", "PRECISION", "READY", "AGE"]
     assert row[:5] == ["smollm", f"hf://{models.SMOLLM}", "3", "Full", "True"]

@@ -1,5 +1,6 @@
 """The example, on real processes, through the openai package."""
 
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,10 +11,14 @@ import yaml
 from shardwright_gateway.requests import MAX_BODY_BYTES
 from tests.support import models
 from tests.support.clients import counted_text, eventually
-from tests.support.local import serve
+from tests.support.local import serve, shardwright
 from tests.support.manifests import EXAMPLE, manifest
 
 QUESTION = "Describe a lighthouse."
+COPY = (
+    "Copy this text exactly:\n\nThe harbour town wakes before dawn. Fishing boats leave the quay one after another, "
+    "and their lamps swing over the dark water. By seven the baker has sold her first loaves."
+)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +67,7 @@ def test_a_chat_is_the_same_streamed_or_not(served):
     assert text_of(chunks) == whole.choices[0].message.content
     assert (chunks[0].choices[0].delta.role, chunks[-2].choices[0].finish_reason) == ("assistant", "stop")
     assert {chunk.object for chunk in chunks} == {"chat.completion.chunk"}
-    assert chunks[-1].usage == whole.usage
+    assert chunks[-1].usage.total_tokens == whole.usage.total_tokens
 
 
 def test_the_prompt_is_what_transformers_makes_of_the_template(served):
@@ -77,12 +82,34 @@ def test_the_prompt_is_what_transformers_makes_of_the_template(served):
     assert answer.choices[0].message.content == served.complete(ids, max_tokens=12).choices[0].text
 
 
-def test_one_two_and_three_shards_give_the_same_tokens(served):
-    expected = served.chat(QUESTION, max_tokens=64).choices[0].message.content
-    for count in (1, 2):
-        with serve(manifest(models.download(), placement={"shardCount": count})) as other:
+def test_the_tokens_are_the_same_on_any_number_of_shards_and_with_every_shortcut_off(served):
+    def answers(server):
+        asked = [{"text": QUESTION}, {"text": COPY}, {"text": COPY, "temperature": 0.3, "seed": 1}]
+        return [server.chat(**options, max_tokens=40).choices[0].message.content for options in asked]
+
+    expected = answers(served)
+    assert served.metric("tokens_accepted_total") > 0 < served.metric("tokens_reused_total")
+    for count, is_on in ((1, True), (2, False)):
+        switches = dict.fromkeys(["prefixReuse", "speculation", "encryption"], is_on)
+        with serve(manifest(models.download(), placement={"shardCount": count}, **switches)) as other:
             assert len(other.shards()) == count
-            assert other.chat(QUESTION, max_tokens=64).choices[0].message.content == expected
+            assert answers(other) == expected
+            assert bool(other.metric("tokens_guessed_total")) == bool(other.metric("tokens_reused_total")) == is_on
+
+
+def test_a_prompt_is_reused_only_with_the_same_api_key(served):
+    def cached(key):
+        answer = served.chat(COPY, max_tokens=1, extra_headers={"Authorization": f"Bearer {key}"})
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(key) for key in ("one", "two", "one")] == [0, 0, 64]
+
+
+def test_bench_drives_it(served):
+    flags = "bench", f"{served.url}/v1", "-c", 2, "--requests", 3, "--max-tokens", 5, "--prompt-tokens", 9
+    found = json.loads(shardwright(*flags, "--completions", "-o", "json").stdout)
+    assert [found[key] for key in ("requests", "failed", "promptTokens", "completionTokens")] == [3, 0, 27, 15]
+    assert "Between tokens" in shardwright(*flags).stdout
 
 
 def test_eight_requests_at_once_get_their_own_answers(served):
@@ -174,9 +201,11 @@ def test_an_oversized_request_is_refused_before_it_is_sent(served):
 @pytest.mark.parametrize("stream", [b"true", b"false"])
 def test_r8_a_client_that_hangs_up_stops_its_work_and_frees_its_cache(served, stream):
     with send_raw(served, b'{"prompt": "a", "max_tokens": 8000, "ignore_eos": true, "stream": %b}' % stream):
-        eventually(lambda: all(report["cachePages"] for report in served.worker_reports()))
+        eventually(lambda: served.status()["cacheTokens"]["running"] > 64)
     eventually(lambda: served.status()["requests"] == {"running": 0, "waiting": 0}, 10)
-    eventually(lambda: not any(report["cachePages"] for report in served.worker_reports()), 10)
+    cache = served.status()["cacheTokens"]
+    assert cache["running"] == 0
+    eventually(lambda: {64 * report["cachePages"] for report in served.worker_reports()} == {cache["kept"]}, 10)
     assert served.count(8) == counted_text(8)
 
 

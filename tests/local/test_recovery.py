@@ -4,12 +4,14 @@ import os
 import signal
 import socket
 import struct
+from pathlib import Path
 
 import openai
 import psutil
 import pytest
 
 from shardwright import wire
+from shardwright.tls import Credentials
 from shardwright_worker.link import Link
 from tests.support import models
 from tests.support.clients import Stream, counted_text, eventually
@@ -63,14 +65,15 @@ def test_r7_other_versions_and_epochs_are_refused_at_the_handshake(served):
     port = next(item.laddr.port for item in process.net_connections("udp"))
     flags = process.cmdline()
     hello = wire.Hello(role=0, to=f"{flags[flags.index('--cluster') + 1]}/{flags[flags.index('--name') + 1]}")
+    tls = Credentials(Path(flags[flags.index("--tls") + 1])).context(server=False)
     other_version = bytearray(wire.encode(hello, 1))
     struct.pack_into("<H", other_version, 4, wire.PROTOCOL_VERSION + 1)
     for data, cause in [
-        (other_version, "protocol versions 2 and 1 cannot work together"),
+        (other_version, "protocol versions 3 and 2 cannot work together"),
         (wire.encode(hello, 99), "epoch 99 is not loaded"),
         (wire.encode(hello.model_copy(update={"to": "another/worker"}), 1), "another worker"),
     ]:
-        connection = socket.create_connection(("127.0.0.1", port))
+        connection = tls.wrap_socket(socket.create_connection(("127.0.0.1", port)))
         connection.sendall(data)
         link = Link(connection)
         with pytest.raises(wire.LinkError, match=cause):

@@ -1,1 +1,18 @@
+import functools
+
+import pytest
+
+from tests.support import architectures
 from tests.support.remote import cache, certificate, files, hub, waits, web  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """A case's folder, and its logits by transformers."""
+
+    @functools.cache
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        return folder, architectures.save(architectures.CASES[name], folder)
+
+    return save

@@ -1,6 +1,5 @@
 """Each architecture against transformers in float32. `make test-vulkan` runs this file on a GPU back end."""
 
-import functools
 import itertools
 from dataclasses import replace
 
@@ -23,16 +22,6 @@ from tests.support.engine import ROOM, describe, logits, pipeline, steps
 
 every_case = pytest.mark.parametrize("name", CASES)
 WITH_SLOTS = ["gemma-3", "gemma-4-shared", "qwen3.5"]
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    @functools.cache
-    def save(name):
-        folder = tmp_path_factory.mktemp(name)
-        return folder, architectures.save(CASES[name], folder)
-
-    return save
 
 
 @every_case
@@ -93,11 +82,11 @@ def test_requests_side_by_side_and_one_after_another_do_not_mix(saved, name):
 def test_a_request_beyond_the_slots_has_to_wait(saved, name):
     token, leases = np.ones((1, 1), np.int32), [Lease() for _ in range(ROOM.slots + 1)]
     with pipeline(saved(name)[0]) as ((stage,), _):
-        first = [stage.forward(lease, token) for lease in leases[:-1]][0]  # noqa: RUF015
+        first, *_ = [stage.forward([stage.seat(lease, 0, 1)], token) for lease in leases[:-1]]
         with pytest.raises(CacheFullError):
-            stage.forward(leases[-1], token)
+            stage.seat(leases[-1], 0, 1)
         stage.pages.release(leases[0])
-        assert np.allclose(stage.forward(leases[-1], token), first, atol=1e-3)
+        assert np.allclose(stage.forward([stage.seat(leases[-1], 0, 1)], token), first, atol=1e-3)
 
 
 def test_a_window_works_on_pages_where_rings_would_take_more(saved):

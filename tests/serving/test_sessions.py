@@ -9,15 +9,25 @@ import pytest
 from shardwright import wire
 from shardwright.control import Address, Assignment
 from shardwright.plan import ModelRef, Pipeline, Plan, Shard
+from shardwright.tls import Credentials
+from shardwright_operator.certificates import issue
 from shardwright_worker.holding import Holder
 from shardwright_worker.link import Link
 from shardwright_worker.sessions import Sessions
 from shardwright_worker.threads import Threads
 from tests.support.clients import eventually
+from tests.support.engine import step_of
 from tests.support.models import TINY, write_checkpoint
 
 CACHE = 8192
 TOKENS = np.ones((wire.STEP_TOKENS, 1), np.int32)
+
+
+def credentials_in(folder):
+    folder.mkdir()
+    for name, text in issue("uid").items():
+        (folder / name).write_text(text)
+    return Credentials(folder)
 
 
 @pytest.fixture
@@ -28,16 +38,19 @@ def worker(tmp_path):
     shards = [Shard(name=n, worker=n, layer_start=a, layer_end=b, **sizes) for n, a, b in (("a", 0, 1), ("b", 1, 4))]
     plan = Plan(epoch=1, model=model, max_seq_len=CACHE, cache_tokens=CACHE, pipelines=[Pipeline(shards=shards)])
     holder, listener, following = Holder("a", Threads()), *(socket.create_server(("127.0.0.1", 0)) for _ in "ab")
-    threading.Thread(target=Sessions("uid", holder).run, args=(listener,), daemon=True).start()
+    ours = credentials_in(tmp_path / "tls")
+    threading.Thread(target=Sessions("uid", holder, ours).run, args=(listener,), daemon=True).start()
     threading.Thread(target=holder.run, daemon=True).start()
     address = Address(host="127.0.0.1", port=following.getsockname()[1])
     holder.assign(Assignment(name="test", model=model, plans=[plan], addresses={"b": address}))
     eventually(lambda: holder.stage(1))
 
-    def open_session(welcome=True):
-        inward = Link(socket.create_connection(listener.getsockname()), 1)
+    def open_session(welcome=True, caller=ours):
+        inward = Link(socket.create_connection(listener.getsockname()), 1, caller and caller.context(server=False))
         inward.send(wire.Hello(role=wire.Role.STEPS, to="uid/a"))
-        onward = Link(following.accept()[0], 1)
+        if caller is not ours:
+            return inward.receive()
+        onward = Link(following.accept()[0], 1, ours.context(server=True), server=True)
         assert onward.receive().to == "uid/b"
         onward.send(wire.Welcome() if welcome else wire.Refusal("epoch 1 is not loaded"))
         assert inward.receive() == wire.Welcome()
@@ -52,11 +65,22 @@ def test_no_session_opens_before_every_worker_is_ready(worker):
         worker[1](welcome=False)
 
 
+def test_a_caller_without_this_cluster_s_certificate_is_turned_away(worker, tmp_path):
+    trusting = credentials_in(tmp_path / "trusting")
+    (trusting.folder / "ca.crt").write_bytes((tmp_path / "tls/ca.crt").read_bytes())
+    for caller in (None, credentials_in(tmp_path / "other"), trusting):
+        with pytest.raises((OSError, wire.LinkError)):
+            worker[1](caller=caller)
+    inward, onward = worker[1]()
+    inward.send(wire.Ping())
+    assert onward.receive() == wire.Ping()
+
+
 def test_the_cache_is_freed_even_while_the_next_worker_takes_nothing(worker):
     holder, open_session = worker
     inward, onward = open_session()
     for request in range(64):  # 16 MiB of activations, more than sockets buffer
-        inward.send(wire.Step(request, 0, TOKENS))
+        inward.send(step_of(TOKENS, request))
     eventually(lambda: holder.report().cache_pages > 8)
     inward.close()
     eventually(lambda: holder.report().cache_pages == 0, 10)
@@ -66,19 +90,25 @@ def test_the_cache_is_freed_even_while_the_next_worker_takes_nothing(worker):
 def test_a_cache_that_another_gateway_filled_refuses_one_request_and_not_the_session(worker):
     (first, first_out), (second, second_out) = worker[1](), worker[1]()
     for request in range(CACHE // len(TOKENS)):
-        first.send(wire.Step(request, 0, TOKENS))
+        first.send(step_of(TOKENS, request))
         first_out.receive()
-    second.send(wire.Step(1, 0, TOKENS))
-    second.send(wire.Step(1, len(TOKENS), TOKENS))
-    assert second_out.receive() == wire.Result(1, wire.NO_ROOM)
+    for position in (0, len(TOKENS)):
+        second.send(step_of(TOKENS, position=position))
+        assert second_out.receive().parts == (wire.Part(1, position, 0, fault=wire.NO_ROOM),)
     first.send(wire.Release(0))
     first_out.receive()
-    second.send(wire.Step(2, 0, TOKENS))
-    assert second_out.receive().request == 2
+    second.send(step_of(TOKENS, 2))
+    assert second_out.receive().parts == (wire.Part(2, 0, len(TOKENS)),)
 
 
 @pytest.mark.parametrize(
-    "step", [wire.Step(1, 0, TOKENS * 256), wire.Step(1, 5, TOKENS), wire.Step(1, 0, np.ones((1, 512), np.float32))]
+    "step",
+    [
+        step_of(TOKENS * 256),
+        step_of(TOKENS, position=5),
+        step_of(np.ones((1, 512), np.float32)),
+        wire.Step((wire.Part(1, 0, 64),) * 2, TOKENS),
+    ],
 )
 def test_a_wrong_step_ends_its_session_and_not_the_worker(worker, step):
     inward, onward = worker[1]()
@@ -86,5 +116,5 @@ def test_a_wrong_step_ends_its_session_and_not_the_worker(worker, step):
     with pytest.raises(wire.LinkError):
         onward.receive()
     inward, onward = worker[1]()
-    inward.send(wire.Step(1, 0, TOKENS))
+    inward.send(step_of(TOKENS))
     assert onward.receive().data.shape == (len(TOKENS), 512)

@@ -10,7 +10,7 @@ from shardwright.control import Address, Assignment
 from shardwright.plan import ModelRef
 from shardwright.probes import Window, peers_of
 from shardwright.spec import Precision
-from tests.support.engine import through_link
+from tests.support.engine import step_of, through_link
 
 ROWS = np.random.default_rng(0).normal(size=(5, 576)).astype(np.float32)
 
@@ -21,8 +21,9 @@ ROWS = np.random.default_rng(0).normal(size=(5, 576)).astype(np.float32)
         wire.Hello(role=1, to="a/b", session="s"),
         wire.Welcome(),
         wire.Refusal("nö"),
-        wire.Result(7, -1),
-        wire.Release(7),
+        wire.Result(((), (7, 8), (wire.NO_ROOM,))),
+        wire.Release(7, keep=True),
+        wire.Share(8, 7, 3),
     ],
 )
 def test_frames_survive_a_link(frame):
@@ -37,8 +38,9 @@ def test_an_assignment_with_a_worker_that_has_no_address_yet_survives_the_trip()
 def test_a_step_keeps_its_shape_type_and_sampling():
     sampling = wire.Sampling(0.7, 0.9, 2**64 - 1)
     for data in (ROWS, np.array([[1], [2]], np.int32)):
-        step = through_link(wire.Step(3, 9, data, sampling))
-        assert (step.request, step.position, step.sampling, step.data.dtype) == (3, 9, sampling, data.dtype)
+        parts = wire.Part(3, 9, len(data) - 1, 1, sampling), wire.Part(4, 0, 0, fault=wire.NO_ROOM), wire.Part(5, 0, 1)
+        step = through_link(wire.Step(parts, data, alone=False))
+        assert (step.parts, step.alone, step.data.dtype) == (parts, False, data.dtype)
         assert np.array_equal(step.data, data)
 
 
@@ -50,7 +52,7 @@ def test_a_frame_of_a_stale_epoch_is_refused():
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.sampled_from(Precision), st.integers(0, 80), st.binary(max_size=8), st.integers(0, 400))
 def test_a_damaged_frame_is_a_link_error_and_nothing_worse(precision, at, noise, length):
-    data = wire.encode(wire.Step(1, 0, ROWS[:2, :40], wire.Sampling()), 1, precision)
+    data = wire.encode(step_of(ROWS[:2, :40]), 1, precision)
     data = data[:at] + noise + data[at + len(noise) :]
     with suppress(wire.LinkError):
         kind, _, _ = wire.decode_header(data[: wire.HEADER.size])
@@ -70,7 +72,7 @@ def test_codecs_are_small(precision, share, columns):
 def test_values_beyond_float16_survive_every_codec(precision, columns):
     rows = ROWS[:, :columns].copy()
     rows[0, 3], rows[1, 40], rows[2], rows[3] = 1e6, -3e38, rows[2] * 1e9, 0
-    back = through_link(wire.Step(1, 0, rows), precision).data
+    back = through_link(step_of(rows), precision).data
     assert (back[0, 3], back[1, 40]) == pytest.approx((1e6, -3e38), rel=1e-5)
     assert (np.abs(back - rows).max(axis=1) <= np.abs(rows).max(axis=1) / 13).all()
 

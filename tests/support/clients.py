@@ -36,7 +36,10 @@ class Client:
 
     def resumed(self):
         """How many requests have been replayed."""
-        return float(re.search(r"^shardwright_requests_resumed_total (.+)", self.http.get("/metrics").text, re.M)[1])
+        return self.metric("requests_resumed_total")
+
+    def metric(self, name):
+        return float(re.search(rf"^shardwright_{name} (.+)", self.http.get("/metrics").text, re.M)[1])
 
     def chat(self, text, **options):
         messages = [{"role": "user", "content": text}]

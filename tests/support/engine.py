@@ -34,6 +34,14 @@ def through_link(frame, precision=Precision.FULL):
     return wire.decode_body(wire.decode_header(data[: wire.HEADER.size])[0], data[wire.HEADER.size :])
 
 
+def step_of(data, request=1, position=0):
+    return wire.Step((wire.Part(request, position, len(data)),), data)
+
+
+def head(stage, hidden):
+    return np.array(stage.pick(hidden, lambda _, logits: logits.copy()))
+
+
 def describe(source):
     """The profile of a path, or of a source."""
     with closing(open_source(ModelRef(source=source if isinstance(source, str) else f"file://{source}"))) as opened:
@@ -66,8 +74,9 @@ def steps(stages, ids, links="Full", decoded=16, step=wire.STEP_TOKENS):
     for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):
         data = np.array(ids[start:end], np.int32)[:, None]
         for stage, lease in zip(stages, leases, strict=True):
-            data = stage.forward(lease, through_link(wire.Step(1, start, data), Precision(links)).data)
-        yield stages[-1].logits(data)
+            data = through_link(step_of(data, position=start), Precision(links)).data
+            data = stage.forward([stage.seat(lease, start, len(data))], data)
+        yield head(stages[-1], data)
     for stage, lease in zip(stages, leases, strict=True):
         stage.pages.release(lease)
 

@@ -36,7 +36,7 @@ async def main() -> None:
     ggml.return_freed_memory()
     member = Member(LINK_PORT)
     holder = Holder(member.name, Threads(member.prober.workers_here))
-    sessions = Sessions(member.cluster_uid, holder)
+    sessions = Sessions(member.cluster_uid, holder, member.credentials)
     _start_vital(holder.run)
     _start_vital(lambda: sessions.run(member.socket))
     await asyncio.gather(member.serve(holder.assign, holder.report), member.prober.run())

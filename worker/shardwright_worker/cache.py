@@ -1,43 +1,65 @@
 """Lending the attention cache to requests, a page at a time, and a slot to each where layers need one."""
 
 import threading
-from bisect import bisect, insort
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.wire import PAGE_TOKENS, pages_for
+from shardwright.model.room import whole_spans
+from shardwright.wire import PAGE_TOKENS, LinkError, pages_for
 
 
 class CacheFullError(Exception):
     """A gateway counts pages and never asks for too many, but another gateway's session may hold some."""
 
 
-@dataclass
+@dataclass(eq=False)
+class Page:
+    index: int  # where it is now
+
+
+@dataclass(eq=False)
 class Lease:
     """One request's part of the cache."""
 
     length: int = 0
+    reach: int = 0  # the longest that it has been
     slot: int = 0  # its ring and its recurrent state, while it has pages
-    pages: list[int] = field(default_factory=list)
+    pages: list[Page] = field(default_factory=list)
+    resting: bool = False  # kept for a later request that begins the same
+    fault: int = 0  # why it can take no more tokens
 
     def cells(self) -> NDArray[np.int64]:
         """Where each of its positions is."""
-        cells = np.array(self.pages, np.int64)[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)
+        cells = np.array(self.indices(), np.int64)[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)
         return cells.ravel()[: self.length]
+
+    def indices(self) -> list[int]:
+        return [page.index for page in self.pages]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A request's tokens in a step."""
+
+    lease: Lease
+    position: int
+    tokens: int
 
 
 class Pages:
     def __init__(self, tokens: int, slots: int | None = None) -> None:
         self._slots, self._taken = slots, set[int]()
         self.total = pages_for(tokens)
-        self._free = list(range(self.total))
+        self._pages = [Page(index) for index in range(self.total)]
+        self._holders = np.zeros(self.total, np.int32)
+        self._workers = np.zeros(self.total, np.int32)  # the holders that do not rest
         self._lock = threading.Lock()
 
     @property
     def lent(self) -> int:
-        return self.total - len(self._free)
+        return int(np.count_nonzero(self._holders))
 
     @property
     def slots_reach(self) -> int:
@@ -45,26 +67,72 @@ class Pages:
         with self._lock:
             return max(self._taken, default=0) + 1
 
-    def grow(self, lease: Lease, tokens: int) -> None:
-        wanted = pages_for(lease.length + tokens) - len(lease.pages)
+    def seat(self, lease: Lease, position: int, tokens: int) -> Seat:
+        """Whatever the lease held from `position` on is forgotten."""
         with self._lock:
-            if wanted > len(self._free):
-                raise CacheFullError
-            if self._slots and not lease.pages:
-                if len(self._taken) == self._slots:
+            if position > lease.length:
+                raise LinkError(f"a step at position {position} does not follow the {lease.length} tokens cached")
+            if position < lease.length and self._holders[lease.indices()[position // PAGE_TOKENS :]].max() > 1:
+                raise LinkError(f"a step at position {position} would overwrite a shared page")
+            self._rest(lease, False)
+            if (wanted := pages_for(position + tokens) - len(lease.pages)) > 0:
+                free = np.flatnonzero(self._holders == 0)[:wanted]
+                if len(free) < wanted:
                     raise CacheFullError
-                lease.slot = next(slot for slot in range(self._slots) if slot not in self._taken)
-                self._taken.add(lease.slot)
-            for _ in range(wanted):
-                # Low pages keep the span small. Rising ones keep the order of sums, and so the answer, the same.
-                index = bisect(self._free, lease.pages[-1]) if lease.pages else 0
-                lease.pages.append(self._free.pop(index % len(self._free)))
-        lease.length += tokens
+                if self._slots and not lease.pages:
+                    if len(self._taken) == self._slots:
+                        raise CacheFullError
+                    lease.slot = next(slot for slot in range(self._slots) if slot not in self._taken)
+                    self._taken.add(lease.slot)
+                self._hold(lease, [self._pages[index] for index in free])
+        lease.length = position + tokens
+        lease.reach = max(lease.reach, lease.length)
+        return Seat(lease, position, tokens)
+
+    def share(self, lease: Lease, source: Lease, pages: int) -> None:
+        """Begin a lease with the first pages of another."""
+        if self._slots or lease.pages:
+            raise LinkError("only a new request can share pages, and not in layers with slots")
+        if source.fault or source.length < pages * PAGE_TOKENS:
+            raise CacheFullError
+        with self._lock:
+            self._hold(lease, source.pages[:pages])
+        lease.length = lease.reach = pages * PAGE_TOKENS
+
+    def keep(self, lease: Lease) -> None:
+        with self._lock:
+            self._rest(lease, True)
 
     def release(self, lease: Lease) -> None:
         with self._lock:
+            self._rest(lease, False)
             if lease.pages:
                 self._taken.discard(lease.slot)
-            while lease.pages:
-                insort(self._free, lease.pages.pop())
-        lease.length = 0
+                self._holders[lease.indices()] -= 1
+                self._workers[lease.indices()] -= 1
+            lease.pages, lease.length, lease.reach = [], 0, 0
+
+    def gather(self, lease: Lease) -> list[tuple[int, int]]:
+        """Bring its pages down among those at work. Returns the pairs whose contents must change places, in order."""
+        swaps = []
+        with self._lock:
+            limit = whole_spans(int(np.count_nonzero(self._workers)) * PAGE_TOKENS) // PAGE_TOKENS
+            for page in (page for page in lease.pages if page.index >= limit):
+                other = self._pages[int(self._workers.argmin())]
+                swaps.append((page.index, other.index))
+                for counts in (self._holders, self._workers):
+                    counts[[page.index, other.index]] = counts[[other.index, page.index]]
+                page.index, other.index = other.index, page.index
+                self._pages[page.index], self._pages[other.index] = page, other
+        return swaps
+
+    def _hold(self, lease: Lease, pages: list[Page]) -> None:
+        indices = [page.index for page in pages]
+        self._holders[indices] += 1
+        self._workers[indices] += 1
+        lease.pages += pages
+
+    def _rest(self, lease: Lease, resting: bool) -> None:
+        if lease.resting != resting:
+            lease.resting = resting
+            self._workers[lease.indices()] += -1 if resting else 1

@@ -2,31 +2,39 @@
 
 import select
 import socket
+import ssl
 import threading
 from contextlib import suppress
 
 from shardwright import wire
 from shardwright.control import Address
-from shardwright.member import tune
 from shardwright.spec import Precision
+from shardwright.tcp import tune
+from shardwright.tls import Credentials
 from shardwright.wire import Frame, LinkError
 
 
 class Link:
-    def __init__(self, sock: socket.socket, epoch: int = 0) -> None:
+    def __init__(self, sock: socket.socket, epoch: int = 0, tls: ssl.SSLContext | None = None, server: bool = False):
+        """TLS lets only one thread use it at a time, but any may wait for it to close, or close it."""
         tune(sock)
+        if tls:
+            sock = tls.wrap_socket(sock, server_side=server)
         self.epoch = epoch
         self._socket, self._reader = sock, sock.makefile("rb")
         self._sending = threading.Lock()
 
     @classmethod
-    def dial(cls, address: Address, hello: wire.Hello, epoch: int, connect_seconds: float) -> "Link":
+    def dial(
+        cls, address: Address, hello: wire.Hello, epoch: int, connect_seconds: float, credentials: Credentials | None
+    ) -> "Link":
         """Returns once the callee, and all after it, have answered."""
         failure: Exception = LinkError("it has no address yet")
         for host in address.hosts:
             link = None
             try:
-                link = cls(socket.create_connection((host, address.port), connect_seconds), epoch)
+                tls = credentials.context(server=False) if credentials else None
+                link = cls(socket.create_connection((host, address.port), connect_seconds), epoch, tls)
                 link.send(hello)
                 # Each later worker may need as long; the gateway, which knows how many there are, gives up first.
                 link.set_timeout(connect_seconds * 8)
@@ -68,8 +76,8 @@ class Link:
         """Until either closes. Nothing is expected on this one; `other` may have frames that are not read yet."""
         watched = select.poll()
         with suppress(OSError, ValueError):
-            watched.register(self._socket, select.POLLIN)
             watched.register(other._socket, getattr(select, "POLLRDHUP", 0))
+            watched.register(self._socket, select.POLLIN)
             watched.poll()
 
     def refuse(self, message: str) -> None:
@@ -79,6 +87,6 @@ class Link:
     def close(self) -> None:
         """Also wakes any thread that waits on it."""
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # an SSLSocket's own would first turn TLS off
         self._reader.close()
         self._socket.close()

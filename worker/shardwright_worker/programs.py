@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from shardwright_worker import ggml
 
-_KEPT = 8
-Shape = tuple[int, ...]  # tokens, and then spans
+_KEPT = 16
+Shape = tuple[int, ...]  # tokens, and then the layout of its state
 
 
 @dataclass(frozen=True)

@@ -7,27 +7,26 @@ requests' cache is freed. So nothing outlives a fault, and the gateway starts ag
 import logging
 import socket
 import threading
-from collections import defaultdict
 from contextlib import suppress
 
 from shardwright import wire
 from shardwright.control import identity
 from shardwright.errors import ShardwrightError
 from shardwright.spec import Precision
-from shardwright.wire import Hello, LinkError, Ping, Release, Result, Role, Step
-from shardwright_worker.cache import CacheFullError, Lease
+from shardwright.tls import Credentials
+from shardwright.wire import Hello, LinkError, Ping, Release, Role, Share, Step
 from shardwright_worker.holding import Holder
 from shardwright_worker.link import Link
-from shardwright_worker.sampling import sample
 from shardwright_worker.stage import Stage
+from shardwright_worker.steps import Requests
 
 log = logging.getLogger(__name__)
 _HELLO_SECONDS = 30
 
 
 class Sessions:
-    def __init__(self, cluster_uid: str, holder: Holder) -> None:
-        self._uid, self._holder = cluster_uid, holder
+    def __init__(self, cluster_uid: str, holder: Holder, credentials: Credentials | None = None) -> None:
+        self._uid, self._holder, self._credentials = cluster_uid, holder, credentials
         self._returns: dict[tuple[str, int], Link] = {}  # to gateways, for sessions that have not arrived yet
         self._links: set[Link] = set()
         holder.on_change = self._end_stale
@@ -43,8 +42,9 @@ class Sessions:
                 link.close()
 
     def _serve(self, sock: socket.socket) -> None:
-        with suppress(OSError):
-            link = Link(sock)
+        with suppress(OSError), sock:
+            sock.settimeout(_HELLO_SECONDS)
+            link = Link(sock, tls=self._credentials.context(server=True) if self._credentials else None, server=True)
             try:
                 self._greet(link)
             except ShardwrightError as error:
@@ -54,7 +54,6 @@ class Sessions:
                 link.close()
 
     def _greet(self, link: Link) -> None:
-        link.set_timeout(_HELLO_SECONDS)
         hello, link.epoch = link.receive_any()
         link.set_timeout(None)
         if not isinstance(hello, Hello) or hello.to != identity(self._uid, self._holder.name):
@@ -67,7 +66,7 @@ class Sessions:
             self._returns[hello.session, link.epoch] = link
             try:
                 link.send(wire.Welcome())
-                link.receive()  # returns only when it closes
+                link.wait_until_closed(link)
             finally:
                 self._returns.pop((hello.session, link.epoch), None)
         else:
@@ -87,41 +86,34 @@ class Sessions:
         if following not in assignment.addresses:
             raise LinkError(f"{following} has no address yet")
         hello = hello.model_copy(update={"to": identity(self._uid, following)})
-        link = Link.dial(assignment.addresses[following], hello, epoch, assignment.timeouts.connect_seconds)
-        return link, plan.shards[index].link
+        address, seconds = assignment.addresses[following], assignment.timeouts.connect_seconds
+        return Link.dial(address, hello, epoch, seconds, self._credentials), plan.shards[index].link
 
     def _run_session(self, inward: Link, hello: Hello, stage: Stage) -> None:
         onward, precision = self._onward(hello, inward.epoch)
-        leases: dict[int, Lease] = defaultdict(Lease)
-        refused: set[int] = set()
+        requests = Requests(stage)
         try:
             inward.send(wire.Welcome())
             threading.Thread(target=_close_together, args=(onward, inward), daemon=True).start()
             while True:
                 match frame := inward.receive():
-                    case Step() if frame.request not in refused:
-                        try:
-                            onward.send(_step(stage, leases[frame.request], frame), precision)
-                        except CacheFullError:
-                            refused.add(frame.request)
-                            onward.send(Result(frame.request, wire.NO_ROOM))
                     case Step():
-                        pass
+                        frame = requests.run(frame)
                     case Release():
-                        refused.discard(frame.request)
-                        stage.pages.release(leases.pop(frame.request, Lease()))
-                        if not stage.is_last:
-                            onward.send(frame)
-                    case Ping() | Result():
-                        onward.send(frame)
+                        requests.release(frame)
+                    case Share():
+                        requests.share(frame)
+                    case Ping():
+                        pass
                     case _:
                         raise LinkError(f"a {type(frame).__name__} frame has no place on this link")
+                if not (stage.is_last and isinstance(frame, Release | Share)):
+                    onward.send(frame, precision)
         except ShardwrightError as error:
             log.warning("ending a session of epoch %d: %s", inward.epoch, error)
             onward.refuse(str(error))
         finally:
-            for lease in leases.values():
-                stage.pages.release(lease)
+            requests.release_all()
             onward.close()
 
 
@@ -130,14 +122,3 @@ def _close_together(onward: Link, inward: Link) -> None:
     onward.wait_until_closed(inward)
     inward.close()
     onward.close()
-
-
-def _step(stage: Stage, lease: Lease, step: Step) -> Step | Result:
-    if step.position != lease.length:
-        raise LinkError(f"a step at position {step.position} does not follow the {lease.length} tokens cached")
-    hidden = stage.forward(lease, step.data)
-    if not stage.is_last:
-        return Step(step.request, step.position, hidden, step.sampling)
-    if step.sampling is None:
-        return Result(step.request, wire.NO_TOKEN)
-    return Result(step.request, sample(stage.logits(hidden[-1:])[0], step.sampling, lease.length))

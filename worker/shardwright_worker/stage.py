@@ -2,19 +2,20 @@
 
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.model.room import Room
+from shardwright.model.room import HEAD_TOKENS, Room
 from shardwright.model.storage import F32
 from shardwright.spec import Precision
 from shardwright.wire import STEP_TOKENS, LinkError
 from shardwright_worker import ggml
-from shardwright_worker.cache import Lease
+from shardwright_worker.cache import Seat
 from shardwright_worker.layers.block import Block
 from shardwright_worker.layers.stack import graph_tensors, run_head, run_layers
 from shardwright_worker.programs import Program, Programs, Shape
@@ -23,8 +24,10 @@ from shardwright_worker.weights import Weights
 
 _STEPS_PER_SPEED = 48
 _END_TENSORS = 64  # that a graph has beside those of its layers
-_HEAD = 0  # in place of spans
+_HEAD = 0  # in place of a layout
 _DEVICE_LOCK = threading.Lock()
+Logits = NDArray[np.float32]
+T = TypeVar("T")
 
 
 class Stage:
@@ -38,17 +41,20 @@ class Stage:
         self._layers = {index: weights.tensors(checkpoint.layers[index], precision) for index in layers}
         self._embedding = weights.tensors(checkpoint.embedding, precision) if self.is_first else None
         self._head = weights.tensors(checkpoint.head, precision) if self.is_last else {}
-        self._profiles = [checkpoint.layer_profile(index) for index in layers]
-        self._work = sum(layer.work(precision) for layer in self._profiles)
-        self._alone = True
+        self._work, self._cached = 0, Counter[int | None]()  # bytes for a token, and for each that it sees by window
+        for layer in map(checkpoint.layer_profile, layers):
+            self._work += layer.work(precision)
+            self._cached[layer.window] += layer.cache_bytes_per_token
         self._timings: list[float] = []
         self._speeds: deque[float] = deque(maxlen=3)
         self._state = State(weights.device, self.model, layers, room)
-        self.pages = self._state.pages
+        self.pages, self.seat = self._state.pages, self._state.seat
         self._programs: Programs | None = Programs(weights.device, self._build)
         try:
             # The largest graph comes first, so that a lack of memory shows now and not in the middle of an answer.
             self._programs.get((STEP_TOKENS, *self._state.widest))
+            if self.is_last:
+                self._programs.get((HEAD_TOKENS, _HEAD))
         except ggml.EngineError:
             self.free()
             raise
@@ -62,30 +68,30 @@ class Stage:
         """Of its cache and the memory that it computes in."""
         return self._state.storage.size + self._programs.scratch.size if self._programs else 0
 
-    def forward(self, lease: Lease, data: NDArray[Any]) -> NDArray[np.float32]:
-        """Run a request's next tokens (ids on the first shard, activations on the others) through the layers."""
+    def forward(self, seats: list[Seat], data: NDArray[Any], alone: bool = True) -> NDArray[np.float32]:
+        """Run the seats' tokens (ids on the first shard, activations on the others) through the layers."""
         self._check(data)
-        tokens, position = len(data), lease.length
-        inputs = self._state.advance(lease, tokens)
-        self._alone = self.pages.lent == len(lease.pages)
+        output, row = np.empty((len(data), self.model.link_width(self._range.stop)), np.float32), 0
         with _DEVICE_LOCK:
-            program = self._program((tokens, *inputs.spans))
-            if not position:
-                self._state.forget(lease.slot)
+            self._programs_or_end()
             given = self._embed(data[:, 0].tolist()) if self.is_first else data
-            output = np.empty((tokens, self.model.link_width(self._range.stop)), np.float32)
-            seconds = self._run(program, [given, *inputs.values], output)
-        # Only a request that runs alone says what a token takes; others would add their own waiting.
-        if tokens == 1 and self._alone:
-            cached = sum(p.cache_bytes_per_token * min(position, p.window or position) for p in self._profiles)
-            self._note(seconds / (self._work + cached))
+            for batch in self._state.batches(seats):
+                rows = slice(row, row := row + sum(seat.tokens for seat in batch))
+                self._run_layers(batch, given[rows], output[rows], alone)
         return output
 
-    def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
-        output = np.empty((len(hidden), self.model.vocab_size), np.float32)
-        with _DEVICE_LOCK:
-            self._run(self._program((len(hidden), _HEAD)), [hidden], output)
-        return output
+    def pick(self, hidden: NDArray[np.float32], choose: Callable[[int, Logits], T], alone: bool = True) -> list[T]:
+        """What `choose` makes of each row's logits, which last only while it runs."""
+        chosen, logits = list[T](), np.empty(self.model.vocab_size, np.float32)
+        for start in range(0, len(hidden), HEAD_TOKENS):
+            rows = hidden[start : start + HEAD_TOKENS]
+            with _DEVICE_LOCK:
+                program = self._programs_or_end().get((len(rows), _HEAD))
+                self._run(program, [rows], alone)
+                for row in range(len(rows)):
+                    ggml.read(program.output, logits, row * logits.nbytes)
+                    chosen.append(choose(start + row, logits))
+        return chosen
 
     def free(self) -> None:
         with _DEVICE_LOCK:
@@ -117,19 +123,33 @@ class Stage:
         ]
         return np.concatenate(rows, axis=1)
 
-    def _program(self, shape: Shape) -> Program:
+    def _programs_or_end(self) -> Programs:
         if self._programs is None:
             raise LinkError("this epoch has ended")
-        return self._programs.get(shape)
+        return self._programs
 
-    def _run(self, program: Program, inputs: list[NDArray[Any]], output: NDArray[np.float32]) -> float:
+    def _run_layers(self, seats: list[Seat], given: NDArray[Any], output: NDArray[np.float32], alone: bool) -> None:
+        layout, inputs = self._state.prepare(seats)
+        program = self._programs_or_end().get((len(given), *layout))
+        seconds = self._run(program, [given, *inputs], alone)
+        ggml.read(program.output, output)
+        # Only a request that runs alone says what a token takes; others would add their own waiting.
+        if len(given) == 1 and alone:
+            at = seats[0].position
+            self._note(seconds / (self._work + sum(size * min(at, w or at) for w, size in self._cached.items())))
+        if not np.isfinite(output).all() and self._state.wipe(seats) and len(seats) > 1 and not self._state.recurrent:
+            row = 0
+            for seat in seats:  # apart, so that only the one at fault fails
+                rows = slice(row, row := row + seat.tokens)
+                self._run_layers([seat], given[rows], output[rows], False)
+
+    def _run(self, program: Program, inputs: list[NDArray[Any]], alone: bool) -> float:
         """Returns the seconds that it took."""
         self.busy_since = began = time.monotonic()
         try:
             for tensor, values in zip(program.inputs, inputs, strict=True):
                 ggml.write(tensor, values)
-            self._weights.device.compute(program.graph, self._alone)
-            ggml.read(program.output, output)
+            self._weights.device.compute(program.graph, alone)
             return time.monotonic() - began
         finally:
             self.busy_since = None

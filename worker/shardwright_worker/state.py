@@ -1,46 +1,41 @@
-"""What a shard's layers remember of requests, on the device, and how a step finds its own part of that."""
+"""What a shard's layers remember of requests, on the device."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardwright.model.blueprint import Attention, Blueprint, Rope
-from shardwright.model.room import Room, whole_spans
-from shardwright.model.storage import F16, F32, I32, I64, TensorType
-from shardwright.wire import PAGE_TOKENS
+from shardwright.model.blueprint import Attention, Blueprint, DeltaNet, Rope
+from shardwright.model.room import Room
+from shardwright.model.storage import F16, F32, I32, TensorType
+from shardwright.wire import PAGE_TOKENS, STEP_TOKENS, LinkError
 from shardwright_worker import ggml
-from shardwright_worker.cache import Lease, Pages
-from shardwright_worker.layers.attention import Sight, attend
+from shardwright_worker.cache import Lease, Pages, Seat
+from shardwright_worker.layers.attention import attend
 from shardwright_worker.layers.block import Block
 from shardwright_worker.layers.recurrent import recur
 from shardwright_worker.layers.stack import Mix
-
-
-@dataclass(frozen=True)
-class Inputs:
-    spans: tuple[int, ...]  # for each size of window
-    values: list[NDArray[Any]]
+from shardwright_worker.sights import Masks, Tables, Values
 
 
 class State:
     def __init__(self, device: ggml.Device, model: Blueprint, layers: range, room: Room) -> None:
         self._model, self._room = model, room
         attentions = {i: mixer for i in layers if isinstance(mixer := model.layers[i].mixer, Attention)}
-        self._windows = list(dict.fromkeys(attention.window for attention in attentions.values()))
-        self._recurrent = [index for index in layers if index not in attentions]
-        slotted = self._recurrent or any(map(room.ring, self._windows))
+        self.recurrent = {i: mixer for i in layers if isinstance(mixer := model.layers[i].mixer, DeltaNet)}
+        self._caches = {index: attention for index, attention in attentions.items() if attention.reads is None}
+        windows = list(dict.fromkeys(attention.window for attention in attentions.values()))
+        slotted = self.recurrent or any(map(room.ring, windows))
         self.pages = Pages(room.cache_tokens, room.slots if slotted else None)
+        # How far back a request may start again. A ring holds a step more than its window.
+        self._rewind = 0 if self.recurrent else STEP_TOKENS if slotted else room.cache_tokens
+        self._attends = bool(attentions)
+        self._sights: Masks | Tables = Masks(self.pages, room, windows)
+        if attentions and device.kernels and all(map(device.kernels.can_attend, attentions.values())):
+            self._sights = Tables(device.kernels, room)
         shapes: dict[int | Rope, list[tuple[TensorType, tuple[int, int, int]]]] = {}
-        for index in layers:
-            mixer = model.layers[index].mixer
-            if not isinstance(mixer, Attention):
-                shapes[index] = [(F32, (values, room.slots, 1)) for values in mixer.state_values]
-                continue
-            shapes[mixer.rope] = [(F32, (len(mixer.rope.slowdowns), 1, 1))]
-            if mixer.reads is None:
-                shapes[index] = [(F16, (mixer.key_width, room.cells(mixer.window), 1))] * 2
+        shapes |= {i: [(F32, (values, room.slots, 1)) for values in n.state_values] for i, n in self.recurrent.items()}
+        shapes |= {i: [(F16, (a.key_width, room.cells(a.window), 1))] * 2 for i, a in self._caches.items()}
+        shapes |= {a.rope: [(F32, (len(a.rope.slowdowns), 1, 1))] for a in attentions.values()}
         self.storage = ggml.Storage(device.buffer_type, *(shape for group in shapes.values() for shape in group))
         self.storage.clear()  # masked cells still take part in sums, so none may be NaN
         made = iter(self.storage.tensors)
@@ -50,59 +45,80 @@ class State:
 
     @property
     def widest(self) -> tuple[int, ...]:
-        return tuple(map(self._room.cells, self._windows))
+        return 1, *self._sights.widest
 
-    def mixing(self, g: ggml.Graph, tokens: int, spans: tuple[int, ...]) -> tuple[list[ggml.Tensor], Mix]:
-        """A graph's inputs, in the order of `advance`, and the way to run mixers on them."""
-        sights = {
-            window: Sight(span, g.input(I32, tokens), g.input(I64, tokens), g.input(F16, span, tokens))
-            for window, span in zip(self._windows, spans, strict=True)
-        }
-        slot = [g.input(I32, 1)] if self._recurrent else []
+    def seat(self, lease: Lease, position: int, tokens: int) -> Seat:
+        """Make room for a request's next tokens. Raises CacheFullError."""
+        if lease.reach - position > self._rewind:
+            raise LinkError(f"these layers cannot go back from position {lease.reach} to {position}")
+        return self.pages.seat(lease, position, tokens)
+
+    def batches(self, seats: list[Seat]) -> Iterator[list[Seat]]:
+        """Recurrent layers take one request's tokens, or one token each of as many as there is room to compute for."""
+        most = min(
+            (STEP_TOKENS * n.working_values // 3 // sum(n.state_values) for n in self.recurrent.values()), default=0
+        )
+        batch: list[Seat] = []
+        for seat in seats:
+            if batch and self.recurrent and (seat.tokens > 1 or batch[0].tokens > 1 or len(batch) >= most):
+                yield batch
+                batch = []
+            batch.append(seat)
+        yield batch
+
+    def mixing(self, g: ggml.Graph, tokens: int, layout: tuple[int, ...]) -> tuple[list[ggml.Tensor], Mix]:
+        """A graph's inputs, in the order of `prepare`, and the way to run mixers on them."""
+        requests, (inputs, sight) = layout[0], self._sights.build(g, tokens, layout[1:])
+        positions = [g.input(I32, tokens)] if self._attends else []
+        slots = [g.input(I32, requests)] if self.recurrent else []
 
         def mix(b: Block, index: int, x: ggml.Tensor) -> ggml.Tensor:
             mixer = self._model.layers[index].mixer
             if not isinstance(mixer, Attention):
-                return recur(b, mixer, self._tensors[index], slot[0], x)
+                return recur(b, mixer, self._tensors[index], slots[0], requests, x)
             cache = self._tensors[index if mixer.reads is None else mixer.reads]
-            return attend(b, mixer, cache, sights[mixer.window], self._tensors[mixer.rope][0], x)
+            return attend(b, mixer, cache, sight, positions[0], self._tensors[mixer.rope][0], x)
 
-        inputs = [tensor for sight in sights.values() for tensor in (sight.positions, sight.cells, sight.mask)]
-        return inputs + slot, mix
+        return inputs + positions + slots, mix
 
-    def advance(self, lease: Lease, tokens: int) -> Inputs:
-        """Make room for a request's next tokens. Raises CacheFullError."""
-        position = lease.length
-        self.pages.grow(lease, tokens)
-        spans, values = [], list[NDArray[Any]]()
-        for window in self._windows:
-            if ring := self._room.ring(window):
-                cells = lease.slot * ring + np.arange(max(lease.length - ring, 0), lease.length) % ring
-                # The same span for all that run, so that they share a graph.
-                spans.append(whole_spans(self.pages.slots_reach * ring))
-            else:
-                cells = lease.cells()
-                spans.append(whole_spans((max(lease.pages) + 1) * PAGE_TOKENS))
-            positions = np.arange(position, lease.length, dtype=np.int32)
-            values += [positions, cells[-tokens:], _mask(cells, tokens, spans[-1], window or len(cells))]
-        return Inputs(tuple(spans), values + [np.array([lease.slot], np.int32)] * bool(self._recurrent))
+    def prepare(self, seats: list[Seat]) -> tuple[tuple[int, ...], Values]:
+        """The layout of a step's graph, and the values of its inputs."""
+        for seat in seats:
+            if not seat.position:
+                self._forget(seat.lease.slot)
+            # A span costs the same whoever holds its pages, so those that are only kept must not widen it.
+            for pair in self.pages.gather(seat.lease) if isinstance(self._sights, Masks) else ():
+                self._swap(pair)
+        spans, values = self._sights.fill(seats)
+        if self._attends:
+            positions = [at for seat in seats for at in range(seat.position, seat.position + seat.tokens)]
+            values.append(np.array(positions, np.int32))
+        if self.recurrent:
+            values.append(np.array([seat.lease.slot for seat in seats], np.int32))
+        return (len(seats) if self.recurrent else 1, *spans), values
 
-    def forget(self, slot: int) -> None:
+    def wipe(self, seats: list[Seat]) -> bool:
+        """After a step that was not finite, since a mask does not hide NaN. Returns whether it could have spread."""
+        if not isinstance(self._sights, Masks):
+            return False
+        for index, attention in self._caches.items():
+            zeros = np.zeros(attention.key_width, np.float16)
+            for cell in (c for seat in seats for c in self._sights.cells(seat, attention.window)[-seat.tokens :]):
+                for tensor in self._tensors[index]:
+                    ggml.write(tensor, zeros, int(cell) * zeros.nbytes)
+        return True
+
+    def _swap(self, pair: tuple[int, int]) -> None:
+        for index, attention in self._caches.items():
+            both = np.empty((2, PAGE_TOKENS, attention.key_width), np.float16)
+            for tensor in () if self._room.ring(attention.window) else self._tensors[index]:
+                for contents, page in zip(both, pair, strict=True):
+                    ggml.read(tensor, contents, page * contents.nbytes)
+                for contents, page in zip(both[::-1], pair, strict=True):
+                    ggml.write(tensor, contents, page * contents.nbytes)
+
+    def _forget(self, slot: int) -> None:
         """What the slot's last request left in recurrent layers."""
-        for index in self._recurrent:
-            mixer = self._model.layers[index].mixer
-            assert not isinstance(mixer, Attention)
-            for tensor, values in zip(self._tensors[index], mixer.state_values, strict=True):
+        for index, net in self.recurrent.items():
+            for tensor, values in zip(self._tensors[index], net.state_values, strict=True):
                 ggml.write(tensor, np.zeros(values, np.float32), F32.size(slot * values))
-
-
-def _mask(cells: NDArray[np.int64], tokens: int, span: int, window: int) -> NDArray[np.float16]:
-    """`cells` are those of the latest positions in order, and end with the step's own."""
-    mask, first = np.full((tokens, span), -np.inf, np.float16), len(cells) - tokens
-    mask[0, cells[max(first + 1 - window, 0) : first + 1]] = 0
-    for row in range(1, tokens):
-        mask[row] = mask[row - 1]
-        mask[row, cells[first + row]] = 0
-        if first + row >= window:
-            mask[row, cells[first + row - window]] = -np.inf
-    return mask

@@ -13,7 +13,7 @@ from shardwright.model.checkpoint import Checkpoint
 from shardwright.model.storage import F32, FLOAT_TYPES, Form, Part, Piece, Role, TensorType, Weight
 from shardwright.spec import Precision
 from shardwright_worker import ggml
-from shardwright_worker.layers.block import Tensors
+from shardwright_worker.layers.block import Held, Tensors
 from shardwright_worker.reading import Rows, read_rows
 
 Key = tuple[Weight, TensorType]
@@ -25,32 +25,34 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, device: ggml.Device) -> None:
         self.checkpoint, self.device = checkpoint, device
-        self._held: dict[Key, ggml.Storage] = {}
+        self._held: dict[Key, tuple[ggml.Storage, Held]] = {}
 
     @property
     def size(self) -> int:
-        return sum(storage.size for storage in self._held.values())
+        return sum(storage.size for storage, _ in self._held.values())
 
     def keys(self, layers: range, precision: Precision) -> set[Key]:
         return {(weight, weight.held_as(precision)) for weight in self.checkpoint.weights(layers)}
 
     def tensors(self, part: Part, precision: Precision) -> Tensors:
         return {
-            name: [(self._held[weight, weight.held_as(precision)].tensors[0], weight.shape[1]) for weight in group]
-            for name, group in part.items()
+            name: [self._held[weight, weight.held_as(precision)][1] for weight in group] for name, group in part.items()
         }
 
     def look_up(self, table: Weight, precision: Precision, ids: list[int]) -> NDArray[np.float32]:
         """Outside any graph, because GPUs pick rows of only some types, and the CPU would need the whole table."""
         kind = table.held_as(precision)
-        tensor, rows = self._held[table, kind].tensors[0], np.empty((len(ids), kind.size(table.shape[0])), np.uint8)
+        held, rows = self._held[table, kind][1], np.empty((len(ids), kind.size(table.shape[0])), np.uint8)
         for row, token in zip(rows, ids, strict=True):
-            ggml.read(tensor, row, token * len(row))
+            if held.tiles:
+                held.tiles.read_row(token, row)
+            else:
+                ggml.read(held.tensor, row, token * len(row))
         return ggml.dequantize(rows, kind).reshape(len(ids), -1)
 
     def keep_only(self, keys: set[Key]) -> None:
         for key in self._held.keys() - keys:
-            self._held.pop(key).free()
+            self._held.pop(key)[0].free()
 
     def load(self, keys: set[Key], progress: Progress = lambda done, total: None) -> None:
         uploads: dict[Piece, tuple[_Upload, int]] = {}
@@ -63,8 +65,8 @@ class Weights:
             with closing(read_rows(self.checkpoint.source, uploads)) as blocks, _Converter(self.device) as converter:
                 for piece, before, rows in blocks:
                     upload, at = uploads[piece]
-                    if storage := upload.put(at + before, converter.convert(rows, piece, upload.kind)):
-                        self._held[upload.weight, upload.kind] = storage
+                    if whole := upload.put(at + before, converter.convert(rows, piece, upload.kind)):
+                        self._held[upload.weight, upload.kind] = whole
                     done += rows.size
                     progress(done, total)
         finally:
@@ -99,8 +101,9 @@ class _Upload:
         self._missing = kind.size(math.prod(weight.shape))
         self._storage: ggml.Storage | None = None
         self._repacks = False
+        self._kernels = device.kernels if weight.role is not Role.VECTOR and ggml.can_tile(kind, weight.shape) else None
 
-    def put(self, at: int, data: NDArray[np.uint8]) -> ggml.Storage | None:
+    def put(self, at: int, data: NDArray[np.uint8]) -> tuple[ggml.Storage, Held] | None:
         """`at` counts values. Hands over the weight once it is complete."""
         storage = self._storage = self._storage or self._allocate()
         offset = self.kind.size(at)
@@ -113,8 +116,9 @@ class _Upload:
             return None
         if self._repacks:
             storage.repack()
-        self._storage = None
-        return storage
+        self._storage, tensor, shape = None, storage.tensors[0], self.weight.shape
+        tiles = self._kernels.tile(tensor, self.kind, shape) if self._kernels else None
+        return storage, Held(tensor, shape[1], tiles)
 
     def abandon(self) -> None:
         if self._storage:
@@ -124,7 +128,8 @@ class _Upload:
     def _allocate(self) -> ggml.Storage:
         device, role, shape = self._device, self.weight.role, (self.kind, self.weight.shape)
         # The CPU multiplies some quantized types much faster with their rows interleaved.
-        repacking = device.repacking if role is Role.MATRIX and self.kind.name not in FLOAT_TYPES else None
+        repacks = role is Role.MATRIX and self.kind.name not in FLOAT_TYPES and not self._kernels
+        repacking = device.repacking if repacks else None
         storage = ggml.Storage(repacking or device.buffer_type, shape)
         if role is Role.VECTOR or device.can_multiply(storage.tensors[0], self.weight.shape):
             self._repacks = repacking is not None

@@ -35,6 +35,10 @@ class ModelProfile(Record):
         return any(layer.window or layer.state_bytes for layer in self.layers)
 
     @property
+    def is_recurrent(self) -> bool:
+        return any(layer.state_bytes for layer in self.layers)
+
+    @property
     def cuts(self) -> list[int]:
         """Where a shard may start or end."""
         return [*(index for index, layer in enumerate(self.layers) if layer.can_start_shard), len(self.layers)]

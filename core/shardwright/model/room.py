@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from shardwright.wire import STEP_TOKENS
 
+HEAD_TOKENS = 16  # the most whose logits are there at once
 SPAN_CELLS = 256  # attention looks at whole spans, so that a graph serves many steps and GPUs' kernels accept it
 
 

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.model.profile import ModelProfile
-from shardwright.model.room import Room
+from shardwright.model.room import HEAD_TOKENS, Room
 from shardwright.quantity import MIB
 from shardwright.spec import Precision
 from shardwright.wire import STEP_TOKENS
 
 # Python, ggml, cached graphs and download buffers. benchmarks/memory.py checks it.
 RUNTIME_BYTES = 92 * MIB
-_SAMPLING_BYTES_PER_ID = 48
+_SAMPLING_BYTES_PER_ID = 32 + 4 * HEAD_TOKENS
 
 Table = NDArray[np.int64]  # indexed by [layer_start, layer_end]
 

@@ -29,6 +29,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # For each model's certificate. None can be read.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
   - apiGroups: [""]
     resources: [configmaps, services]
     verbs: [get, list, watch, create, patch]

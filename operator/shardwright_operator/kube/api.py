@@ -43,7 +43,7 @@ class Kind:
 
 CLUSTERS = Kind(API_VERSION, PLURAL)
 NODES, PODS, EVENTS = Kind("v1", "nodes"), Kind("v1", "pods"), Kind("v1", "events")
-CLAIMS = Kind("v1", "persistentvolumeclaims")
+CLAIMS, SECRETS = Kind("v1", "persistentvolumeclaims"), Kind("v1", "secrets")
 OWNED = {
     "ConfigMap": Kind("v1", "configmaps"),
     "Service": Kind("v1", "services"),

@@ -5,7 +5,8 @@ from shardwright.control import API_PORT, GATEWAY, Assignment
 from shardwright.plan import Shard
 from shardwright.records import Json
 from shardwright.spec import API_VERSION, KIND
-from shardwright_operator.kube.api import OWNED
+from shardwright_operator.certificates import issue
+from shardwright_operator.kube.api import OWNED, SECRETS
 from shardwright_operator.kube.templates import ASSIGNMENT_FILE, Owner, gateway_template
 
 
@@ -16,7 +17,7 @@ def reference(name: str, uid: str) -> Json:
 def _object(owner: Owner, kind: str, name: str, tags: dict[str, str], **body: Json) -> Json:
     owners = [reference(owner.name, owner.uid) | {"controller": True}]
     metadata = {"name": name, "namespace": owner.namespace, "labels": tags, "ownerReferences": owners}
-    return {"apiVersion": OWNED[kind].api_version, "kind": kind, "metadata": metadata, **body}
+    return {"apiVersion": OWNED.get(kind, SECRETS).api_version, "kind": kind, "metadata": metadata, **body}
 
 
 def service(owner: Owner) -> Json:
@@ -37,6 +38,12 @@ def saved_assignment(owner: Owner, assignment: Assignment) -> Json:
     plans = [plan.bare().model_copy(update={"excluded": []}) for plan in assignment.plans]
     text = assignment.model_copy(update={"plans": plans}).model_dump_json(by_alias=True, exclude_none=True)
     return _object(owner, "ConfigMap", owner.derived_name("plan"), owner.labels("plan"), data={ASSIGNMENT_FILE: text})
+
+
+def links_secret(owner: Owner) -> Json:
+    """With new keys each time."""
+    secret = _object(owner, "Secret", owner.links_secret, owner.labels("links"), stringData=issue(owner.uid))
+    return secret | {"type": "kubernetes.io/tls"}
 
 
 def disruption_budget(owner: Owner) -> Json:

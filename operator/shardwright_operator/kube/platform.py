@@ -5,6 +5,7 @@ import logging
 import time
 from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
+from http import HTTPStatus
 
 from shardwright.control import API_PORT, GATEWAY, OTHER_GATEWAY, Assignment
 from shardwright.deciding.conditions import MAX_MESSAGE, stalled
@@ -20,7 +21,7 @@ from shardwright.records import Json
 from shardwright.spec import Spec
 from shardwright.status import Status
 from shardwright_operator.kube import objects, pods, volumes
-from shardwright_operator.kube.api import CLAIMS, CLUSTERS, EVENTS, FIELD_MANAGER, PODS, Api, ApiError
+from shardwright_operator.kube.api import CLAIMS, CLUSTERS, EVENTS, FIELD_MANAGER, PODS, SECRETS, Api, ApiError
 from shardwright_operator.kube.applying import Applier, Key
 from shardwright_operator.kube.lists import Lists
 from shardwright_operator.kube.templates import Owner, Settings, worker_template
@@ -29,6 +30,7 @@ from shardwright_operator.platform import Scene
 log = logging.getLogger(__name__)
 _REFUSALS = (400, 403, 422)  # trying again will not help, so the user has to hear of it
 _CLAIM_SECONDS = 20  # claims are not watched
+_SECRET_SECONDS = 20  # nor are Secrets
 
 
 class KubePlatform:
@@ -38,6 +40,7 @@ class KubePlatform:
         self._refusal: ShardwrightError | None = None
         self._fleet: tuple[list[list[Json]], Spec, Fleet] | None = None
         self._claim: tuple[str, float, bool] | None = None
+        self._secret_made: float | None = None
 
     def planning_lock(self) -> AbstractAsyncContextManager[object]:
         return self._lock
@@ -148,6 +151,7 @@ class KubePlatform:
             template = worker_template(owner, worker, node, resource, memory)
             wanted.append(objects.worker_deployment(owner, worker, shard, template))
         try:
+            await self._make_secret(scene)
             await self._applier.converge(wanted, {self._key(worker) for worker in status.workers})
             self._refusal = None
         except ApiError as error:
@@ -156,6 +160,18 @@ class KubePlatform:
         for worker in self._pods.keys() & set(decision.restart):
             await self._api.delete(PODS, self._pods[worker])
             self._lists.our_pods.expire()
+
+    async def _make_secret(self, scene: Scene) -> None:
+        """Once, and again whenever a pod may be waiting for it. One that exists is never replaced."""
+        waiting = any(instance.node and not instance.address.host for instance in scene.instances.values())
+        due = self._secret_made is None or (waiting and time.monotonic() - self._secret_made > _SECRET_SECONDS)
+        if scene.spec.encryption and due:
+            try:
+                await self._api.create(SECRETS, objects.links_secret(self._owner))
+            except ApiError as error:
+                if error.status != HTTPStatus.CONFLICT:
+                    raise
+            self._secret_made = time.monotonic()
 
 
 def _read_spec(body: Json) -> Spec:

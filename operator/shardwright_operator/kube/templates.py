@@ -15,6 +15,7 @@ from shardwright_operator.kube.api import FIELD_MANAGER
 
 ASSIGNMENT_FILE = "assignment.json"
 _CACHE_PATH = "/var/cache/shardwright"
+_TLS_PATH = "/etc/shardwright-links"
 _USER = 65532
 _GATEWAY_PATIENCE_SECONDS = 10  # on a node that is gone, in place of Kubernetes' 300
 
@@ -66,6 +67,11 @@ class Owner:
         """Within the 63 characters of a Service's name."""
         name = f"{self.name}-{suffix}"
         return name if len(name) <= 63 else f"{self.name[: 56 - len(suffix)]}-{digest(self.name)[:5]}-{suffix}"
+
+    @property
+    def links_secret(self) -> str:
+        """The operator cannot read a Secret to see whose it is, so the name is one that nobody had before."""
+        return f"{self.name}-links-{digest(self.uid)[:8]}"
 
     @property
     def pods_digest(self) -> str:
@@ -136,6 +142,8 @@ def _template(
         volumes["model"] = (VOLUME_PATH, {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
     if cache:
         volumes["cache"] = (_CACHE_PATH, cache)
+    if spec.encryption:
+        volumes["links"] = (_TLS_PATH, {"secret": {"secretName": owner.links_secret}})
     alive = {"httpGet": {"path": "/health", "port": "control"}, "timeoutSeconds": 5}
     saved = [f"{volumes[name][0]}/{ASSIGNMENT_FILE}" for name in ("scratch", "assignment")]
     container = {
@@ -143,7 +151,7 @@ def _template(
         "image": settings.image,
         "imagePullPolicy": settings.pull_policy,
         "command": ["python", "-m", f"shardwright_{component}"],
-        "args": ["--cluster", owner.uid, "--name", member, "--saved", *saved],
+        "args": ["--cluster", owner.uid, "--name", member, "--saved", *saved, *["--tls", _TLS_PATH] * spec.encryption],
         "env": _environment(owner, bool(cache)),
         "ports": [port, {"name": "control", "containerPort": CONTROL_PORT}],
         "resources": resources,

@@ -2,9 +2,11 @@
 
 import asyncio
 import socket
+import tempfile
 import uuid
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 
 from shardwright.control import GATEWAY, Assignment
 from shardwright.deciding.decision import Decision
@@ -12,6 +14,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.manifest import Manifest
 from shardwright.planning.fleet import Fleet
 from shardwright.status import Status
+from shardwright_operator.certificates import issue
 from shardwright_operator.local.machine import member_environment
 from shardwright_operator.local.processes import HOST, Child
 from shardwright_operator.platform import Scene
@@ -33,6 +36,12 @@ class LocalPlatform:
         self._uid = str(uuid.uuid4())
         self._lock = asyncio.Lock()
         self._children: dict[str, Child] = {}
+        self._flags = ["--cluster", self._uid, "--log-level", "INFO" if verbose else "WARNING"]
+        self._secrets = tempfile.TemporaryDirectory(prefix="shardwright-")  # which only this user can open
+        if manifest.spec.encryption:
+            for name, text in issue(self._uid).items():
+                Path(self._secrets.name, name).write_text(text)
+            self._flags += ["--tls", self._secrets.name]
 
     async def observe(self, fresh: bool) -> Scene:
         nodes = {suspect.worker: suspect.node for suspect in self.status.suspects}
@@ -57,7 +66,7 @@ class LocalPlatform:
         for name in (name for name in wanted if name not in self._children):
             self._children[name] = Child(
                 "shardwright_gateway" if name == GATEWAY else "shardwright_worker",
-                ["--cluster", self._uid, "--name", name, "--log-level", "INFO" if self._verbose else "WARNING"],
+                [*self._flags, "--name", name],
                 member_environment(self._manifest.spec),
                 self.on_change,
                 self._listener if name == GATEWAY else None,
@@ -69,3 +78,4 @@ class LocalPlatform:
         while self._children:
             self._children.popitem()[1].stop()
         self._listener.close()
+        self._secrets.cleanup()

@@ -5,17 +5,22 @@ A failed assertion in ggml aborts the process, so callers check shapes and indic
 
 from shardwright_worker.ggml.device import Device, Scratch
 from shardwright_worker.ggml.graph import Graph
+from shardwright_worker.ggml.kernels import Kernels
 from shardwright_worker.ggml.library import BufferType, EngineError, Tensor, return_freed_memory
 from shardwright_worker.ggml.tensors import Storage, dequantize, quantize, read, write
+from shardwright_worker.ggml.tiles import Tiles, can_tile
 
 __all__ = [
     "BufferType",
     "Device",
     "EngineError",
     "Graph",
+    "Kernels",
     "Scratch",
     "Storage",
     "Tensor",
+    "Tiles",
+    "can_tile",
     "dequantize",
     "quantize",
     "read",

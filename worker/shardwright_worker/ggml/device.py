@@ -6,6 +6,7 @@ from ctypes import c_int, c_size_t, c_void_p
 
 from shardwright.model.storage import F32, I32
 from shardwright_worker.ggml.graph import Graph
+from shardwright_worker.ggml.kernels import load_kernels
 from shardwright_worker.ggml.library import CPU, GPU, INTEGRATED_GPU, BufferType, EngineError, Tensor, c
 from shardwright_worker.ggml.tensors import Shape
 from shardwright_worker.threads import Threads
@@ -31,6 +32,7 @@ class Device:
         self.buffer_type = BufferType(c()["backend_dev_buffer_type"](self._device))
         self.cpu_buffer_type = BufferType(c()["backend_dev_buffer_type"](cpu))
         self.repacking = None if gpu else _repacking(cpu)
+        self.kernels = None if gpu else load_kernels()
         self.left_to_cpu: set[str] = set()  # the operations that it was found to lack
         self._threads = threads
         self._set_threads = ctypes.CFUNCTYPE(None, c_void_p, c_int)(_extension(cpu, b"ggml_backend_set_n_threads"))

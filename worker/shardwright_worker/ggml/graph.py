@@ -1,5 +1,6 @@
 """Building a graph. Shapes are in ggml's order: the first axis runs along a row."""
 
+import ctypes
 from typing import Literal
 
 from shardwright.model.blueprint import Activation, Rope
@@ -9,6 +10,7 @@ from shardwright_worker.ggml.tensors import Shape
 
 _ROPE_NEIGHBOURS, _ROPE_HALVES = 0, 2
 _PRECISION_F32 = 10
+_ALL_THREADS = -1
 
 
 class Graph:
@@ -91,8 +93,8 @@ class Graph:
         return self._op("repeat_4d", x, *(*shape, 1, 1, 1)[:4])
 
     def permute(self, x: Tensor, *axes: int) -> Tensor:
-        """Says where each of the first three axes goes."""
-        return self._op("permute", x, *axes, 3)
+        """Says where each axis goes. The fourth may be left out."""
+        return self._op("permute", x, *(*axes, 3)[:4])
 
     def dense(self, x: Tensor) -> Tensor:
         return self._op("cont", x)
@@ -122,6 +124,12 @@ class Graph:
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, memory: Tensor) -> Tensor:
         """A row for each token, and then the memory after the last."""
         return self._op("gated_delta_net", q, k, v, log_decay, rate, memory, 1)
+
+    def custom(self, function: object, settings: ctypes.Structure | None, shape: Shape, *inputs: Tensor) -> Tensor:
+        """`settings` must outlive the graph."""
+        sources = (ctypes.c_void_p * len(inputs))(*inputs)
+        work = function, _ALL_THREADS, None if settings is None else ctypes.addressof(settings)
+        return self._op("custom_4d", F32.ggml_id, *shape, 1, sources, len(inputs), *work)
 
     def free(self) -> None:
         if self.scheduler:

@@ -63,6 +63,7 @@ _SIGNATURES = {
     "build_forward_expand": "pp>",
     "concat": "pppi>p",
     "cont": "pp>p",
+    "custom_4d": "pillllpipip>p",
     "flash_attn_ext": "pppppfff>p",
     "flash_attn_ext_add_sinks": "pp>",
     "flash_attn_ext_set_prec": "pi>",

@@ -3,9 +3,19 @@
 from dataclasses import dataclass
 
 from shardwright.model.blueprint import Blueprint
-from shardwright_worker.ggml import Graph, Tensor
+from shardwright_worker.ggml import Graph, Tensor, Tiles
 
-Tensors = dict[str, list[tuple[Tensor, int]]]  # a part's weights on the device, each with its number of rows
+
+@dataclass(frozen=True)
+class Held:
+    """A weight on the device."""
+
+    tensor: Tensor
+    rows: int
+    tiles: Tiles | None
+
+
+Tensors = dict[str, list[Held]]  # a part's weights
 
 
 @dataclass(frozen=True)
@@ -44,19 +54,22 @@ class Block:
     tokens: int
 
     def vector(self, name: str) -> Tensor:
-        return self.weights[name][0][0]
+        return self.weights[name][0].tensor
 
     def norm(self, name: str | None, x: Tensor) -> Tensor:
         return self.g.rms_norm(x, self.vector(name) if name else None, self.model.epsilon)
 
     def project(self, name: str, x: Tensor) -> Product:
-        products = [(self.g.multiply(matrix, x), rows) for matrix, rows in self.weights[name]]
-        for index, (bias, _) in enumerate(self.weights[f"{name}.bias"]):
-            products[index] = self.g.add(products[index][0], bias), products[index][1]
+        products = [
+            (held.tiles.multiply(self.g, x, self.tokens) if held.tiles else self.g.multiply(held.tensor, x), held.rows)
+            for held in self.weights[name]
+        ]
+        for index, bias in enumerate(self.weights[f"{name}.bias"]):
+            products[index] = self.g.add(products[index][0], bias.tensor), products[index][1]
         return Product(self.g, products, (self.tokens, 1))
 
     def project_chosen(self, name: str, x: Tensor, chosen: Tensor, used: int) -> Product:
-        products = [(self.g.multiply_chosen(matrices, x, chosen), rows) for matrices, rows in self.weights[name]]
-        for index, (bias, _) in enumerate(self.weights[f"{name}.bias"]):
-            products[index] = self.g.add_chosen(products[index][0], bias, chosen), products[index][1]
+        products = [(self.g.multiply_chosen(held.tensor, x, chosen), held.rows) for held in self.weights[name]]
+        for index, bias in enumerate(self.weights[f"{name}.bias"]):
+            products[index] = self.g.add_chosen(products[index][0], bias.tensor, chosen), products[index][1]
         return Product(self.g, products, (used, self.tokens))
