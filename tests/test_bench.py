@@ -46,11 +46,12 @@ def test_it_waits_as_long_as_it_is_told_to(endpoint):
     assert (asked[0][1], "ignore_eos" in asked[0][2]) == ("Bearer k", False)
 
 
-def test_a_cut_stream_an_error_event_and_a_refusal_are_failures(endpoint):
+def test_cut_refused_empty_and_malformed_answers_are_failures(endpoint):
     url, replies, _ = endpoint
-    replies += [(200, {}, [WORD]), (200, {}, [WORD, {"error": "[red]lost"}]), (400, {}, []), (200, {}, [WORD, END])]
-    done = shardwright("bench", url, "--model", "m")
-    assert (done.returncode, "3 of 4 requests failed" in done.stderr, "4 requests" in done.stdout) == (1, True, True)
+    replies += [(200, {}, [WORD]), (200, {}, [WORD, {"error": "[red]lost"}]), (400, {}, []), (200, {}, [END])]
+    replies += [(200, {}, [WORD, END | {"usage": [1]}]), (200, {}, [WORD | {"error": None}, END])]
+    done = shardwright("bench", url, "--model", "m", "--requests", 6)
+    assert (done.returncode, "5 of 6 requests failed" in done.stderr, "6 requests" in done.stdout) == (1, True, True)
 
 
 @pytest.mark.parametrize(("flags", "cure"), [([], "ends in /v1"), (["--extra", "[1]"], "must be a JSON object")])

@@ -11,6 +11,7 @@ from itertools import pairwise
 
 import aiohttp
 import numpy as np
+from aiohttp.http_exceptions import HttpProcessingError
 
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json
@@ -47,13 +48,13 @@ class Exchange:
     began: float
     times: list[float] = field(default_factory=list)  # when each piece of text came
     text: str = ""
-    usage: Json = field(default_factory=dict)
+    usage: dict[str, int] = field(default_factory=dict)
     retries: int = 0
     error: str | None = None
 
     @property
     def tokens(self) -> int:
-        return int(self.usage.get("completion_tokens") or len(self.times))
+        return self.usage.get("completion_tokens") or len(self.times)
 
 
 class _RefusedError(Exception):
@@ -84,9 +85,10 @@ async def _read(response: aiohttp.ClientResponse, exchange: Exchange) -> None:
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
         event = json.loads(data)
-        if "error" in event:
+        if event.get("error"):
             raise _RefusedError(str(event["error"])[:300])
-        exchange.usage = event.get("usage") or exchange.usage
+        if usage := event.get("usage"):
+            exchange.usage = {key: int(usage.get(key) or 0) for key in ("prompt_tokens", "completion_tokens")}
         for choice in event.get("choices") or []:
             delta, finished = choice.get("delta") or {}, finished or bool(choice.get("finish_reason"))
             if piece := choice.get("text") or delta.get("content") or delta.get("reasoning_content"):
@@ -94,6 +96,8 @@ async def _read(response: aiohttp.ClientResponse, exchange: Exchange) -> None:
                 exchange.text += piece
     if not finished:
         raise _RefusedError("the stream ended without a finish_reason")
+    if not exchange.times:
+        raise _RefusedError("the answer had no text to time")
 
 
 async def _ask(http: aiohttp.ClientSession, url: str, body: Json) -> Exchange:
@@ -111,8 +115,10 @@ async def _ask(http: aiohttp.ClientSession, url: str, body: Json) -> Exchange:
                     )
             exchange.retries += 1
             await asyncio.sleep(_seconds_to_wait(wait))
-    except (_RefusedError, aiohttp.ClientError, TimeoutError, ValueError, AttributeError, TypeError) as error:
+    except (_RefusedError, aiohttp.ClientError, TimeoutError) as error:
         exchange.error = str(error) or type(error).__name__
+    except (HttpProcessingError, ValueError, AttributeError, TypeError, OverflowError, RecursionError) as error:
+        exchange.error = f"the answer is not an OpenAI stream: {str(error)[:200]}"
     return exchange
 
 
@@ -151,7 +157,7 @@ def _spread(seconds: list[float]) -> Json | None:
 
 
 def summary(exchanges: list[Exchange]) -> Json:
-    good = [each for each in exchanges if each.times and not each.error]
+    good = [each for each in exchanges if not each.error]
     seconds = max((each.times[-1] for each in good), default=0) - min(each.began for each in exchanges)
     tokens = sum(each.tokens for each in good)
     speeds = [(each.tokens - 1) / span for each in good if (span := each.times[-1] - each.times[0])]

@@ -77,7 +77,7 @@ def bench(
     model: Annotated[str | None, typer.Option(help="Default: the first that the endpoint lists.")] = None,
     api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token.", envvar="SHARDWRIGHT_API_KEY")] = None,
     temperature: Annotated[float, typer.Option(min=0, max=2)] = 0,
-    timeout: Annotated[int, typer.Option(min=1, help="Seconds of silence after which a request has failed.")] = 300,
+    timeout: Annotated[int, typer.Option(min=1, max=10**6, help="Seconds of silence that fail a request.")] = 300,
     extra: Annotated[str, typer.Option(metavar="JSON", help="More fields for each request; null drops one.")] = "{}",
     output: Annotated[Output, typer.Option("--output", "-o", help="How to print it.")] = Output.TABLE,
 ) -> None:
@@ -89,7 +89,7 @@ def bench(
 
     try:
         fields = {**json.loads(extra)}
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         raise ShardwrightError("""--extra must be a JSON object, such as '{"top_p": 0.9}'""") from None
     asked = prompt_tokens, max_tokens, prompt, chat, model, api_key, temperature, timeout
     found = summary(asyncio.run(drive(Load(url, concurrency, requests or 4 * concurrency, *asked, extra=fields))))

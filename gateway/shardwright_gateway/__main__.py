@@ -20,12 +20,9 @@ async def main() -> None:
     gateway = Gateway(Caller(member.cluster_uid, member.credentials), member.prober.silence)
     server = HttpServer(create_app(gateway), DRAIN_SECONDS)
     loop = asyncio.get_running_loop()
-
-    def stop() -> None:
-        gateway.drain()
-        loop.call_later(_ENDPOINT_LAG_SECONDS, setattr, server, "should_exit", True)
-
-    loop.add_signal_handler(signal.SIGTERM, stop)
+    loop.add_signal_handler(
+        signal.SIGTERM, loop.call_later, _ENDPOINT_LAG_SECONDS, setattr, server, "should_exit", True
+    )
     # The control routes stay up while answers end, since those may still need a new plan.
     parts = [server.serve([member.socket]), member.serve(gateway.assign, gateway.report), member.prober.run()]
     done, _ = await asyncio.wait(map(asyncio.create_task, parts), return_when=asyncio.FIRST_COMPLETED)

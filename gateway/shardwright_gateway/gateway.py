@@ -24,7 +24,6 @@ class Gateway:
         self.pipelines: dict[ModelRef, Pipeline] = {}
         self.started = time.time()
         self._caller, self._silence = caller, silence
-        self._draining = False
         self._models: dict[ModelRef, Model | Problem] = {}
         self._loading: dict[ModelRef, asyncio.Task[None]] = {}
         self._waiting = 0
@@ -33,8 +32,6 @@ class Gateway:
     def assign(self, assignment: Assignment) -> None:
         if self.current():
             self._last_had_model = time.monotonic()
-        if self._draining:
-            assignment = assignment.model_copy(update={"prefix_reuse": False})
         self.assignment = assignment
         planned = {plan.model for plan in assignment.plans}
         for ref in self._loading.keys() - planned - {assignment.model}:
@@ -51,12 +48,6 @@ class Gateway:
                 self.pipelines[ref].assign(assignment)
             else:
                 self.pipelines[ref] = Pipeline(self._caller, ref, assignment, self._silence)
-
-    def drain(self) -> None:
-        """Its successor needs the cache that it has kept."""
-        self._draining = True
-        if self.assignment:
-            self.assign(self.assignment)
 
     async def _load(self, ref: ModelRef) -> None:
         delay = 1

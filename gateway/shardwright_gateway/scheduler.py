@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwright.wire import NO_ROOM, STEP_TOKENS, LinkError, Part, Release, Result, Sampling, Share, Step
 from shardwright_gateway.guessing import Lookup, Pace
@@ -27,6 +28,13 @@ class Sequence:
     rewinds: bool = True  # not with recurrent layers
     replays: int = 0  # since its last new token
     reused: int | None = None  # of its prompt, when it first started
+    _array: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+
+    def as_array(self) -> NDArray[np.int32]:
+        """Made once, since a prompt that waits for room is looked at in every step."""
+        if len(self._array) != len(self.tokens):
+            self._array = np.array(self.tokens, np.int32)
+        return self._array
 
 
 @dataclass(eq=False)
@@ -92,7 +100,7 @@ class Scheduler:
         if len(flight.parts) == 1 and flight.parts[0].wanted == len(flight.ids):
             self._pace.note(len(flight.ids), self._clock() - flight.began)
         for (run, guesses), tokens in zip(flight.runs, result.tokens, strict=True):
-            if tokens and tokens[0] < 0:  # what is kept may be at fault too, or in another gateway's way
+            if tokens and tokens[0] < 0:  # what is kept may be at fault too, or lost to another gateway
                 self.pool.forget()
             if self.running.get(run.sequence) is run:
                 self._advance(run, guesses, tokens)
@@ -140,7 +148,7 @@ class Scheduler:
         at = 0
         while at < len(self.waiting) and len(self.running) < self.max_concurrency and not self.crowded:
             sequence = self.waiting[at]
-            prompt = np.array(sequence.tokens, np.int32)
+            prompt = sequence.as_array()
             source, length = (
                 self.pool.source(prompt, sequence.scope, sequence.rewinds) if self.prefix_reuse else (None, 0)
             )

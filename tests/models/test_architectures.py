@@ -103,6 +103,14 @@ def test_longrope_takes_its_short_factors_for_a_short_context(saved):
     assert_matches(expected, found)
 
 
+def test_a_lone_expert(tmp_path):
+    model = architectures.build(Case("qwen3_moe", architectures.EXPERTS | {"num_experts": 1, "num_experts_per_tok": 1}))
+    with torch.no_grad():
+        expected = model(torch.tensor([IDS])).logits[0].numpy()
+    model.save_pretrained(tmp_path)
+    assert np.median(errors(expected, logits(tmp_path, IDS, weights="Int8"))) < 0.1
+
+
 def test_experts_stored_as_mxfp4(tmp_path):
     model, generator = architectures.build(CASES["gpt-oss"]), torch.Generator().manual_seed(0)
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}

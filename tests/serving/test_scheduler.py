@@ -38,7 +38,7 @@ class Rig:
 
     def restart(self):
         cache, _, slots = self._shape
-        self.pages, self._cells, self._leases = Pages(cache, slots), np.zeros(cache, int), defaultdict(Lease)
+        self.pages, self.cells, self._leases = Pages(cache, slots), np.zeros(cache, int), defaultdict(Lease)
         self.link = deque()
         self.scheduler.restart(*self._shape)
 
@@ -83,8 +83,8 @@ class Rig:
             return (NO_ROOM,)
         assert not self._shape[2] or lease.reach - part.position <= STEP_TOKENS * self._rewinds
         self.pages.seat(lease, part.position, part.tokens)
-        self._cells[lease.cells()[part.position :]] = ids
-        seen = self._cells[lease.cells()].tolist()
+        self.cells[lease.cells()[part.position :]] = ids
+        seen = self.cells[lease.cells()].tolist()
         return tuple(self._following(seen[: len(seen) - back]) for back in reversed(range(part.wanted)))
 
 
@@ -191,3 +191,13 @@ def test_guessing_stops_where_it_does_not_pay(hopeless):
     rig.ask(words(50), 450)
     rig.finish()
     assert sum(len(step.data) > 1 for step in rig.steps[-150:]) < 15
+
+
+@pytest.mark.parametrize("slots", [None, 2])
+def test_what_an_idle_gateway_keeps_gives_way_to_another(slots):
+    idle, busy = Rig(slots=slots), Rig(slots=slots)
+    busy.pages, busy.cells = idle.pages, idle.cells
+    for rig, seed in ((idle, 0), (idle, 1), (busy, 2), (busy, 3), (idle, 0), (idle, 1)):
+        sequence = rig.ask(words(500, seed), 10)
+        rig.finish()
+        assert sequence.tokens == expected(words(500, seed), 510)

@@ -1,4 +1,4 @@
-"""Compiles the kernels when the package is built. Where they cannot be, a worker uses ggml's own."""
+"""Compiles the kernels when the package is built. On other systems than x86-64 Linux, a worker uses ggml's own."""
 
 import os
 import platform

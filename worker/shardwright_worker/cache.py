@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.model.room import whole_spans
-from shardwright.wire import PAGE_TOKENS, LinkError, pages_for
+from shardwright.wire import NO_ROOM, PAGE_TOKENS, LinkError, pages_for
 
 
 class CacheFullError(Exception):
-    """A gateway counts pages and never asks for too many, but another gateway's session may hold some."""
+    """A gateway counts pages and never asks for too many, but another gateway's requests may hold some."""
 
 
 @dataclass(eq=False)
@@ -27,7 +27,6 @@ class Lease:
     reach: int = 0  # the longest that it has been
     slot: int = 0  # its ring and its recurrent state, while it has pages
     pages: list[Page] = field(default_factory=list)
-    resting: bool = False  # kept for a later request that begins the same
     fault: int = 0  # why it can take no more tokens
 
     def cells(self) -> NDArray[np.int64]:
@@ -55,7 +54,8 @@ class Pages:
         self._pages = [Page(index) for index in range(self.total)]
         self._holders = np.zeros(self.total, np.int32)
         self._workers = np.zeros(self.total, np.int32)  # the holders that do not rest
-        self._lock = threading.Lock()
+        self._resting: dict[Lease, None] = {}  # the longest at rest first
+        self._lock = threading.RLock()
 
     @property
     def lent(self) -> int:
@@ -70,18 +70,17 @@ class Pages:
     def seat(self, lease: Lease, position: int, tokens: int) -> Seat:
         """Whatever the lease held from `position` on is forgotten."""
         with self._lock:
+            if lease.fault:
+                raise CacheFullError
             if position > lease.length:
                 raise LinkError(f"a step at position {position} does not follow the {lease.length} tokens cached")
             if position < lease.length and self._holders[lease.indices()[position // PAGE_TOKENS :]].max() > 1:
                 raise LinkError(f"a step at position {position} would overwrite a shared page")
             self._rest(lease, False)
             if (wanted := pages_for(position + tokens) - len(lease.pages)) > 0:
+                self._make_room(wanted, slot=not lease.pages)
                 free = np.flatnonzero(self._holders == 0)[:wanted]
-                if len(free) < wanted:
-                    raise CacheFullError
                 if self._slots and not lease.pages:
-                    if len(self._taken) == self._slots:
-                        raise CacheFullError
                     lease.slot = next(slot for slot in range(self._slots) if slot not in self._taken)
                     self._taken.add(lease.slot)
                 self._hold(lease, [self._pages[index] for index in free])
@@ -93,13 +92,14 @@ class Pages:
         """Begin a lease with the first pages of another."""
         if self._slots or lease.pages:
             raise LinkError("only a new request can share pages, and not in layers with slots")
-        if source.fault or source.length < pages * PAGE_TOKENS:
-            raise CacheFullError
         with self._lock:
+            if source.fault or source.length < pages * PAGE_TOKENS:
+                raise CacheFullError
             self._hold(lease, source.pages[:pages])
         lease.length = lease.reach = pages * PAGE_TOKENS
 
     def keep(self, lease: Lease) -> None:
+        """For a later request that begins the same."""
         with self._lock:
             self._rest(lease, True)
 
@@ -126,6 +126,14 @@ class Pages:
                 self._pages[page.index], self._pages[other.index] = page, other
         return swaps
 
+    def _make_room(self, pages: int, slot: bool) -> None:
+        """What another gateway only keeps must not stop a request. It hears of the loss if it tries to use it."""
+        while self.total - self.lent < pages or (slot and len(self._taken) == self._slots):
+            if not self._resting:
+                raise CacheFullError
+            self.release(evicted := next(iter(self._resting)))
+            evicted.fault = NO_ROOM
+
     def _hold(self, lease: Lease, pages: list[Page]) -> None:
         indices = [page.index for page in pages]
         self._holders[indices] += 1
@@ -133,6 +141,9 @@ class Pages:
         lease.pages += pages
 
     def _rest(self, lease: Lease, resting: bool) -> None:
-        if lease.resting != resting:
-            lease.resting = resting
+        if (lease in self._resting) != resting:
+            if resting:
+                self._resting[lease] = None
+            else:
+                del self._resting[lease]
             self._workers[lease.indices()] += -1 if resting else 1

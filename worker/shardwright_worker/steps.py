@@ -49,7 +49,8 @@ class Requests:
 
     def _seat(self, part: Part) -> Seat | None:
         lease = self._leases[part.request]
-        lease.fault = lease.fault or part.fault
+        if part.fault:
+            lease.fault = part.fault
         try:
             return None if lease.fault else self._stage.seat(lease, part.position, part.tokens)
         except CacheFullError:

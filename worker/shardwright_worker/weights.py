@@ -101,7 +101,8 @@ class _Upload:
         self._missing = kind.size(math.prod(weight.shape))
         self._storage: ggml.Storage | None = None
         self._repacks = False
-        self._kernels = device.kernels if weight.role is not Role.VECTOR and ggml.can_tile(kind, weight.shape) else None
+        tiled = weight.role is not Role.VECTOR and not weight.routed and ggml.can_tile(kind, weight.shape)
+        self._kernels = device.kernels if tiled else None
 
     def put(self, at: int, data: NDArray[np.uint8]) -> tuple[ggml.Storage, Held] | None:
         """`at` counts values. Hands over the weight once it is complete."""

@@ -40,7 +40,7 @@ class _Picker:
         for names in groups:
             count = sum(rows[name] for name in names)
             pieces = tuple(piece for name in names for piece in taken[name])
-            weights.append(Weight(role, (columns, count, experts or 1), pieces))
+            weights.append(Weight(role, (columns, count, experts or 1), pieces, bool(experts)))
             if bias:
                 pieces = tuple(piece for name in names for piece in self._take(f"{name}.bias", *stack, rows[name]))
                 biases.append(Weight(Role.VECTOR, (count, experts or 1, 1), pieces))

@@ -120,6 +120,7 @@ class Weight:
     role: Role
     shape: tuple[int, int, int]  # columns, rows, experts
     pieces: tuple[Piece, ...]
+    routed: bool = False  # of experts, even if there is only one
 
     def held_as(self, precision: Precision) -> TensorType:
         if self.role is Role.VECTOR:

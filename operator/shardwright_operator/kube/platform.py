@@ -151,8 +151,10 @@ class KubePlatform:
             template = worker_template(owner, worker, node, resource, memory)
             wanted.append(objects.worker_deployment(owner, worker, shard, template))
         try:
-            await self._make_secret(scene)
+            refused = await self._make_secret(scene)
             await self._applier.converge(wanted, {self._key(worker) for worker in status.workers})
+            if refused:
+                raise refused
             self._refusal = None
         except ApiError as error:
             self._refusal = error if error.status in _REFUSALS else self._refusal
@@ -161,17 +163,19 @@ class KubePlatform:
             await self._api.delete(PODS, self._pods[worker])
             self._lists.our_pods.expire()
 
-    async def _make_secret(self, scene: Scene) -> None:
-        """Once, and again whenever a pod may be waiting for it. One that exists is never replaced."""
+    async def _make_secret(self, scene: Scene) -> ApiError | None:
+        """Once, and again whenever a pod may be waiting for it. Returns a refusal that may be why it waits."""
         waiting = any(instance.node and not instance.address.host for instance in scene.instances.values())
         due = self._secret_made is None or (waiting and time.monotonic() - self._secret_made > _SECRET_SECONDS)
         if scene.spec.encryption and due:
             try:
                 await self._api.create(SECRETS, objects.links_secret(self._owner))
             except ApiError as error:
-                if error.status != HTTPStatus.CONFLICT:
-                    raise
+                # A full quota refuses it even if it exists, which must not stop a model that has it.
+                if error.status != HTTPStatus.CONFLICT and (waiting or not scene.instances):
+                    return error
             self._secret_made = time.monotonic()
+        return None
 
 
 def _read_spec(body: Json) -> Spec:

@@ -16,7 +16,7 @@ _TILE_ROWS = 16
 
 
 def can_tile(kind: TensorType, shape: Shape) -> bool:
-    return kind.name in ("F16", "BF16", "Q8_0", "Q4_0") and shape[1] % _TILE_ROWS == 0 and shape[2] == 1
+    return kind.name in ("F16", "BF16", "Q8_0", "Q4_0") and shape[1] % _TILE_ROWS == 0
 
 
 def _function(library: ctypes.CDLL, name: str, kind: TensorType) -> Callable[..., int]:
