@@ -40,13 +40,15 @@ struct Table {
 };
 
 // sums[row][column] = keep[row] * sums[row][column] + weights[row][...] times matrix[...][column]
+// Meanwhile it fetches the same part of the matrix that comes next.
 template <int COUNT, int WIDE>
-INLINE void multiply(float *const *sums, const float *keep, const float *const *weights, const Half *matrix, int step,
-                     int from, int to, int column) {
+INLINE void multiply(float *const *sums, const float *keep, const float *const *weights, const Half *matrix,
+                     const Half *next, int step, int from, int to, int column) {
     Floats held[COUNT][WIDE];
     UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < WIDE; v++)
         held[r][v] = keep ? ((Floats *)(sums[r] + column))[v] * all(keep[r]) : all(0);
     for (int i = from; i < to; i++) {
+        __builtin_prefetch(next + i * step + column);
         Floats line[WIDE];
         UNROLL for (int v = 0; v < WIDE; v++) line[v] = widen(matrix + i * step + column + v * LANES);
         UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < WIDE; v++)
@@ -67,7 +69,7 @@ struct Rows {
 
 // The cells `from` to `to` of a block. Its first cell would stand at position `origin`.
 struct Stretch {
-    const Half *keys, *values;
+    const Half *keys, *values, *next_keys;
     int from, to, origin;
 };
 
@@ -77,7 +79,7 @@ void take_in(const Settings &s, Rows &rows, int first, const Stretch &stretch) {
     float *each[COUNT], keep[COUNT];
     for (int r = 0; r < COUNT; r++) each[r] = scores[r];
     for (int column = 0; column < BLOCK; column += VECTORS * LANES)
-        multiply<COUNT, VECTORS>(each, nullptr, rows.queries + first, stretch.keys, BLOCK, 0, s.dim, column);
+        multiply<COUNT, VECTORS>(each, nullptr, rows.queries + first, stretch.keys, stretch.values, BLOCK, 0, s.dim, column);
     UNROLL for (int r = 0; r < COUNT; r++) {
         const int own = rows.positions[first + r] - stretch.origin;
         const int from = s.window ? greater(stretch.from, own + 1 - s.window) : stretch.from;
@@ -97,9 +99,11 @@ void take_in(const Settings &s, Rows &rows, int first, const Stretch &stretch) {
     }
     int column = 0;
     for (; column + VECTORS * LANES <= s.dim; column += VECTORS * LANES)
-        multiply<COUNT, VECTORS>(rows.sums + first, keep, each, stretch.values, s.dim, stretch.from, stretch.to, column);
+        multiply<COUNT, VECTORS>(rows.sums + first, keep, each, stretch.values, stretch.next_keys, s.dim,
+                                 stretch.from, stretch.to, column);
     for (; column < s.dim; column += LANES)
-        multiply<COUNT, 1>(rows.sums + first, keep, each, stretch.values, s.dim, stretch.from, stretch.to, column);
+        multiply<COUNT, 1>(rows.sums + first, keep, each, stretch.values, stretch.next_keys, s.dim,
+                           stretch.from, stretch.to, column);
 }
 
 constexpr decltype(&take_in<1>) TAKE_IN[TILE] = {take_in<1>, take_in<2>, take_in<3>, take_in<4>, take_in<5>, take_in<6>};
@@ -119,12 +123,16 @@ void attend_group(Tensor *out, const Settings &s, const Table &table, const Seat
         rows.shares[r] = all(0), rows.shares[r][0] = sinks != nullptr;
         rows.positions[r] = seat.position + token;
     }
+    const auto block_of = [&](int position) {
+        return (table.cell(seat, position) / BLOCK * s.key_heads + key_head) * BLOCK * s.dim;
+    };
     const int end = rows.positions[count - 1] + 1;
     for (int position = s.window ? greater(rows.positions[0] + 1 - s.window, 0) : 0; position < end;) {
-        const int64_t cell = table.cell(seat, position), at = (cell / BLOCK * s.key_heads + key_head) * BLOCK * s.dim;
-        const int from = cell % BLOCK;
+        const int64_t at = block_of(position);
+        const int from = table.cell(seat, position) % BLOCK;
         const int length = lesser(lesser(BLOCK - from, end - position), s.ring ? s.ring - position % s.ring : BLOCK);
-        const Stretch stretch = {keys + at, values + at, from, from + length, position - from};
+        const Half *next_keys = keys + block_of(lesser(position + length, end - 1));
+        const Stretch stretch = {keys + at, values + at, next_keys, from, from + length, position - from};
         for (int r = 0; r < count; r += TILE) TAKE_IN[lesser(TILE, count - r) - 1](s, rows, r, stretch);
         position += length;
     }
