@@ -155,6 +155,8 @@ def _part_near_ties(model, case):
 
     def nudge(router, inputs):
         x = inputs[0].flatten(0, -2)
+        if used == len(router.weight):
+            return
         for _ in range(500):
             scores = torch.nn.functional.linear(x, router.weight, getattr(router, "bias", None))
             (values, experts), margin = scores.topk(used + 1), 0.08 * scores.std()
