@@ -13,10 +13,10 @@ VULKAN := build/vulkan
 LAVAPIPE := share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
 MESA ?= $(firstword $(shell grep -ls '"api_version": "1.[4-9]' /usr/$(LAVAPIPE) /usr/share/vulkan/icd.d/lvp_icd.json) build/mesa/$(LAVAPIPE))
 
-.PHONY: install run test test-vulkan lint e2e image crd format clean
+.PHONY: install run test test-watching test-vulkan lint e2e image crd format clean
 .DEFAULT_GOAL := run
 
-install: $(VENV)/.test $(VENV)/.e2e
+install: $(VENV)/.test $(VENV)/.watching $(VENV)/.e2e
 
 run: $(VENV)/.runtime
 	@$(BIN)/shardwright run examples/smollm2.yaml --prompt "$$PROMPT"
@@ -24,6 +24,10 @@ export PROMPT
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The page, the metrics and the alerts. It needs chromium, promtool and helm.
+test-watching: $(VENV)/.watching
+	$(BIN)/pytest tests/watching --override-ini addopts=
 
 # The GPU path without a GPU: Mesa's software driver is the only one that Vulkan is shown.
 test-vulkan: $(MESA) $(VULKAN)/libggml-vulkan.so $(VENV)/.test
@@ -72,8 +76,8 @@ $(VENV)/.runtime: pyproject.toml constraints.txt $(wildcard worker/kernels/*.*) 
 	@$(PIP) --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.e2e: $(VENV)/.%: $(VENV)/.runtime
-	@echo "Installing what make $* needs."
+$(VENV)/.test $(VENV)/.watching $(VENV)/.e2e: $(VENV)/.%: $(VENV)/.runtime
+	@echo "Installing the extra: $*."
 	@$(PIP) --editable '.[$*]'
 	@touch $@
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncIterator
 
 from shardwright.plan import Plan
 from shardwright.records import Json
 from shardwright.wire import Sampling
 from shardwright_gateway.errors import ApiError
+from shardwright_gateway.meter import Meter, Outcome
 from shardwright_gateway.model import Model
 from shardwright_gateway.pipeline import Pipeline
 from shardwright_gateway.requests import ChatRequest, Options
@@ -18,7 +20,18 @@ from shardwright_gateway.text import Detokenizer, StopFilter
 class Answer:
     """Starts at once. It must be closed, which stops its work and frees its cache."""
 
-    def __init__(self, model: Model, pipeline: Pipeline, plan: Plan, prompt: list[int], options: Options, scope: bytes):
+    def __init__(
+        self,
+        model: Model,
+        pipeline: Pipeline,
+        plan: Plan,
+        prompt: list[int],
+        options: Options,
+        scope: bytes,
+        meter: Meter,
+    ):
+        self._meter, self._began, self._last = meter, time.monotonic(), time.monotonic()
+        self._outcome: Outcome | None = "abandoned"
         self.finish_reason = "length"
         self._pipeline, self._prompt_tokens, self._tokens = pipeline, len(prompt), 0
         self._events: asyncio.Queue[int | Exception | None] = asyncio.Queue()
@@ -41,14 +54,18 @@ class Answer:
         """One for each token, some of them empty."""
         while (event := await self._events.get()) is not None:
             if isinstance(event, Exception):
+                self._outcome = "error"
                 raise event if isinstance(event, ApiError) else ApiError(500, str(event))
             self._tokens += 1
+            self._meter.token((now := time.monotonic()) - self._last, self._tokens == 1)
+            self._last = now
             if event in self._sequence.stop_ids:
                 self.finish_reason = "stop"
                 break
             yield self._stops.add(self._detokenizer.add(event))
             if self._stops.stopped:
                 break
+        self._outcome = "stop" if self.finish_reason == "stop" or self._stops.stopped else "length"
         self.close()
         if not self._stops.stopped:
             yield self._stops.add(self._detokenizer.finish()) + self._stops.finish()
@@ -62,3 +79,6 @@ class Answer:
 
     def close(self) -> None:
         self._pipeline.withdraw(self._sequence)
+        if self._outcome:
+            self._meter.ended(self._outcome, self._prompt_tokens, self._tokens, time.monotonic() - self._began)
+            self._outcome = None

@@ -6,7 +6,6 @@ from collections.abc import Coroutine
 from contextlib import ExitStack
 from typing import Any
 
-import prometheus_client
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
@@ -17,10 +16,10 @@ from shardwright.plan import Plan
 from shardwright.quantity import format_bytes
 from shardwright.records import Json
 from shardwright.spec import shown_source
+from shardwright_gateway import metrics, overview
 from shardwright_gateway.answers import Answer
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.gateway import Gateway
-from shardwright_gateway.metrics import GatewayMetrics
 from shardwright_gateway.prompts import tokenize
 from shardwright_gateway.replies import Reply
 from shardwright_gateway.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest
@@ -31,8 +30,8 @@ _KEY_HEADERS = ("authorization", "api-key", "x-api-key")
 
 def create_app(gateway: Gateway) -> FastAPI:
     app = FastAPI(title="Shardwright", openapi_url=None)
-    registry = prometheus_client.CollectorRegistry()
-    registry.register(GatewayMetrics(gateway))
+    app.include_router(overview.routes(gateway))
+    app.include_router(metrics.routes(gateway))
 
     @app.exception_handler(ApiError)
     async def api_error(_: Request, error: ApiError) -> Response:
@@ -72,22 +71,6 @@ def create_app(gateway: Gateway) -> FastAPI:
             return JSONResponse({"status": "ok"})
         return JSONResponse({"status": "unavailable", "message": gateway.why_not_serving()}, 503)
 
-    @app.get("/status")
-    async def status() -> Json:
-        plan, serving, (running, waiting) = gateway.plan(), gateway.serving(), gateway.load()
-        return {
-            "name": gateway.assignment.name if gateway.assignment else None,
-            "ready": serving is not None,
-            "message": "" if serving else gateway.why_not_serving(),
-            "plan": plan.shown().to_json() if plan else None,
-            "requests": {"running": running, "waiting": waiting},
-            "cacheTokens": gateway.cache(),
-        }
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(prometheus_client.generate_latest(registry), media_type="text/plain; version=0.0.4")
-
     return app
 
 
@@ -117,7 +100,7 @@ async def _answer(gateway: Gateway, options: ChatRequest | CompletionRequest, sc
         if not pipeline.is_closed:  # or else the model was replaced meanwhile
             break
     with ExitStack() as cleanup:
-        answer = Answer(model, pipeline, plan, prompt, options, scope)
+        answer = Answer(model, pipeline, plan, prompt, options, scope, gateway.meter)
         cleanup.callback(answer.close)
         reply, pieces = Reply(answer, gateway.assignment.name if gateway.assignment else "", chat), answer.pieces()
         if not options.stream:

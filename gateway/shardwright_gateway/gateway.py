@@ -10,6 +10,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.plan import ModelRef, Plan
 from shardwright.spec import FaultTolerance
 from shardwright.wire import PAGE_TOKENS
+from shardwright_gateway.meter import Meter
 from shardwright_gateway.model import Model, load_model
 from shardwright_gateway.pipeline import MAX_WAITING, Pipeline, unavailable
 from shardwright_gateway.session import Caller
@@ -23,6 +24,7 @@ class Gateway:
         self.assignment: Assignment | None = None
         self.pipelines: dict[ModelRef, Pipeline] = {}
         self.started = time.time()
+        self.meter = Meter()
         self._caller, self._silence = caller, silence
         self._models: dict[ModelRef, Model | Problem] = {}
         self._loading: dict[ModelRef, asyncio.Task[None]] = {}

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from fastapi import APIRouter, Response
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -44,3 +46,14 @@ class GatewayMetrics(Collector):
             if shard.delivery_ratio is not None:
                 ratios.add_metric([shard.name, to, shard.link], shard.delivery_ratio)
         yield ratios
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+    gateway.meter.registry.register(GatewayMetrics(gateway))
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(gateway.meter.registry), media_type="text/plain; version=0.0.4")
+
+    return router
