@@ -45,12 +45,12 @@ class Shard(Record):
     weights: Precision = Field(description="The precision of its weights.")
     link: Precision = Field(Precision.FULL, description="The precision of the activations that it sends on.")
     memory_bytes: int = Field(description="The most memory that its worker takes.")
-    budget_bytes: int = Field(description="What its device offers, before headroom.")
+    budget_bytes: int = Field(description="What its device offered when the plan was made, before headroom.")
     shared_bytes: int | None = Field(None, description="In a previous plan: what it shares with the newest.")
-    state: ShardState | None = Field(None, description="Healthy, Degraded, Recovering or Failed.")
+    state: ShardState | None = Field(None, description="How its running worker is.")
     delivery_ratio: float | None = Field(None, description="The share of packets that the link it sends on delivers.")
     device: str | None = Field(None, description="The device that its running worker computes on.")
-    progress: Progress | None = Field(None, description="While its worker loads: how far it is.")
+    progress: Progress | None = Field(None, description="While its worker loads: how far it is, renewed every 3 s.")
     pid: int | None = Field(None, description="Its worker's process, under shardwright run.")
 
     @property

@@ -99,7 +99,9 @@ class ModelSpec(Section):
     source: str = Field(
         max_length=4096,  # signed URLs are long
         description="A folder with a safetensors checkpoint, or a .gguf file (the first, if it is in parts): "
-        "hf://owner/repo[/file.gguf], https://host/path, pvc://claim/path or, outside a cluster, file:///path.",
+        "hf://owner/repo[/file.gguf], https://host/path, pvc://claim/path or, outside a cluster, file:///path. "
+        "A URL's query, such as a signature, is kept from API clients, "
+        "but not from those who can read the InferenceCluster or its ConfigMap.",
         json_schema_extra=_cel(
             (f"!self.matches('{_PASSWORD_PATTERN}')", _NO_PASSWORD),
             (f"!self.matches(r'{_CONTROL_PATTERN}')", _NO_CONTROLS),
@@ -111,13 +113,17 @@ class ModelSpec(Section):
         "main",
         min_length=1,
         max_length=255,
-        description="Branch, tag or commit of an hf:// source. Resolved once to a commit, which all pods then use.",
+        description="Branch, tag or commit of an hf:// source. Resolved once to a commit, which all pods then use. "
+        "To follow a branch that moved, set its new commit.",
     )
     token_secret_ref: TokenSecretRef | None = Field(
         None, description="A Secret with a Hugging Face token, for gated and private models."
     )
     max_seq_len: int = Field(
-        0, ge=0, le=MAX_TOKENS, description="Longest prompt plus answer, in tokens. 0 means the model's own limit."
+        0,
+        ge=0,
+        le=MAX_TOKENS,
+        description="Longest prompt plus answer, in tokens. 0: the model's own limit, or cacheTokens if that is lower.",
     )
 
     @model_validator(mode="after")
@@ -173,7 +179,9 @@ class ShardSpec(Section):
         pattern="^[a-z0-9]([-a-z0-9]*[a-z0-9])?$",
         description="Names the shard in the plan and in its Deployment's labels. Unset: after its node.",
     )
-    node: ObjectName | None = Field(None, description="The node to run it on. Unset: the planner chooses.")
+    node: ObjectName | None = Field(
+        None, description="The node to run it on, which it never leaves. Unset: the planner chooses."
+    )
     layer_start: int | None = Field(None, ge=0, description="Its first layer, counted from 0.")
     layer_end: int | None = Field(None, ge=0, description="The layer after its last.")
 
@@ -194,7 +202,7 @@ class Quantization(Section):
     )
 
     preferred: Precision = Field(
-        Precision.FULL, description="The precision of weights, where it fits. Full: as stored."
+        Precision.FULL, description="The best precision of weights, used where it fits. Full: as stored."
     )
     minimum: Precision = Field(Precision.INT4, description="The worst precision allowed, for weights and for links.")
     int8_below: float = Field(
@@ -218,7 +226,13 @@ class Timeouts(Section):
     connect_seconds: int = Field(
         10, ge=1, le=3600, description="How long to wait to reach a shard, and for a worker to restart."
     )
-    request_seconds: int = Field(30, ge=1, le=3600, description="How long one step may take on a shard.")
+    request_seconds: int = Field(
+        30,
+        ge=1,
+        le=3600,
+        description="How long one step, of up to 128 tokens, may take on one shard. "
+        "Raise it for large shards on slow CPUs.",
+    )
 
 
 class FaultTolerance(Section):
@@ -230,7 +244,8 @@ class FaultTolerance(Section):
         10,
         ge=0,
         le=1000,
-        description="How often a request is replayed without gaining a token, and a failed load is tried again.",
+        description="How often a request is replayed without gaining a token, "
+        "and how often a failed load is tried again before its node is left out.",
     )
     hold_seconds: int = Field(60, ge=0, le=3600, description="How long a request waits while no plan can serve it.")
 
@@ -267,8 +282,8 @@ class Pods(Section):
     priority_class_name: ObjectName | None = Field(None, description="Priority class of workers and the gateway.")
     cpu: Cores | None = Field(None, description="Each worker's CPU request, such as 4 or 500m.")
     env: list[EnvVar] = Field([], max_length=128, description="Environment of workers and the gateway.")
-    labels: dict[str, LabelValue] = Field({}, description="More labels for all pods.")
-    annotations: dict[str, str] = Field({}, description="Annotations for all pods.")
+    labels: dict[str, LabelValue] = Field({}, description="More labels for workers and the gateway.")
+    annotations: dict[str, str] = Field({}, description="Annotations for workers and the gateway.")
     image_pull_secrets: list[Reference] = Field([], max_length=16, description="Secrets to pull the image with.")
 
 
@@ -291,7 +306,13 @@ class Spec(Section):
     cache_tokens: int = Field(
         0, ge=0, le=MAX_TOKENS, description="Tokens in the attention cache that requests share. 0: one longest request."
     )
-    max_concurrency: int = Field(8, ge=1, le=1024, description="How many requests run at once. The others queue.")
+    max_concurrency: int = Field(
+        8,
+        ge=1,
+        le=1024,
+        description="How many requests run at once. The others queue. "
+        "With windows or recurrent layers each takes memory, so a change makes a new plan.",
+    )
     prefix_reuse: bool = Field(
         True,
         description="Keep what was computed for a prompt, for later ones that begin the same and have its API key.",
@@ -299,8 +320,15 @@ class Spec(Section):
     speculation: bool = Field(
         True, description="Guess several tokens from the text so far and check them in one step, where that pays."
     )
-    encryption: bool = Field(True, description="Mutual TLS on the links between pods. Changing it replaces the pods.")
-    placement: Placement = Field(Placement(), description="How the planner chooses nodes and ranges.")
+    encryption: bool = Field(
+        True,
+        description="Mutual TLS on the links between pods. "
+        "Changing it replaces the pods, and nothing serves until the new ones have loaded.",
+    )
+    placement: Placement = Field(
+        Placement(),
+        description="How the planner chooses workers' nodes and ranges. The gateway is scheduled like any pod.",
+    )
     shards: list[ShardSpec] = Field(
         [],
         max_length=MAX_SHARDS,

@@ -50,7 +50,9 @@ spec:
                 properties:
                   source:
                     description: 'A folder with a safetensors checkpoint, or a .gguf file (the first, if it is in parts):
-                      hf://owner/repo[/file.gguf], https://host/path, pvc://claim/path or, outside a cluster, file:///path.'
+                      hf://owner/repo[/file.gguf], https://host/path, pvc://claim/path or, outside a cluster, file:///path.
+                      A URL''s query, such as a signature, is kept from API clients, but not from those who can read the InferenceCluster
+                      or its ConfigMap.'
                     maxLength: 4096
                     type: string
                     x-kubernetes-validations:
@@ -67,7 +69,7 @@ spec:
                   revision:
                     default: main
                     description: Branch, tag or commit of an hf:// source. Resolved once to a commit, which all pods then
-                      use.
+                      use. To follow a branch that moved, set its new commit.
                     maxLength: 255
                     minLength: 1
                     type: string
@@ -89,7 +91,8 @@ spec:
                     description: A Secret with a Hugging Face token, for gated and private models.
                   maxSeqLen:
                     default: 0
-                    description: Longest prompt plus answer, in tokens. 0 means the model's own limit.
+                    description: 'Longest prompt plus answer, in tokens. 0: the model''s own limit, or cacheTokens if that
+                      is lower.'
                     maximum: 16777216
                     minimum: 0
                     type: integer
@@ -105,7 +108,8 @@ spec:
                 type: integer
               maxConcurrency:
                 default: 8
-                description: How many requests run at once. The others queue.
+                description: How many requests run at once. The others queue. With windows or recurrent layers each takes
+                  memory, so a change makes a new plan.
                 maximum: 1024
                 minimum: 1
                 type: integer
@@ -119,7 +123,8 @@ spec:
                 type: boolean
               encryption:
                 default: true
-                description: Mutual TLS on the links between pods. Changing it replaces the pods.
+                description: Mutual TLS on the links between pods. Changing it replaces the pods, and nothing serves until
+                  the new ones have loaded.
                 type: boolean
               placement:
                 properties:
@@ -196,7 +201,7 @@ spec:
                   headroomPercent: 10
                   nodeSelector: {}
                   tolerations: []
-                description: How the planner chooses nodes and ranges.
+                description: How the planner chooses workers' nodes and ranges. The gateway is scheduled like any pod.
               shards:
                 default: []
                 description: The shards by hand, in order. What is left unset, the strategy decides.
@@ -211,7 +216,7 @@ spec:
                       maxLength: 253
                       pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                       type: string
-                      description: 'The node to run it on. Unset: the planner chooses.'
+                      description: 'The node to run it on, which it never leaves. Unset: the planner chooses.'
                     layerStart:
                       minimum: 0
                       type: integer
@@ -250,7 +255,7 @@ spec:
                     - Int4
                     type: string
                     default: Full
-                    description: 'The precision of weights, where it fits. Full: as stored.'
+                    description: 'The best precision of weights, used where it fits. Full: as stored.'
                   minimum:
                     enum:
                     - Full
@@ -293,7 +298,8 @@ spec:
                     type: integer
                   requestSeconds:
                     default: 30
-                    description: How long one step may take on a shard.
+                    description: How long one step, of up to 128 tokens, may take on one shard. Raise it for large shards
+                      on slow CPUs.
                     maximum: 3600
                     minimum: 1
                     type: integer
@@ -318,7 +324,8 @@ spec:
                     type: integer
                   maxRetries:
                     default: 10
-                    description: How often a request is replayed without gaining a token, and a failed load is tried again.
+                    description: How often a request is replayed without gaining a token, and how often a failed load is tried
+                      again before its node is left out.
                     maximum: 1000
                     minimum: 0
                     type: integer
@@ -417,13 +424,13 @@ spec:
                       pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$
                       type: string
                     default: {}
-                    description: More labels for all pods.
+                    description: More labels for workers and the gateway.
                     type: object
                   annotations:
                     additionalProperties:
                       type: string
                     default: {}
-                    description: Annotations for all pods.
+                    description: Annotations for workers and the gateway.
                     type: object
                   imagePullSecrets:
                     default: []
@@ -626,7 +633,7 @@ spec:
                                 description: The most memory that its worker takes.
                                 type: integer
                               budgetBytes:
-                                description: What its device offers, before headroom.
+                                description: What its device offered when the plan was made, before headroom.
                                 type: integer
                               sharedBytes:
                                 type: integer
@@ -638,7 +645,7 @@ spec:
                                 - Recovering
                                 - Failed
                                 type: string
-                                description: Healthy, Degraded, Recovering or Failed.
+                                description: How its running worker is.
                               deliveryRatio:
                                 type: number
                                 description: The share of packets that the link it sends on delivers.
@@ -661,7 +668,7 @@ spec:
                                 - totalBytes
                                 - at
                                 type: object
-                                description: 'While its worker loads: how far it is.'
+                                description: 'While its worker loads: how far it is, renewed every 3 s.'
                               pid:
                                 type: integer
                                 description: Its worker's process, under shardwright run.
@@ -796,7 +803,7 @@ spec:
                                 description: The most memory that its worker takes.
                                 type: integer
                               budgetBytes:
-                                description: What its device offers, before headroom.
+                                description: What its device offered when the plan was made, before headroom.
                                 type: integer
                               sharedBytes:
                                 type: integer
@@ -808,7 +815,7 @@ spec:
                                 - Recovering
                                 - Failed
                                 type: string
-                                description: Healthy, Degraded, Recovering or Failed.
+                                description: How its running worker is.
                               deliveryRatio:
                                 type: number
                                 description: The share of packets that the link it sends on delivers.
@@ -831,7 +838,7 @@ spec:
                                 - totalBytes
                                 - at
                                 type: object
-                                description: 'While its worker loads: how far it is.'
+                                description: 'While its worker loads: how far it is, renewed every 3 s.'
                               pid:
                                 type: integer
                                 description: Its worker's process, under shardwright run.
