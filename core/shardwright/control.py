@@ -1,9 +1,10 @@
 """What the operator tells each member (a worker or a gateway), and what members report back."""
 
 from shardwright.model.profile import ModelProfile
-from shardwright.plan import FORMAT_VERSION, ModelRef, Plan
+from shardwright.plan import FORMAT_VERSION, Exclusion, ModelRef, Plan
 from shardwright.records import Record, digest
-from shardwright.spec import FaultTolerance, Timeouts
+from shardwright.spec import FaultTolerance, Quantization, Timeouts
+from shardwright.status import Condition
 
 API_PORT, CONTROL_PORT, LINK_PORT = 8000, 8001, 8002  # probes go to the link port, over UDP
 VOLUME_PATH = "/models"  # where a pvc:// claim is mounted
@@ -22,6 +23,14 @@ class Address(Record):
         return [host for host in (self.host, self.name) if host]
 
 
+class Standing(Record):
+    """What only the operator knows and the gateway shows in /status. No member acts on it."""
+
+    conditions: list[Condition] = []
+    excluded: list[Exclusion] = []  # while nothing fits
+    quantization: Quantization = Quantization()
+
+
 class Assignment(Record):
     """The whole desired state, so that a member needs nothing that it was told before."""
 
@@ -36,6 +45,7 @@ class Assignment(Record):
     speculation: bool = True
     timeouts: Timeouts = Timeouts()
     fault_tolerance: FaultTolerance = FaultTolerance()
+    standing: Standing = Standing()
 
     @property
     def epoch(self) -> int:

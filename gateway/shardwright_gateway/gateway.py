@@ -10,6 +10,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.plan import ModelRef, Plan
 from shardwright.spec import FaultTolerance
 from shardwright.wire import PAGE_TOKENS
+from shardwright_gateway.history import History
 from shardwright_gateway.meter import Meter
 from shardwright_gateway.model import Model, load_model
 from shardwright_gateway.pipeline import MAX_WAITING, Pipeline, unavailable
@@ -25,6 +26,7 @@ class Gateway:
         self.pipelines: dict[ModelRef, Pipeline] = {}
         self.started = time.time()
         self.meter = Meter()
+        self.history = History()
         self._caller, self._silence = caller, silence
         self._models: dict[ModelRef, Model | Problem] = {}
         self._loading: dict[ModelRef, asyncio.Task[None]] = {}
@@ -35,6 +37,7 @@ class Gateway:
         if self.current():
             self._last_had_model = time.monotonic()
         self.assignment = assignment
+        self.history.note(assignment.plans, time.time())
         planned = {plan.model for plan in assignment.plans}
         for ref in self._loading.keys() - planned - {assignment.model}:
             self._loading.pop(ref).cancel()

@@ -4,12 +4,15 @@ from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from shardwright_gateway.recent import Recent
+
 Outcome = Literal["stop", "length", "abandoned", "error"]
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class Meter:
     def __init__(self) -> None:
+        self.recent = Recent()
         self.registry = registry = CollectorRegistry()
         self._first = Histogram(
             "shardwright_first_token_seconds", "From a request to its first token.", registry=registry, buckets=_BUCKETS
@@ -23,8 +26,10 @@ class Meter:
     def token(self, seconds: float, is_first: bool) -> None:
         """`seconds` since the request came, or since its last token."""
         (self._first if is_first else self._gaps).observe(seconds)
+        self.recent.token(seconds, is_first)
 
     def ended(self, outcome: Outcome, prompt_tokens: int, completion_tokens: int, seconds: float) -> None:
         self._answers.labels(outcome).inc()
         self._tokens.labels("prompt").inc(prompt_tokens)
         self._tokens.labels("completion").inc(completion_tokens)
+        self.recent.ended(failed=outcome == "error")

@@ -1,0 +1,52 @@
+// Throughput, latency and load.
+
+import { bar, byId, make, redraw, set } from "./dom.js";
+import { counted, duration, number } from "./format.js";
+
+export function showFigures({ recent, requests, cacheTokens }) {
+  redraw(byId("figures"), figures, recent, requests, cacheTokens);
+}
+
+function figures(recent, requests, cache) {
+  const peak = Math.max(...recent.tokensBySecond);
+  const failed = recent.errors > 0 && make("strong", `, ${number(recent.errors)} failed`);
+  return [
+    tile(
+      "throughput",
+      "Throughput",
+      [number(recent.tokensPerSecond), "tokens/s"],
+      make("p", `peak ${number(peak)} in the last minute`),
+      chart(recent.tokensBySecond, peak),
+    ),
+    latency("first-token", "First token", recent.firstTokenSeconds),
+    latency("token-gap", "Between tokens", recent.tokenGapSeconds),
+    tile(
+      "requests",
+      "Requests",
+      [number(requests.running), `running, ${number(requests.waiting)} waiting`],
+      make("p", `${counted(recent.answers, "answer")} in a minute`, failed),
+    ),
+    tile(
+      "cache",
+      "Attention cache",
+      [number(cache.running), `of ${number(cache.total)} tokens`],
+      bar("memory", "Attention cache", cache.running, cache.total),
+      make("p", `${number(cache.kept)} more kept for reuse`),
+    ),
+  ];
+}
+
+function tile(kind, title, [figure, unit], ...more) {
+  return make(`div.panel.tile.${kind}`, make("h2", title), make("p.figure", make("b", figure), " ", unit), more);
+}
+
+function latency(kind, title, spread) {
+  if (!spread) return tile(kind, title, ["–", ""], make("p", "none in the last minute"));
+  const [figure, unit] = duration(spread.median);
+  return tile(kind, title, [figure, `${unit} median`], make("p", `95% within ${duration(spread.p95).join(" ")}`));
+}
+
+function chart(counts, peak) {
+  const columns = counts.map((count) => set(make("i"), { "--share": count / (peak || 1) }));
+  return set(make("div.chart", columns), { role: "img", "aria-label": "Tokens in each second of the last minute" });
+}

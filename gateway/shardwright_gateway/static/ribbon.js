@@ -1,0 +1,26 @@
+// A model's layers as one strip, cut where its shards are.
+
+import { make, set } from "./dom.js";
+
+const HUES = [262, 205, 320, 232, 180, 292, 350, 248]; // none of the green, amber and red that states have
+const hues = new Map();
+
+// A node keeps its colour from plan to plan, so that layers can be seen to move.
+export function hue(node) {
+  if (!hues.has(node)) hues.set(node, HUES[hues.size % HUES.length]);
+  return hues.get(node);
+}
+
+export const span = (shard) => `${shard.layerStart}–${shard.layerEnd}`;
+
+export function ribbon(shards) {
+  const words = (shard) => `layers ${span(shard)} on ${shard.node} at ${shard.weights}`;
+  const piece = (shard) =>
+    set(make("span", make("b", shard.node), shard.weights !== "Full" && ` ${shard.weights}`), {
+      title: words(shard),
+      "data-state": shard.state ?? "",
+      "--hue": hue(shard.node),
+      "--layers": shard.layerEnd - shard.layerStart,
+    });
+  return set(make("div.ribbon", shards.map(piece)), { role: "img", "aria-label": shards.map(words).join(", ") });
+}

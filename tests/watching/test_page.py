@@ -1,0 +1,308 @@
+"""The gateway's page in a real browser, on a real `shardwright run`."""
+
+import json
+import os
+import re
+import shutil
+import signal
+from contextlib import contextmanager
+from itertools import combinations
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+
+from tests.support import models
+from tests.support.local import serve
+from tests.support.manifests import manifest, node
+
+HTML = "<img src=x onerror=alert(1)><b>bold"
+WORDS = [f"<img/src=x/onerror=alert({number})>" for number in range(models.TINY["vocab_size"])]
+CONTEXT = 16384  # the model never ends its turn, so an answer lasts until it is stopped or has filled this
+NODES = [*(node(name, "1Gi") for name in "abc"), node("d", unschedulable=True)]
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium")
+    if not path:
+        pytest.fail("these tests need chromium on PATH; install it with: apt-get install chromium", pytrace=False)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
+
+
+@pytest.fixture(scope="module")
+def served(browser, tmp_path_factory):
+    """A random model whose folder's name, and every word that it knows, is HTML."""
+    config = models.TINY | {"num_hidden_layers": 6, "max_position_embeddings": CONTEXT}
+    folder = models.write_checkpoint(tmp_path_factory.mktemp("model") / HTML, config)
+    tokenizer = Tokenizer(WordLevel({word: index for index, word in enumerate(WORDS)}, WORDS[0]))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }} {% endfor %}")
+    # One crash is a failure, and a busy machine does not miss a check.
+    tolerance = {"failureThreshold": 1, "healthIntervalSeconds": 10}
+    spec = manifest(folder, placement={"strategy": "Even", "shardCount": 3}, faultTolerance=tolerance)
+    with serve(spec, NODES) as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser, served):
+    """Whatever a test does, no script fails, the policy refuses nothing, and no request leaves the page's origin."""
+    with browser.new_context() as context:
+        page, faults, urls = context.new_page(), [], []
+        page.on("pageerror", faults.append)
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        context.on("request", lambda request: urls.append(request.url))
+        yield page
+        page.unroute_all(behavior="ignoreErrors")
+    assert faults == []
+    assert {url[: len(served.url) + 1] for url in urls} == {f"{served.url}/"}
+
+
+def show(page, served, **changes):
+    """Open the page on the real status with some keys replaced, for what one machine cannot bring about."""
+    status = served.status() | changes
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    page.goto(served.url)
+
+
+def plan_of(served, *shards, **changes):
+    """A plan with one shard of two layers for each dictionary of changes."""
+    first = served.shards()[0] | {"state": "Healthy"}
+    made = [
+        first | {"node": f"n{index}", "name": f"n{index}", "layerStart": 2 * index, "layerEnd": 2 * index + 2} | shard
+        for index, shard in enumerate(shards)
+    ]
+    return served.status()["plan"] | {"pipelines": [{"shards": made}]} | changes
+
+
+def ask(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+    return page.locator(".assistant").last
+
+
+def answer_with(page, *events):
+    body = "".join(f"data: {event if event == '[DONE]' else json.dumps(event)}\n\n" for event in events)
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body, content_type="text/event-stream"))
+
+
+def delta(**fields):
+    return {"choices": [{"delta": fields}]}
+
+
+def shorten_answers(page):
+    """Returns the list to which each request's messages are added."""
+    sent = []
+
+    def forward(route):
+        body = route.request.post_data_json
+        sent.append(body["messages"])
+        route.continue_(post_data=json.dumps(body | {"max_tokens": 5}))
+
+    page.route("**/v1/chat/completions", forward)
+    return sent
+
+
+@contextmanager
+def frozen(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def test_the_picture_shows_the_plan_and_a_source_that_holds_html_as_text(page, served):
+    page.goto(served.url)
+    expect(page.locator("#state")).to_have_text("Serving")
+    expect(page.locator("h1")).to_have_text("test")
+    expect(page.locator("#source")).to_contain_text(HTML)
+    expect(page.locator(".shard h4")).to_have_text([shard["node"] for shard in served.shards()])
+    expect(page.locator(".shard .layers b")).to_have_text([re.compile(f"^{n}.{n + 2}$") for n in (0, 2, 4)])
+    expect(page.locator(".shard .precision")).to_have_text(["Full"] * 3)
+    shares = [round(100 * shard["memoryBytes"] / shard["budgetBytes"]) for shard in served.shards()]
+    assert [int(bar.get_attribute("aria-valuenow")) for bar in page.locator(".shard .memory").all()] == shares
+    expect(page.locator("#left-out li")).to_have_text(re.compile("^dcordoned"))
+    expect(page.locator("#changes li").last).to_contain_text("the first plan")
+    expect(page.locator("img")).to_have_count(1)  # the logo
+
+
+def test_a_chat_shows_html_as_text_remembers_its_turns_and_moves_the_figures(page, served):
+    sent = shorten_answers(page)
+    page.goto(served.url)
+    answer = ask(page, HTML)
+    expect(answer.locator(".note")).to_contain_text("Cut off at the length limit · 5 tokens")
+    text = answer.locator(".content").text_content()
+    assert [word in WORDS for word in text.split()] == [True] * 5
+    expect(page.locator(".user")).to_have_text(HTML)
+    expect(page.locator("#turns img, #turns b")).to_have_count(0)
+
+    expect(ask(page, "more").locator(".note")).to_be_visible()
+    assert [(turn["role"], turn["content"]) for turn in sent[1]] == [
+        ("user", HTML),
+        ("assistant", text),
+        ("user", "more"),
+    ]
+    page.get_by_role("button", name="New chat").click()
+    expect(ask(page, "anew").locator(".note")).to_be_visible()
+    assert sent[2] == [{"role": "user", "content": "anew"}]
+
+    expect(page.locator(".throughput")).to_contain_text(re.compile("peak [1-9]"))
+    expect(page.locator(".first-token")).to_contain_text("median")
+    expect(page.locator(".token-gap")).to_contain_text("median")
+
+
+def test_an_answer_streams_until_it_is_stopped(page, served):
+    page.goto(served.url)
+    answer = ask(page, "go on")
+    expect(answer).to_contain_text("<img")
+    expect(page.locator(".requests")).to_contain_text("1 running")
+    page.get_by_role("button", name="Stop").click()
+    expect(answer.locator(".note")).to_have_text("Stopped")
+    expect(page.locator(".requests")).to_contain_text("0 running")
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    assert served.metric('answers_total{outcome="abandoned"}') == 1
+
+
+def test_a_refusal_is_shown_and_the_question_comes_back(page, served):
+    page.goto(served.url)
+    expect(ask(page, "a " * CONTEXT).get_by_role("alert")).to_contain_text("raise spec.model.maxSeqLen")
+    expect(page.get_by_label("Message")).to_have_value("a " * CONTEXT)
+
+
+def test_reasoning_stands_apart_and_a_broken_answer_says_so(page, served):
+    page.goto(served.url)
+    answer_with(page, delta(reasoning_content="Let me "), delta(reasoning_content=HTML), delta(content="4"), "[DONE]")
+    answer = ask(page, "2 + 2")
+    expect(answer.locator(".reasoning p")).to_have_text(f"Let me {HTML}")
+    expect(answer.locator(".content")).to_have_text("4")
+
+    answer_with(page, delta(content="half"), {"error": {"message": HTML}}, "[DONE]")
+    expect(ask(page, "again")).to_have_text(f"halfError: {HTML}.")
+    answer_with(page, delta(content="half"))
+    expect(ask(page, "again").get_by_role("alert")).to_contain_text("closed before the answer ended")
+
+
+def test_every_name_and_message_of_the_status_is_shown_as_text(page, served):
+    shard = {"node": HTML, "device": HTML}
+    plan = plan_of(served, shard, reason=HTML, excluded=[{"node": HTML, "reason": HTML}])
+    change = {"epoch": 1, "at": 0, "reason": HTML, "shards": plan["pipelines"][0]["shards"]}
+    show(page, served, name=HTML, ready=False, message=HTML, plan=plan, nextPlan=plan, changes=[change], conditions=[])
+    for part in ["h1", "#notices", "#plan h4", "#plan .device", "#next-plan h3", ".node", ".why", "#changes p"]:
+        expect(page.locator(part)).to_contain_text(HTML)
+    expect(page.locator("img")).to_have_count(1)
+
+
+def test_the_browser_would_refuse_markup(page, served):
+    policy = page.goto(served.url).headers["content-security-policy"]
+    assert policy.startswith("default-src 'none'")
+    assert set(re.findall(r" ([^ ;]+)(?:;|$)", policy)) == {"'none'", "'self'", "'script'"}
+    attempt = "() => { try { document.body.innerHTML = '<b>' } catch (error) { return error.name } }"
+    assert page.evaluate(attempt) == "TypeError"
+
+
+def test_links_are_graded_by_the_specs_thresholds_in_colour_line_and_words(page, served):
+    shards = [{"deliveryRatio": 0.9}, {"deliveryRatio": 0.899, "link": "Int8"}, {"deliveryRatio": 0.4, "link": "Int4"}]
+    plan = plan_of(served, *shards, {"deliveryRatio": None})
+    show(page, served, plan=plan, quantization={"int8Below": 0.9, "int4Below": 0.5})
+    expect(page.locator(".link[role=img]")).to_have_text(["90%Full", "89.9%Int8", "40%Int4", re.compile("^.tokens$")])
+    looks = "wires => wires.map(wire => getComputedStyle(wire)).map(s => [s.borderTopStyle, s.borderTopColor])"
+    lines, colours = zip(*page.locator(".link[role=img] .wire").evaluate_all(looks), strict=True)
+    assert lines[:3] == ("solid", "dashed", "dotted")
+    assert len(set(colours)) == 4
+    expect(page.get_by_label("Link from n2 to n3: very lossy, delivers 40%; sends Int4")).to_be_visible()
+
+
+def test_a_plan_that_loads_shows_its_progress_beside_the_one_that_serves(page, served):
+    loading = {"state": "Recovering", "progress": {"loadedBytes": 3 << 29, "totalBytes": 6 << 30, "at": 0}}
+    show(page, served, nextPlan=plan_of(served, loading, epoch=7, reason="the model changed"))
+    expect(page.locator("#next-plan h3")).to_have_text("Loading epoch 7 the model changed")
+    expect(page.locator("#next-plan .shard")).to_contain_text("1.5 GiB of 6 GiB")
+    expect(page.get_by_role("meter", name="Loaded")).to_have_attribute("aria-valuenow", "25")
+    expect(page.locator("#plan .shard")).to_have_count(3)
+
+
+def test_without_a_plan_it_says_why_and_which_nodes_cannot_help(page, served):
+    stalled = {"type": "Stalled", "status": "True", "message": "needs 41.2 GiB; add a node"}
+    excluded = [{"node": f"n{number}", "reason": "cordoned"} for number in range(500)]
+    show(page, served, ready=False, plan=None, changes=[], conditions=[stalled], excluded=excluded)
+    expect(page.locator("#notices")).to_have_text("Not ready: needs 41.2 GiB; add a node.")
+    expect(page.locator("#left-out li")).to_have_count(1)
+    expect(page.locator("#left-out summary")).to_have_text("488 more")
+
+
+@pytest.mark.parametrize("count", [1, 5, 16])
+def test_any_number_of_shards_fits_any_screen(page, served, count):
+    show(page, served, plan=plan_of(served, *[{"node": "ip-10-20-130-240.eu-west-1.compute.internal"}] * count))
+    expect(page.locator(".shard")).to_have_count(count)
+    measure = """async (parts) => {
+        for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame);
+        return parts.map(part => part.getBoundingClientRect().toJSON());
+    }"""
+    for width in (320, 800, 1400):
+        page.set_viewport_size({"width": width, "height": 800})
+        boxes = page.locator(".route > *").evaluate_all(measure)
+        assert page.evaluate("() => document.documentElement.scrollWidth") <= width
+        assert min(box["width"] for box in boxes[2:-2:2]) >= 190
+        for a, b in combinations(boxes, 2):
+            across = min(a["right"], b["right"]) - max(a["left"], b["left"])
+            assert across < 1 or min(a["bottom"], b["bottom"]) - max(a["top"], b["top"]) < 1
+
+
+def test_it_follows_the_systems_light_or_dark(page, served):
+    def brightness(scheme):
+        page.emulate_media(color_scheme=scheme)
+        return int(re.findall(r"\d+", page.evaluate("() => getComputedStyle(document.body).backgroundColor"))[0])
+
+    page.goto(served.url)
+    assert brightness("dark") < 50 < 200 < brightness("light")
+
+
+def test_it_works_behind_a_path_prefix(page, served):
+    prefix, strays = f"{served.url}/models/test/", []
+    page.on("request", lambda request: request.url.startswith(prefix) or strays.append(request.url))
+
+    def proxy(route):
+        request = route.request
+        body = request.post_data and json.dumps(request.post_data_json | {"max_tokens": 1})
+        route.fulfill(response=route.fetch(url=request.url.replace(prefix, f"{served.url}/"), post_data=body))
+
+    page.route(f"{prefix}**", proxy)
+    page.goto(prefix)
+    expect(page.locator(".shard")).to_have_count(3)
+    expect(ask(page, "hello").locator(".note")).to_contain_text("1 token")
+    assert strays == []
+
+
+def test_a_gateway_that_stops_answering_is_shown_until_it_is_back(page, served):
+    page.goto(served.url)
+    expect(page.locator("#state")).to_have_text("Serving")
+    (gateway,) = [child for child in served.children() if "shardwright_gateway" in child.cmdline()]
+    with frozen(gateway):
+        expect(page.get_by_role("alert")).to_contain_text("The gateway does not answer")
+        expect(page.locator("#state")).to_have_text("No answer")
+    expect(page.locator("#state")).to_have_text("Serving")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+# The tests from here on leave the plan changed.
+
+
+def test_killing_a_worker_changes_the_picture(page, served):
+    page.goto(served.url)
+    first, victim, last = served.shards()
+    expect(page.locator("#plan .shard h4")).to_have_count(3)
+    os.kill(victim["pid"], signal.SIGKILL)
+    expect(page.locator("#plan .shard h4")).to_have_text([first["node"], last["node"]])
+    expect(page.locator("#plan .shard .layers b")).to_have_text([re.compile("^0.3$"), re.compile("^3.6$")])
+    expect(page.locator("#left-out li", has_text="its worker crashed").locator(".node")).to_have_text(victim["node"])
+    expect(page.locator("#changes li").first).to_contain_text(f"{victim['node']} is left out: its worker crashed")
+    expect(page.locator("#plan .shard .badge")).to_have_text(["Healthy"] * 2)
