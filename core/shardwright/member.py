@@ -10,9 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import uvicorn
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI, HTTPException, Response
+from prometheus_client import CollectorRegistry, ProcessCollector
+from starlette.types import ASGIApp
 
+from shardwright import logs
 from shardwright.control import CONTROL_PORT, LINK_PORT, Assignment, Report, identity
+from shardwright.metrics import CONTENT_TYPE, RoundTrip, exposition
 from shardwright.probes import Prober
 from shardwright.records import Json
 from shardwright.tls import Credentials
@@ -21,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: FastAPI, drain_seconds: int = 1) -> None:
+    def __init__(self, app: ASGIApp, drain_seconds: int = 1) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -50,16 +54,16 @@ class Member:
         parser.add_argument("--tls", type=Path, metavar="FOLDER", help="certificates, to encrypt links with")
         parser.add_argument("--sockets", nargs=3, type=int, metavar="FD", help="inherited, in place of the usual ports")
         parser.add_argument("--exit-with-parent", action="store_true", help="exit when standard input closes")
-        parser.add_argument("--log-level", default="INFO")
+        parser.add_argument("--log-level", default="info", help=f"unless {logs.LEVEL_VARIABLE} is set")
         flags = parser.parse_args()
-        logging.basicConfig(level=flags.log_level, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-        logging.getLogger("httpx2").setLevel(logging.WARNING)  # it logs signed URLs
+        logs.configure(logs.Options.read(os.environ, flags.log_level), sees_prompts=True)
         if flags.exit_with_parent:
             threading.Thread(target=_exit_with_parent, daemon=True).start()
         self.cluster_uid: str = flags.cluster
         self.name: str = flags.name
         self.credentials = Credentials(flags.tls) if flags.tls else None
         self._saved: list[Path] = flags.saved
+        self._assignment: Assignment | None = None
         self._digest: str | None = None
         if flags.sockets:
             self._control, self.socket, probes = (socket.socket(fileno=fd) for fd in flags.sockets)
@@ -69,19 +73,27 @@ class Member:
             probes.bind(("", LINK_PORT))
         self.prober = Prober(self.cluster_uid, self.name, probes)
 
-    async def serve(self, assign: Callable[[Assignment], None], report: Callable[[], Report]) -> None:
+    async def serve(
+        self, assign: Callable[[Assignment], None], report: Callable[[], Report], registry: CollectorRegistry
+    ) -> None:
         """Take up the saved assignment, so that no operator is needed to come back, and then take orders."""
         me = identity(self.cluster_uid, self.name)
         app = FastAPI(openapi_url=None)
+        registry.register(RoundTrip(self.name, lambda: self._assignment, self.prober.reports))
+        ProcessCollector(registry=registry)
 
         def take(assignment: Assignment) -> None:
-            self._digest = assignment.digest()
+            self._assignment, self._digest = assignment, assignment.digest()
             self.prober.aim(assignment.addresses)
             assign(assignment)
 
         @app.get("/health")
         async def health() -> Json:
             return {"status": "ok"}
+
+        @app.get("/metrics")
+        async def metrics() -> Response:
+            return Response(exposition(registry), media_type=CONTENT_TYPE)
 
         @app.get("/report")
         async def get_report() -> Json:

@@ -1,37 +1,55 @@
 """The gateway's state as Prometheus metrics, read when they are scraped."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from fastapi import APIRouter, Response
-from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from shardwright.control import GATEWAY
+from shardwright.metrics import CONTENT_TYPE, exposition
 from shardwright_gateway.gateway import Gateway
+from shardwright_gateway.pipeline import Pipeline
 
-_TOKEN_COUNTS = {
-    "reused": "Tokens of prompts that were not computed again.",
-    "guessed": "Tokens that speculation tried.",
-    "accepted": "Guessed tokens that were right.",
+_COUNTERS = {
+    "requests_resumed": "Replays after a fault or a switch.",
+    "tokens_reused": "Tokens of prompts that were not computed again.",
+    "tokens_guessed": "Tokens that speculation tried.",
+    "tokens_accepted": "Guessed tokens that were right.",
 }
+
+
+def _counts(pipeline: Pipeline) -> Counter[str]:
+    scheduler = pipeline.scheduler
+    return Counter(
+        requests_resumed=pipeline.resumed,
+        tokens_reused=scheduler.reused,
+        tokens_guessed=scheduler.guessed,
+        tokens_accepted=scheduler.accepted,
+    )
 
 
 class GatewayMetrics(Collector):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        self._pipelines: set[Pipeline] = set()
+        self._of_closed = Counter[str]()
+
+    def _totals(self) -> Counter[str]:
+        """A pipeline closes when its model is replaced, and a counter that fell would read as a restart."""
+        before, self._pipelines = self._pipelines, set(self._gateway.pipelines.values())
+        self._of_closed = sum(map(_counts, before - self._pipelines), self._of_closed)
+        return sum(map(_counts, self._pipelines), self._of_closed)
 
     def collect(self) -> Iterator[Metric]:
-        pipelines, serving, plan = self._gateway.pipelines.values(), self._gateway.serving(), self._gateway.plan()
+        totals, serving, plan = self._totals(), self._gateway.serving(), self._gateway.plan()
         running, waiting = self._gateway.load()
         yield GaugeMetricFamily("shardwright_epoch", "The epoch that serves, or 0.", serving.epoch if serving else 0)
         yield GaugeMetricFamily("shardwright_requests_running", "Requests that hold cache.", running)
         yield GaugeMetricFamily("shardwright_requests_waiting", "Requests in the queue.", waiting)
-        resumed = sum(pipeline.resumed for pipeline in pipelines)
-        yield CounterMetricFamily("shardwright_requests_resumed", "Replays after a fault or a switch.", resumed)
-        for name, meaning in _TOKEN_COUNTS.items():
-            count = sum(getattr(pipeline.scheduler, name) for pipeline in pipelines)
-            yield CounterMetricFamily(f"shardwright_tokens_{name}", meaning, count)
+        for name, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(f"shardwright_{name}", meaning, totals[name])
         cache = GaugeMetricFamily("shardwright_cache_tokens", "The attention cache, by use.", labels=["use"])
         for use, tokens in self._gateway.cache().items():
             cache.add_metric([use], tokens)
@@ -54,6 +72,6 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(gateway.meter.registry), media_type="text/plain; version=0.0.4")
+        return Response(exposition(gateway.meter.registry), media_type=CONTENT_TYPE)
 
     return router

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 
 from shardwright.control import GATEWAY, Assignment
+from shardwright.deciding.causes import Cause, cause_of
 from shardwright.deciding.decision import Decision, decide
 from shardwright.deciding.gpus import held_back
 from shardwright.deciding.observation import Observation, Sighting
@@ -22,7 +24,10 @@ _LONGEST_BACK_OFF = 5
 class Loop:
     def __init__(self, platform: Platform) -> None:
         self.sightings: dict[str, Sighting] = {}
+        self.plan_changes = Counter[Cause]()
+        self.failed_turns = 0
         self._platform = platform
+        self._restarting = frozenset[str]()
         self._woken = asyncio.Event()
         self._planner = RememberingPlanner()
 
@@ -39,7 +44,7 @@ class Loop:
                     failures = 0
                 except Exception as error:  # the next turn starts from what is stored, so any turn may be dropped
                     log.warning("a turn failed: %s", error, exc_info=not isinstance(error, ShardwrightError))
-                    failures += 1
+                    failures, self.failed_turns = failures + 1, self.failed_turns + 1
                     await asyncio.sleep(min(0.05 * 2 ** min(failures, 10), _LONGEST_BACK_OFF))
                     monitor.forgive()
                     continue
@@ -55,6 +60,9 @@ class Loop:
             async with self._platform.planning_lock():
                 scene, decision = await self._decide(monitor, fresh=True)
                 await self._platform.record(decision)
+        if (plan := decision.status.plan) and plan.epoch != _epoch(scene.status):
+            self.plan_changes[cause_of(scene.status.plan, plan, decision.status.suspects, scene.fleet)] += 1
+        self._restarting = frozenset(decision.restart)
         assignment = _assignment(scene, decision.status)
         monitor.assign(assignment)
         monitor.hurry = decision.status.holds("Reconciling")
@@ -72,6 +80,7 @@ class Loop:
             now=time.time(),
             pods_digest=scene.pods_digest,
             endpoint=scene.endpoint,
+            restarting=self._restarting,
         )
         # Planning a large fleet takes long enough to make health checks late.
         return scene, await asyncio.to_thread(decide, seen, self._planner)

@@ -8,11 +8,14 @@ import threading
 from collections.abc import Callable
 
 import uvloop
+from prometheus_client import CollectorRegistry
 
+from shardwright import logs
 from shardwright.control import LINK_PORT
 from shardwright.member import Member
 from shardwright_worker import ggml
 from shardwright_worker.holding import Holder
+from shardwright_worker.metrics import StepTimes
 from shardwright_worker.sessions import Sessions
 from shardwright_worker.threads import Threads
 
@@ -24,7 +27,7 @@ def _start_vital(work: Callable[[], None]) -> None:
         try:
             work()
         except BaseException:
-            logging.exception("the worker cannot go on")
+            logging.exception("the worker cannot go on", extra=logs.QUOTE_ERROR)
         os._exit(1)
 
     threading.Thread(target=run, daemon=True).start()
@@ -36,10 +39,11 @@ async def main() -> None:
     ggml.return_freed_memory()
     member = Member(LINK_PORT)
     holder = Holder(member.name, Threads(member.prober.workers_here))
-    sessions = Sessions(member.cluster_uid, holder, member.credentials)
+    registry = CollectorRegistry()
+    sessions = Sessions(member.cluster_uid, holder, member.credentials, StepTimes(registry))
     _start_vital(holder.run)
     _start_vital(lambda: sessions.run(member.socket))
-    await asyncio.gather(member.serve(holder.assign, holder.report), member.prober.run())
+    await asyncio.gather(member.serve(holder.assign, holder.report, registry), member.prober.run())
 
 
 if __name__ == "__main__":

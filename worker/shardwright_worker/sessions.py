@@ -7,6 +7,7 @@ requests' cache is freed. So nothing outlives a fault, and the gateway starts ag
 import logging
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from shardwright import wire
@@ -17,6 +18,7 @@ from shardwright.tls import Credentials
 from shardwright.wire import Hello, LinkError, Ping, Release, Role, Share, Step
 from shardwright_worker.holding import Holder
 from shardwright_worker.link import Link
+from shardwright_worker.metrics import StepTimes
 from shardwright_worker.stage import Stage
 from shardwright_worker.steps import Requests
 
@@ -25,8 +27,11 @@ _HELLO_SECONDS = 30
 
 
 class Sessions:
-    def __init__(self, cluster_uid: str, holder: Holder, credentials: Credentials | None = None) -> None:
+    def __init__(
+        self, cluster_uid: str, holder: Holder, credentials: Credentials | None = None, times: StepTimes | None = None
+    ) -> None:
         self._uid, self._holder, self._credentials = cluster_uid, holder, credentials
+        self._times = times or StepTimes()
         self._returns: dict[tuple[str, int], Link] = {}  # to gateways, for sessions that have not arrived yet
         self._links: set[Link] = set()
         holder.on_change = self._end_stale
@@ -98,7 +103,9 @@ class Sessions:
             while True:
                 match frame := inward.receive():
                     case Step():
-                        frame = requests.run(frame)
+                        step, began = frame, time.monotonic()
+                        frame = requests.run(step)
+                        self._times.note(step, time.monotonic() - began)
                     case Release():
                         requests.release(frame)
                     case Share():

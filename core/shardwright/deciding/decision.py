@@ -47,7 +47,8 @@ def decide(seen: Observation, planner: Planner = make_plan) -> Decision:
     restart = [worker for worker, verdict in verdicts.items() if verdict.restart]
     links = link_policy.assess(seen)
     suspects, events = suspect_policy.review(seen, verdicts, links)
-    events += [Event("WorkerRestarted", f"{seen.member(w).node}: {verdicts[w].cause}", warning=True) for w in restart]
+    untold = [worker for worker in restart if worker not in seen.restarting]
+    events += [Event("WorkerRestarted", f"{seen.member(w).node}: {verdicts[w].cause}", warning=True) for w in untold]
     gpus, findings = gpu_policy.review(seen)
     events += findings
 

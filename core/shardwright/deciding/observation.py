@@ -46,6 +46,7 @@ class Observation:
     now: float
     pods_digest: str = ""
     endpoint: str | None = None
+    restarting: frozenset[str] = frozenset()  # workers that the last turn restarted, which may not have ended yet
 
     def member(self, name: str) -> Sighting:
         return self.members.get(name) or Sighting()

@@ -124,7 +124,7 @@ class KubePlatform:
             finally:
                 self._lists.clusters.expire()
         for event in events:
-            log.info("%s/%s: %s: %s", metadata["namespace"], metadata["name"], event.reason, event.message)
+            log.log(logging.WARNING if event.warning else logging.INFO, "%s: %s", event.reason, event.message)
             with suppress(ApiError):
                 await self._api.create(EVENTS, _event(metadata, event))
 

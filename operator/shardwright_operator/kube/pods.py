@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from shardwright import labels
+from shardwright import labels, logs
 from shardwright.control import CONTROL_PORT, GATEWAY, OTHER_GATEWAY, Address, Problem
 from shardwright.records import Json
 from shardwright_operator.kube.templates import Owner
@@ -82,7 +82,7 @@ def _trouble(pod: Json, container: Json) -> Problem | None:
     if waiting.get("reason", _ORDINARY_WAITS[0]) not in _ORDINARY_WAITS:
         return Problem(reason=waiting["reason"], message=waiting.get("message", waiting["reason"]))
     if ended := container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated"):
-        last_words = ended.get("message", "").strip().rpartition("\n")[2][-300:]
+        last_words = logs.last_words(ended.get("message", ""))[-300:]
         return Problem(
             reason="Crashing", message=f"{ended.get('reason')} with exit code {ended['exitCode']} {last_words}"
         )

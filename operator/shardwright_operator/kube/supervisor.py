@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from shardwright import labels
+from shardwright import labels, logs
 from shardwright.records import Json, digest
 from shardwright_operator.kube.api import Api, ApiError
 from shardwright_operator.kube.lists import Lists
@@ -23,7 +23,12 @@ class Supervisor:
         self._planning = asyncio.Lock()
         self._changed = asyncio.Event()
         self._loops: dict[str, tuple[tuple[str, str], Loop, asyncio.Task[None]]] = {}
+        self._clusters: dict[str, Json] = {}
         self._nodes: dict[str, str] = {}
+
+    def supervised(self) -> list[tuple[Json, Loop]]:
+        """Each InferenceCluster as it was last listed, with its loop."""
+        return [(self._clusters[uid], loop) for uid, (_, loop, _) in self._loops.items()]
 
     async def run(self) -> None:
         try:
@@ -41,13 +46,15 @@ class Supervisor:
 
     def _keep(self, clusters: list[Json]) -> None:
         # Owner references clean up after a deleted one, so there is no finalizer to hang on.
-        live = {item["metadata"]["uid"]: item["metadata"] for item in clusters}
-        live = {uid: metadata for uid, metadata in live.items() if "deletionTimestamp" not in metadata}
+        live = {item["metadata"]["uid"]: item for item in clusters if "deletionTimestamp" not in item["metadata"]}
+        self._clusters = live
         for uid in self._loops.keys() - live.keys():
             self._loops.pop(uid)[2].cancel()
         for uid in live.keys() - self._loops.keys():
             loop = Loop(KubePlatform(self._api, self.lists, self._settings, self._planning, uid))
-            self._loops[uid] = ((live[uid]["namespace"], live[uid]["name"]), loop, asyncio.create_task(loop.run()))
+            namespace, name = live[uid]["metadata"]["namespace"], live[uid]["metadata"]["name"]
+            with logs.fields(namespace=namespace, model=name):
+                self._loops[uid] = ((namespace, name), loop, asyncio.create_task(loop.run()))
 
     def notice(self, body: Json, deleted: bool) -> None:
         """Mark what an event makes stale, and wake the loops that it concerns."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from shardwright import labels
 from shardwright.control import API_PORT, CONTROL_PORT, DRAIN_SECONDS, GATEWAY, LINK_PORT, VOLUME_PATH
+from shardwright.logs import Options
 from shardwright.plan import CPU
 from shardwright.planning.claims import GPU_WORKER_HOST_BYTES
 from shardwright.planning.gpus import back_end
@@ -31,6 +32,7 @@ class Settings:
     gpu_images: dict[str, str] = field(default_factory=dict)  # by back end
     cache_volume: Json | None = None
     cache_size: str = "100Gi"
+    logs: Options = field(default_factory=Options)
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -43,6 +45,7 @@ class Settings:
             gpu_images={name: image for name, image in gpu_images.items() if image},
             cache_volume=json.loads(os.environ.get("SHARDWRIGHT_CACHE_VOLUME", "null")),
             cache_size=os.environ.get("SHARDWRIGHT_CACHE_SIZE", cls.cache_size),
+            logs=Options.read(os.environ),
         )
 
     def image_for(self, resource: str) -> str:
@@ -194,5 +197,6 @@ def _environment(owner: Owner, has_cache: bool) -> list[Json]:
         variables.append({"name": "HF_ENDPOINT", "value": owner.settings.hub_endpoint})
     if secret := owner.spec.model.token_secret_ref:
         variables.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret.to_json()}})
+    variables += [{"name": name, "value": value} for name, value in owner.settings.logs.variables().items()]
     variables += [variable.to_json() for variable in owner.spec.pods.env]
     return list({variable["name"]: variable for variable in variables}.values())

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
+from shardwright import logs
 from shardwright.control import GATEWAY, Assignment
 from shardwright.deciding.decision import Decision
 from shardwright.errors import ShardwrightError
@@ -24,6 +25,9 @@ class LocalPlatform:
     def __init__(
         self, manifest: Manifest, fleet: Callable[[], Fleet], port: int, tell: Callable[[Decision], None], verbose: bool
     ) -> None:
+        environment = member_environment(manifest.spec)
+        logs.Options.read(environment)  # so that a wrong value is told once, and not by members that crash
+        verbose = verbose or any(environment.get(name) for name in (logs.FORMAT_VARIABLE, logs.LEVEL_VARIABLE))
         try:
             self._listener = socket.create_server((HOST, port), backlog=1024)
         except OSError as error:

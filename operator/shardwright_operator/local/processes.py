@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
+from shardwright import logs
 from shardwright.control import Address, Problem
 from shardwright_operator.platform import Instance
 
@@ -60,7 +61,7 @@ class Child:
             while self._process.poll() is None:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
             self._errors.seek(max(self._errors.seek(0, 2) - 500, 0))
-            last_words = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            last_words = logs.last_words(self._errors.read().decode(errors="replace"))
             self._trouble = Problem(reason="Crashing", message=f"exit code {self._process.returncode} {last_words}")
             self._restarts += 1
             self._reap()
