@@ -28,6 +28,32 @@ imagePullSecrets: []
 # A mirror of the Hugging Face hub for all models. Empty: huggingface.co.
 hfEndpoint: ""
 
+# For the operator, gateways and workers. A change replaces all their pods.
+logs:
+  # Or json.
+  format: text
+  # Or debug, warning, error.
+  level: info
+
+# See docs/operating.md. The labels are those that your Prometheus or Grafana selects by.
+monitoring:
+  # These two need the Prometheus Operator's CRDs.
+  podMonitors:
+    enabled: false
+    # Such as 15s. Empty: Prometheus' own.
+    interval: ""
+    labels: {}
+  rules:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    # Empty: the release's.
+    namespace: ""
+    # Empty: {grafana_dashboard: "1"}.
+    labels: {}
+
 crd:
   # Install and upgrade the CRD with the chart. It stays after an uninstall either way.
   install: true

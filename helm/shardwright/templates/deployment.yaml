@@ -52,8 +52,13 @@ spec:
               value: "{{ range .Values.imagePullSecrets }}{{ .name }},{{ end }}"
             - name: HF_ENDPOINT
               value: {{ .Values.hfEndpoint | quote }}
+            - name: SHARDWRIGHT_LOG_FORMAT
+              value: {{ (.Values.logs).format | default "text" | quote }}
+            - name: SHARDWRIGHT_LOG_LEVEL
+              value: {{ (.Values.logs).level | default "info" | quote }}
           ports:
             - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 8081}
           startupProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 1
