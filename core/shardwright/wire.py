@@ -6,9 +6,9 @@ Every frame is a fixed header and a body. The header's layout never changes, so 
 import math
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ from shardwright.quantity import MIB
 from shardwright.records import Record
 from shardwright.spec import Precision
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 MAX_BODY_BYTES = 64 * MIB
 STEP_TOKENS = 128  # the most tokens in one step
 PAGE_TOKENS = 64  # the attention cache is lent to requests in pages of this size
@@ -28,7 +28,9 @@ PAGE_TOKENS = 64  # the attention cache is lent to requests in pages of this siz
 _MAGIC = b"SHWR"
 HEADER = struct.Struct("<4sHHII")  # magic, version, kind, epoch, body length
 _STEP = struct.Struct("<HIB?")  # parts, columns, type, alone
-_PART = struct.Struct("<QIBBhddQ")  # request, position, tokens, wanted, fault, temperature, top_p, seed
+_PART = struct.Struct("<QIBBhIddQId")  # request, position, tokens, wanted, fault, the steering's length, sampling
+_SCORE = struct.Struct("<BBf")  # part, alternatives, log-probability
+_ALTERNATIVE = struct.Struct("<If")
 _RELEASE = struct.Struct("<Q?")
 _SHARE = struct.Struct("<QQI")
 _TYPES = (None, Precision.FULL, Precision.INT8, Precision.INT4)  # token ids, or activations at a precision
@@ -69,6 +71,8 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
+    top_k: int = 0
+    min_p: float = 0.0
 
 
 NOT_FINITE = -2  # the model's output held NaN or infinity
@@ -85,6 +89,7 @@ class Part:
     wanted: int = 0  # a token is chosen after each of this many of its last
     sampling: Sampling = Sampling()
     fault: int = 0  # if a worker could not run it; then it has no tokens
+    steering: bytes = b""  # see shardwright.steering
 
 
 @dataclass(frozen=True)
@@ -101,11 +106,17 @@ class Step:
             yield part, slice(row, row := row + part.tokens)
 
 
+class Score(NamedTuple):
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...]  # the likeliest first
+
+
 @dataclass(frozen=True)
 class Result:
     """For each part of a step: the tokens that it wanted, or its fault."""
 
     tokens: tuple[tuple[int, ...], ...]
+    scores: dict[int, list[Score]] = field(default_factory=dict)  # by the number of each part that asked for them
 
 
 @dataclass(frozen=True)
@@ -144,13 +155,16 @@ def encode(frame: Frame, epoch: int, precision: Precision = Precision.FULL) -> b
             is_ids = data.dtype.kind == "i"
             body = [_STEP.pack(len(parts), data.shape[1], _TYPES.index(None if is_ids else precision), alone)]
             for p in parts:
-                draw = p.sampling.temperature, p.sampling.top_p, p.sampling.seed
-                body.append(_PART.pack(p.request, p.position, p.tokens, p.wanted, p.fault, *draw))
+                s, seat = p.sampling, (p.request, p.position, p.tokens, p.wanted, p.fault, len(p.steering))
+                body += [_PART.pack(*seat, s.temperature, s.top_p, s.seed, s.top_k, s.min_p), p.steering]
             if len(data):
                 body.append(data.astype("<i4", copy=False).tobytes() if is_ids else codecs.pack(data, precision))
         case Result():
             numbers = [number for tokens in frame.tokens for number in (len(tokens), *tokens)]
-            body = [struct.pack(f"<{len(numbers)}i", *numbers)]
+            body = [struct.pack(f"<H{len(numbers)}i", len(numbers), *numbers)]
+            for part, scores in frame.scores.items():
+                for logprob, others in scores:
+                    body += [_SCORE.pack(part, len(others), logprob), *(_ALTERNATIVE.pack(*pair) for pair in others)]
         case Release():
             body = [_RELEASE.pack(frame.request, frame.keep)]
         case Share():
@@ -195,13 +209,15 @@ def _decode_step(body: bytes) -> Step:
     count, columns, dtype, alone = _STEP.unpack_from(body)
     if not (0 < count <= STEP_TOKENS and columns):
         raise ValueError
-    parts, rows = [], 0
-    for at in range(_STEP.size, end := _STEP.size + count * _PART.size, _PART.size):
-        request, position, tokens, wanted, fault, temperature, top_p, seed = _PART.unpack_from(body, at)
+    parts, rows, end = [], 0, _STEP.size
+    for _ in range(count):
+        request, position, tokens, wanted, fault, length, *draw = _PART.unpack_from(body, end)
+        s, end = Sampling(*draw), end + _PART.size + length
         is_sound = fault in (NOT_FINITE, NO_ROOM) if tokens == 0 else fault == 0
-        if not (is_sound and wanted <= tokens and 0 <= temperature < math.inf and 0 <= top_p <= 1):
+        can_draw = 0 <= s.temperature < math.inf and 0 <= s.top_p <= 1 and 0 <= s.min_p <= 1
+        if not (is_sound and can_draw and wanted <= tokens and end <= len(body)):
             raise ValueError
-        parts.append(Part(request, position, tokens, wanted, Sampling(temperature, top_p, seed), fault))
+        parts.append(Part(request, position, tokens, wanted, s, fault, body[end - length : end]))
         rows += tokens
     if rows > STEP_TOKENS:
         raise ValueError
@@ -215,14 +231,19 @@ def _decode_step(body: bytes) -> Step:
 
 
 def _decode_result(body: bytes) -> Result:
-    if len(body) > 12 * STEP_TOKENS:
+    if len(body) > 256 * STEP_TOKENS:
         raise ValueError
-    numbers, parts, at = struct.unpack(f"<{len(body) // 4}i", body), [], 0
+    numbers, parts, at = struct.unpack_from(f"<{int.from_bytes(body[:2], 'little')}i", body, 2), [], 0
     while at < len(numbers):
         if not 0 <= numbers[at] < len(numbers) - at:
             raise ValueError
         parts.append(numbers[at + 1 : (at := at + 1 + numbers[at])])
-    return Result(tuple(parts))
+    result, end = Result(tuple(parts)), 2 + 4 * len(numbers)
+    while end < len(body):
+        part, count, logprob = _SCORE.unpack_from(body, end)
+        others = body[end + _SCORE.size : (end := end + _SCORE.size + count * _ALTERNATIVE.size)]
+        result.scores.setdefault(part, []).append(Score(logprob, tuple(_ALTERNATIVE.iter_unpack(others))))
+    return result
 
 
 def admit(frame: Frame, epoch: int, expected: int) -> Frame:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from typing import Any
@@ -13,16 +14,16 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from shardwright.plan import Plan
-from shardwright.quantity import format_bytes
 from shardwright.records import Json
 from shardwright.spec import shown_source
-from shardwright_gateway import metrics, overview
+from shardwright_gateway import metrics, overview, tokenizing
 from shardwright_gateway.answers import Answer
+from shardwright_gateway.bodies import read_body
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.gateway import Gateway
-from shardwright_gateway.prompts import tokenize
+from shardwright_gateway.orders import prepare
 from shardwright_gateway.replies import Reply
-from shardwright_gateway.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest
+from shardwright_gateway.requests import ChatRequest, CompletionRequest
 
 _CLIENT_GONE = 499
 _KEY_HEADERS = ("authorization", "api-key", "x-api-key")
@@ -32,6 +33,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     app = FastAPI(title="Shardwright", openapi_url=None)
     app.include_router(overview.routes(gateway))
     app.include_router(metrics.routes(gateway))
+    app.include_router(tokenizing.routes(gateway))
 
     @app.exception_handler(ApiError)
     async def api_error(_: Request, error: ApiError) -> Response:
@@ -42,13 +44,21 @@ def create_app(gateway: Gateway) -> FastAPI:
     async def http_error(request: Request, error: HTTPException) -> Response:
         return await api_error(request, ApiError(error.status_code, f"{error.detail}; the API is under /v1"))
 
+    @app.exception_handler(ClientDisconnect)
+    async def client_gone(*_: object) -> Response:
+        return Response(status_code=_CLIENT_GONE)
+
+    @app.exception_handler(Exception)
+    async def own_error(request: Request, _: Exception) -> Response:
+        return await api_error(request, ApiError(500, "the gateway failed on this request; its log has the cause"))
+
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await _respond(gateway, request, ChatRequest)
+        return await _respond(gateway, request, await read_body(request, ChatRequest))
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await _respond(gateway, request, CompletionRequest)
+        return await _respond(gateway, request, await read_body(request, CompletionRequest))
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -64,6 +74,12 @@ def create_app(gateway: Gateway) -> FastAPI:
             "max_model_len": plan.max_seq_len if plan else None,
         }
         return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        if found := [model for model in (await models())["data"] if model["id"] == name]:
+            return JSONResponse(found[0])
+        raise ApiError(404, "no model has that name; /v1/models has the one that is served", "model", "model_not_found")
 
     @app.get("/health")
     async def health() -> Response:
@@ -82,32 +98,29 @@ class _Stream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-async def _respond(gateway: Gateway, request: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
-    try:
-        options = kind.parse(await _read_body(request))
-    except ClientDisconnect:
-        return Response(status_code=_CLIENT_GONE)
+async def _respond(gateway: Gateway, request: Request, options: ChatRequest | CompletionRequest) -> Response:
     # How soon an answer starts shows what was asked before, so only those with the same key share prompts.
     scope = hashlib.sha256(repr([request.headers.get(name) for name in _KEY_HEADERS]).encode()).digest()
     return await _unless_gone(request, _answer(gateway, options, scope))
 
 
 async def _answer(gateway: Gateway, options: ChatRequest | CompletionRequest, scope: bytes) -> Response:
-    chat = isinstance(options, ChatRequest)
+    asked = time.monotonic()
     while True:
         model, pipeline, plan = await gateway.wait_for_model()
-        prompt = await asyncio.to_thread(tokenize, model, options, plan.max_seq_len)
+        choices = await asyncio.to_thread(prepare, model, options, plan.max_seq_len, scope)
         if not pipeline.is_closed:  # or else the model was replaced meanwhile
             break
     with ExitStack() as cleanup:
-        answer = Answer(model, pipeline, plan, prompt, options, scope, gateway.meter)
+        answer = Answer(pipeline, choices, options.n, gateway.meter, asked)
         cleanup.callback(answer.close)
-        reply, pieces = Reply(answer, gateway.assignment.name if gateway.assignment else "", chat), answer.pieces()
+        reply = Reply(answer, options, gateway.assignment.name if gateway.assignment else "", model.spelling)
+        pieces = answer.pieces()
         if not options.stream:
-            text = "".join([piece async for piece in pieces])
-            return JSONResponse(reply.whole(text), headers=_headers(pipeline.last_plan or plan))
+            body = await asyncio.to_thread(reply.whole, [piece async for piece in pieces])
+            return Response(body, headers=_headers(pipeline.last_plan or plan), media_type="application/json")
         # The headers wait for the first token, so that a request which never starts gets a proper status.
-        events = reply.events(await anext(pieces), pieces, bool(options.stream_options.include_usage))
+        events = reply.events(await anext(pieces), pieces)
         headers = _headers(pipeline.last_plan or plan) | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         stream = _Stream(events, headers=headers, media_type="text/event-stream")
         stream.cleanup = cleanup.pop_all()
@@ -117,18 +130,6 @@ async def _answer(gateway: Gateway, options: ChatRequest | CompletionRequest, sc
 def _headers(plan: Plan) -> dict[str, str]:
     links = max((shard.link for shard in plan.shards), key=lambda precision: precision.rank)
     return {"X-Shardwright-Precision": plan.precision, "X-Shardwright-Link-Precision": links}
-
-
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the request is larger than the limit of {format_bytes(MAX_BODY_BYTES)}")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
 
 
 async def _unless_gone(request: Request, work: Coroutine[Any, Any, Response]) -> Response:

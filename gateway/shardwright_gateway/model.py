@@ -1,8 +1,9 @@
-"""What the gateway reads of a model: its headers, its tokenizer, its chat template and its stop tokens."""
+"""What the gateway reads of a model: its headers, tokenizer, chat template, stop tokens and sampling defaults."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
+from pydantic import ValidationError
 from tokenizers import Tokenizer
 
 from shardwright.errors import ModelError
@@ -13,10 +14,14 @@ from shardwright.plan import ModelRef
 from shardwright.quantity import MIB
 from shardwright.records import Json
 from shardwright_gateway import mistral_templates, vocabulary
+from shardwright_gateway.grammars import Grammars
+from shardwright_gateway.requests import Draw
+from shardwright_gateway.spelling import Spelling
 from shardwright_gateway.templates import ChatTemplate
 
 MAX_TOKENIZER_BYTES = 128 * MIB
-_Language = tuple[Tokenizer, ChatTemplate | None, frozenset[int]]
+_Language = tuple[Tokenizer, ChatTemplate | None, frozenset[int], Json]
+_GGUF_NAMES = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 @dataclass(frozen=True)
@@ -26,32 +31,46 @@ class Model:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     stop_ids: frozenset[int]
-
-    def decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids))
+    defaults: Draw
+    spelling: Spelling
+    grammars: Grammars
 
 
 def load_model(ref: ModelRef) -> Model:
     with closing(open_source(ref)) as source:
         checkpoint = open_checkpoint(source, vocabulary=True)
-        language = (_from_gguf if source.file else _from_files)(source, checkpoint.settings)
-        return Model(ref.model_copy(update={"commit": source.commit}), checkpoint.profile(), *language)
+        tokenizer, template, stop_ids, draw = (_from_gguf if source.file else _from_files)(source, checkpoint.settings)
+        ref, profile = ref.model_copy(update={"commit": source.commit}), checkpoint.profile()
+    spelling = Spelling(tokenizer, template.markers if template else "")
+    grammars = Grammars(tokenizer, profile.vocab_size, stop_ids)
+    return Model(ref, profile, tokenizer, template, stop_ids, _defaults(draw), spelling, grammars)
+
+
+def _defaults(given: Json) -> Draw:
+    """They are only advice, so one that a request could not ask for is passed over."""
+    usable: Json = {}
+    for key in Draw.model_fields:
+        with suppress(ValidationError):
+            usable |= Draw.model_validate({key: given.get(key)}).model_dump(exclude_unset=True)
+    return Draw.model_validate(usable)
 
 
 def _from_gguf(source: Source, keys: Json) -> _Language:
     tokenizer, text = vocabulary.tokenizer_from_gguf(source.name, keys), keys.get("tokenizer.chat_template")
-    return tokenizer, _template(text, vocabulary.special_tokens(keys)), vocabulary.stop_ids(keys)
+    draw = {key: keys.get(f"general.sampling.{_GGUF_NAMES.get(key, key)}") for key in Draw.model_fields}
+    return tokenizer, _template(text, vocabulary.special_tokens(keys)), vocabulary.stop_ids(keys), draw
 
 
 def _from_files(source: Source, config: Json) -> _Language:
     tokenizer, settings = _read_tokenizer(source), read_json(source, "tokenizer_config.json") or {}
     special = _special_tokens((read_json(source, "special_tokens_map.json") or {}) | settings)
     ends = [tokenizer.token_to_id(special.get("eos_token", ""))]
-    for each in (config, config.get("text_config"), read_json(source, "generation_config.json")):
+    generation = read_json(source, "generation_config.json") or {}
+    for each in (config, config.get("text_config"), generation):
         given = each.get("eos_token_id") if isinstance(each, dict) else None
         ends += given if isinstance(given, list) else [given]
     template = _template(_read_template(source, settings), special)
-    return tokenizer, template, frozenset(end for end in ends if isinstance(end, int))
+    return tokenizer, template, frozenset(end for end in ends if isinstance(end, int)), generation
 
 
 def _template(text: object, special_tokens: dict[str, str]) -> ChatTemplate | None:

@@ -50,15 +50,15 @@ class Pipeline:
         self._dial()
         self._pump()
 
-    def submit(self, sequence: Sequence) -> None:
-        if len(self.scheduler.waiting) >= MAX_WAITING:
+    def submit(self, sequences: list[Sequence]) -> None:
+        if (waiting := len(self.scheduler.waiting)) + len(sequences) > MAX_WAITING:
             if self.session is None:
-                raise self._unavailable(f"{MAX_WAITING} requests are already waiting for a plan")
-            raise ApiError(429, f"{MAX_WAITING} requests are already waiting; try again shortly", retry_after=1)
-        if self.last_plan and not self._fit(sequence, self.last_plan):
-            return
-        self._arrivals[sequence] = time.monotonic()
-        self.scheduler.waiting.append(sequence)
+                raise self._unavailable(f"{waiting} requests are already waiting for a plan")
+            raise ApiError(429, f"{waiting} requests are already waiting; try again shortly", retry_after=1)
+        for sequence in sequences:
+            if not self.last_plan or self._fit(sequence, self.last_plan):
+                self._arrivals[sequence] = time.monotonic()
+                self.scheduler.waiting.append(sequence)
         self._pump()
 
     def withdraw(self, sequence: Sequence) -> None:

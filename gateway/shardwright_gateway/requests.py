@@ -2,87 +2,56 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
 
 from shardwright.quantity import MIB
 from shardwright.records import Json
+from shardwright.steering import MAX_ALTERNATIVES
 from shardwright_gateway.errors import ApiError
+from shardwright_gateway.messages import Function, Given, Message, NamedTool, ResponseFormat, Tool
 
 MAX_BODY_BYTES = 8 * MIB
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
+MAX_CHOICES = 128
+MAX_TOOLS = 512
+MAX_BIASES = 1024
 
-# With the values that change nothing.
+# OpenAI's and vLLM's, each with the values that change nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(["audio", "prompt_logprobs", "structured_outputs", "truncate_prompt_tokens"], ()),
+    **dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex", "web_search_options"], ()),
+    **dict.fromkeys(["allowed_token_ids", "bad_words", "documents", "functions"], ([],)),
+    **dict.fromkeys(["continue_final_message", "include_stop_str_in_output", "use_beam_search"], (False,)),
     "best_of": (1,),
-    "chat_template_kwargs": ({},),
-    "echo": (False,),
-    "frequency_penalty": (0,),
-    "functions": ([],),
-    "logit_bias": ({},),
-    "min_p": (0,),
-    "n": (1,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
+    "chat_template": ("",),
+    "function_call": ("none", "auto"),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "skip_special_tokens": (True,),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_k": (0, -1),
-    "top_logprobs": (0,),
 }
+_Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _joined(content: object) -> object:
-    if not isinstance(content, list):
-        return "" if content is None else content
-    for part in content:
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise ValueError("only parts of type text are supported")
-    return "\n".join(part["text"] for part in content)
+def _batched(prompt: object) -> object:
+    return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
 
 
-def _single(prompt: object) -> object:
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise ValueError("several prompts in one request are not supported; send one request for each")
-        return prompt[0]
-    return prompt
-
-
-class StreamOptions(BaseModel):
-    include_usage: bool | None = False
-
-
-class Options(BaseModel):
+class Body(Given):
     model_config = ConfigDict(allow_inf_nan=False)
-    default_max_tokens: ClassVar[int | None] = None
-
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    seed: int | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS), BeforeValidator(_listed)
-    ] = []
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    ignore_eos: bool = False
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        given = {key: value for key, value in data.items() if value is not None}
-        refused = [key for key, harmless in _UNSUPPORTED.items() if key in given and given[key] not in harmless]
-        if refused := refused + ["logprobs"] * (given.get("logprobs", False) is not False):
-            raise ApiError(400, f"{refused[0]} is not supported; leave it out", refused[0], "unsupported_parameter")
-        return given
+        for key, harmless in cls.unsupported.items():
+            if isinstance(data, dict) and data.get(key) is not None and data[key] not in harmless:
+                raise ApiError(400, f"{key} is not supported here; leave it out", key, "unsupported_parameter")
+        return data
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -90,28 +59,138 @@ class Options(BaseModel):
             return cls.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
             detail = error.errors()[0]
-            where = ".".join(map(str, detail["loc"]))
+            # Pydantic also names the member of a union that it tried, which means nothing to a client.
+            where = ".".join(str(key) for key in detail["loc"] if "[" not in str(key) and key != "str")
             message = f"{where or 'the body'}: {detail['msg'].removeprefix('Value error, ')}"
             raise ApiError(400, message, where or None) from None
 
+
+class Draw(Body):
+    """The settings of which a model may have its own."""
+
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+
+
+class StreamOptions(Given):
+    include_usage: bool = False
+
+
+class Options(Draw):
+    default_max_tokens: ClassVar[int | None] = None
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = None
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
+    stop: Annotated[
+        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS), BeforeValidator(_listed)
+    ] = []
+    stop_token_ids: list[int] = Field([], max_length=MAX_BIASES)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat()
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
     @property
     def token_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens or self.default_max_tokens
+        limits = self.max_completion_tokens, self.max_tokens, self.default_max_tokens
+        return next((limit for limit in limits if limit is not None), None)
 
 
-class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined)] = ""
+class Chat(Body):
+    """All that goes into a chat's prompt."""
 
-    def for_template(self) -> Json:
-        return {"role": "system" if self.role == "developer" else self.role, "content": self.content}
-
-
-class ChatRequest(Options):
     messages: list[Message] = Field(min_length=1)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = Field(None, max_length=20)
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _is_known(cls, choice: object) -> object:
+        if choice not in ("none", "auto", "required") and not (isinstance(choice, dict) and "function" in choice):
+            raise ValueError('it must be none, auto, required or {"type": "function", "function": {"name": …}}')
+        return choice
+
+    @model_validator(mode="after")
+    def _can_call(self) -> Self:
+        if self.must_call and not self.functions:
+            raise ApiError(400, "tool_choice asks for a tool that is not among tools; add it there", "tool_choice")
+        return self
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def functions(self) -> list[Function]:
+        """Those that may be called."""
+        offered, choice = [tool.function for tool in self.tools], self.tool_choice
+        if isinstance(choice, NamedTool):
+            return [function for function in offered if function.name == choice.function.name]
+        return [] if choice == "none" else offered
+
+
+class ChatRequest(Options, Chat):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = _UNSUPPORTED | {"echo": (False,)}
+
+    logprobs: bool = False
+    top_logprobs: _Alternatives = 0
+    parallel_tool_calls: bool = True
+
+    @model_validator(mode="after")
+    def _has_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
 
 class CompletionRequest(Options):
     default_max_tokens: ClassVar[int | None] = 16  # as OpenAI has it
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = _UNSUPPORTED | {"tools": ([],), "top_logprobs": (0,)}
 
-    prompt: Annotated[str | list[StrictInt], BeforeValidator(_single)]
+    prompt: Annotated[list[str | list[StrictInt]], BeforeValidator(_batched), Field(fail_fast=True)]
+    max_tokens: int | None = Field(None, ge=0)
+    echo: bool = False
+    add_special_tokens: bool = True
+    alternatives: Annotated[_Alternatives | None, BeforeValidator(lambda v: None if v is False else v)] = Field(
+        None, alias="logprobs"
+    )
+
+    @model_validator(mode="after")
+    def _asks_for_enough(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise ApiError(400, "max_tokens must be 1 or more, unless echo is true", "max_tokens")
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise ApiError(400, f"prompts times n is over the limit of {MAX_CHOICES}; send several requests", "prompt")
+        return self
+
+
+class TokenizeRequest(Chat):
+    messages: list[Message] = []
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if (self.prompt is None) == (not self.messages):
+            raise ValueError("give either prompt or messages")
+        return self
+
+
+class DetokenizeRequest(Body):
+    tokens: list[StrictInt] = Field(fail_fast=True)

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.wire import NO_ROOM, STEP_TOKENS, LinkError, Part, Release, Result, Sampling, Share, Step
+from shardwright.wire import NO_ROOM, STEP_TOKENS, LinkError, Part, Release, Result, Sampling, Score, Share, Step
 from shardwright_gateway.guessing import Lookup, Pace
+from shardwright_gateway.guiding import Guide
 from shardwright_gateway.pool import Holding, Pool
 
 _BESIDE_STREAMS = STEP_TOKENS // 2  # tokens in a step that a stream has to wait for
@@ -23,9 +24,10 @@ class Sequence:
     max_length: int
     sampling: Sampling
     stop_ids: frozenset[int]
-    emit: Callable[[int | Exception | None], None]  # each token, then None or an error
+    emit: Callable[[int | Exception | None], None] = lambda _: None  # each token, then None or an error
     scope: bytes = b""  # who asks
     rewinds: bool = True  # not with recurrent layers
+    guide: Guide | None = None
     replays: int = 0  # since its last new token
     reused: int | None = None  # of its prompt, when it first started
     _array: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
@@ -45,6 +47,7 @@ class _Run:
     holding: Holding
     lookup: Lookup
     turn: int = 0  # the last step that it was in
+    told: int = 0  # how many of its tokens the last worker knows, if it has a guide
 
     @property
     def unsent(self) -> int:
@@ -99,11 +102,11 @@ class Scheduler:
         flight = self._flying.popleft()
         if len(flight.parts) == 1 and flight.parts[0].wanted == len(flight.ids):
             self._pace.note(len(flight.ids), self._clock() - flight.began)
-        for (run, guesses), tokens in zip(flight.runs, result.tokens, strict=True):
+        for index, ((run, guesses), tokens) in enumerate(zip(flight.runs, result.tokens, strict=True)):
             if tokens and tokens[0] < 0:  # what is kept may be at fault too, or lost to another gateway
                 self.pool.forget()
             if self.running.get(run.sequence) is run:
-                self._advance(run, guesses, tokens)
+                self._advance(run, flight.parts[index], guesses, tokens, result.scores.get(index, []))
 
     def frames(self) -> list[Step | Release | Share]:
         """All that can be sent now. Links keep order, so a page is always released before it is used again."""
@@ -116,9 +119,9 @@ class Scheduler:
         alone = len(self._flying) == 1 and not any(run.unsent for run in self.running.values())
         return [*notices, *(Step(tuple(f.parts), np.array(f.ids, np.int32)[:, None], alone) for f in flights)]
 
-    def _advance(self, run: _Run, guesses: list[int], tokens: tuple[int, ...]) -> None:
+    def _advance(self, run: _Run, part: Part, guesses: list[int], tokens: tuple[int, ...], scores: list[Score]) -> None:
         """Each token after the first was chosen as if the guess before it were right, so it counts only if that was."""
-        sequence = run.sequence
+        sequence, guide = run.sequence, run.sequence.guide
         for index, token in enumerate(tokens):
             if token == NO_ROOM:
                 self.waiting.appendleft(self._stop(sequence))
@@ -127,11 +130,18 @@ class Scheduler:
             if token < 0:
                 self._stop(sequence).emit(FloatingPointError("the model's output is not finite"))
                 return
+            sequence.replays, position = 0, part.position + part.tokens - part.wanted + 1 + index
+            if guide and index < len(scores):
+                guide.note(position, scores[index])
+            if position < len(sequence.tokens):  # of the prompt, and only scored
+                continue
             sequence.tokens.append(token)
-            sequence.replays = 0
             sequence.emit(token)
             if token in sequence.stop_ids or len(sequence.tokens) >= sequence.max_length:
                 self._stop(sequence, keep=True).emit(None)
+                return
+            if guide and (error := guide.accept(token)):
+                self._stop(sequence).emit(error)
                 return
             if guesses[index : index + 1] != [token]:
                 return
@@ -149,8 +159,9 @@ class Scheduler:
         while at < len(self.waiting) and len(self.running) < self.max_concurrency and not self.crowded:
             sequence = self.waiting[at]
             prompt = sequence.as_array()
+            reusable = prompt[: sequence.guide.unscored] if sequence.guide else prompt
             source, length = (
-                self.pool.source(prompt, sequence.scope, sequence.rewinds) if self.prefix_reuse else (None, 0)
+                self.pool.source(reusable, sequence.scope, sequence.rewinds) if self.prefix_reuse else (None, 0)
             )
             if source and source.sent < length:  # it is being computed for another request just now
                 if (at := at + 1) >= self.max_concurrency:
@@ -188,7 +199,7 @@ class Scheduler:
 
     def _guesses(self, run: _Run) -> list[int]:
         sequence = run.sequence
-        if not (self.speculation and sequence.rewinds):
+        if not (self.speculation and sequence.rewinds) or (sequence.guide and sequence.guide.matcher):
             return []
         run.lookup.follow(sequence.tokens)
         count = min(self._pace.worth(run.lookup.matched), sequence.max_length - len(sequence.tokens) - 1)
@@ -200,8 +211,16 @@ class Scheduler:
     def _board(self, flight: _Flight, run: _Run, count: int, guesses: list[int]) -> None:
         sequence, holding = run.sequence, run.holding
         wanted = 1 + len(guesses) if count == run.unsent else 0
+        steering = b""
+        if guide := sequence.guide:
+            if guide.unscored is not None:
+                wanted = max(wanted, min(count, holding.sent + count + 1 - guide.unscored))
+            if wanted:
+                steering = guide.steering(run.told, sequence.tokens[run.told :] + guesses)
+                run.told = len(sequence.tokens)
         flight.runs.append((run, guesses))
-        flight.parts.append(Part(holding.request, holding.sent, count + len(guesses), wanted, sequence.sampling))
+        rows = count + len(guesses)
+        flight.parts.append(Part(holding.request, holding.sent, rows, wanted, sequence.sampling, steering=steering))
         flight.ids += sequence.tokens[holding.sent : holding.sent + count] + guesses
         holding.sent += count
         holding.reach, run.turn = max(holding.reach, holding.sent + len(guesses)), self._turn

@@ -12,7 +12,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardwright.errors import ModelError
 from shardwright.records import Json
+from shardwright_gateway.calling import calling_of
 from shardwright_gateway.errors import ApiError
+from shardwright_gateway.reasoning import thinking_of
 
 
 class _Generation(Extension):
@@ -45,9 +47,13 @@ class ChatTemplate:
             self._template = environment.from_string(source, helpers | special_tokens)
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"the model's chat template has an error on line {error.lineno}: {error}") from None
+        self.variables = {name.name for name in environment.parse(source).find_all(nodes.Name)}
+        self.thinking, self.calling = thinking_of(source), calling_of(source, self.variables)
+        self.markers = "".join(each.markers for each in (self.thinking, self.calling) if each)
 
-    def render(self, messages: list[Json]) -> str:
+    def render(self, messages: list[Json], tools: list[Json] | None = None, settings: Json | None = None) -> str:
+        given = {"add_generation_prompt": True, "documents": None, **(settings or {})}
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render(given | {"messages": messages, "tools": tools or None})
         except Exception as error:  # a template can raise anything
             raise ApiError(400, f"the model's chat template refuses these messages: {error}", "messages") from None

@@ -36,15 +36,16 @@ class Detokenizer:
 
 class StopFilter:
     def __init__(self, stops: list[str]) -> None:
-        self.stopped = False
+        self.stopped, self.rest = False, ""  # and what followed the stop string
         self._stops = [stop for stop in stops if stop]
         self._held = ""
 
     def add(self, text: str) -> str:
         text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        if found := [(at, len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            at, length = min(found)
+            self.stopped, self.rest, self._held = True, text[at + length :], ""
+            return text[:at]
         may_begin = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         at = next(may_begin, len(text))
         self._held = text[at:]

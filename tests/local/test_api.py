@@ -158,12 +158,13 @@ def test_a2_no_part_of_a_stop_string_is_sent(served):
         (b'{"prompt": ""}', "empty"),
         (b'{"prompt": [49152]}', "token ids must be"),
         (b'{"prompt": [-1]}', "token ids must be"),
-        (b'{"prompt": ["a", "b"]}', "several prompts"),
+        (b'{"prompt": ["a", "b"], "n": 65}', "limit of 128"),
+        (b'{"prompt": ["a", ""]}', "empty"),
         (b'{"prompt": "\\ud800"}', "Invalid JSON"),
         (b'{"prompt": "a", "temperature": NaN}', "temperature"),
         (b'{"prompt": "a", "max_tokens": 0}', "max_tokens"),
-        (b'{"prompt": "a", "n": 2}', "n is not supported"),
-        (b'{"prompt": "a", "logprobs": 0}', "logprobs is not supported"),
+        (b'{"prompt": "a", "best_of": 2}', "best_of is not supported"),
+        (b'{"prompt": "a", "logprobs": 21}', "less than or equal to 20"),
     ],
 )
 def test_a_bad_request_gets_a_400_that_names_the_cause(served, body, cause):
@@ -181,7 +182,7 @@ def test_a5_a_prompt_that_leaves_no_room(served):
         with pytest.raises(openai.BadRequestError, match="no room for an answer") as refusal:
             served.complete([5] * length)
         assert refusal.value.code == "context_length_exceeded"
-    with pytest.raises(openai.BadRequestError, match=r"has over \d{5} tokens"):  # it stopped counting early
+    with pytest.raises(openai.BadRequestError, match=r"has over 8192 tokens"):  # it stopped counting early
         served.complete("7" * (MAX_BODY_BYTES - 100))
 
 

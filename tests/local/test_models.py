@@ -93,7 +93,7 @@ def test_m5_a_template_that_writes_bos_gets_no_second_one(tmp_path, is_gguf):
         tmp_path = ggufs.convert(tmp_path, tmp_path / "model.gguf", keys=keys)
     model = load_model(ModelRef(source=f"file://{tmp_path}"))
     for request in (ChatRequest(messages=[{"role": "user", "content": "w5"}]), CompletionRequest(prompt="w5")):
-        ids = tokenize(model, request, 512)
+        ids = tokenize(model, request, 512)[0].ids
         assert (ids[0], ids.count(1)) == (1, 1)
     assert model.stop_ids == ({2, 7} if is_gguf else {2})
 

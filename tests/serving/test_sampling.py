@@ -19,6 +19,19 @@ def test_tokens_come_as_often_as_they_should(temperature, top_p, expected):
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(np.divide(expected, sum(expected)), abs=0.025)
 
 
+@pytest.mark.parametrize(
+    ("narrowing", "expected"),
+    [
+        ({"top_k": 2}, {1, 3}),
+        ({"min_p": 0.2}, {1, 2, 3}),
+        ({"top_k": 2, "top_p": 0.6}, {1}),
+        ({"top_k": 9}, {0, 1, 2, 3}),
+    ],
+)
+def test_top_k_and_min_p_come_before_top_p(narrowing, expected):
+    assert {sample(LOGITS, Sampling(1, **narrowing), position) for position in range(300)} == expected
+
+
 def test_the_draw_depends_on_seed_and_position_alone():
     def draws(seed):
         return [sample(LOGITS, Sampling(1, 1, seed), position) for position in range(40)]

@@ -22,6 +22,7 @@ ROWS = np.random.default_rng(0).normal(size=(5, 576)).astype(np.float32)
         wire.Welcome(),
         wire.Refusal("nö"),
         wire.Result(((), (7, 8), (wire.NO_ROOM,))),
+        wire.Result(((), (7, 8)), {1: [wire.Score(-0.5, ()), wire.Score(-2, ((3, -1), (8, -2)))]}),
         wire.Release(7, keep=True),
         wire.Share(8, 7, 3),
     ],
@@ -36,9 +37,10 @@ def test_an_assignment_with_a_worker_that_has_no_address_yet_survives_the_trip()
 
 
 def test_a_step_keeps_its_shape_type_and_sampling():
-    sampling = wire.Sampling(0.7, 0.9, 2**64 - 1)
+    sampling = wire.Sampling(0.7, 0.9, 2**64 - 1, 40, 0.1)
     for data in (ROWS, np.array([[1], [2]], np.int32)):
-        parts = wire.Part(3, 9, len(data) - 1, 1, sampling), wire.Part(4, 0, 0, fault=wire.NO_ROOM), wire.Part(5, 0, 1)
+        parts = wire.Part(3, 9, len(data) - 1, 1, sampling, steering=b"abc"), wire.Part(4, 0, 0, fault=wire.NO_ROOM)
+        parts += (wire.Part(5, 0, 1),)
         step = through_link(wire.Step(parts, data, alone=False))
         assert (step.parts, step.alone, step.data.dtype) == (parts, False, data.dtype)
         assert np.array_equal(step.data, data)

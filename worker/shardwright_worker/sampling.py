@@ -21,6 +21,12 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
     odds = logits - logits[best]
     odds /= np.float32(sampling.temperature)
     np.exp(odds, out=odds)
+    if sampling.min_p:
+        odds[odds < sampling.min_p] = 0
+    if 0 < sampling.top_k < len(odds):
+        ids = np.flatnonzero(odds)  # partitioning is slow where many are equal
+        if len(ids) > sampling.top_k:
+            odds[odds < np.partition(odds[ids], -sampling.top_k)[-sampling.top_k]] = 0
     random = np.random.default_rng([sampling.seed, position])
     if sampling.top_p == 1:
         return _draw(odds, random)

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardwright.wire import NO_ROOM, NOT_FINITE, LinkError, Part, Release, Result, Share, Step
+from shardwright.wire import NO_ROOM, NOT_FINITE, LinkError, Part, Release, Result, Score, Share, Step
 from shardwright_worker.cache import CacheFullError, Lease, Seat
+from shardwright_worker.choosing import Chooser, Logits
 from shardwright_worker.sampling import sample
 from shardwright_worker.stage import Stage
 
@@ -15,6 +16,7 @@ class Requests:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._leases: dict[int, Lease] = defaultdict(Lease)
+        self._choosers: dict[int, Chooser] = defaultdict(lambda: Chooser(stage.model.vocab_size))
 
     def share(self, frame: Share) -> None:
         lease = self._leases[frame.request]
@@ -24,6 +26,7 @@ class Requests:
             lease.fault = NO_ROOM
 
     def release(self, frame: Release) -> None:
+        self._choosers.pop(frame.request, None)
         if frame.keep:
             self._stage.pages.keep(self._leases[frame.request])
         else:
@@ -67,12 +70,25 @@ class Requests:
         return Step(tuple(parts), step.data[sound], step.alone)
 
     def _result(self, step: Step) -> Result:
-        rows, draws = list[int](), []
-        for part, own in step.rows():
+        rows, draws = list[int](), list[tuple[int, int]]()  # each wanted row's part, and the position after it
+        for index, (part, own) in enumerate(step.rows()):
             rows += range(own.stop - part.wanted, own.stop)
-            draws += [(part.sampling, part.position + part.tokens - back) for back in reversed(range(part.wanted))]
+            draws += [(index, part.position + part.tokens - back) for back in reversed(range(part.wanted))]
+            if part.steering and part.wanted:
+                self._choosers[part.request].follow(part)
+        scores: dict[int, list[Score]] = {}
+
+        def choose(row: int, logits: Logits) -> int:
+            index, position = draws[row]
+            part = step.parts[index]
+            if not part.steering:
+                return sample(logits, part.sampling, position)
+            token, score = self._choosers[part.request].choose(logits, part.sampling, position)
+            if score:
+                scores.setdefault(index, []).append(score)
+            return token
+
         hidden = step.data if len(rows) == len(step.data) else step.data[rows]
-        tokens = iter(self._stage.pick(hidden, lambda row, logits: sample(logits, *draws[row]), step.alone))
-        return Result(
-            tuple((p.fault,) if p.fault else tuple(next(tokens) for _ in range(p.wanted)) for p in step.parts)
-        )
+        tokens = iter(self._stage.pick(hidden, choose, step.alone))
+        chosen = ((p.fault,) if p.fault else tuple(next(tokens) for _ in range(p.wanted)) for p in step.parts)
+        return Result(tuple(chosen), scores)

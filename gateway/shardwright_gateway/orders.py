@@ -1,0 +1,73 @@
+"""A request made ready for one model: a choice for each prompt and each of `n`. It is slow, and runs in a thread."""
+
+import secrets
+from dataclasses import replace
+
+from shardwright.steering import NO_SCORES, Penalties, Steering
+from shardwright.wire import Sampling
+from shardwright_gateway.choices import Choice
+from shardwright_gateway.errors import ApiError
+from shardwright_gateway.grammars import Form
+from shardwright_gateway.guiding import Guide
+from shardwright_gateway.model import Model
+from shardwright_gateway.prompts import Prompt, check_ids, tokenize
+from shardwright_gateway.requests import ChatRequest, CompletionRequest, Draw
+from shardwright_gateway.scheduler import Sequence
+
+MAX_ECHOED_SCORES = 2**19
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of seed 1 is not the first of seed 2
+
+
+def prepare(model: Model, request: ChatRequest | CompletionRequest, context: int, scope: bytes) -> list[Choice]:
+    prompts, alternatives = tokenize(model, request, context), request.alternatives
+    check_ids(model, request.logit_bias, "logit_bias")
+    scores_prompt = isinstance(request, CompletionRequest) and request.echo and alternatives is not None
+    if scores_prompt and sum(len(p.ids) for p in prompts) * request.n * ((alternatives or 0) + 1) > MAX_ECHOED_SCORES:
+        message = f"echo would give over {MAX_ECHOED_SCORES} logprobs; send fewer prompts at once, or lower logprobs"
+        raise ApiError(400, message, "logprobs")
+
+    draw = model.defaults.model_copy(update=request.model_dump(include=set(Draw.model_fields), exclude_unset=True))
+    sampling = Sampling(draw.temperature, draw.top_p, 0, max(draw.top_k, 0), draw.min_p)
+    steering = Steering(
+        prompt=0,
+        penalties=Penalties(request.presence_penalty, request.frequency_penalty, draw.repetition_penalty),
+        bias=tuple(request.logit_bias.items()),
+        alternatives=NO_SCORES if alternatives is None else alternatives,
+    )
+    form = _form(model, request, prompts[0])
+    matcher = model.grammars.matcher(form) if form.is_enforced else None
+    stop_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else model.stop_ids)
+    stop_ids = stop_ids.union(model.grammars.table().eos_tokens if matcher else ())
+    allowed = matcher.compute_bitmask() if matcher else b""
+    # With max_tokens 0 one token is still drawn, and dropped: a sequence ends on a token.
+    limit = context if request.token_limit is None else max(request.token_limit, 1)
+
+    choices: list[Choice] = []
+    for prompt in prompts:
+        for number in range(request.n):
+            length, own = len(prompt.ids), secrets.randbits(64) if request.seed is None else request.seed
+            seeded = replace(sampling, seed=(own + number * _SEED_STRIDE) % 2**64)
+            sequence = Sequence(list(prompt.ids), min(length + limit, context), seeded, stop_ids, scope=scope)
+            sequence.rewinds = not model.profile.is_recurrent
+            if matcher or steering != Steering(0):
+                sequence.guide = Guide(replace(steering, prompt=length), 1 if scores_prompt else length)
+                sequence.guide.matcher, sequence.guide.allowed = matcher.deep_copy() if matcher else None, allowed
+            choices.append(Choice(len(choices), model.spelling, request, prompt, form, sequence))
+    return choices
+
+
+def _form(model: Model, request: ChatRequest | CompletionRequest, prompt: Prompt) -> Form:
+    if not (isinstance(request, ChatRequest) and model.template):
+        return Form(request.response_format.wanted)
+    thinking, end = model.template.thinking, prompt.text.rstrip()
+    if thinking and not thinking.lead and end.endswith(thinking.closing):  # the template has switched it off
+        thinking = None
+    return Form(
+        schema=request.response_format.wanted,
+        thinking=thinking,
+        is_thinking=thinking is not None and end.endswith(thinking.opening),
+        calling=model.template.calling,
+        functions=request.functions,
+        must_call=request.must_call,
+        many_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+    )

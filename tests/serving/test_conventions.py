@@ -1,0 +1,196 @@
+"""Each family's tool calls and reasoning, through the openai package."""
+
+import json
+
+import openai
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardwright_gateway.calling import QWEN
+from shardwright_gateway.calls import CallSplitter
+from shardwright_gateway.grammars import MAX_SCHEMA_BYTES
+from shardwright_gateway.messages import Function
+from tests.support.scripted import Scripted
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "trains")]
+STRICT = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
+AS_CITY = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+OSLO, ROME = '{"city": "Oslo"}', '{"city": "Römë", "days": 2}'
+SHOWS_ALL = "{{ tools | tojson }}{{ messages | tojson }}"
+# A sign in the template, the special tokens, one call, and two.
+FAMILIES = {
+    "qwen": (
+        "<tool_call>",
+        [],
+        f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>',
+        f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>\n'
+        f'<tool_call>\n{{"name": "trains", "arguments": {ROME}}}\n</tool_call>',
+    ),
+    "llama": (
+        "<|start_header_id|>",
+        ["<|python_tag|>"],
+        f'{{"name": "weather", "parameters": {OSLO}}}',
+        f'<|python_tag|>{{"name": "weather", "parameters": {OSLO}}}; {{"name": "trains", "parameters": {ROME}}}',
+    ),
+    "mistral": (
+        "[TOOL_CALLS]",
+        ["[TOOL_CALLS]"],
+        f'[TOOL_CALLS] [{{"name": "weather", "arguments": {OSLO}}}]',
+        f'[TOOL_CALLS][{{"name": "weather", "arguments": {OSLO}}}, {{"name": "trains", "arguments": {ROME}}}]',
+    ),
+    "mistral-named": (
+        "[TOOL_CALLS][ARGS]",
+        ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"],
+        f"[TOOL_CALLS]weather[ARGS]{OSLO}",
+        f"[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]trains[ARGS]{ROME}",
+    ),
+}
+# A sign in the template, the special tokens, and what goes before the reasoning and before the answer.
+THINKERS = {
+    "as text": ("<think>", [], "<think>\n", "\n</think>\n\n"),
+    "as tokens": ("<think>", ["<think>", "</think>"], "<think>\n", "\n</think>\n\n"),
+    "mistral": ("[THINK]", ["[THINK]", "[/THINK]"], "[THINK]", "[/THINK]"),
+    "gemma": ("<channel|>", ["<|channel>", "<channel|>"], "<|channel>thought\n", "<channel|>"),
+    "gpt-oss": (
+        "<|channel|>",
+        ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"],
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant<|channel|>final<|message|>",
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    sign, special, one, two = FAMILIES[request.param]
+    added = ["<tool_call>", "</tool_call>"]
+    return Scripted(tmp_path_factory.mktemp("model"), sign + SHOWS_ALL, special, added), one, two
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    opening = "{% if enable_thinking is defined %}<think>\n{{ '' if enable_thinking else '</think>' }}{% endif %}"
+    return Scripted(tmp_path_factory.mktemp("model"), "<tool_call>" + SHOWS_ALL + opening)
+
+
+def calls(choice):
+    return [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
+
+
+def test_a4_a_call_is_no_content(family):
+    model, one, two = family
+    choice = model.says(one, tools=TOOLS[:1])
+    assert (calls(choice), choice.message.content, choice.finish_reason) == ([("weather", OSLO)], None, "tool_calls")
+    assert '"name": "weather"' in model.prompt
+    choice = model.says("Let me look. " + two, tools=TOOLS)
+    assert (calls(choice), choice.message.content) == ([("weather", OSLO), ("trains", ROME)], "Let me look.")
+    assert len({call.id for call in choice.message.tool_calls}) == 2
+    assert len(calls(model.says(two, tools=TOOLS, parallel_tool_calls=False))) == 1
+
+
+def test_what_is_no_call_stays_text(family):
+    model, one, _ = family
+    for text in ["It is < 3 [a] ", '{"name": "Ada", "age": 3}', " {", one.replace('"Oslo"', "Oslo")]:
+        choice = model.says(text, tools=TOOLS)
+        assert (choice.message.content, calls(choice), choice.finish_reason) == (text, [], "stop")
+    cut = model.says(one, tools=TOOLS, max_tokens=15)
+    assert (one.startswith(cut.message.content), calls(cut), cut.finish_reason) == (True, [], "length")
+    assert not calls(model.says(one, tools=TOOLS, tool_choice="none"))
+    assert "weather" not in model.prompt
+
+
+def test_tool_choice_and_strict_are_enforced_in_the_model_s_own_convention(family):
+    model, one, two = family
+    trains = {"type": "function", "function": {"name": "trains"}}
+    for options in ({"tools": TOOLS, "tool_choice": "required"}, {"tools": STRICT}):
+        assert calls(model.says(one, **options)) == [("weather", OSLO)]
+        assert model.allows(one, **options)
+        assert model.allows(two, **options) == ("python_tag" not in two)  # Llama's templates take back only one
+        assert not model.allows(one.replace('"Oslo"', "7"), **options)
+        assert not model.allows(one.replace("weather", "wealth"), **options)
+        assert model.allows("No need.", **options) == ("tool_choice" not in options)
+    assert not model.allows(one, tools=TOOLS, tool_choice=trains)
+    assert model.allows(one.replace("weather", "trains"), tools=TOOLS, tool_choice=trains)
+
+
+def test_beside_a_schema_tools_can_still_be_called(family):
+    model, one, _ = family
+    options = {"tools": TOOLS, "response_format": AS_CITY}
+    assert model.says(ROME, **options).message.content == ROME
+    assert calls(model.says("<|python_tag|>" * one.startswith("{") + one, **options)) == [("weather", OSLO)]
+    assert not model.allows("Hello", **options)
+
+
+def test_calls_between_tags_take_their_types_from_the_schema(qwen):
+    given = "<parameter=city>\n1984\n</parameter>\n<parameter=days>\n2\n</parameter>"
+    choice = qwen.says(
+        f"<think>Hm.</think><tool_call>\n<function=trains>\n{given}\n</function>\n</tool_call>", tools=TOOLS
+    )
+    assert (calls(choice), choice.message.reasoning) == ([("trains", '{"city": "1984", "days": 2}')], "Hm.")
+
+
+def test_a_call_and_its_result_go_back_to_the_template_as_it_expects_them(qwen):
+    call = {"id": "call_from_another_server", "type": "function", "function": {"name": "weather", "arguments": OSLO}}
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "Rain"},
+    ]
+    qwen.says("Rain.", messages)
+    system, assistant, tool = json.loads(qwen.prompt.removeprefix("<tool_call>null"))
+    assert system == {"role": "system", "content": "Be brief."}
+    assert assistant["tool_calls"][0]["function"] == {"name": "weather", "arguments": {"city": "Oslo"}}
+    assert assistant["tool_calls"][0]["id"] == tool["tool_call_id"]
+    assert len(tool["tool_call_id"]) == 9
+
+
+@pytest.mark.parametrize("name", THINKERS)
+def test_reasoning_is_split_from_the_answer_and_only_the_answer_has_a_schema(tmp_path, name):
+    sign, special, opening, closing = THINKERS[name]
+    model, script = Scripted(tmp_path, sign + "{{ messages }}", special), f"{opening}A < B. STOP{closing}{OSLO}"
+    for options in ({}, {"response_format": AS_CITY}, {"stop": "STOP"}):
+        message = model.says(script, **options).message
+        assert (message.reasoning, message.reasoning_content, message.content) == ("A < B. STOP", "A < B. STOP", OSLO)
+    assert not model.allows(f"{opening}Hm.{closing}Oslo", response_format=AS_CITY)
+    assert model.says("Say <b>").message.content == "Say <b>"
+    cut = model.says(f"{opening}{'a' * 99}", max_tokens=40)
+    assert (set(cut.message.reasoning), cut.message.content, cut.finish_reason) == ({"a"}, "", "length")
+
+
+def test_the_template_may_begin_the_reasoning_or_switch_it_off(qwen):
+    for options in ({"extra_body": {"chat_template_kwargs": {"enable_thinking": True}}}, {"reasoning_effort": "low"}):
+        message = qwen.says(f"Hm.</think>\n{OSLO}", response_format=AS_CITY, **options).message
+        assert (message.reasoning, message.content) == ("Hm.", OSLO)
+    assert qwen.says("<think>a</think>", reasoning_effort="none").message.content == "<think>a</think>"
+
+
+def test_tools_are_refused_where_the_convention_is_unknown(tmp_path):
+    with pytest.raises(openai.BadRequestError, match="way of calling tools is not supported"):
+        Scripted(tmp_path, SHOWS_ALL).says("", tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot be enforced"),
+        ({"$ref": "#/$defs/missing"}, "missing"),
+        ({"description": "a" * MAX_SCHEMA_BYTES}, "256.0 KiB"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused(qwen, schema, cause):
+    with pytest.raises(openai.BadRequestError, match=cause) as refusal:
+        qwen.says("", response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
+    assert refusal.value.param == "response_format"
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    st.lists(st.sampled_from(["<tool_call>", "<tool", "</tool_call>", " ", "\n", "a", "{", '"name"', "[", "]", ","]))
+)
+def test_text_that_holds_no_call_is_never_lost(pieces):
+    splitter = CallSplitter(QWEN, [Function(name="a")])
+    sent = "".join(map(splitter.add, pieces))
+    assert splitter.finish() == ("".join(pieces).removeprefix(sent), [])

@@ -1,0 +1,77 @@
+"""The gateway's API in this process, in front of a model that writes what it is told to, if its grammar allows."""
+
+import json
+from types import SimpleNamespace
+
+import openai
+from starlette.testclient import TestClient
+from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+
+from shardwright.plan import ModelRef
+from shardwright.spec import Precision
+from shardwright_gateway.api import create_app
+from shardwright_gateway.gateway import Gateway
+from shardwright_gateway.model import load_model
+from tests.support import models
+
+PLAN = SimpleNamespace(max_seq_len=4096, precision="Full", shards=[SimpleNamespace(link=Precision.FULL)])
+
+
+class Scripted:
+    """It stands in for the pipeline. Each byte is a token, so every marker that is not one arrives in pieces."""
+
+    is_closed, last_plan = False, PLAN
+
+    def __init__(self, folder, template, special=(), added=()):
+        tokenizer = Tokenizer(BPE({c: at for at, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.add_special_tokens(["<eos>", *special])
+        tokenizer.add_tokens([AddedToken(token, special=False) for token in added])
+        models.write_checkpoint(folder, models.TINY | {"vocab_size": 288})
+        tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>", "chat_template": template}))
+        self.model, self.script, self.prompt = load_model(ModelRef(source=f"file://{folder}")), "", ""
+        gateway = Gateway(None, None)
+        gateway.wait_for_model = self._wait_for_model
+        self.http = TestClient(create_app(gateway))
+        self.openai = openai.OpenAI(base_url="http://testserver/v1", api_key="unused", http_client=self.http)
+        self.openai.max_retries = 0
+
+    def says(self, script, messages=({"role": "user", "content": "Hello"},), **options):
+        """The choice, which must be the same whole and streamed."""
+        self.script, completions = script, self.openai.chat.completions
+        (whole,) = completions.create(model="any", messages=messages, **options).choices
+        chunks = [c.choices[0] for c in completions.create(model="any", messages=messages, stream=True, **options)]
+        calls = [call.function.model_dump() for chunk in chunks for call in chunk.delta.tool_calls or []]
+        assert calls == [call.function.model_dump() for call in whole.message.tool_calls or []]
+        for key in ("content", "reasoning"):
+            text = "".join(getattr(chunk.delta, key, None) or "" for chunk in chunks)
+            assert (text.rstrip() if key == "reasoning" else text) == (getattr(whole.message, key, None) or "")
+        assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [whole.finish_reason]
+        return whole
+
+    def allows(self, script, **options):
+        self.says(script, **options)
+        return not self.was_stopped
+
+    async def _wait_for_model(self):
+        return self.model, self, PLAN
+
+    def submit(self, sequences):
+        (sequence,) = sequences
+        self.prompt, self.was_stopped, guide = self.model.spelling.whole(sequence.tokens), False, sequence.guide
+        for token in self.model.tokenizer.encode(self.script + "<eos>").ids[
+            : sequence.max_length - len(sequence.tokens)
+        ]:
+            if guide and guide.allowed and not guide.allowed[token // 8] >> token % 8 & 1:
+                self.was_stopped = True
+                break
+            sequence.tokens.append(token)
+            sequence.emit(token)
+            assert not guide or token in sequence.stop_ids or not guide.accept(token)
+        sequence.emit(None)
+
+    def withdraw(self, sequence):
+        pass
