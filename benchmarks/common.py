@@ -32,7 +32,8 @@ def lab_cluster():
     cluster = Cluster(os.environ["KUBECONFIG"], os.environ.get("IMAGE", "localhost/shardwright:dev"))
     assert cluster.is_lab and cluster.others, "this benchmark needs `kubelab up 4`"  # noqa: PT018
     with lab_hub() as hub:
-        cluster.install(hub)
+        cluster.hub_url = hub.url
+        cluster.install()
         cluster.namespace = f"bench-{uuid.uuid4().hex[:8]}"
         cluster.kubectl("create", "namespace", cluster.namespace)
         cluster.set_memory("1Gi", "1Gi", "1Gi")
