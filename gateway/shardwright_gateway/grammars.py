@@ -118,7 +118,7 @@ class _Writer:
 
     def _literal(self, text: str) -> str:
         """A special token is not its spelling, and has to be named by its id."""
-        parts, plain = [], ""
+        parts, plain = list[str](), ""
         for piece in _MARKER.split(text):
             token = self._tokenizer.token_to_id(piece)
             if token is not None and self._table.is_special_token(token):

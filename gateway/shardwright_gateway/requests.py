@@ -30,6 +30,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "skip_special_tokens": (True,),
     "suffix": ("",),
 }
+_Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 
 
@@ -162,7 +163,7 @@ class CompletionRequest(Options):
     default_max_tokens: ClassVar[int | None] = 16  # as OpenAI has it
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = _UNSUPPORTED | {"tools": ([],), "top_logprobs": (0,)}
 
-    prompt: Annotated[list[str | list[StrictInt]], BeforeValidator(_batched), Field(fail_fast=True)]
+    prompt: Annotated[list[str | _Ids], Field(fail_fast=True), BeforeValidator(_batched)]
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
     add_special_tokens: bool = True
@@ -193,4 +194,4 @@ class TokenizeRequest(Chat):
 
 
 class DetokenizeRequest(Body):
-    tokens: list[StrictInt] = Field(fail_fast=True)
+    tokens: _Ids

@@ -114,7 +114,7 @@ def test_n_and_several_prompts(served):
 
 
 def test_penalties_and_biases_change_the_text(served):
-    again, (seal,) = " tea" * 8, tokenize(served, prompt=" seal")["tokens"]
+    again, (seal,) = "Say:" + " tea" * 12, tokenize(served, prompt=" seal")["tokens"]
     assert text(served, again, max_tokens=6) == " tea" * 6
     assert text(served, again, max_tokens=6, repetition_penalty=5).count("tea") == 0
     assert 1 <= text(served, again, max_tokens=9, frequency_penalty=2).count("tea") < 9
@@ -197,7 +197,7 @@ def test_every_feature_goes_on_as_it_would_have_after_a_fault(served):
         return served.openai.chat.completions.create(model="any", messages=messages, **options).choices[0].message
 
     def scores():
-        found = served.complete(TEXT * 3, echo=True, logprobs=1, max_tokens=16).choices[0].logprobs.token_logprobs
+        found = served.complete(TEXT * 2, echo=True, logprobs=1, max_tokens=16).choices[0].logprobs.token_logprobs
         return pytest.approx(found[1:], abs=0.03)
 
     def reasoning():
