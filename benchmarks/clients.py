@@ -14,6 +14,7 @@ from tests.support import models
 from tests.support.local import serve
 from tests.support.manifests import manifest
 
+REQUESTS = 12
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Peru": "Lima", "Kenya": "Nairobi", "Iceland": "Reykjavík"}
 FORMS = [
     "Question: What is the capital of {}?\nAnswer:",
@@ -69,12 +70,30 @@ def likelihoods(tools, folder, kind, settings):
     return [float(each[0]) for sample in samples for each in sample["filtered_resps"]]
 
 
+def load(tools, folder, url, model):
+    """How many of its requests succeeded, and how many did not."""
+    flags = {
+        "backend": f"openai_http,target={url}",
+        "profile": "concurrent,streams=4",
+        "constraint": f"max_requests,count={REQUESTS}",
+        "tokenizer": f"hf_auto,model={model}",
+        "data": "synthetic_text,prompt_tokens=64,output_tokens=16",
+        "output": "json,path=load.json",
+    }
+    run(folder, tools / "guidellm", "run", *(f"--{flag}=kind={value}" for flag, value in flags.items()))
+    totals = json.loads((folder / "load.json").read_text())["benchmarks"][0]["metrics"]["request_totals"]
+    return totals["successful"], totals["total"] - totals["successful"]
+
+
 def main(tools):
     model = models.download()
     with tempfile.TemporaryDirectory() as name, serve(manifest(model, placement={"shardCount": 3})) as served:
         folder = Path(name)
         run(folder, tools / "python", "-c", LANGCHAIN, f"{served.url}/v1")
         report("LangChain: answers, streams, logprobs, structured output and tools", "work")
+
+        good, bad = load(tools, folder, served.url, model)
+        report("guidellm: requests", f"{good} succeeded, {bad} failed", (good, bad) == (REQUESTS, 0))
 
         settings = f"model=test,tokenizer={model},base_url={served.url}/v1/completions"
         ours = likelihoods(tools, folder, "local-completions", settings)

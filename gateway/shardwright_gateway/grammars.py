@@ -18,6 +18,7 @@ from shardwright_gateway.reasoning import Thinking
 MAX_SCHEMA_BYTES = 256 * 1024
 # Given free white space, a model can write nothing else until its context is full.
 _STYLE = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
+_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
 _MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 
 
@@ -95,14 +96,17 @@ class _Writer:
         return "\n".join([f"start: {start}", *self._rules])
 
     def _calls(self, c: Calling, form: Form) -> str:
-        each = [
-            f"{self._literal(c.before + f.name + c.between)} {self._json({'type': 'object'} | f.parameters, f.strict)}"
-            for f in form.functions
-        ]
+        each = [f"{self._literal(c.before + f.name + c.between)} {self._arguments(f)}" for f in form.functions]
         call = self._rule(f"({' | '.join(each)}) {self._literal(c.after)}")
         more = f"({self._literal(c.separator)} {call})*" if c.separator and form.many_calls else ""
         head = f'" "? {self._literal(c.head)}' if c.head else ""  # SentencePiece puts a space there
         return self._rule(f"{head} {call} {more} {self._literal(c.tail)}")
+
+    def _arguments(self, function: Function) -> str:
+        """JSON Schema allows keys that it does not name, but a function would fail on them."""
+        is_complete = "properties" in function.parameters and not function.parameters.keys() & _COMBINING
+        usual: Json = {"type": "object", "additionalProperties": False} if is_complete else {"type": "object"}
+        return self._json(usual | function.parameters, function.strict)
 
     def _json(self, schema: Json, is_strict: bool = True) -> str:
         options = _STYLE | {"lenient": not is_strict, "coerce_one_of": not is_strict}

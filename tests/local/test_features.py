@@ -17,7 +17,7 @@ from tests.support.manifests import manifest
 
 TEXT = "The capital of France is Paris. " * 20 + "Naïve 龘"  # over a step's worth
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
-WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY | {"additionalProperties": False}}}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
 # The model's own, with a switch that begins an answer with reasoning.
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"

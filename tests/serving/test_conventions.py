@@ -109,6 +109,7 @@ def test_tool_choice_and_strict_are_enforced_in_the_model_s_own_convention(famil
         assert model.allows(one, **options)
         assert model.allows(two, **options) == ("python_tag" not in two)  # Llama's templates take back only one
         assert not model.allows(one.replace('"Oslo"', "7"), **options)
+        assert not model.allows(one.replace('"Oslo"', '"Oslo", "unheard": 1'), **options)
         assert not model.allows(one.replace("weather", "wealth"), **options)
         assert model.allows("No need.", **options) == ("tool_choice" not in options)
     assert not model.allows(one, tools=TOOLS, tool_choice=trains)
