@@ -1,6 +1,6 @@
 // Throughput, latency and load.
 
-import { bar, byId, make, redraw, set } from "./dom.js";
+import { byId, make, redraw, set } from "./dom.js";
 import { counted, duration, number } from "./format.js";
 
 export function showFigures({ recent, requests, cacheTokens }) {
@@ -30,8 +30,7 @@ function figures(recent, requests, cache) {
       "cache",
       "Attention cache",
       [number(cache.running), `of ${number(cache.total)} tokens`],
-      bar("memory", "Attention cache", cache.running, cache.total),
-      make("p", `${number(cache.kept)} more kept for reuse`),
+      make("p", `${number(cache.kept)} kept for reuse`),
     ),
   ];
 }
@@ -47,6 +46,9 @@ function latency(kind, title, spread) {
 }
 
 function chart(counts, peak) {
-  const columns = counts.map((count) => set(make("i"), { "--share": count / (peak || 1) }));
-  return set(make("div.chart", columns), { role: "img", "aria-label": "Tokens in each second of the last minute" });
+  const shape = (tag, values) => set(document.createElementNS("http://www.w3.org/2000/svg", tag), values);
+  const [last, points] = [counts.length - 1, counts.map((count, x) => `${x},${1 - count / (peak || 1)}`).join(" ")];
+  const svg = shape("svg", { viewBox: `0 0 ${last} 1`, preserveAspectRatio: "none" });
+  svg.append(shape("polygon", { points: `0,1 ${points} ${last},1` }), shape("polyline", { points }));
+  return set(make("div.chart", svg), { role: "img", "aria-label": "Tokens in each second of the last minute" });
 }

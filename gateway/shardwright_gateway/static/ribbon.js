@@ -2,7 +2,8 @@
 
 import { make, set } from "./dom.js";
 
-const HUES = [262, 205, 320, 232, 180, 292, 350, 248]; // none of the green, amber and red that states have
+const HUES = [275, 190, 335, 240, 305, 215, 355, 258]; // none of the green, amber and red that states have
+const MOST_NAMED = 8; // with more shards, a piece has room only for its layers
 const hues = new Map();
 
 // A node keeps its colour from plan to plan, so that layers can be seen to move.
@@ -15,8 +16,9 @@ export const span = (shard) => `${shard.layerStart}–${shard.layerEnd}`;
 
 export function ribbon(shards) {
   const words = (shard) => `layers ${span(shard)} on ${shard.node} at ${shard.weights}`;
+  const named = (shard) => [make("b", shard.node), ` ${span(shard)}`, shard.weights !== "Full" && ` ${shard.weights}`];
   const piece = (shard) =>
-    set(make("span", make("b", shard.node), shard.weights !== "Full" && ` ${shard.weights}`), {
+    set(make("span", shards.length > MOST_NAMED ? span(shard) : named(shard)), {
       title: words(shard),
       "data-state": shard.state ?? "",
       "--hue": hue(shard.node),
