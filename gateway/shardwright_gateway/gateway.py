@@ -101,7 +101,10 @@ class Gateway:
 
     def why_not_serving(self) -> str:
         problems = [model.message for model in self._models.values() if isinstance(model, Problem)]
-        return next(iter(problems + [pipeline.failure for pipeline in self.pipelines.values()]), "there is no plan yet")
+        problems += [pipeline.failure for pipeline in self.pipelines.values()]
+        conditions = self.assignment.standing.conditions if self.assignment else []
+        problems += [each.message for each in conditions if (each.type, each.status) == ("Stalled", "True")]
+        return next(iter(problems), "there is no plan yet")
 
     async def wait_for_model(self) -> tuple[Model, Pipeline, Plan]:
         began = time.monotonic()

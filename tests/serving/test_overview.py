@@ -8,7 +8,7 @@ from fastapi import FastAPI
 
 from shardwright.control import Assignment, Standing
 from shardwright.plan import Exclusion, ModelRef
-from shardwright.status import Status
+from shardwright.status import Condition, Status
 from shardwright_gateway import overview
 from shardwright_gateway.gateway import Gateway
 from shardwright_gateway.history import MAX_CHANGES, History
@@ -92,6 +92,15 @@ def test_status_has_the_plan_that_loads_and_what_the_operator_says_but_no_signat
     assert status["conditions"] == STORED.to_json()["conditions"]
     assert status["excluded"] == [{"node": "a", "reason": "cordoned"}]
     assert "secret" not in response.text
+
+
+def test_without_a_plan_the_message_is_the_operators_cause():
+    gateway = Gateway(None, None)
+    stalled = Condition(
+        type="Stalled", status="True", reason="DoesNotFit", message="add a node", last_transition_time=""
+    )
+    gateway.assignment = Assignment(name="test", model=STORED.model, standing=Standing(conditions=[stalled]))
+    assert get(gateway, "/status").json()["message"] == "add a node"
 
 
 def test_only_the_pages_own_files_are_served():

@@ -27,16 +27,17 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all tests, since each new one costs a process."""
     path = shutil.which("chromium")
     if not path:
         pytest.fail("these tests need chromium on PATH; install it with: apt-get install chromium", pytrace=False)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS).new_context(reduced_motion="reduce")
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS).new_page(reduced_motion="reduce")
 
 
 @pytest.fixture(scope="module")
-def served(browser, tmp_path_factory):
+def served(tab, tmp_path_factory):
     """A random model whose folder's name, and every word that it knows, is HTML."""
     config = models.TINY | {"num_hidden_layers": 6, "max_position_embeddings": CONTEXT}
     folder = models.write_checkpoint(tmp_path_factory.mktemp("model") / HTML, config)
@@ -52,16 +53,21 @@ def served(browser, tmp_path_factory):
 
 
 @pytest.fixture
-def page(browser, served):
+def page(tab, served):
     """Whatever a test does, no script fails, the policy refuses nothing, and no request leaves the page's origin."""
-    with browser.new_page() as page:
-        faults, urls = [], []
-        page.on("pageerror", faults.append)
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda request: urls.append(request.url))
-        yield page
-        page.unroute_all(behavior="ignoreErrors")
+    faults, urls = [], []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "dialog": lambda dialog: (faults.append(dialog.message), dialog.dismiss()),
+        "console": lambda line: "Content Security Policy" in line.text and faults.append(line.text),
+        "request": lambda request: urls.append(request.url),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield tab
+    tab.unroute_all(behavior="ignoreErrors")
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert faults == []
     assert {url[: len(served.url) + 1] for url in urls} == {f"{served.url}/"}
 
@@ -267,19 +273,20 @@ def test_it_follows_the_systems_light_or_dark(page, served):
 
 
 def test_it_works_behind_a_path_prefix(page, served):
-    prefix, strays = f"{served.url}/models/test/", []
-    page.on("request", lambda request: request.url.startswith(prefix) or strays.append(request.url))
+    prefix = f"{served.url}/models/test/"
 
     def proxy(route):
         request = route.request
         body = request.post_data and json.dumps(request.post_data_json | {"max_tokens": 1})
         route.fulfill(response=route.fetch(url=request.url.replace(prefix, f"{served.url}/"), post_data=body))
 
+    page.route("**/*", lambda route: route.abort())
     page.route(f"{prefix}**", proxy)
     page.goto(prefix)
     expect(page.locator(".shard")).to_have_count(3)
     expect(ask(page, "hello").locator(".note")).to_contain_text("1 token")
-    assert strays == []
+    assert page.locator("img").evaluate("logo => logo.naturalWidth") > 0
+    assert page.evaluate("() => [...document.styleSheets].map(sheet => sheet.cssRules.length > 0)") == [True] * 3
 
 
 def test_a_gateway_that_stops_answering_is_shown_until_it_is_back(page, served):
