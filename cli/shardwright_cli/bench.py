@@ -15,6 +15,8 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json
+from shardwright_cli import tables, terminal
+from shardwright_cli.flags import Output
 
 _MOST_RETRIES = 20
 _LONGEST_WAIT = 120
@@ -174,3 +176,20 @@ def summary(exchanges: list[Exchange]) -> Json:
         "gapMs": _spread([later - earlier for each in good for earlier, later in pairwise(each.times)]),
         "errors": sorted({each.error for each in exchanges if each.error})[:5],
     }
+
+
+def read_extra(text: str) -> Json:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError, RecursionError):
+        raise ShardwrightError("""--extra must be a JSON object, such as '{"top_p": 0.9}'""") from None
+
+
+def show_load(load: Load, form: Output) -> None:
+    found = summary(asyncio.run(drive(load)))
+    if form is Output.TABLE:
+        tables.print_load(terminal.console(), found)
+    else:
+        terminal.print_document(found, form)
+    if found["failed"]:
+        raise ShardwrightError(f"{found['failed']} of {found['requests']} requests failed: {found['errors'][0]}")

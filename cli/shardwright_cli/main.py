@@ -1,22 +1,60 @@
 """The command's verbs and flags. Each verb imports what it needs, so that help is quick."""
 
-import json
+import io
+import os
 import sys
 from enum import StrEnum
 from importlib import metadata
 from typing import Annotated
 
 import typer
+from typer.core import TyperGroup
 
 from shardwright.errors import ShardwrightError
+from shardwright_cli import completion
+from shardwright_cli.flags import CALLED_AS, PROGRAM, Output, Target
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
 ManifestPath = Annotated[str, typer.Argument(metavar="MANIFEST", help="A file with one InferenceCluster, or -.")]
+Name = Annotated[
+    str | None,
+    typer.Argument(metavar="NAME", help="Not needed if there is only one model.", autocompletion=completion.models),
+]
+Namespace = Annotated[
+    str | None,
+    typer.Option(
+        "--namespace", "-n", metavar="NAME", help="Default: the context's own.", autocompletion=completion.namespaces
+    ),
+]
+Context = Annotated[
+    str | None,
+    typer.Option("--context", metavar="NAME", help="Default: the current one.", autocompletion=completion.contexts),
+]
+Kubeconfig = Annotated[
+    str | None, typer.Option("--kubeconfig", metavar="FILE", help="Default: $KUBECONFIG, or ~/.kube/config.")
+]
+Form = Annotated[Output, typer.Option("--output", "-o", help="How to print it.")]
+Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="A gateway's address, in place of a cluster.")]
+ApiKey = Annotated[
+    str | None, typer.Option("--api-key", metavar="KEY", envvar="OPENAI_API_KEY", help="Sent as a bearer token.")
+]
 
 
-class Output(StrEnum):
-    TABLE = "table"
-    JSON = "json"
+class Shell(StrEnum):
+    BASH = "bash"
+    ZSH = "zsh"
+    FISH = "fish"
+
+
+def _examples(*examples: tuple[str, str]) -> str:
+    """Each is what it does, and its arguments. The backspace keeps a paragraph from being wrapped."""
+    return "\n\n".join(["Examples:", *(f"\b\n# {does}\n{PROGRAM} {arguments}" for does, arguments in examples)])
 
 
 def _show_version(asked: bool) -> None:
@@ -25,14 +63,95 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(
+    epilog=_examples(
+        ("See whether a model would fit the cluster", "plan examples/smollm2.yaml"),
+        ("Watch it come up", "status smollm --watch"),
+        ("Talk to it", "chat smollm"),
+    )
+)
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    invocation: typer.Context,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    output: Form = Output.TABLE,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """Serve one language model across mismatched machines."""
+    # Flags before the verb become its defaults.
+    form = None if output is Output.TABLE else output
+    flags = {"namespace": namespace, "context": context, "kubeconfig": kubeconfig, "output": form}
+    given, verb = {name: value for name, value in flags.items() if value}, invocation.invoked_subcommand
+    assert isinstance(invocation.command, TyperGroup)
+    assert verb is not None
+    if unknown := sorted(given.keys() - {parameter.name for parameter in invocation.command.commands[verb].params}):
+        invocation.fail(f"{verb} does not take --{unknown[0]}.")
+    invocation.default_map = {verb: given}
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        ("Draw a model's pipeline, and keep it up to date", "status smollm --watch"),
+        ("List the models of all namespaces", "status -A"),
+        ("Look at a model that is served on this machine", "status --url http://127.0.0.1:8000"),
+    )
+)
+def status(
+    name: Name = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date, until Ctrl-C.")] = False,
+    everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List all models.")] = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    output: Form = Output.TABLE,
+) -> None:
+    """Show where a model's layers are, why, and what it waits for."""
+    from shardwright_cli.status import Question, show_status
+
+    show_status(Question(name, Target(namespace, context, kubeconfig), everywhere, url, api_key), watch, output)
+
+
+@app.command(
+    epilog=_examples(
+        ("Hold a conversation", "chat smollm"),
+        ("Ask once", 'chat smollm --prompt "Why is the sky blue?"'),
+        ("Ask about a file", 'chat smollm --system "Summarize this." < notes.txt'),
+        ("Talk to a model that is served on this machine", "chat --url http://127.0.0.1:8000"),
+    )
+)
+def chat(
+    name: Name = None,
+    prompt: Annotated[
+        str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this, then exit.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest that an answer may be.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, max=2, help="Default: the model's own.")] = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    output: Form = Output.TABLE,
+) -> None:
+    """Talk to a model. It needs only a kubeconfig."""
+    from shardwright_cli.chat import chat
+
+    options = {"max_tokens": max_tokens, "temperature": temperature}
+    chat(name, Target(namespace, context, kubeconfig), url, api_key, prompt, system, options, output)
+
+
+@app.command(
+    epilog=_examples(
+        ("Serve on port 8000", "run examples/smollm2.yaml"),
+        ("Answer once", 'run examples/smollm2.yaml --prompt "Why is the sky blue?"'),
+    )
+)
 def run(
     manifest: ManifestPath,
     port: Annotated[
@@ -44,28 +163,43 @@ def run(
     ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show the logs of workers and gateway.")] = False,
 ) -> None:
-    """Serve a manifest on 127.0.0.1, with processes in place of pods."""
+    """Serve a manifest on 127.0.0.1, with no cluster."""
     from shardwright_cli.run import run_locally
 
     run_locally(manifest, port if port is not None else 8000 if prompt is None else 0, prompt, nodes, verbose)
 
 
-@app.command()
+@app.command(
+    short_help="Say whether a model fits, and how. Changes nothing.",
+    epilog=_examples(
+        ("Plan for the current cluster", "plan examples/smollm2.yaml"),
+        ("Plan for nodes that you do not have", "plan examples/llama-70b.yaml --nodes examples/nodes/four-gpus.yaml"),
+    ),
+)
 def plan(
     manifest: ManifestPath,
     nodes: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="From kubectl get nodes -o yaml. Default: the current cluster."),
     ] = None,
-    output: Annotated[Output, typer.Option("--output", "-o", help="How to print it.")] = Output.TABLE,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    output: Form = Output.TABLE,
 ) -> None:
     """Say whether a model fits, and how, from its headers alone. Changes nothing."""
     from shardwright_cli.plan import show_plan
 
-    show_plan(manifest, nodes, as_json=output is Output.JSON)
+    show_plan(manifest, nodes, Target(namespace, context, kubeconfig), output)
 
 
-@app.command()
+@app.command(
+    short_help="Put load on an OpenAI endpoint, and report its speed.",
+    epilog=_examples(
+        ("Eight clients at once, on this machine's port 8000", "bench --concurrency 8"),
+        ("Long prompts", "bench http://127.0.0.1:8000/v1 --prompt-tokens 1000 -o json"),
+    ),
+)
 def bench(
     url: Annotated[str, typer.Argument(help="Any OpenAI endpoint, up to /v1.")] = "http://127.0.0.1:8000/v1",
     concurrency: Annotated[int, typer.Option("--concurrency", "-c", min=1, max=1000, help="Clients at once.")] = 1,
@@ -79,31 +213,42 @@ def bench(
     temperature: Annotated[float, typer.Option(min=0, max=2)] = 0,
     timeout: Annotated[int, typer.Option(min=1, max=10**6, help="Seconds of silence that fail a request.")] = 300,
     extra: Annotated[str, typer.Option(metavar="JSON", help="More fields for each request; null drops one.")] = "{}",
-    output: Annotated[Output, typer.Option("--output", "-o", help="How to print it.")] = Output.TABLE,
+    output: Form = Output.TABLE,
 ) -> None:
     """Put load on an endpoint, and report tokens a second, the time to the first token and the gaps between tokens."""
-    import asyncio
+    from shardwright_cli.bench import Load, read_extra, show_load
 
-    from shardwright_cli import tables
-    from shardwright_cli.bench import Load, drive, summary
-
-    try:
-        fields = {**json.loads(extra)}
-    except (ValueError, TypeError, RecursionError):
-        raise ShardwrightError("""--extra must be a JSON object, such as '{"top_p": 0.9}'""") from None
     asked = prompt_tokens, max_tokens, prompt, chat, model, api_key, temperature, timeout
-    found = summary(asyncio.run(drive(Load(url, concurrency, requests or 4 * concurrency, *asked, extra=fields))))
-    if output is Output.JSON:
-        print(json.dumps(found, indent=2))
-    else:
-        tables.print_load(tables.console(), found)
-    if found["failed"]:
-        raise ShardwrightError(f"{found['failed']} of {found['requests']} requests failed: {found['errors'][0]}")
+    show_load(Load(url, concurrency, requests or 4 * concurrency, *asked, extra=read_extra(extra)), output)
+
+
+@app.command(
+    "completion",
+    short_help="Print a shell's completion script.",
+    epilog=_examples(("For fish", "completion fish > ~/.config/fish/completions/shardwright.fish")),
+)
+def print_completion(shell: Annotated[Shell, typer.Argument(metavar="SHELL", help="bash, zsh or fish.")]) -> None:
+    """Print the script that completes `shardwright`. For bash, put this in ~/.bashrc, and likewise for zsh:
+
+    eval "$(shardwright completion bash)"
+
+    `kubectl shardwright` needs only kubectl's own completion.
+    """
+    completion.obey(app, f"source_{shell}")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the locale cannot
+    if CALLED_AS.startswith("kubectl_complete"):
+        completion.answer_kubectl(app, sys.argv[1:])
+        return
+    if instruction := os.environ.get(completion.VARIABLE):
+        sys.exit(completion.obey(app, instruction))
     try:
-        app()
+        app(prog_name=PROGRAM)
     except ShardwrightError as error:
-        print(f"error: {error}", file=sys.stderr)
+        from shardwright_cli.terminal import plain
+
+        print(plain(f"error: {error}"), file=sys.stderr)
         sys.exit(1)

@@ -1,8 +1,8 @@
 """`shardwright plan`."""
 
 import asyncio
-import json
 from contextlib import closing
+from dataclasses import replace
 
 from shardwright.errors import NoFitError, ShardwrightError
 from shardwright.model.checkpoint import open_checkpoint
@@ -11,13 +11,17 @@ from shardwright.plan import ModelRef
 from shardwright.planning.planner import left_out, make_plan
 from shardwright.planning.request import Request
 from shardwright.status import Status
-from shardwright_cli import tables
+from shardwright_cli import tables, terminal
+from shardwright_cli.flags import Output, Target
 from shardwright_cli.inputs import Inventory, read_inventory, read_local_manifest
 
 
-def show_plan(path: str, nodes: str | None, as_json: bool) -> None:
+def show_plan(path: str, nodes: str | None, target: Target, form: Output) -> None:
     manifest = read_local_manifest(path)
-    inventory = read_inventory(nodes) if nodes else asyncio.run(_read_cluster())
+    if target.namespace and manifest.namespace not in (None, target.namespace):
+        raise ShardwrightError(f"{path} is for namespace {manifest.namespace}, not {target.namespace}; leave out -n")
+    inventory = read_inventory(nodes) if nodes else asyncio.run(_read_cluster(target))
+    inventory = replace(inventory, namespace=target.namespace or inventory.namespace)
     fleet, status = inventory.fleet(manifest), Status()
     for cluster in inventory.clusters:  # if it already runs, show what applying this manifest would do
         if (cluster["metadata"].get("namespace", "default"), cluster["metadata"]["name"]) == inventory.key(manifest):
@@ -35,34 +39,29 @@ def show_plan(path: str, nodes: str | None, as_json: bool) -> None:
         plan = make_plan(request)
     except NoFitError as error:
         excluded = left_out(request, [])
-        if as_json:
-            print(
-                json.dumps(
-                    {"pipelines": [], "excluded": [e.to_json() for e in excluded], "error": str(error)}, indent=2
-                )
-            )
+        if form is Output.TABLE:
+            tables.print_excluded(terminal.console(), excluded)
         else:
-            tables.print_excluded(tables.console(), excluded)
+            refusal = {"pipelines": [], "excluded": [item.to_json() for item in excluded], "error": str(error)}
+            terminal.print_document(refusal, form)
         raise
-    if as_json:
-        print(json.dumps(plan.to_json(), indent=2))
+    if form is Output.TABLE:
+        tables.print_plan(terminal.console(), plan)
     else:
-        tables.print_plan(tables.console(), plan)
+        terminal.print_document(plan.to_json(), form)
 
 
-async def _read_cluster() -> Inventory:
-    from shardwright_operator.kube.api import ApiError, connect
+async def _read_cluster(target: Target) -> Inventory:
+    from shardwright_cli.cluster import open_cluster
+    from shardwright_operator.kube.api import ApiError
     from shardwright_operator.kube.lists import Lists
 
-    try:
-        async with connect(in_cluster=False) as api:
-            lists = Lists(api)
-            nodes, pods, clusters = await lists.nodes.items(), await lists.all_pods.items(), []
-            try:
-                clusters = await lists.clusters.items()
-            except ApiError as error:
-                if error.status != 404:  # Shardwright need not be installed yet
-                    raise
-            return Inventory(nodes, pods, clusters, api.namespace)
-    except ApiError as error:
-        raise ShardwrightError(f"{error}; check your kubeconfig, or plan for a file of nodes with --nodes") from None
+    async with open_cluster(target, otherwise="plan for a file of nodes with --nodes") as cluster:
+        lists = Lists(cluster.api)
+        nodes, pods, clusters = await lists.nodes.items(), await lists.all_pods.items(), []
+        try:
+            clusters = await lists.clusters.items()
+        except ApiError as error:
+            if error.status != 404:  # Shardwright need not be installed yet
+                raise
+        return Inventory(nodes, pods, clusters, cluster.namespace)

@@ -1,14 +1,12 @@
 """`shardwright run`."""
 
 import asyncio
-import json
 import os
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-import httpx2
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn
 
 from shardwright.control import WorkerReport
@@ -16,7 +14,9 @@ from shardwright.deciding.decision import Decision
 from shardwright.errors import ShardwrightError
 from shardwright.manifest import Manifest
 from shardwright.planning.fleet import Fleet
-from shardwright_cli import tables
+from shardwright_cli import tables, terminal
+from shardwright_cli.answers import ShownAnswer
+from shardwright_cli.endpoint import Endpoint, read_url
 from shardwright_cli.inputs import Inventory, read_inventory, read_local_manifest
 from shardwright_operator.local.machine import local_nodes
 from shardwright_operator.local.platform import LocalPlatform
@@ -43,14 +43,14 @@ def _fleet_reader(manifest: Manifest, path: str | None) -> Callable[[], Fleet]:
             try:
                 fleet = read_inventory(path).fleet(manifest)
             except ShardwrightError as error:
-                print(f"keeping the nodes as they were: {error}", file=sys.stderr)
+                print(terminal.plain(f"keeping the nodes as they were: {error}"), file=sys.stderr)
         return fleet
 
     return current
 
 
 async def _run(manifest: Manifest, fleet: Callable[[], Fleet], port: int, prompt: str | None, verbose: bool) -> None:
-    output, notes = tables.console(), tables.console(stderr=True)
+    output, notes = terminal.console(), terminal.console(stderr=True)
     progress = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -113,18 +113,6 @@ async def _until_ready(platform: LocalPlatform, loop: Loop, progress: Progress) 
 
 async def _answer(endpoint: str, prompt: str) -> None:
     messages = [{"role": "user", "content": prompt.encode(errors="replace").decode()}]
-    body = {"messages": messages, "temperature": 0, "max_tokens": _PROMPT_TOKENS, "stream": True}
-    try:
-        async with (
-            httpx2.AsyncClient(timeout=None, trust_env=False) as client,
-            client.stream("POST", f"{endpoint}/chat/completions", json=body) as response,
-        ):
-            async for line in response.aiter_lines():
-                if line and line != "data: [DONE]":
-                    event = json.loads(line.removeprefix("data: "))
-                    if "error" in event:
-                        raise ShardwrightError(event["error"]["message"])
-                    print(event["choices"][0]["delta"].get("content", ""), end="", flush=True)
-    except httpx2.HTTPError as error:
-        raise ShardwrightError(f"the gateway stopped in the middle of its answer: {error}") from None
-    print()
+    body = {"messages": messages, "temperature": 0, "max_tokens": _PROMPT_TOKENS}
+    await Endpoint(read_url(endpoint), title="the gateway").chat(body, (answer := ShownAnswer()).hear)
+    answer.end()

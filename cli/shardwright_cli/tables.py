@@ -1,43 +1,34 @@
 """Plans and measurements, for a person."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from shardwright.plan import CPU, Exclusion, Plan
 from shardwright.quantity import counted, format_bytes
 from shardwright.records import Json
 from shardwright.spec import shown_source
+from shardwright_cli.terminal import bar
 
 _BAR = 16
 _NODES_NAMED = 8
-
-
-def console(stderr: bool = False) -> Console:
-    """Names and messages are never read as markup, and are not wrapped for a pipe."""
-    output = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not output.is_terminal:
-        output.width = 200
-    return output
 
 
 def print_plan(output: Console, plan: Plan) -> None:
     source = shown_source(plan.model.source)
     title = f"{source}: {counted(len(plan.shards), 'shard')}, a context of {plan.max_seq_len} tokens"
     table = Table("Node", "Device", "Layers", "Weights", "Memory", "", box=box.SIMPLE_HEAD, pad_edge=False)
-    full, empty = "#." if output.options.ascii_only else "█░"
     for shard in plan.shards:
-        filled = min(max(round(_BAR * shard.memory_bytes / shard.budget_bytes), 1), _BAR)
         table.add_row(
             shard.node,
             "CPU" if shard.resource == CPU else shard.resource,
             shard.span,
             shard.weights.value,
             f"{format_bytes(shard.memory_bytes)} of {format_bytes(shard.budget_bytes)}",
-            Text.assemble((full * filled, "cyan"), (empty * (_BAR - filled), "dim")),
+            bar(output, shard.memory_bytes / shard.budget_bytes, _BAR),
         )
     output.print(title, style="bold", soft_wrap=True)
     output.print(table)
@@ -45,14 +36,19 @@ def print_plan(output: Console, plan: Plan) -> None:
 
 
 def print_excluded(output: Console, excluded: list[Exclusion]) -> None:
+    if excluded:
+        output.print("Left out:", style="bold")
+    for text in excluded_lines(excluded):
+        output.print(f"  {text}", soft_wrap=True)
+
+
+def excluded_lines(excluded: list[Exclusion]) -> Iterator[str]:
     by_reason = defaultdict(list)
     for item in excluded:
         by_reason[item.reason].append(item.node)
-    if by_reason:
-        output.print("Left out:", style="bold")
     for reason, nodes in by_reason.items():
         more = f" and {len(nodes) - _NODES_NAMED} more" if len(nodes) > _NODES_NAMED else ""
-        output.print(f"  {', '.join(nodes[:_NODES_NAMED])}{more}: {reason}", soft_wrap=True)
+        yield f"{', '.join(nodes[:_NODES_NAMED])}{more}: {reason}"
 
 
 def print_load(output: Console, found: Json) -> None:

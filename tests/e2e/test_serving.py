@@ -1,11 +1,14 @@
 import json
+import os
+import re
 import shutil
 import signal
+from pathlib import Path
 
 from tests.support import models
 from tests.support.clients import counted_text, eventually
-from tests.support.cluster import HEADER_BYTES, lab_hub
-from tests.support.local import shardwright
+from tests.support.cluster import HEADER_BYTES, lab_hub, run
+from tests.support.local import COMMAND, shardwright
 from tests.support.manifests import EXAMPLE, manifest
 
 OWNED = "deployments,replicasets,pods,services,configmaps,secrets,poddisruptionbudgets"
@@ -37,6 +40,18 @@ def test_the_example_is_served_from_three_nodes_and_leaves_nothing_behind(cluste
     assert header == ["NAME", "MODEL", "SHARDS", "PRECISION", "READY", "AGE"]
     assert row[:5] == ["smollm", f"hf://{models.SMOLLM}", "3", "Full", "True"]
     assert {event.partition(":")[0] for event in cluster.events("smollm")} >= {"Planned", "Serving"}
+
+    plugin = ("shardwright", "--kubeconfig", cluster.kubeconfig, "-n", cluster.namespace)
+    env = os.environ | {"PATH": f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}"}
+    picture = run("kubectl", *plugin, "status", env=env).stdout
+    assert picture.startswith(f"smollm in {cluster.namespace}: Ready")
+    for shard in shards:
+        assert re.search(rf"{shard['node']}[\s│]+CPU +{shard['layerStart']}-{shard['layerEnd']} +Full +█", picture)
+    assert re.search(r"ago +Planned +epoch 1, because", picture)
+    question = "What is the capital of France?"
+    assert (
+        "Paris" in run("kubectl", *plugin, "chat", "--temperature=0", "--max-tokens=30", stdin=question, env=env).stdout
+    )
 
     cluster.patch("smollm", {"placement": {"strategy": "Pack"}})
     shards = cluster.await_settled("smollm")

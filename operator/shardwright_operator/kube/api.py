@@ -1,9 +1,11 @@
 """Requests to the API server, in plain JSON."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from http.client import responses
 from typing import Any
 
 import aiohttp
@@ -16,10 +18,12 @@ from kubernetes.aio.dynamic.client import DynamicClient
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json
 from shardwright.spec import API_VERSION, PLURAL
+from shardwright_operator.kube.kubeconfig import KubeconfigError, read_kubeconfig
 
 FIELD_MANAGER = "shardwright"
 _TIMEOUT_SECONDS = 10
 _PAGE = 500
+_PING_SECONDS = 20
 
 
 class ApiError(ShardwrightError):
@@ -55,6 +59,7 @@ OWNED = {
 class Api:
     def __init__(self, client: ApiClient, namespace: str) -> None:
         self.namespace = namespace  # the kubeconfig's own
+        self.server: str = client.configuration.host
         self._client = DynamicClient(client)  # never awaited: with known paths it needs no discovery
 
     async def _request(self, method: str, path: str, body: Json | None = None, **options: Any) -> Json:
@@ -69,13 +74,42 @@ class Api:
                 message = json.loads(error.body or "")["message"]
             raise ApiError(str(message), error.status or 0) from None
         except (aiohttp.ClientError, OSError) as error:
-            raise ApiError(f"cannot reach the API server: {str(error) or 'no answer'}") from None
+            raise self._unreachable(error) from None
 
-    async def list(self, kind: Kind, **selectors: str) -> list[Json]:
-        """In all namespaces."""
+    def _unreachable(self, error: Exception) -> ApiError:
+        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+        return ApiError(f"cannot reach the API server at {self.server}: {str(cause) or 'no answer'}")
+
+    @asynccontextmanager
+    async def websocket(self, path: str, protocol: str) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        client = self._client.client
+        _, url, headers, *_ = await client.param_serialize("GET", path, auth_settings=["BearerToken"])
+        async with aiohttp.ClientSession(trust_env=True) as http:
+            try:
+                async with asyncio.timeout(_TIMEOUT_SECONDS):
+                    socket = await http.ws_connect(
+                        url,
+                        protocols=[protocol],
+                        headers=headers,
+                        ssl=client.rest_client.ssl_context,
+                        server_hostname=client.configuration.tls_server_name,
+                        proxy=client.configuration.proxy,
+                        heartbeat=_PING_SECONDS,
+                        timeout=aiohttp.ClientWSTimeout(ws_close=1),
+                    )
+            except aiohttp.WSServerHandshakeError as error:
+                refusal = f"{error.status} {responses.get(error.status, '')}"
+                raise ApiError(f"the API server answers {refusal} to {path.partition('?')[0]}", error.status) from None
+            except (aiohttp.ClientError, OSError) as error:
+                raise self._unreachable(error) from None
+            async with socket:
+                yield socket
+
+    async def list(self, kind: Kind, namespace: str | None = None, /, **selectors: str) -> list[Json]:
+        """With no namespace, in all."""
         items, token = [], None
         while True:
-            page = await self._request("get", kind.path(), None, limit=_PAGE, _continue=token, **selectors)
+            page = await self._request("get", kind.path(namespace), None, limit=_PAGE, _continue=token, **selectors)
             for item in page["items"]:
                 item["metadata"].pop("managedFields", None)
                 items.append(item)
@@ -117,15 +151,19 @@ def _path(kind: Kind, item: Json) -> str:
 
 
 @asynccontextmanager
-async def connect(in_cluster: bool) -> AsyncIterator[Api]:
+async def connect(in_cluster: bool, kubeconfig: str | None = None, context: str | None = None) -> AsyncIterator[Api]:
     settings, namespace = Configuration(), "default"
     try:
         if in_cluster:
             config.load_incluster_config(client_configuration=settings)
         else:
-            await config.load_kube_config(client_configuration=settings)
-            namespace = config.list_kube_config_contexts()[1]["context"].get("namespace", namespace)
+            found = read_kubeconfig(kubeconfig)
+            loader = await config.load_kube_config(found.files, found.choose(context), settings)
+            namespace = loader.current_context["context"].get("namespace") or namespace
+        client = ApiClient(settings)  # which reads the certificates
+    except KubeconfigError as error:
+        raise ApiError(str(error)) from None
     except Exception as error:  # a damaged kubeconfig raises all sorts
-        raise ApiError(f"no cluster is configured: {error}") from None
-    async with ApiClient(settings) as client:
+        raise ApiError(f"the cluster's address or credentials cannot be used: {error}; check the kubeconfig") from None
+    async with client:
         yield Api(client, namespace)

@@ -1,0 +1,48 @@
+"""Writing for a person or a pipe. What comes from a cluster or a model is only ever shown as text."""
+
+import json
+import re
+from typing import Any
+
+import yaml
+from rich.console import Console
+from rich.text import Text
+
+from shardwright.records import Json
+from shardwright_cli.flags import Output
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """With control characters spelled out, so that a terminal obeys none."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r", ""))
+
+
+def line(*parts: str | tuple[str, str]) -> Text:
+    """From texts, each with or without a style."""
+    return Text.assemble(*(plain(part) if isinstance(part, str) else (plain(part[0]), part[1]) for part in parts))
+
+
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(plain(text), **options)
+
+
+def console(stderr: bool = False) -> Console:
+    """Names and messages are never read as markup, and are not wrapped for a pipe."""
+    output = _PlainConsole(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not output.is_terminal:
+        output.width = 200
+    return output
+
+
+def bar(output: Console, share: float, width: int, style: str = "cyan") -> Text:
+    full, empty = "#." if output.options.ascii_only else "█░"
+    filled = min(max(round(width * share), share > 0), width)
+    return line((full * filled, style), (empty * (width - filled), "dim"))
+
+
+def print_document(document: Json, form: Output) -> None:
+    text = json.dumps(document, indent=2) if form is Output.JSON else yaml.safe_dump(document, sort_keys=False)
+    print(text.rstrip("\n"), flush=True)
