@@ -50,6 +50,7 @@ image:
 crd: $(VENV)/.runtime
 	$(BIN)/python -m shardwright.crd >$(CRD)
 	cp $(CRD) helm/shardwright/files/
+	$(BIN)/python -m shardwright.reference
 
 format: $(VENV)/.test
 	$(BIN)/ruff format

@@ -23,6 +23,7 @@ WORDS = [f"<img/src=x/onerror=alert({number})>" for number in range(models.TINY[
 CONTEXT = 16384  # the model never ends its turn, so an answer lasts until it is stopped or has filled this
 NODES = [*(node(name, "1Gi") for name in "abc"), node("d", unschedulable=True)]
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+FLAGS += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]  # it would look up its maker's hosts
 expect.set_options(timeout=30_000)
 
 
