@@ -107,7 +107,9 @@ def _draw(output: Console, question: Question, look: Look) -> RenderableType:
 
 def _print(output: Console, question: Question, look: Look, form: Output) -> None:
     if form is Output.TABLE:
-        output.print(_draw(output, question, look), soft_wrap=True)  # so that a command can be copied
+        with output.capture() as drawn:
+            output.print(_draw(output, question, look), soft_wrap=True)  # so that a command can be copied
+        print("\n".join(text.rstrip() for text in drawn.get().splitlines()), flush=True)
     else:  # the shape follows from the arguments alone, so that scripts can rely on it
         items = [view.to_json() for view in look.views]
         terminal.print_document(items[0] if question.name or question.url else {"items": items}, form)

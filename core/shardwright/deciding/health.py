@@ -61,7 +61,8 @@ def judge(seen: Observation, worker: str) -> Verdict:
         if report or sighting.misses * tolerance.health_interval_seconds > _SLOWEST_START_SECONDS:
             return Verdict(ShardState.RECOVERING, "its worker is frozen", restart=True)
     if sighting.crashes >= tolerance.failure_threshold:
-        return Verdict(ShardState.FAILED, f"its worker crashed {sighting.crashes} times in a row{trouble}")
+        times = f" {sighting.crashes} times in a row" if sighting.crashes > 1 else ""
+        return Verdict(ShardState.FAILED, f"its worker crashed{times}{trouble}")
     if sighting.trouble and sighting.seconds > _SLOWEST_START_SECONDS and not sighting.crashes:
         return Verdict(ShardState.FAILED, f"its worker cannot start{trouble}")
     # A first start with no trouble may take any time, for the image has to be pulled.

@@ -47,8 +47,10 @@ function latency(kind, title, spread) {
 
 function chart(counts, peak) {
   const shape = (tag, values) => set(document.createElementNS("http://www.w3.org/2000/svg", tag), values);
-  const [last, points] = [counts.length - 1, counts.map((count, x) => `${x},${1 - count / (peak || 1)}`).join(" ")];
-  const svg = shape("svg", { viewBox: `0 0 ${last} 1`, preserveAspectRatio: "none" });
-  svg.append(shape("polygon", { points: `0,1 ${points} ${last},1` }), shape("polyline", { points }));
+  // Near the chart's own proportions, since a line that is stretched much one way is drawn blurred.
+  const [width, height] = [counts.length - 1, 30];
+  const points = counts.map((count, x) => `${x},${height * (1 - count / (peak || 1))}`).join(" ");
+  const svg = shape("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none" });
+  svg.append(shape("polygon", { points: `0,${height} ${points} ${width},${height}` }), shape("polyline", { points }));
   return set(make("div.chart", svg), { role: "img", "aria-label": "Tokens in each second of the last minute" });
 }
