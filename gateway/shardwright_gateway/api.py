@@ -100,7 +100,8 @@ class _Stream(StreamingResponse):
 
 async def _respond(gateway: Gateway, request: Request, options: ChatRequest | CompletionRequest) -> Response:
     # How soon an answer starts shows what was asked before, so only those with the same key share prompts.
-    scope = hashlib.sha256(repr([request.headers.get(name) for name in _KEY_HEADERS]).encode()).digest()
+    keys = [options.cache_salt, *(request.headers.get(name) for name in _KEY_HEADERS)]
+    scope = hashlib.sha256(repr(keys).encode()).digest()
     return await _unless_gone(request, _answer(gateway, options, scope))
 
 

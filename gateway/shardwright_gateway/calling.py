@@ -51,16 +51,18 @@ def calling_of(template: str, variables: set[str]) -> Calling | None:
 
 def teach(messages: list[Json], tools: list[Json]) -> list[Json]:
     """The same chat in nothing but the usual roles and text."""
-    plain: list[Json] = []
+    turns: list[tuple[Json, list[str]]] = []
     for before, message in zip([{}, *messages], messages, strict=False):
         calls = [f"<tool_call>\n{_text(call['function'])}\n</tool_call>" for call in message.get("tool_calls", [])]
         content = "\n".join(filter(None, [message["content"], *calls]))
-        if message["role"] != "tool":
-            plain.append({key: value for key, value in message.items() if key != "tool_calls"} | {"content": content})
-        elif before.get("role") == "tool":  # in one turn, since roles may have to alternate
-            plain[-1]["content"] += f"\n<tool_response>\n{content}\n</tool_response>"
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        if message["role"] == "tool":
+            rest, content = {"role": "user"}, f"<tool_response>\n{content}\n</tool_response>"
+        if before.get("role") == "tool" and rest["role"] == "user":  # in one turn, since roles may have to alternate
+            turns[-1][1].append(content)
         else:
-            plain.append({"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"})
+            turns.append((rest, [content]))
+    plain = [rest | {"content": "\n".join(parts)} for rest, parts in turns]
     if tools:
         lesson = _LESSON.format(functions="\n".join(_text(tool["function"]) for tool in tools))
         given = plain.pop(0)["content"] + "\n\n" if plain[0]["role"] == "system" else ""

@@ -4,10 +4,12 @@ import json
 import re
 import secrets
 from contextlib import suppress
+from typing import TypeVar
 
 from shardwright.records import Json
 from shardwright_gateway.calling import Calling
 from shardwright_gateway.messages import CALL_ID_LENGTH, TOOL_NAME, Function
+from shardwright_gateway.schemas import types_of
 from shardwright_gateway.text import StopFilter
 
 _BARE_STARTS = ('{"name"', '[{"name"', '{"type":"function"')
@@ -16,6 +18,7 @@ _NAMED = re.compile(rf"({TOOL_NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 _TAGGED = re.compile(rf"<function=({TOOL_NAME})>(.*?)</function>", re.DOTALL)  # Qwen3.5
 _PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+T = TypeVar("T")
 _Found = list[tuple[str, Json]]
 
 
@@ -72,15 +75,10 @@ class CallSplitter:
 
     def _typed(self, name: str, key: str, text: str) -> object:
         """A value between tags has no quotes, so only the schema says whether 123 is a number."""
-        schema: object = self._functions[name].parameters if name in self._functions else None
-        for step in ("properties", key):
-            schema = schema.get(step) if isinstance(schema, dict) else None
-        others = schema.get("anyOf") if isinstance(schema, dict) else None
-        options = [schema, *(others if isinstance(others, list) else [])]
-        kinds = str([option.get("type") for option in options if isinstance(option, dict)])
+        kinds = types_of(self._functions[name].parameters, key) if name in self._functions else set()
         if "string" not in kinds or ("null" in kinds and text in ("null", "None")):
             with suppress(ValueError, RecursionError):
-                return json.loads(_PYTHON_WORDS.get(text.strip(), text))
+                return _finite(json.loads(_PYTHON_WORDS.get(text.strip(), text)))
         return text
 
 
@@ -93,8 +91,14 @@ def _call(value: object) -> tuple[str, Json]:
         arguments = value.get("arguments", value.get("parameters", {}))
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if isinstance(arguments, dict):
-            return name, arguments
+            return name, _finite(arguments)
     raise ValueError("it is no call")
+
+
+def _finite(value: T) -> T:
+    """Python reads 1e999 and NaN, and then writes what is no JSON."""
+    json.dumps(value, allow_nan=False)
+    return value
 
 
 def _for_clients(name: str, arguments: Json) -> Json:

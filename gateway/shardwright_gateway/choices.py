@@ -47,7 +47,7 @@ class Choice:
         decode = spelling.marked if form.thinking or form.functions else spelling.plain
         self._detokenizer = Detokenizer(decode, [] if self._is_chat else prompt.ids)
         self._reasoning = ReasoningSplitter(form.thinking, form.is_thinking) if form.thinking else None
-        self._stops = StopFilter(request.stop)
+        self._stops = StopFilter([] if form.must_call else request.stop)
         self._calls = None
         if form.calling and form.functions:
             # Under a grammar, JSON with no trigger is a call only where it was checked as one.

@@ -14,8 +14,10 @@ from shardwright_gateway.calling import Calling
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.messages import Function
 from shardwright_gateway.reasoning import Thinking
+from shardwright_gateway.schemas import reach
 
 MAX_SCHEMA_BYTES = 256 * 1024
+MAX_REACH = 1000  # llguidance recurses, and at twice this its stack overflows and ends the process
 # Given free white space, a model can write nothing else until its context is full.
 _STYLE = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
@@ -59,8 +61,12 @@ class Grammars:
 
     def matcher(self, form: Form) -> LLMatcher:
         param = "response_format" if form.schema is not None else "tools"
-        if len(json.dumps([form.schema, *(function.parameters for function in form.functions)])) > MAX_SCHEMA_BYTES:
+        schemas = [form.schema or {}, *(function.parameters for function in form.functions)]
+        if len(json.dumps(schemas)) > MAX_SCHEMA_BYTES:
             raise ApiError(400, f"the schemas are larger than the limit of {format_bytes(MAX_SCHEMA_BYTES)}", param)
+        if max(map(reach, schemas)) > MAX_REACH:
+            message = f"the depths of a schema's references add up to over {MAX_REACH}; use fewer definitions"
+            raise ApiError(400, message, param)
         grammar = _Writer(self._tokenizer, self.table()).write(form)
         matcher = LLMatcher(self.table(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()
@@ -75,7 +81,8 @@ class _Writer:
 
     def __init__(self, tokenizer: Tokenizer, table: LLTokenizer) -> None:
         self._tokenizer, self._table = tokenizer, table
-        self._rules = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/", r"PROSE: /[^{\s](?s:.*)/"]
+        # Prose does not begin as a call or a list of calls does.
+        self._rules = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/", r"PROSE: /([^{\[\s]|\[\s*[^{\s])(?s:.*)/"]
 
     def write(self, form: Form) -> str:
         answers = [] if form.must_call or form.schema is None else [self._json(form.schema)]
@@ -104,7 +111,8 @@ class _Writer:
 
     def _arguments(self, function: Function) -> str:
         """JSON Schema allows keys that it does not name, but a function would fail on them."""
-        is_complete = "properties" in function.parameters and not function.parameters.keys() & _COMBINING
+        keys = function.parameters.keys()
+        is_complete = not keys or ("properties" in keys and not keys & _COMBINING)
         usual: Json = {"type": "object", "additionalProperties": False} if is_complete else {"type": "object"}
         return self._json(usual | function.parameters, function.strict)
 

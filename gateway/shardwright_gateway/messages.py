@@ -63,7 +63,7 @@ class Message(Given):
     content: Annotated[str, BeforeValidator(_joined)] = ""
     name: str = ""
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str = ""
 
     def for_template(self) -> Json:

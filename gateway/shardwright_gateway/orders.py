@@ -14,7 +14,7 @@ from shardwright_gateway.prompts import Prompt, check_ids, tokenize
 from shardwright_gateway.requests import ChatRequest, CompletionRequest, Draw
 from shardwright_gateway.scheduler import Sequence
 
-MAX_ECHOED_SCORES = 2**19
+MAX_SCORES = 2**19
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of seed 1 is not the first of seed 2
 
 
@@ -22,9 +22,7 @@ def prepare(model: Model, request: ChatRequest | CompletionRequest, context: int
     prompts, alternatives = tokenize(model, request, context), request.alternatives
     check_ids(model, request.logit_bias, "logit_bias")
     scores_prompt = isinstance(request, CompletionRequest) and request.echo and alternatives is not None
-    if scores_prompt and sum(len(p.ids) for p in prompts) * request.n * ((alternatives or 0) + 1) > MAX_ECHOED_SCORES:
-        message = f"echo would give over {MAX_ECHOED_SCORES} logprobs; send fewer prompts at once, or lower logprobs"
-        raise ApiError(400, message, "logprobs")
+    limit = _token_limit(request, prompts, context, scores_prompt)
 
     draw = model.defaults.model_copy(update=request.model_dump(include=set(Draw.model_fields), exclude_unset=True))
     sampling = Sampling(draw.temperature, draw.top_p, 0, max(draw.top_k, 0), draw.min_p)
@@ -39,8 +37,6 @@ def prepare(model: Model, request: ChatRequest | CompletionRequest, context: int
     stop_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else model.stop_ids)
     stop_ids = stop_ids.union(model.grammars.table().eos_tokens if matcher else ())
     allowed = matcher.compute_bitmask() if matcher else b""
-    # With max_tokens 0 one token is still drawn, and dropped: a sequence ends on a token.
-    limit = context if request.token_limit is None else max(request.token_limit, 1)
 
     choices: list[Choice] = []
     for prompt in prompts:
@@ -54,6 +50,19 @@ def prepare(model: Model, request: ChatRequest | CompletionRequest, context: int
                 sequence.guide.matcher, sequence.guide.allowed = matcher.deep_copy() if matcher else None, allowed
             choices.append(Choice(len(choices), model.spelling, request, prompt, form, sequence))
     return choices
+
+
+def _token_limit(request: ChatRequest | CompletionRequest, prompts: list[Prompt], context: int, echoes: bool) -> int:
+    # With max_tokens 0 one token is still drawn, and dropped: a sequence ends on a token.
+    limit = context if request.token_limit is None else max(min(request.token_limit, context), 1)
+    if request.alternatives is None:
+        return limit
+    positions = MAX_SCORES // (request.n * (request.alternatives + 1))
+    room = (positions - echoes * sum(len(prompt.ids) for prompt in prompts)) // len(prompts)
+    if room < (1 if request.token_limit is None else limit):
+        message = f"it could give over {MAX_SCORES} logprobs; ask for fewer tokens, choices, prompts or alternatives"
+        raise ApiError(400, message, "logprobs")
+    return min(limit, room)
 
 
 def _form(model: Model, request: ChatRequest | CompletionRequest, prompt: Prompt) -> Form:

@@ -13,6 +13,7 @@ from shardwright_gateway.messages import Function, Given, Message, NamedTool, Re
 MAX_BODY_BYTES = 8 * MIB
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 MAX_CHOICES = 128
+MAX_MESSAGES = 32768
 MAX_TOOLS = 512
 MAX_BIASES = 1024
 
@@ -22,9 +23,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex", "web_search_options"], ()),
     **dict.fromkeys(["allowed_token_ids", "bad_words", "documents", "functions"], ([],)),
     **dict.fromkeys(["continue_final_message", "include_stop_str_in_output", "use_beam_search"], (False,)),
-    "best_of": (1,),
     "chat_template": ("",),
     "function_call": ("none", "auto"),
+    "include_reasoning": (True,),
     "min_tokens": (0,),
     "modalities": (["text"],),
     "skip_special_tokens": (True,),
@@ -84,7 +85,9 @@ class Options(Draw):
     default_max_tokens: ClassVar[int | None] = None
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: int = 1
     seed: int | None = None
+    cache_salt: str = ""
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
@@ -99,6 +102,12 @@ class Options(Draw):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @model_validator(mode="after")
+    def _keeps_all(self) -> Self:
+        if self.best_of not in (1, self.n):
+            raise ApiError(400, "best_of is not supported here; leave it out", "best_of", "unsupported_parameter")
+        return self
+
     @property
     def token_limit(self) -> int | None:
         limits = self.max_completion_tokens, self.max_tokens, self.default_max_tokens
@@ -108,7 +117,7 @@ class Options(Draw):
 class Chat(Body):
     """All that goes into a chat's prompt."""
 
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     add_generation_prompt: bool = True
@@ -181,7 +190,11 @@ class CompletionRequest(Options):
 
 
 class TokenizeRequest(Chat):
-    messages: list[Message] = []
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        key: _UNSUPPORTED[key] for key in ("chat_template", "continue_final_message", "documents")
+    }
+
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False

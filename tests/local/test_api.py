@@ -98,11 +98,12 @@ def test_the_tokens_are_the_same_on_any_number_of_shards_and_with_every_shortcut
 
 
 def test_a_prompt_is_reused_only_with_the_same_api_key(served):
-    def cached(key):
-        answer = served.chat(COPY, max_tokens=1, extra_headers={"Authorization": f"Bearer {key}"})
+    def cached(key, **body):
+        answer = served.chat(COPY, max_tokens=1, extra_headers={"Authorization": f"Bearer {key}"}, extra_body=body)
         return answer.usage.prompt_tokens_details.cached_tokens
 
     assert [cached(key) for key in ("one", "two", "one")] == [0, 0, 64]
+    assert cached("one", cache_salt="a") == 0
 
 
 def test_bench_drives_it(served):

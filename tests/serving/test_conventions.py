@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from shardwright_gateway.calling import QWEN
 from shardwright_gateway.calls import CallSplitter
-from shardwright_gateway.grammars import MAX_SCHEMA_BYTES
+from shardwright_gateway.grammars import MAX_REACH, MAX_SCHEMA_BYTES
 from shardwright_gateway.messages import Function
+from shardwright_gateway.orders import MAX_SCORES, prepare
+from shardwright_gateway.requests import MAX_MESSAGES, ChatRequest
 from tests.support.scripted import Scripted
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
@@ -18,6 +20,7 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} fo
 STRICT = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
 AS_CITY = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
 OSLO, ROME = '{"city": "Oslo"}', '{"city": "Römë", "days": 2}'
+HELLO = [{"role": "user", "content": "Hello"}]
 SHOWS_ALL = "{{ tools | tojson }}{{ messages | tojson }}"
 # A sign in the template, the special tokens, one call, and two.
 FAMILIES = {
@@ -79,6 +82,16 @@ def calls(choice):
     return [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
 
 
+def chain(links, depth=0):
+    definitions = {str(links): {"type": "string"}}
+    for number in range(links):
+        link = {"$ref": f"#/$defs/{number + 1}"}
+        for _ in range(depth):
+            link = {"items": link}
+        definitions[str(number)] = link
+    return {"$ref": "#/$defs/0", "$defs": definitions}
+
+
 def test_a4_a_call_is_no_content(family):
     model, one, two = family
     choice = model.says(one, tools=TOOLS[:1])
@@ -92,7 +105,12 @@ def test_a4_a_call_is_no_content(family):
 
 def test_what_is_no_call_stays_text(family):
     model, one, _ = family
-    for text in ["It is < 3 [a] ", '{"name": "Ada", "age": 3}', " {", one.replace('"Oslo"', "Oslo")]:
+    for text in [
+        "It is < 3 [a] ",
+        '{"name": "Ada", "age": 3}',
+        " {",
+        *(one.replace('"Oslo"', v) for v in ("Oslo", "1e999")),
+    ]:
         choice = model.says(text, tools=TOOLS)
         assert (choice.message.content, calls(choice), choice.finish_reason) == (text, [], "stop")
     cut = model.says(one, tools=TOOLS, max_tokens=15)
@@ -116,6 +134,17 @@ def test_tool_choice_and_strict_are_enforced_in_the_model_s_own_convention(famil
     assert model.allows(one.replace("weather", "trains"), tools=TOOLS, tool_choice=trains)
 
 
+def test_a_list_of_calls_does_not_get_around_strict(family):
+    model, _, _ = family
+    assert not calls(model.says('[{"name": "weather", "parameters": {"city": 7}}]', tools=STRICT))
+    assert model.allows("[1] is a note.", tools=STRICT)
+
+
+def test_a_stop_string_does_not_cut_a_forced_call(family):
+    model, one, _ = family
+    assert calls(model.says(one, tools=TOOLS, tool_choice="required", stop=["\n", ":"])) == [("weather", OSLO)]
+
+
 def test_beside_a_schema_tools_can_still_be_called(family):
     model, one, _ = family
     options = {"tools": TOOLS, "response_format": AS_CITY}
@@ -130,6 +159,21 @@ def test_calls_between_tags_take_their_types_from_the_schema(qwen):
         f"<think>Hm.</think><tool_call>\n<function=trains>\n{given}\n</function>\n</tool_call>", tools=TOOLS
     )
     assert (calls(choice), choice.message.reasoning) == ([("trains", '{"city": "1984", "days": 2}')], "Hm.")
+
+
+def test_a_type_is_found_behind_a_reference(qwen):
+    properties = {"a": {"$ref": "#/$defs/A"}, "b": {"enum": ["12"]}, "c": {"$ref": "#/properties/c"}}
+    parameters = {"properties": properties, "$defs": {"A": {"type": "string"}}}
+    given = "".join(f"<parameter={key}>12</parameter>" for key in properties)
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    choice = qwen.says(f"<tool_call><function=f>{given}</function></tool_call>", tools=tools)
+    assert calls(choice) == [("f", '{"a": "12", "b": "12", "c": 12}')]
+
+
+def test_roles_still_alternate_where_a_user_speaks_after_taught_tools(tmp_path):
+    model = Scripted(tmp_path, "{% for message in messages %}{{ message.role }} {% endfor %}")
+    model.says("", [{"role": role, "content": "a"} for role in ("user", "assistant", "tool", "tool", "user")])
+    assert model.prompt == "user assistant user "
 
 
 def test_a_call_and_its_result_go_back_to_the_template_as_it_expects_them(qwen):
@@ -179,12 +223,40 @@ def test_tools_are_refused_where_the_convention_is_unknown(tmp_path):
         ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot be enforced"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"description": "a" * MAX_SCHEMA_BYTES}, "256.0 KiB"),
+        (chain(3000), "use fewer definitions"),
+        (chain(40, depth=50), "use fewer definitions"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(qwen, schema, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refusal:
         qwen.says("", response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
     assert refusal.value.param == "response_format"
+
+
+@pytest.mark.parametrize("schema", [chain(MAX_REACH // 2), chain(MAX_REACH // 52, depth=50)])
+def test_references_may_lead_as_deep_as_the_limit(qwen, schema):
+    assert qwen.allows('"a"', response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        ("/v1/chat/completions", {"messages": HELLO * (MAX_MESSAGES + 1)}, "messages"),
+        ("/v1/chat/completions", {"n": 128, "max_tokens": 200, "logprobs": True, "top_logprobs": 20}, "logprobs"),
+        ("/v1/chat/completions", {"n": 2, "best_of": 3}, "best_of"),
+        ("/v1/chat/completions", {"include_reasoning": False}, "include_reasoning"),
+        ("/tokenize", {"continue_final_message": True}, "continue_final_message"),
+    ],
+)
+def test_what_is_too_much_or_cannot_be_honoured_is_refused(qwen, path, body, param):
+    response = qwen.http.post(path, json={"messages": HELLO} | body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_without_max_tokens_a_chat_ends_at_the_limit_of_logprobs(qwen):
+    request = ChatRequest(messages=HELLO, n=128, logprobs=True, top_logprobs=20)
+    choices = prepare(qwen.model, request, 4096, b"")
+    assert {choice.sequence.max_length - len(choice.prompt.ids) for choice in choices} == {MAX_SCORES // (128 * 21)}
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
