@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support.clients import counted_text, eventually
@@ -8,7 +10,8 @@ def test_a_lossy_node_is_routed_around_and_comes_back(lab):
     lossy = lab.await_settled()[1]["node"]
     lab.lab("loss", lossy, 10)
     lab.await_settled(check=lambda shards: lossy not in [shard["node"] for shard in shards])
-    assert any(event.startswith(f"NodeLossy: {lossy}: it delivers 0.9") for event in lab.events())
+    said = re.search(rf"NodeLossy: {lossy}: it delivers (\S+) ", "\n".join(lab.events()))
+    assert 0.85 <= float(said[1]) <= 0.95  # a first estimate, which falls on either side of 0.9
     assert not any(event.startswith("ShardFailed") for event in lab.events())
 
     lab.lab("heal", lossy)
