@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 
-from shardwright.control import GATEWAY, Assignment
+from shardwright.control import GATEWAY, Assignment, Standing
 from shardwright.deciding.causes import Cause, cause_of
 from shardwright.deciding.decision import Decision, decide
 from shardwright.deciding.gpus import held_back
@@ -105,4 +105,7 @@ def _assignment(scene: Scene, status: Status) -> Assignment:
         speculation=scene.spec.speculation,
         timeouts=scene.spec.timeouts,
         fault_tolerance=scene.spec.fault_tolerance,
+        standing=Standing(
+            conditions=status.conditions, excluded=status.excluded or [], quantization=scene.spec.quantization
+        ),
     )

@@ -314,3 +314,11 @@ def test_killing_a_worker_changes_the_picture(page, served):
     expect(page.locator("#left-out li", has_text="its worker crashed").locator(".node")).to_have_text(victim["node"])
     expect(page.locator("#changes li").first).to_contain_text(f"{victim['node']} is left out: its worker crashed")
     expect(page.locator("#plan .shard .badge")).to_have_text(["Healthy"] * 2)
+
+
+def test_when_nothing_fits_the_operators_cause_and_cure_are_shown(page, served):
+    page.goto(served.url)
+    served.set_nodes(node("tiny", "1Mi"), node("d", unschedulable=True))
+    expect(page.locator("#notices")).to_contain_text(re.compile("Stalled: .*needs"))
+    expect(page.locator("#left-out li", has_text="too small").locator(".node")).to_have_text("tiny")
+    expect(page.locator("#state")).to_have_text("Serving, stalled")

@@ -36,7 +36,9 @@ def worker_names(owner: Owner) -> Json:
 def saved_assignment(owner: Owner, assignment: Assignment) -> Json:
     """What a new pod starts from, with or without an operator."""
     plans = [plan.bare().model_copy(update={"excluded": []}) for plan in assignment.plans]
-    text = assignment.model_copy(update={"plans": plans}).model_dump_json(by_alias=True, exclude_none=True)
+    lasting = assignment.model_copy(update={"plans": plans})
+    # Conditions change with each beat of a load, and would be stale by the time that a pod read them.
+    text = lasting.model_dump_json(by_alias=True, exclude_none=True, exclude={"standing": {"conditions", "excluded"}})
     return _object(owner, "ConfigMap", owner.derived_name("plan"), owner.labels("plan"), data={ASSIGNMENT_FILE: text})
 
 
