@@ -17,9 +17,10 @@ def peak(shard):
 
 
 def fill(served, tokens):
-    """To the last token, with the costliest sampling."""
+    """To the last token, with the costliest sampling and a score for every token."""
     prompt = [100 + index % 1000 for index in range(tokens - 8)]
-    answer = served.complete(prompt, max_tokens=8, temperature=2, top_p=0.999, extra_body={"ignore_eos": True})
+    options = {"temperature": 2, "top_p": 0.999, "presence_penalty": 1, "echo": True, "logprobs": 20}
+    answer = served.complete(prompt, max_tokens=8, extra_body={"ignore_eos": True}, **options)
     assert answer.usage.total_tokens == tokens
 
 
