@@ -20,10 +20,17 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
     additionalPrinterColumns:
     - name: Model
       type: string
       jsonPath: .spec.model.source
+    - name: Replicas
+      type: integer
+      jsonPath: .status.readyReplicas
     - name: Shards
       type: integer
       jsonPath: .status.shards
@@ -100,6 +107,26 @@ spec:
                 - source
                 type: object
                 description: The model to serve.
+              replicas:
+                default: 1
+                description: Whole pipelines, each on nodes of its own. kubectl scale and autoscalers set it. 0 removes every
+                  worker.
+                maximum: 64
+                minimum: 0
+                type: integer
+              idleSeconds:
+                default: 0
+                description: 'After this long without a request the workers are removed, and the next request brings them
+                  back (one pipeline, if replicas is 0). 0: never.'
+                maximum: 2592000
+                minimum: 0
+                type: integer
+              gateways:
+                default: 1
+                description: How many gateways are behind the Service, spread over nodes.
+                maximum: 16
+                minimum: 1
+                type: integer
               cacheTokens:
                 default: 0
                 description: 'Tokens in the attention cache that requests share. 0: one longest request.'
@@ -108,8 +135,8 @@ spec:
                 type: integer
               maxConcurrency:
                 default: 8
-                description: How many requests run at once. The others queue. With windows or recurrent layers each takes
-                  memory, so a change makes a new plan.
+                description: How many requests a gateway runs at once on a pipeline. The others queue. With windows or recurrent
+                  layers each takes memory, so a change makes a new plan.
                 maximum: 1024
                 minimum: 1
                 type: integer
@@ -126,6 +153,46 @@ spec:
                 description: Mutual TLS on the links between pods. Changing it replaces the pods, and nothing serves until
                   the new ones have loaded.
                 type: boolean
+              apiKeySecretRef:
+                properties:
+                  name:
+                    description: Its name, in the InferenceCluster's namespace.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                  key:
+                    maxLength: 253
+                    pattern: ^[-._A-Za-z0-9]+$
+                    type: string
+                    description: 'The one entry to read. Unset: all of them.'
+                required:
+                - name
+                type: object
+                description: 'A Secret with the bearer keys that the API accepts, one on each line. Changing the Secret needs
+                  no restart. Unset: anyone who can reach the Service may use it.'
+              parallelism:
+                properties:
+                  mode:
+                    enum:
+                    - Pipeline
+                    - Tensor
+                    - Hybrid
+                    type: string
+                    default: Pipeline
+                    description: Pipeline gives each shard whole layers. Tensor gives each a slice of every layer. Hybrid
+                      makes a pipeline of such groups.
+                  groupSize:
+                    maximum: 64
+                    minimum: 2
+                    type: integer
+                    description: 'How many shards share the same layers. Unset: 2 in Hybrid, and all shards in Tensor.'
+                type: object
+                x-kubernetes-validations:
+                - message: groupSize is for the modes Tensor and Hybrid; set one, or remove it
+                  rule: self.mode != 'Pipeline' || !has(self.groupSize)
+                default:
+                  mode: Pipeline
+                description: How the shards of a pipeline divide the model.
               placement:
                 properties:
                   strategy:
@@ -462,6 +529,14 @@ spec:
               rule: '!has(self.placement.shardCount) || size(self.shards) == 0 || size(self.shards) == self.placement.shardCount'
             - message: cacheTokens must be at least model.maxSeqLen, or the longest request could never run
               rule: self.cacheTokens == 0 || self.cacheTokens >= self.model.maxSeqLen
+            - message: the number of shards must be groupSize in Tensor mode, and a multiple of it (by default 2) in Hybrid
+              rule: 'self.parallelism.mode == ''Hybrid'' ? (has(self.placement.shardCount) ? self.placement.shardCount : size(self.shards))
+                % (has(self.parallelism.groupSize) ? self.parallelism.groupSize : 2) == 0 : !has(self.parallelism.groupSize)
+                || (has(self.placement.shardCount) ? self.placement.shardCount : size(self.shards)) in [0, self.parallelism.groupSize]'
+            - message: shards of a tensor group share their layers; remove layerStart and layerEnd, or use the mode Pipeline
+              rule: self.parallelism.mode == 'Pipeline' || self.shards.all(s, !has(s.layerStart))
+            - message: replicas run on separate nodes, so shards cannot name nodes; use placement.nodeSelector
+              rule: self.replicas <= 1 || self.shards.all(s, !has(s.node))
             description: What to serve, and how.
           status:
             properties:
@@ -531,6 +606,21 @@ spec:
                 - source
                 type: object
                 description: The model that the spec asks for, once resolved.
+              replicas:
+                type: integer
+                description: How many pipelines the plan has.
+              readyReplicas:
+                type: integer
+                description: How many of them serve.
+              selector:
+                type: string
+                description: Selects one pod of each pipeline, for autoscalers.
+              asleep:
+                type: boolean
+                description: Whether spec.idleSeconds has removed the workers.
+              lastEpoch:
+                type: integer
+                description: The highest epoch so far, if no plan has it any more.
               shards:
                 type: integer
                 description: How many shards the plan has.
@@ -542,181 +632,8 @@ spec:
                 type: string
                 description: The worst precision in the plan.
               plan:
-                properties:
-                  formatVersion:
-                    default: 1
-                    description: The version of this structure.
-                    type: integer
-                  epoch:
-                    description: Counts the plans, from 1.
-                    type: integer
-                  reason:
-                    default: ''
-                    description: Why this plan was made.
-                    type: string
-                  model:
-                    properties:
-                      source:
-                        description: spec.model.source.
-                        type: string
-                      revision:
-                        default: main
-                        description: spec.model.revision.
-                        type: string
-                      commit:
-                        type: string
-                        description: The commit that the revision was resolved to.
-                    required:
-                    - source
-                    type: object
-                    description: The model that it splits.
-                  maxSeqLen:
-                    description: Longest prompt plus answer, in tokens.
-                    type: integer
-                  cacheTokens:
-                    description: Tokens that each shard's attention cache holds.
-                    type: integer
-                  slots:
-                    type: integer
-                    description: 'With windows or recurrent layers: how many requests can run at once.'
-                  specDigest:
-                    default: ''
-                    description: A fingerprint of the parts of the spec that shaped it.
-                    type: string
-                  podsDigest:
-                    default: ''
-                    description: A fingerprint of the image and settings that its workers start with.
-                    type: string
-                  pipelines:
-                    description: Each holds the whole model once.
-                    items:
-                      properties:
-                        shards:
-                          description: In the order that a token passes through them.
-                          items:
-                            properties:
-                              name:
-                                description: Its name in spec.shards, or one made from its node's.
-                                type: string
-                              worker:
-                                description: Names its worker, which stays the same while its range changes.
-                                type: string
-                              node:
-                                description: The node that it runs on.
-                                type: string
-                              resource:
-                                default: memory
-                                description: What its device is requested as, such as nvidia.com/gpu; memory for a CPU.
-                                type: string
-                              layerStart:
-                                description: Its first layer.
-                                type: integer
-                              layerEnd:
-                                description: The layer after its last.
-                                type: integer
-                              weights:
-                                enum:
-                                - Full
-                                - Int8
-                                - Int4
-                                type: string
-                                description: The precision of its weights.
-                              link:
-                                enum:
-                                - Full
-                                - Int8
-                                - Int4
-                                type: string
-                                default: Full
-                                description: The precision of the activations that it sends on.
-                              memoryBytes:
-                                description: The most memory that its worker takes.
-                                type: integer
-                              budgetBytes:
-                                description: What its device offered when the plan was made, before headroom.
-                                type: integer
-                              sharedBytes:
-                                type: integer
-                                description: 'In a previous plan: what it shares with the newest.'
-                              state:
-                                enum:
-                                - Healthy
-                                - Degraded
-                                - Recovering
-                                - Failed
-                                type: string
-                                description: How its running worker is.
-                              deliveryRatio:
-                                type: number
-                                description: The share of packets that the link it sends on delivers.
-                              device:
-                                type: string
-                                description: The device that its running worker computes on.
-                              progress:
-                                properties:
-                                  loadedBytes:
-                                    description: How much of the checkpoint it has read, from the source or the cache.
-                                    type: integer
-                                  totalBytes:
-                                    description: How much it has to read for this plan.
-                                    type: integer
-                                  at:
-                                    description: When (Unix time) this was seen.
-                                    type: integer
-                                required:
-                                - loadedBytes
-                                - totalBytes
-                                - at
-                                type: object
-                                description: 'While its worker loads: how far it is, renewed every 3 s.'
-                              pid:
-                                type: integer
-                                description: Its worker's process, under shardwright run.
-                            required:
-                            - name
-                            - worker
-                            - node
-                            - layerStart
-                            - layerEnd
-                            - weights
-                            - memoryBytes
-                            - budgetBytes
-                            type: object
-                          type: array
-                      required:
-                      - shards
-                      type: object
-                    type: array
-                  excluded:
-                    default: []
-                    description: The nodes that were left out.
-                    items:
-                      properties:
-                        node:
-                          description: The node's name.
-                          type: string
-                        reason:
-                          description: Why it has no shard.
-                          type: string
-                      required:
-                      - node
-                      - reason
-                      type: object
-                    type: array
-                required:
-                - epoch
-                - model
-                - maxSeqLen
-                - cacheTokens
-                - pipelines
-                type: object
                 description: The newest plan.
-              previousPlan:
                 properties:
-                  formatVersion:
-                    default: 1
-                    description: The version of this structure.
-                    type: integer
                   epoch:
                     description: Counts the plans, from 1.
                     type: integer
@@ -757,10 +674,18 @@ spec:
                     default: ''
                     description: A fingerprint of the image and settings that its workers start with.
                     type: string
+                  formatVersion:
+                    default: 1
+                    description: The version of this structure.
+                    type: integer
                   pipelines:
                     description: Each holds the whole model once.
                     items:
                       properties:
+                        replica:
+                          default: 0
+                          description: Its number, which later plans keep.
+                          type: integer
                         shards:
                           description: In the order that a token passes through them.
                           items:
@@ -784,6 +709,26 @@ spec:
                               layerEnd:
                                 description: The layer after its last.
                                 type: integer
+                              rank:
+                                type: integer
+                                description: Its place in a tensor-parallel group, whose shards share a range.
+                              slice:
+                                properties:
+                                  start:
+                                    description: Its first part.
+                                    type: integer
+                                  end:
+                                    description: The part after its last.
+                                    type: integer
+                                  of:
+                                    description: How many parts the group shares.
+                                    type: integer
+                                required:
+                                - start
+                                - end
+                                - of
+                                type: object
+                                description: 'In such a group: its part of each layer.'
                               weights:
                                 enum:
                                 - Full
@@ -853,6 +798,58 @@ spec:
                             - budgetBytes
                             type: object
                           type: array
+                        terms:
+                          description: Its own, if it was planned before the plan's newest pipeline.
+                          properties:
+                            epoch:
+                              description: Counts the plans, from 1.
+                              type: integer
+                            reason:
+                              default: ''
+                              description: Why this plan was made.
+                              type: string
+                            model:
+                              properties:
+                                source:
+                                  description: spec.model.source.
+                                  type: string
+                                revision:
+                                  default: main
+                                  description: spec.model.revision.
+                                  type: string
+                                commit:
+                                  type: string
+                                  description: The commit that the revision was resolved to.
+                              required:
+                              - source
+                              type: object
+                              description: The model that it splits.
+                            maxSeqLen:
+                              description: Longest prompt plus answer, in tokens.
+                              type: integer
+                            cacheTokens:
+                              description: Tokens that each shard's attention cache holds.
+                              type: integer
+                            slots:
+                              type: integer
+                              description: 'With windows or recurrent layers: how many requests can run at once.'
+                            specDigest:
+                              default: ''
+                              description: A fingerprint of the parts of the spec that shaped it.
+                              type: string
+                            podsDigest:
+                              default: ''
+                              description: A fingerprint of the image and settings that its workers start with.
+                              type: string
+                          required:
+                          - epoch
+                          - model
+                          - maxSeqLen
+                          - cacheTokens
+                          type: object
+                        drainingSince:
+                          type: integer
+                          description: Since when (Unix time) it only lets its answers end.
                       required:
                       - shards
                       type: object
@@ -880,7 +877,252 @@ spec:
                 - cacheTokens
                 - pipelines
                 type: object
-                description: The plan that serves until the newest is loaded.
+              previousPlan:
+                description: The pipelines that serve until their heirs are loaded, or that drain.
+                properties:
+                  epoch:
+                    description: Counts the plans, from 1.
+                    type: integer
+                  reason:
+                    default: ''
+                    description: Why this plan was made.
+                    type: string
+                  model:
+                    properties:
+                      source:
+                        description: spec.model.source.
+                        type: string
+                      revision:
+                        default: main
+                        description: spec.model.revision.
+                        type: string
+                      commit:
+                        type: string
+                        description: The commit that the revision was resolved to.
+                    required:
+                    - source
+                    type: object
+                    description: The model that it splits.
+                  maxSeqLen:
+                    description: Longest prompt plus answer, in tokens.
+                    type: integer
+                  cacheTokens:
+                    description: Tokens that each shard's attention cache holds.
+                    type: integer
+                  slots:
+                    type: integer
+                    description: 'With windows or recurrent layers: how many requests can run at once.'
+                  specDigest:
+                    default: ''
+                    description: A fingerprint of the parts of the spec that shaped it.
+                    type: string
+                  podsDigest:
+                    default: ''
+                    description: A fingerprint of the image and settings that its workers start with.
+                    type: string
+                  formatVersion:
+                    default: 1
+                    description: The version of this structure.
+                    type: integer
+                  pipelines:
+                    description: Each holds the whole model once.
+                    items:
+                      properties:
+                        replica:
+                          default: 0
+                          description: Its number, which later plans keep.
+                          type: integer
+                        shards:
+                          description: In the order that a token passes through them.
+                          items:
+                            properties:
+                              name:
+                                description: Its name in spec.shards, or one made from its node's.
+                                type: string
+                              worker:
+                                description: Names its worker, which stays the same while its range changes.
+                                type: string
+                              node:
+                                description: The node that it runs on.
+                                type: string
+                              resource:
+                                default: memory
+                                description: What its device is requested as, such as nvidia.com/gpu; memory for a CPU.
+                                type: string
+                              layerStart:
+                                description: Its first layer.
+                                type: integer
+                              layerEnd:
+                                description: The layer after its last.
+                                type: integer
+                              rank:
+                                type: integer
+                                description: Its place in a tensor-parallel group, whose shards share a range.
+                              slice:
+                                properties:
+                                  start:
+                                    description: Its first part.
+                                    type: integer
+                                  end:
+                                    description: The part after its last.
+                                    type: integer
+                                  of:
+                                    description: How many parts the group shares.
+                                    type: integer
+                                required:
+                                - start
+                                - end
+                                - of
+                                type: object
+                                description: 'In such a group: its part of each layer.'
+                              weights:
+                                enum:
+                                - Full
+                                - Int8
+                                - Int4
+                                type: string
+                                description: The precision of its weights.
+                              link:
+                                enum:
+                                - Full
+                                - Int8
+                                - Int4
+                                type: string
+                                default: Full
+                                description: The precision of the activations that it sends on.
+                              memoryBytes:
+                                description: The most memory that its worker takes.
+                                type: integer
+                              budgetBytes:
+                                description: What its device offered when the plan was made, before headroom.
+                                type: integer
+                              sharedBytes:
+                                type: integer
+                                description: 'In a previous plan: what it shares with the newest.'
+                              state:
+                                enum:
+                                - Healthy
+                                - Degraded
+                                - Recovering
+                                - Failed
+                                type: string
+                                description: How its running worker is.
+                              deliveryRatio:
+                                type: number
+                                description: The share of packets that the link it sends on delivers.
+                              device:
+                                type: string
+                                description: The device that its running worker computes on.
+                              progress:
+                                properties:
+                                  loadedBytes:
+                                    description: How much of the checkpoint it has read, from the source or the cache.
+                                    type: integer
+                                  totalBytes:
+                                    description: How much it has to read for this plan.
+                                    type: integer
+                                  at:
+                                    description: When (Unix time) this was seen.
+                                    type: integer
+                                required:
+                                - loadedBytes
+                                - totalBytes
+                                - at
+                                type: object
+                                description: 'While its worker loads: how far it is, renewed every 3 s.'
+                              pid:
+                                type: integer
+                                description: Its worker's process, under shardwright run.
+                            required:
+                            - name
+                            - worker
+                            - node
+                            - layerStart
+                            - layerEnd
+                            - weights
+                            - memoryBytes
+                            - budgetBytes
+                            type: object
+                          type: array
+                        terms:
+                          description: Its own, if it was planned before the plan's newest pipeline.
+                          properties:
+                            epoch:
+                              description: Counts the plans, from 1.
+                              type: integer
+                            reason:
+                              default: ''
+                              description: Why this plan was made.
+                              type: string
+                            model:
+                              properties:
+                                source:
+                                  description: spec.model.source.
+                                  type: string
+                                revision:
+                                  default: main
+                                  description: spec.model.revision.
+                                  type: string
+                                commit:
+                                  type: string
+                                  description: The commit that the revision was resolved to.
+                              required:
+                              - source
+                              type: object
+                              description: The model that it splits.
+                            maxSeqLen:
+                              description: Longest prompt plus answer, in tokens.
+                              type: integer
+                            cacheTokens:
+                              description: Tokens that each shard's attention cache holds.
+                              type: integer
+                            slots:
+                              type: integer
+                              description: 'With windows or recurrent layers: how many requests can run at once.'
+                            specDigest:
+                              default: ''
+                              description: A fingerprint of the parts of the spec that shaped it.
+                              type: string
+                            podsDigest:
+                              default: ''
+                              description: A fingerprint of the image and settings that its workers start with.
+                              type: string
+                          required:
+                          - epoch
+                          - model
+                          - maxSeqLen
+                          - cacheTokens
+                          type: object
+                        drainingSince:
+                          type: integer
+                          description: Since when (Unix time) it only lets its answers end.
+                      required:
+                      - shards
+                      type: object
+                    type: array
+                  excluded:
+                    default: []
+                    description: The nodes that were left out.
+                    items:
+                      properties:
+                        node:
+                          description: The node's name.
+                          type: string
+                        reason:
+                          description: Why it has no shard.
+                          type: string
+                      required:
+                      - node
+                      - reason
+                      type: object
+                    type: array
+                required:
+                - epoch
+                - model
+                - maxSeqLen
+                - cacheTokens
+                - pipelines
+                type: object
               excluded:
                 items:
                   properties:

@@ -8,9 +8,10 @@ from shardwright.status import Condition
 
 API_PORT, CONTROL_PORT, LINK_PORT = 8000, 8001, 8002  # probes go to the link port, over UDP
 VOLUME_PATH = "/models"  # where a pvc:// claim is mounted
+API_KEYS_VARIABLE = "SHARDWRIGHT_API_KEYS"  # names a file or a folder of them
 DRAIN_SECONDS = 120  # how long a gateway that is told to stop lets answers end
 GATEWAY = "gateway"  # its name among the members; a worker's always ends in a fingerprint
-OTHER_GATEWAY = "gateway/"  # begins the name of one that is starting or draining beside it
+OTHER_GATEWAY = "gateway/"  # begins the name of each that runs beside it
 
 
 class Address(Record):
@@ -37,7 +38,9 @@ class Assignment(Record):
     format_version: int = FORMAT_VERSION
     name: str
     model: ModelRef  # for the gateway to describe; each plan names the one that it serves
-    plans: list[Plan] = []  # oldest first
+    plans: list[Plan] = []  # each of one pipeline, oldest first
+    last_epoch: int = 0  # the highest so far, which none of them need have
+    asleep: bool = False  # there is no plan, and a request would bring one
     addresses: dict[str, Address] = {}  # by member: the newest plan's workers in order, other workers, the gateway
     held_back: list[str] = []  # workers that must load nothing more, since their device may be too small for it
     max_concurrency: int = 8
@@ -49,7 +52,7 @@ class Assignment(Record):
 
     @property
     def epoch(self) -> int:
-        return self.plans[-1].epoch if self.plans else 0
+        return max([self.last_epoch, *(plan.epoch for plan in self.plans)])
 
     def digest(self) -> str:
         return digest(self.to_json())
@@ -92,8 +95,12 @@ class WorkerReport(Report):
 class GatewayReport(Report):
     model: ModelRef | None = None  # what `profile` and `problem` are about
     profile: ModelProfile | None = None
-    serving: int | None = None  # the epoch that new requests go to
-    in_use: list[int] = []  # that one, and any on which answers of another model are ending
+    connected: list[int] = []  # the epochs that it has links to
+    in_use: list[int] = []  # those that new requests go to, and any on which answers are ending
+    draining: list[int] = []  # those that it was told to send no new request to
+    has_requests: bool = False
+    idle_seconds: float = 0
+    serving: int | None = None  # the newest epoch that new requests go to
     link_error: str | None = None
 
 

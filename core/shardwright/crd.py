@@ -56,9 +56,17 @@ def definition() -> Json:
         "name": VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
+        "subresources": {
+            "status": {},
+            "scale": {
+                "specReplicasPath": ".spec.replicas",
+                "statusReplicasPath": ".status.replicas",
+                "labelSelectorPath": ".status.selector",
+            },
+        },
         "additionalPrinterColumns": [
             _column("Model", "string", ".spec.model.source"),
+            _column("Replicas", "integer", ".status.readyReplicas"),
             _column("Shards", "integer", ".status.shards"),
             _column("Precision", "string", ".status.precision"),
             _column("Ready", "string", f"{ready}.status"),

@@ -15,6 +15,7 @@ from shardwright.records import Record
 GROUP, VERSION, KIND, PLURAL = "shardwright.dev", "v1alpha1", "InferenceCluster", "inferenceclusters"
 API_VERSION = f"{GROUP}/{VERSION}"
 MAX_SHARDS = 64
+MAX_REPLICAS = 64
 MAX_TOKENS = 2**24
 
 # It names a Service.
@@ -42,6 +43,10 @@ _MINIMUM_FIRST = "minimum must not be better than preferred (the order is Full, 
 _CACHE_HOLDS_ONE = "cacheTokens must be at least model.maxSeqLen, or the longest request could never run"
 _THRESHOLDS = "int4Below must not be above int8Below"
 _ONE_VALUE = "give value or valueFrom, not both"
+_NO_GROUPS = "groupSize is for the modes Tensor and Hybrid; set one, or remove it"
+_WHOLE_GROUPS = "the number of shards must be groupSize in Tensor mode, and a multiple of it (by default 2) in Hybrid"
+_NO_RANGES = "shards of a tensor group share their layers; remove layerStart and layerEnd, or use the mode Pipeline"
+_NODES_ONCE = "replicas run on separate nodes, so shards cannot name nodes; use placement.nodeSelector"
 
 ObjectName = Annotated[str, StringConstraints(max_length=253, pattern="^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")]
 LabelValue = Annotated[str, StringConstraints(max_length=63, pattern="^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$")]
@@ -69,6 +74,12 @@ class Strategy(StrEnum):
     PROPORTIONAL = "Proportional"
 
 
+class Mode(StrEnum):
+    PIPELINE = "Pipeline"
+    TENSOR = "Tensor"
+    HYBRID = "Hybrid"
+
+
 def shown_source(source: str) -> str:
     """For messages and clients: without a URL's query, which may be a signature."""
     return source.partition("?")[0] if source.startswith(("http://", "https://")) else source
@@ -93,6 +104,12 @@ class Reference(Section):
 
 class TokenSecretRef(Reference):
     key: str = Field("token", max_length=253, description="The key that holds the token.")
+
+
+class ApiKeySecretRef(Reference):
+    key: str | None = Field(
+        None, max_length=253, pattern="^[-._A-Za-z0-9]+$", description="The one entry to read. Unset: all of them."
+    )
 
 
 class ModelSpec(Section):
@@ -163,6 +180,27 @@ class Placement(Section):
     headroom_percent: int = Field(10, ge=0, le=90, description="The share of each device's memory to leave unplanned.")
     node_selector: dict[str, LabelValue] = Field({}, description="Labels that a worker's node must have.")
     tolerations: list[Toleration] = Field([], max_length=64, description="Taints that workers tolerate.")
+
+
+class Parallelism(Section):
+    model_config = ConfigDict(json_schema_extra=_cel(("self.mode != 'Pipeline' || !has(self.groupSize)", _NO_GROUPS)))
+
+    mode: Mode = Field(
+        Mode.PIPELINE,
+        description="Pipeline gives each shard whole layers. Tensor gives each a slice of every layer. "
+        "Hybrid makes a pipeline of such groups.",
+    )
+    group_size: int | None = Field(
+        None,
+        ge=2,
+        le=MAX_SHARDS,
+        description="How many shards share the same layers. Unset: 2 in Hybrid, and all shards in Tensor.",
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require(self.mode is not Mode.PIPELINE or self.group_size is None, _NO_GROUPS)
+        return self
 
 
 class ShardSpec(Section):
@@ -288,6 +326,8 @@ class Pods(Section):
 
 
 _RANGED = "has(s.layerStart) && has(s.layerEnd)"
+_COUNT = "(has(self.placement.shardCount) ? self.placement.shardCount : size(self.shards))"
+_GROUP = "(has(self.parallelism.groupSize) ? self.parallelism.groupSize : 2)"
 
 
 class Spec(Section):
@@ -299,10 +339,32 @@ class Spec(Section):
                 _COUNT_AGREES,
             ),
             ("self.cacheTokens == 0 || self.cacheTokens >= self.model.maxSeqLen", _CACHE_HOLDS_ONE),
+            (
+                f"self.parallelism.mode == 'Hybrid' ? {_COUNT} % {_GROUP} == 0"
+                f" : !has(self.parallelism.groupSize) || {_COUNT} in [0, self.parallelism.groupSize]",
+                _WHOLE_GROUPS,
+            ),
+            ("self.parallelism.mode == 'Pipeline' || self.shards.all(s, !has(s.layerStart))", _NO_RANGES),
+            ("self.replicas <= 1 || self.shards.all(s, !has(s.node))", _NODES_ONCE),
         )
     )
 
     model: ModelSpec = Field(description="The model to serve.")
+    replicas: int = Field(
+        1,
+        ge=0,
+        le=MAX_REPLICAS,
+        description="Whole pipelines, each on nodes of its own. kubectl scale and autoscalers set it. "
+        "0 removes every worker.",
+    )
+    idle_seconds: int = Field(
+        0,
+        ge=0,
+        le=30 * 86400,
+        description="After this long without a request the workers are removed, and the next request brings them "
+        "back (one pipeline, if replicas is 0). 0: never.",
+    )
+    gateways: int = Field(1, ge=1, le=16, description="How many gateways are behind the Service, spread over nodes.")
     cache_tokens: int = Field(
         0, ge=0, le=MAX_TOKENS, description="Tokens in the attention cache that requests share. 0: one longest request."
     )
@@ -310,7 +372,7 @@ class Spec(Section):
         8,
         ge=1,
         le=1024,
-        description="How many requests run at once. The others queue. "
+        description="How many requests a gateway runs at once on a pipeline. The others queue. "
         "With windows or recurrent layers each takes memory, so a change makes a new plan.",
     )
     prefix_reuse: bool = Field(
@@ -325,6 +387,12 @@ class Spec(Section):
         description="Mutual TLS on the links between pods. "
         "Changing it replaces the pods, and nothing serves until the new ones have loaded.",
     )
+    api_key_secret_ref: ApiKeySecretRef | None = Field(
+        None,
+        description="A Secret with the bearer keys that the API accepts, one on each line. "
+        "Changing the Secret needs no restart. Unset: anyone who can reach the Service may use it.",
+    )
+    parallelism: Parallelism = Field(Parallelism(), description="How the shards of a pipeline divide the model.")
     placement: Placement = Field(
         Placement(),
         description="How the planner chooses workers' nodes and ranges. The gateway is scheduled like any pod.",
@@ -357,6 +425,11 @@ class Spec(Section):
         _require(not self.cache_tokens or self.cache_tokens >= self.model.max_seq_len, _CACHE_HOLDS_ONE)
         names = [shard.name for shard in self.shards if shard.name]
         _require(len(set(names)) == len(names), _UNIQUE_NAMES)
+        count, size = self.shard_count or 0, self.parallelism.group_size
+        is_hybrid = self.parallelism.mode is Mode.HYBRID
+        _require(count % (size or 2) == 0 if is_hybrid else not size or count in (0, size), _WHOLE_GROUPS)
+        _require(self.parallelism.mode is Mode.PIPELINE or not self.ranges, _NO_RANGES)
+        _require(self.replicas <= 1 or not any(shard.node for shard in self.shards), _NODES_ONCE)
         if ranges := self.ranges:
             _require(len(ranges) == len(self.shards), _ALL_OR_NONE)
             shown = ", ".join(f"{start}-{end}" for start, end in ranges)

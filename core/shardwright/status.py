@@ -78,10 +78,17 @@ class Status(Record):
     )
     endpoint: str | None = Field(None, description="The base URL for OpenAI clients.")
     model: ModelRef | None = Field(None, description="The model that the spec asks for, once resolved.")
+    replicas: int | None = Field(None, description="How many pipelines the plan has.")
+    ready_replicas: int | None = Field(None, description="How many of them serve.")
+    selector: str | None = Field(None, description="Selects one pod of each pipeline, for autoscalers.")
+    asleep: bool | None = Field(None, description="Whether spec.idleSeconds has removed the workers.")
+    last_epoch: int | None = Field(None, description="The highest epoch so far, if no plan has it any more.")
     shards: int | None = Field(None, description="How many shards the plan has.")
     precision: Precision | None = Field(None, description="The worst precision in the plan.")
     plan: Plan | None = Field(None, description="The newest plan.")
-    previous_plan: Plan | None = Field(None, description="The plan that serves until the newest is loaded.")
+    previous_plan: Plan | None = Field(
+        None, description="The pipelines that serve until their heirs are loaded, or that drain."
+    )
     excluded: list[Exclusion] | None = Field(None, description="While nothing fits: the nodes that cannot be used.")
     measurements: Measurements = Field(Measurements(), description="What workers measured, for Fastest.")
     lossy_links: list[LossyLink] = Field([], description="Pairs of nodes with a delivery ratio below a threshold.")
@@ -105,13 +112,19 @@ class Status(Record):
     @property
     def workers(self) -> list[str]:
         """All that should be running."""
-        planned = [shard.worker for plan in self.plans[::-1] for shard in plan.shards]
+        planned = [shard.worker for plan in (self.plan, self.previous_plan) if plan for shard in plan.shards]
         return list(dict.fromkeys(planned + [suspect.worker for suspect in self.suspects if suspect.left_out]))
 
     @property
     def plans(self) -> list[Plan]:
-        """The plans that hold memory, oldest first."""
-        return [plan for plan in (self.previous_plan, self.plan) if plan]
+        """A plan for each pipeline that holds memory, oldest first."""
+        parts = [part for plan in (self.previous_plan, self.plan) if plan for part in plan.apart()]
+        return sorted(parts, key=lambda part: part.epoch)
+
+    @property
+    def epoch(self) -> int:
+        """The highest so far."""
+        return max([self.last_epoch or 0, *(plan.epoch for plan in (self.previous_plan, self.plan) if plan)])
 
     def gpu(self, worker: str) -> Gpu | None:
         return next((gpu for gpu in self.gpus or [] if gpu.worker == worker), None)

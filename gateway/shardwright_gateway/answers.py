@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from functools import partial
 
+from shardwright.plan import Plan
 from shardwright.records import Json
 from shardwright_gateway.choices import Choice, Piece
 from shardwright_gateway.errors import ApiError
@@ -25,6 +26,11 @@ class Answer:
         for choice in choices:
             choice.sequence.emit = partial(self._note, choice)
         pipeline.submit([choice.sequence for choice in choices])
+
+    @property
+    def plan(self) -> Plan | None:
+        """The one that it last ran on."""
+        return self._pipeline.last_plan
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """One for each token, some of them empty."""

@@ -81,12 +81,6 @@ def create_app(gateway: Gateway) -> FastAPI:
             return JSONResponse(found[0])
         raise ApiError(404, "no model has that name; /v1/models has the one that is served", "model", "model_not_found")
 
-    @app.get("/health")
-    async def health() -> Response:
-        if gateway.serving():
-            return JSONResponse({"status": "ok"})
-        return JSONResponse({"status": "unavailable", "message": gateway.why_not_serving()}, 503)
-
     return app
 
 
@@ -119,10 +113,10 @@ async def _answer(gateway: Gateway, options: ChatRequest | CompletionRequest, sc
         pieces = answer.pieces()
         if not options.stream:
             body = await asyncio.to_thread(reply.whole, [piece async for piece in pieces])
-            return Response(body, headers=_headers(pipeline.last_plan or plan), media_type="application/json")
+            return Response(body, headers=_headers(answer.plan or plan), media_type="application/json")
         # The headers wait for the first token, so that a request which never starts gets a proper status.
         events = reply.events(await anext(pieces), pieces)
-        headers = _headers(pipeline.last_plan or plan) | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        headers = _headers(answer.plan or plan) | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         stream = _Stream(events, headers=headers, media_type="text/event-stream")
         stream.cleanup = cleanup.pop_all()
         return stream

@@ -128,6 +128,7 @@ class Gateway:
             model=model.ref if isinstance(model, Model) else wanted,
             profile=model.profile if isinstance(model, Model) else None,
             problem=model if isinstance(model, Problem) else None,
+            connected=[p.session.plan.epoch for p in self.pipelines.values() if p.session],
             serving=serving.epoch if serving else None,
             in_use=sorted({plan.epoch for plan in [*busy, serving] if plan}),
             link_error=None if serving else self.why_not_serving(),

@@ -2,7 +2,8 @@
 
 import time
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
 
 from shardwright.control import Standing
 from shardwright.records import Json
@@ -14,6 +15,12 @@ from shardwright_gateway.gateway import Gateway
 def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
     router.include_router(page.routes())
+
+    @router.get("/health")
+    async def health() -> Response:
+        if gateway.serving():
+            return JSONResponse({"status": "ok"})
+        return JSONResponse({"status": "unavailable", "message": gateway.why_not_serving()}, 503)
 
     @router.get("/status")
     async def status() -> Json:

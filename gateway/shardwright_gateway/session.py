@@ -54,7 +54,7 @@ class Session:
             hello = Hello(role=role, to=identity(caller.cluster_uid, worker), session=name)
             return await _dial(caller, assignment, worker, hello, plan)
 
-        results = await dial(Role.RESULTS, plan.shards[-1].worker)
+        results = await dial(Role.RESULTS, plan.groups[-1][0].worker)
         try:
             return cls(plan, await dial(Role.STEPS, plan.shards[0].worker), results)
         except BaseException:

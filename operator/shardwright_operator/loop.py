@@ -6,7 +6,7 @@ import time
 from collections import Counter
 
 from shardwright.control import GATEWAY, Assignment, Standing
-from shardwright.deciding.causes import Cause, cause_of
+from shardwright.deciding.causes import Cause, causes
 from shardwright.deciding.decision import Decision, decide
 from shardwright.deciding.gpus import held_back
 from shardwright.deciding.observation import Observation, Sighting
@@ -54,14 +54,13 @@ class Loop:
 
     async def _turn(self, monitor: Monitor) -> None:
         scene, decision = await self._decide(monitor, fresh=False)
-        if _epoch(decision.status) == _epoch(scene.status):
+        if decision.status.epoch == scene.status.epoch:
             await self._platform.record(decision)
         else:
             async with self._platform.planning_lock():
                 scene, decision = await self._decide(monitor, fresh=True)
                 await self._platform.record(decision)
-        if (plan := decision.status.plan) and plan.epoch != _epoch(scene.status):
-            self.plan_changes[cause_of(scene.status.plan, plan, decision.status.suspects, scene.fleet)] += 1
+        self.plan_changes.update(causes(scene.status, decision.status, scene.fleet))
         self._restarting = frozenset(decision.restart)
         assignment = _assignment(scene, decision.status)
         monitor.assign(assignment)
@@ -86,16 +85,14 @@ class Loop:
         return scene, await asyncio.to_thread(decide, seen, self._planner)
 
 
-def _epoch(status: Status) -> int:
-    return status.plan.epoch if status.plan else 0
-
-
 def _assignment(scene: Scene, status: Status) -> Assignment:
     assert status.model is not None
     return Assignment(
         name=scene.name,
         model=status.model,
         plans=status.plans,
+        last_epoch=status.epoch,
+        asleep=bool(status.asleep),
         addresses={
             name: scene.instances[name].address for name in [*status.workers, GATEWAY] if name in scene.instances
         },

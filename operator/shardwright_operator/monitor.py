@@ -108,7 +108,8 @@ class _Checker:
 
 
 def _gist(report: Report | None) -> object:
-    fields = {"problem", "ready", "device", "model", "serving", "in_use", "assignment"}
+    fields = {"problem", "ready", "device", "model", "connected", "in_use", "assignment"}
+    fields |= {"has_requests"} if isinstance(report, GatewayReport) and not report.connected else set()  # to wake
     return report and report.model_dump(include=fields)
 
 

@@ -4,7 +4,7 @@ from enum import StrEnum, auto
 
 from shardwright.plan import Plan
 from shardwright.planning.fleet import Fleet
-from shardwright.status import Suspect
+from shardwright.status import Status, Suspect
 
 
 class Cause(StrEnum):
@@ -17,6 +17,14 @@ class Cause(StrEnum):
     NODE_LEFT = auto()
     LINK_PRECISION = auto()
     REBALANCE = auto()
+
+
+def causes(before: Status, after: Status, fleet: Fleet) -> list[Cause]:
+    """One for each new epoch."""
+    old = {plan.replica: plan for plan in before.plans}
+    return [
+        cause_of(old.get(new.replica), new, after.suspects, fleet) for new in after.plans if new.epoch > before.epoch
+    ]
 
 
 def cause_of(old: Plan | None, new: Plan, suspects: list[Suspect], fleet: Fleet) -> Cause:

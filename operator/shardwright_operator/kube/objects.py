@@ -55,10 +55,19 @@ def disruption_budget(owner: Owner) -> Json:
     return _object(owner, "PodDisruptionBudget", owner.derived_name("workers"), tags, spec=spec)
 
 
+def gateway_budget(owner: Owner) -> Json:
+    """A drain takes one gateway at a time."""
+    tags = owner.labels(GATEWAY)
+    spec = {"selector": {"matchLabels": tags}, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    return _object(owner, "PodDisruptionBudget", owner.derived_name(GATEWAY), tags, spec=spec)
+
+
 def gateway_deployment(owner: Owner) -> Json:
     tags = owner.labels(GATEWAY)
     # A second pod, on another node, would wait for ever for a volume that the first one holds.
-    return _deployment(owner, GATEWAY, tags, tags, gateway_template(owner), surge=int(not owner.one_node))
+    return _deployment(
+        owner, GATEWAY, tags, tags, gateway_template(owner), int(not owner.one_node), owner.spec.gateways
+    )
 
 
 def worker_deployment(owner: Owner, worker: str, shard: Shard | None, template: Json) -> Json:
@@ -76,9 +85,11 @@ def deployment_name(owner: Owner, member: str) -> str:
     return f"{owner.name}-{member}"
 
 
-def _deployment(owner: Owner, member: str, tags: Json, selector: Json, template: Json, surge: int) -> Json:
+def _deployment(
+    owner: Owner, member: str, tags: Json, selector: Json, template: Json, surge: int, replicas: int = 1
+) -> Json:
     spec = {
-        "replicas": 1,
+        "replicas": replicas,
         "revisionHistoryLimit": 0,
         "selector": {"matchLabels": selector},
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": surge, "maxUnavailable": 1 - surge}},

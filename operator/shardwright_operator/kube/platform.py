@@ -131,7 +131,7 @@ class KubePlatform:
     async def apply(self, scene: Scene, decision: Decision, assignment: Assignment) -> None:
         owner, status = self._owner, decision.status
         wanted = [objects.service(owner), objects.worker_names(owner), objects.saved_assignment(owner, assignment)]
-        wanted += [objects.disruption_budget(owner), objects.gateway_deployment(owner)]
+        wanted += [objects.disruption_budget(owner), objects.gateway_budget(owner), objects.gateway_deployment(owner)]
         existing = await self._applier.existing()
         seats: dict[str, tuple[str, str, Shard | None]] = {
             s.worker: (s.node, s.resource, None) for s in status.suspects if s.left_out

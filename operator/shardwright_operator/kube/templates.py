@@ -5,7 +5,15 @@ import os
 from dataclasses import dataclass, field
 
 from shardwright import labels
-from shardwright.control import API_PORT, CONTROL_PORT, DRAIN_SECONDS, GATEWAY, LINK_PORT, VOLUME_PATH
+from shardwright.control import (
+    API_KEYS_VARIABLE,
+    API_PORT,
+    CONTROL_PORT,
+    DRAIN_SECONDS,
+    GATEWAY,
+    LINK_PORT,
+    VOLUME_PATH,
+)
 from shardwright.logs import Options
 from shardwright.plan import CPU
 from shardwright.planning.claims import GPU_WORKER_HOST_BYTES
@@ -17,6 +25,7 @@ from shardwright_operator.kube.api import FIELD_MANAGER
 ASSIGNMENT_FILE = "assignment.json"
 _CACHE_PATH = "/var/cache/shardwright"
 _TLS_PATH = "/etc/shardwright-links"
+_KEYS_PATH = "/etc/shardwright-keys"
 _USER = 65532
 _GATEWAY_PATIENCE_SECONDS = 10  # on a node that is gone, in place of Kubernetes' 300
 
@@ -113,6 +122,16 @@ def gateway_template(owner: Owner) -> Json:
         "tolerations": [{"key": f"node.kubernetes.io/{state}", **gone} for state in ("not-ready", "unreachable")],
         "terminationGracePeriodSeconds": DRAIN_SECONDS + 10,
     }
+    spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+    same = {"labelSelector": {"matchLabels": owner.labels(GATEWAY)}, "matchLabelKeys": ["pod-template-hash"]}
+    template["spec"]["topologySpreadConstraints"] = [] if owner.one_node else [spread | same]
+    if keys := owner.spec.api_key_secret_ref:
+        entries = {"items": [{"key": keys.key, "path": "keys"}]} if keys.key else {}
+        template["spec"]["volumes"].append({"name": "keys", "secret": {"secretName": keys.name, **entries}})
+        container = template["spec"]["containers"][0]
+        container["volumeMounts"].append({"name": "keys", "mountPath": _KEYS_PATH, "readOnly": True})
+        others = [variable for variable in container["env"] if variable["name"] != API_KEYS_VARIABLE]
+        container["env"] = [*others, {"name": API_KEYS_VARIABLE, "value": _KEYS_PATH}]
     if owner.one_node:  # workers follow the gateway, so it must be where they may run, and return to them
         beside = {"labelSelector": {"matchLabels": owner.labels("worker")}, "topologyKey": "kubernetes.io/hostname"}
         preferred = [{"weight": 100, "podAffinityTerm": beside}]

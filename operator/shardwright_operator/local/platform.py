@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from shardwright import logs
-from shardwright.control import GATEWAY, Assignment
+from shardwright.control import GATEWAY, OTHER_GATEWAY, Assignment
 from shardwright.deciding.decision import Decision
 from shardwright.errors import ShardwrightError
 from shardwright.manifest import Manifest
@@ -62,18 +62,19 @@ class LocalPlatform:
         self._tell(decision)
 
     async def apply(self, scene: Scene, decision: Decision, assignment: Assignment) -> None:
-        wanted = [GATEWAY, *decision.status.workers]
+        gateways = [GATEWAY, *(f"{OTHER_GATEWAY}{number + 1}" for number in range(1, scene.spec.gateways))]
+        wanted = [*gateways, *decision.status.workers]
         for name in self._children.keys() - set(wanted):
             self._children.pop(name).stop()
         for name in self._children.keys() & set(decision.restart):
             self._children[name].restart()
         for name in (name for name in wanted if name not in self._children):
             self._children[name] = Child(
-                "shardwright_gateway" if name == GATEWAY else "shardwright_worker",
-                [*self._flags, "--name", name],
+                "shardwright_gateway" if name in gateways else "shardwright_worker",
+                [*self._flags, "--name", GATEWAY if name in gateways else name],
                 member_environment(self._manifest.spec),
                 self.on_change,
-                self._listener if name == GATEWAY else None,
+                self._listener if name in gateways else None,
                 self._verbose,
             )
             self.on_change()
