@@ -6,13 +6,15 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
 from tests.support import models
-from tests.support.clients import Client, eventually
+from tests.support.clients import COUNTING, Client, counted_text, eventually
 from tests.support.manifests import ROOT, manifest
 
 MEMORY = "shardwright.dev/memory"
@@ -48,6 +50,35 @@ def lab_hub(token=""):
     command += [f"{name}={path}" for name, path in served.items()]
     with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         yield LabHub(process)
+
+
+class Load(threading.Thread):
+    """What the clients of `Cluster.load` have seen so far. A wrong text is a failure too."""
+
+    def __init__(self, lines, expected):
+        super().__init__(daemon=True)
+        self._lines, self._expected = lines, expected
+        self.successes, self.failures = 0, []
+        self.longest_pause = 0.0  # that any client waited for a stream's next piece, or for a whole answer
+        self._newest = 0.0  # when the latest success began
+        self.start()
+
+    def run(self):
+        for outcome in map(json.loads, self._lines):
+            self.longest_pause = max(self.longest_pause, outcome["pause"])
+            if "error" in outcome or outcome["text"] != self._expected:
+                self.failures.append(outcome)
+            else:
+                self.successes, self._newest = self.successes + 1, max(self._newest, outcome["began"])
+
+    def goes_on(self, seconds=120):
+        """Whether none has failed, once a request that began after this call is answered."""
+        now = time.time()
+        eventually(lambda: self.failures or self._newest > now, seconds)
+        return not self.failures
+
+    def __repr__(self):
+        return f"{self.successes} answers, longest pause {self.longest_pause:.1f} s, failures: {self.failures[:5]}"
 
 
 class Cluster:
@@ -229,6 +260,27 @@ class Cluster:
             finally:
                 process.kill()
                 process.wait()
+
+    @contextmanager
+    def load(self, name="test", clients=3, tokens=12):
+        """Steady requests through the Service, from a lab's node that tests do not break.
+
+        It starts once one is answered, and at the end waits for those under way. A port-forward would not do: it
+        sticks to one pod, and goes through the API server.
+        """
+        address = f"{self.get('service', name)['spec']['clusterIP']}:8000"
+        command = [KUBELAB, "on", self.others[0], sys.executable, "-m", "tests.support.lab_load", address]
+        command += [str(clients), COUNTING, str(tokens)]
+        with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+            load = Load(process.stdout, counted_text(tokens))
+            try:
+                assert load.goes_on(), load
+                yield load
+            finally:
+                process.stdin.close()
+                load.join()
+                print(load)
+        assert not process.returncode
 
     def describe(self):
         """For a failed test's output."""
