@@ -18,6 +18,15 @@ def _outliers(columns: int) -> int:
     return -(-columns // _COLUMNS_PER_OUTLIER)
 
 
+def size(rows: int, columns: int, precision: Precision) -> int:
+    if precision is Precision.FULL:
+        return 4 * rows * columns
+    blocks = rows * -(-columns // _BLOCK)
+    if precision is Precision.INT8:
+        return blocks * (4 + _BLOCK)
+    return blocks * (4 + _BLOCK // 2) + 8 * rows * _outliers(columns)
+
+
 def pack(values: Floats, precision: Precision) -> bytes:
     if precision is Precision.FULL:
         return values.astype("<f4", copy=False).tobytes()

@@ -20,7 +20,7 @@ from shardwright.quantity import MIB
 from shardwright.records import Record
 from shardwright.spec import Precision
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_BODY_BYTES = 64 * MIB
 STEP_TOKENS = 128  # the most tokens in one step
 PAGE_TOKENS = 64  # the attention cache is lent to requests in pages of this size
@@ -33,6 +33,9 @@ _SCORE = struct.Struct("<BBf")  # part, alternatives, log-probability
 _ALTERNATIVE = struct.Struct("<If")
 _RELEASE = struct.Struct("<Q?")
 _SHARE = struct.Struct("<QQI")
+_ORDER = struct.Struct("<HIB?HI")  # rows, columns, type, alone, places, swaps
+_PLACE = struct.Struct("<III")  # position, tokens, slot; its pages follow
+_SWAP = struct.Struct("<II")
 _TYPES = (None, Precision.FULL, Precision.INT8, Precision.INT4)  # token ids, or activations at a precision
 
 
@@ -43,12 +46,14 @@ class LinkError(ShardwrightError):
 class Role(IntEnum):
     STEPS = 0  # from the gateway or the worker before
     RESULTS = 1  # from the gateway to the last worker, which answers on it
+    PEER = 2  # from a lower rank of the same tensor-parallel group
 
 
 class Hello(Record):
     role: Role
     to: str  # the identity that the caller expects
     session: str = ""
+    rank: int = 0  # a peer's
 
 
 @dataclass(frozen=True)
@@ -136,8 +141,35 @@ class Share:
     pages: int
 
 
-Frame = Hello | Welcome | Refusal | Ping | Step | Result | Release | Share
-_KINDS = (Hello, Welcome, Refusal, Ping, Step, Result, Release, Share)
+class Place(NamedTuple):
+    """Where in the cache a request's tokens go."""
+
+    position: int
+    tokens: int
+    slot: int
+    pages: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Order:
+    """From rank 0 to the rest of its group: rows to run through the layers or, with no places, through the head."""
+
+    data: NDArray[Any]
+    places: tuple[Place, ...] = ()
+    swaps: tuple[tuple[int, int], ...] = ()  # pages whose contents first change places
+    alone: bool = True
+
+
+@dataclass(frozen=True)
+class Summand:
+    """One rank's part of a sum, or of the logits. The order and the plan say its shape and its precision."""
+
+    payload: bytes
+
+
+Frame = Hello | Welcome | Refusal | Ping | Step | Result | Release | Share | Order | Summand
+_KINDS = (Hello, Welcome, Refusal, Ping, Step, Result, Release, Share, Order, Summand)
+_SUMMAND = _KINDS.index(Summand)
 
 
 def pages_for(tokens: int) -> int:
@@ -152,13 +184,20 @@ def encode(frame: Frame, epoch: int, precision: Precision = Precision.FULL) -> b
         case Refusal():
             body = [frame.message.encode(errors="replace")]
         case Step(parts, data, alone):
-            is_ids = data.dtype.kind == "i"
-            body = [_STEP.pack(len(parts), data.shape[1], _TYPES.index(None if is_ids else precision), alone)]
+            dtype, payload = _encode_rows(data, precision)
+            body = [_STEP.pack(len(parts), data.shape[1], dtype, alone)]
             for p in parts:
                 s, seat = p.sampling, (p.request, p.position, p.tokens, p.wanted, p.fault, len(p.steering))
                 body += [_PART.pack(*seat, s.temperature, s.top_p, s.seed, s.top_k, s.min_p), p.steering]
-            if len(data):
-                body.append(data.astype("<i4", copy=False).tobytes() if is_ids else codecs.pack(data, precision))
+            body.append(payload)
+        case Order(data, places, swaps, alone):
+            dtype, payload = _encode_rows(data, precision)
+            body = [_ORDER.pack(*data.shape, dtype, alone, len(places), len(swaps))]
+            for position, count, slot, pages in places:
+                body += [_PLACE.pack(position, count, slot), struct.pack(f"<{len(pages)}I", *pages)]
+            body += [*(_SWAP.pack(*pair) for pair in swaps), payload]
+        case Summand():
+            body = [frame.payload]
         case Result():
             numbers = [number for tokens in frame.tokens for number in (len(tokens), *tokens)]
             body = [struct.pack(f"<H{len(numbers)}i", len(numbers), *numbers)]
@@ -173,6 +212,17 @@ def encode(frame: Frame, epoch: int, precision: Precision = Precision.FULL) -> b
     return b"".join([header, *body])
 
 
+def _encode_rows(data: NDArray[Any], precision: Precision) -> tuple[int, bytes]:
+    if data.dtype.kind == "i":
+        return _TYPES.index(None), data.astype("<i4", copy=False).tobytes()
+    return _TYPES.index(precision), codecs.pack(data, precision) if len(data) else b""
+
+
+def summand_header(epoch: int, length: int) -> bytes:
+    """A token has scores of these frames, so they take a shorter way than `encode`."""
+    return HEADER.pack(_MAGIC, PROTOCOL_VERSION, _SUMMAND, epoch, length)
+
+
 def decode_header(header: bytes) -> tuple[int, int, int]:
     """The kind, the epoch and the body's length."""
     magic, version, kind, epoch, length = HEADER.unpack(header)
@@ -180,8 +230,10 @@ def decode_header(header: bytes) -> tuple[int, int, int]:
         raise LinkError("the peer does not speak Shardwright's protocol")
     if version != PROTOCOL_VERSION:
         raise LinkError(f"protocol versions {version} and {PROTOCOL_VERSION} cannot work together; run one image")
-    if kind >= len(_KINDS) or length > MAX_BODY_BYTES:
-        raise LinkError(f"a frame of kind {kind} and {length} bytes is unknown or over {MAX_BODY_BYTES} bytes")
+    if kind >= len(_KINDS):
+        raise LinkError(f"a frame of kind {kind} is unknown")
+    if length > MAX_BODY_BYTES:
+        raise LinkError(f"a frame of {length} bytes is over the limit of {MAX_BODY_BYTES}")
     return kind, epoch, length
 
 
@@ -190,6 +242,8 @@ def decode_body(kind: int, body: bytes) -> Frame:
     try:
         if frame_type is Step:
             return _decode_step(body)
+        if frame_type is Order:
+            return _decode_order(body)
         if frame_type is Result:
             return _decode_result(body)
         if frame_type is Release:
@@ -200,6 +254,8 @@ def decode_body(kind: int, body: bytes) -> Frame:
             return Hello.model_validate_json(body)
     except (struct.error, ValidationError, ValueError, IndexError):
         raise LinkError(f"a {frame_type.__name__} frame is damaged") from None
+    if frame_type is Summand:
+        return Summand(body)
     if frame_type is Refusal:
         return Refusal(body[:2000].decode(errors="replace"))
     return Ping() if frame_type is Ping else Welcome()
@@ -221,13 +277,31 @@ def _decode_step(body: bytes) -> Step:
         rows += tokens
     if rows > STEP_TOKENS:
         raise ValueError
-    payload, precision = memoryview(body)[end:], _TYPES[dtype]
-    data: NDArray[Any]
+    return Step(tuple(parts), _decode_rows(memoryview(body)[end:], rows, columns, dtype), alone)
+
+
+def _decode_order(body: bytes) -> Order:
+    rows, columns, dtype, alone, count, swaps = _ORDER.unpack_from(body)
+    if not (0 < rows <= STEP_TOKENS and columns and count <= rows):
+        raise ValueError
+    places, end = [], _ORDER.size
+    for _ in range(count):
+        position, tokens, slot = _PLACE.unpack_from(body, end)
+        pages = struct.unpack_from(f"<{pages_for(position + tokens)}I", body, end + _PLACE.size)
+        places.append(Place(position, tokens, slot, pages))
+        end += _PLACE.size + 4 * len(pages)
+    sizes = [place.tokens for place in places] or [rows]
+    if sum(sizes) != rows or not all(sizes) or swaps > sum(len(place.pages) for place in places):
+        raise ValueError
+    pairs = tuple(_SWAP.iter_unpack(body[end : (end := end + swaps * _SWAP.size)]))
+    return Order(_decode_rows(memoryview(body)[end:], rows, columns, dtype), tuple(places), pairs, alone)
+
+
+def _decode_rows(payload: memoryview, rows: int, columns: int, dtype: int) -> NDArray[Any]:
+    precision = _TYPES[dtype]
     if precision is None or not rows:
-        data = np.frombuffer(payload, "<i4").reshape(rows, columns)
-    else:
-        data = codecs.unpack(payload, rows, columns, precision)
-    return Step(tuple(parts), data, alone)
+        return np.frombuffer(payload, "<i4").reshape(rows, columns)
+    return codecs.unpack(payload, rows, columns, precision)
 
 
 def _decode_result(body: bytes) -> Result:

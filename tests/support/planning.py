@@ -1,7 +1,7 @@
 """Asking the planner about models and fleets that are only numbers."""
 
 from shardwright.manifest import parse_spec
-from shardwright.model.profile import LayerProfile, ModelProfile
+from shardwright.model.profile import Divisible, LayerProfile, ModelProfile
 from shardwright.plan import ModelRef
 from shardwright.planning.claims import read_claims
 from shardwright.planning.fleet import read_fleet
@@ -15,15 +15,24 @@ def sizes(full):
     return {Precision.FULL: int(full), Precision.INT8: int(full) // 2, Precision.INT4: int(full) // 4}
 
 
-def profile(layers, embedding=0, head=0, cache_per_token=0, context=4096):
+def profile(layers, embedding=0, head=0, cache_per_token=0, context=4096, key_heads=1):
+    """With several `key_heads`, it can be cut for a group. A quarter of each layer goes with them."""
+
+    def layer(size):
+        heads, feed = (
+            Divisible(units=key_heads, weights=sizes(size // 4)),
+            Divisible(units=64, weights=sizes(size * 3 // 4)),
+        )
+        return LayerProfile(weights=sizes(size), cache_bytes_per_token=cache_per_token, heads=heads, feed=[feed])
+
     return ModelProfile(
-        layers=[LayerProfile(weights=sizes(size), cache_bytes_per_token=cache_per_token) for size in layers],
+        layers=list(map(layer, layers)),
         embedding=sizes(embedding),
         head=sizes(head),
         tied=sizes(0),
         staging=sizes(0),
         working_bytes_per_token=0,
-        vocab_size=0,
+        vocab_size=1024 * (key_heads > 1),
         max_seq_len=context,
     )
 

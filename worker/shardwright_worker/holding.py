@@ -12,7 +12,9 @@ from shardwright.model.checkpoint import open_checkpoint
 from shardwright.model.room import Room
 from shardwright.model.sources import open_source
 from shardwright.plan import CPU, ModelRef, Plan, Shard
+from shardwright.slices import Slice
 from shardwright.spec import Precision
+from shardwright.wire import LinkError
 from shardwright_worker import ggml
 from shardwright_worker.stage import Stage
 from shardwright_worker.threads import Threads
@@ -32,6 +34,8 @@ class _Need:
     precision: Precision
     room: Room
     gpu: bool
+    slice: Slice | None
+    epoch: int | None  # in a group, whose cache is lent by that epoch's rank 0
 
 
 class _SupersededError(Exception):
@@ -69,6 +73,12 @@ class Holder:
     def stage(self, epoch: int) -> Stage | None:
         need = self._wanted.get(epoch)
         return self._stages.get(need) if need else None
+
+    def plan(self, epoch: int) -> Plan:
+        for plan in self.assignment.plans if self.assignment else ():
+            if plan.epoch == epoch:
+                return plan
+        raise LinkError(f"epoch {epoch} has ended")
 
     def report(self) -> WorkerReport:
         ready = {epoch: stage for epoch in self._wanted if (stage := self.stage(epoch))}
@@ -128,16 +138,16 @@ class Holder:
             weights.keep_only(set())
             weights.checkpoint.source.close()
         for model, weights in self._weights.items():
-            kept: set[Key] = set()
-            weights.keep_only(kept.union(*(weights.keys(n.layers, n.precision) for n in needs if n.model == model)))
+            kept = (weights.keys(need.layers, need.precision, need.slice) for need in needs if need.model == model)
+            weights.keep_only(set[Key]().union(*kept))
         for need in needs:
             if need not in self._stages:
                 began, self._progress = time.monotonic(), (0, 0)
                 weights = self._open(need)
-                weights.load(weights.keys(need.layers, need.precision), self._note_progress)
-                self._stages[need] = Stage(weights, need.layers, need.precision, need.room)
+                weights.load(weights.keys(need.layers, need.precision, need.slice), self._note_progress)
+                self._stages[need] = Stage(weights, need.layers, need.precision, need.room, need.slice)
                 self._progress = (0, 0)
-                span = f"{need.layers.start}-{need.layers.stop}"
+                span = f"{need.layers.start}-{need.layers.stop}" + (f" ({need.slice})" if need.slice else "")
                 log.info("loaded layers %s at %s in %.1f s", span, need.precision, time.monotonic() - began)
 
     def _open(self, need: _Need) -> Weights:
@@ -154,4 +164,5 @@ class Holder:
 
 def _need(plan: Plan, shard: Shard) -> _Need:
     room = Room(plan.cache_tokens, plan.max_seq_len, plan.slots or 1)
-    return _Need(plan.model, shard.layers, shard.weights, room, shard.resource != CPU)
+    epoch = plan.epoch if shard.slice else None
+    return _Need(plan.model, shard.layers, shard.weights, room, shard.resource != CPU, shard.slice, epoch)

@@ -13,6 +13,9 @@ from shardwright.tcp import tune
 from shardwright.tls import Credentials
 from shardwright.wire import Frame, LinkError
 
+_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_HANG_UP = getattr(select, "POLLRDHUP", 0)
+
 
 class Link:
     def __init__(self, sock: socket.socket, epoch: int = 0, tls: ssl.SSLContext | None = None, server: bool = False):
@@ -72,13 +75,33 @@ class Link:
             raise ConnectionResetError("the connection closed")
         return data
 
-    def wait_until_closed(self, other: "Link") -> None:
-        """Until either closes. Nothing is expected on this one; `other` may have frames that are not read yet."""
-        watched = select.poll()
-        with suppress(OSError, ValueError):
-            watched.register(other._socket, getattr(select, "POLLRDHUP", 0))
-            watched.register(self._socket, select.POLLIN)
-            watched.poll()
+    def offer(self, data: memoryview) -> int:
+        """With a timeout of 0: how many bytes were sent."""
+        try:
+            return self._socket.send(data)
+        except _NOT_NOW:
+            return 0
+
+    def take(self, into: memoryview) -> int:
+        """With a timeout of 0, and in place of `receive` from then on: how many bytes had arrived."""
+        try:
+            count = self._socket.recv_into(into)
+        except _NOT_NOW:
+            return 0
+        if not count:
+            raise ConnectionResetError("the connection closed")
+        return count
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def wait_until_closed(self, *others: "Link") -> None:
+        """Until any closes. Nothing is expected on this one; `others` may have frames that are not read yet."""
+        _wait({**dict.fromkeys(others, _HANG_UP), self: select.POLLIN})
+
+    def wait_for_hang_up(self) -> None:
+        """While another thread uses it."""
+        _wait({self: _HANG_UP})
 
     def refuse(self, message: str) -> None:
         with suppress(OSError):
@@ -90,3 +113,11 @@ class Link:
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # an SSLSocket's own would first turn TLS off
         self._reader.close()
         self._socket.close()
+
+
+def _wait(events: dict[Link, int]) -> None:
+    watched = select.poll()
+    with suppress(OSError, ValueError):
+        for link, wanted in events.items():
+            watched.register(link, wanted)
+        watched.poll()

@@ -1,5 +1,6 @@
 """Streaming stored tensors as blocks of whole rows, in ggml's layout."""
 
+import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 
@@ -22,9 +23,22 @@ def read_rows(source: Source, pieces: Iterable[Piece]) -> Generator[tuple[Piece,
             for piece in run:
                 stream.skip_to(piece.stored.start)
                 done = 0
-                for rows in _blocks(source, stream, piece):
+                for rows in _kept(piece, _blocks(source, stream, piece)):
                     yield piece, done, rows
-                    done += len(rows) * piece.shape[-1]
+                    done += len(rows) * piece.kept_columns
+
+
+def _kept(piece: Piece, blocks: Iterator[Rows]) -> Iterator[Rows]:
+    first, size = 0, piece.kind.size
+    for rows in blocks:
+        numbers = np.arange(first, first := first + len(rows))
+        if piece.rows:
+            numbers %= piece.shape[-2]
+            rows = rows[np.any([(span.start <= numbers) & (numbers < span.stop) for span in piece.rows], axis=0)]
+        if piece.columns:
+            rows = np.concatenate([rows[:, size(span.start) : size(span.stop)] for span in piece.columns], axis=1)
+        if len(rows):
+            yield rows
 
 
 def _adjacent(pieces: Iterable[Piece]) -> list[list[Piece]]:
@@ -64,7 +78,7 @@ class _Stream:
 
 def _blocks(source: Source, stream: _Stream, piece: Piece) -> Iterator[Rows]:
     columns = piece.shape[-1]
-    total, step = piece.values // columns, max(_BLOCK_VALUES // columns, 1)
+    total, step = math.prod(piece.shape[:-1]), max(_BLOCK_VALUES // columns, 1)
     counts = [min(step, total - row) for row in range(0, total, step)]
     if piece.form is Form.TRANSPOSE:
         experts, rows, _ = piece.shape

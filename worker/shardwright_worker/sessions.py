@@ -2,6 +2,7 @@
 
 A session is one gateway's chain of links through the workers of one epoch. When any link of it closes, all do, and its
 requests' cache is freed. So nothing outlives a fault, and the gateway starts again from its tokens.
+The links within a tensor-parallel group are shared: their end is that of every session, but they outlive any one.
 """
 
 import logging
@@ -13,12 +14,15 @@ from contextlib import suppress
 from shardwright import wire
 from shardwright.control import identity
 from shardwright.errors import ShardwrightError
+from shardwright.plan import Shard
 from shardwright.spec import Precision
 from shardwright.tls import Credentials
 from shardwright.wire import Hello, LinkError, Ping, Release, Role, Share, Step
+from shardwright_worker.groups import Groups
 from shardwright_worker.holding import Holder
 from shardwright_worker.link import Link
 from shardwright_worker.metrics import StepTimes
+from shardwright_worker.peers import Peers
 from shardwright_worker.stage import Stage
 from shardwright_worker.steps import Requests
 
@@ -34,6 +38,7 @@ class Sessions:
         self._times = times or StepTimes()
         self._returns: dict[tuple[str, int], Link] = {}  # to gateways, for sessions that have not arrived yet
         self._links: set[Link] = set()
+        self._groups = Groups(holder, self._dial)
         holder.on_change = self._end_stale
 
     def run(self, listener: socket.socket) -> None:
@@ -45,6 +50,7 @@ class Sessions:
         for link in list(self._links):
             if self._holder.stage(link.epoch) is None:
                 link.close()
+        self._groups.end_stale()
 
     def _serve(self, sock: socket.socket) -> None:
         with suppress(OSError), sock:
@@ -67,7 +73,11 @@ class Sessions:
         stage = self._holder.stage(link.epoch)
         if stage is None:
             raise LinkError(f"epoch {link.epoch} is not loaded")
-        if hello.role is Role.RESULTS:
+        if hello.role is Role.PEER:
+            self._groups.serve(link, hello, stage)
+        elif stage.slice and stage.slice.heads.start:
+            raise LinkError("only rank 0 of a group takes sessions")
+        elif hello.role is Role.RESULTS:
             self._returns[hello.session, link.epoch] = link
             try:
                 link.send(wire.Welcome())
@@ -78,28 +88,29 @@ class Sessions:
             self._run_session(link, hello, stage)
 
     def _onward(self, hello: Hello, epoch: int) -> tuple[Link, Precision]:
-        assignment = self._holder.assignment
-        plan = next((plan for plan in assignment.plans if plan.epoch == epoch), None) if assignment else None
-        if not (assignment and plan):
-            raise LinkError(f"epoch {epoch} has ended")
-        index = [shard.worker for shard in plan.shards].index(self._holder.name)
-        if index + 1 == len(plan.shards):
+        chain = [group[0] for group in self._holder.plan(epoch).groups]
+        index = [shard.worker for shard in chain].index(self._holder.name)
+        if index + 1 == len(chain):
             if (hello.session, epoch) not in self._returns:
                 raise LinkError("the gateway's link for results has closed")
             return self._returns[hello.session, epoch], Precision.FULL
-        following = plan.shards[index + 1].worker
-        if following not in assignment.addresses:
-            raise LinkError(f"{following} has no address yet")
-        hello = hello.model_copy(update={"to": identity(self._uid, following)})
-        address, seconds = assignment.addresses[following], assignment.timeouts.connect_seconds
-        return Link.dial(address, hello, epoch, seconds, self._credentials), plan.shards[index].link
+        return self._dial(chain[index + 1], hello, epoch), chain[index].link
+
+    def _dial(self, shard: Shard, hello: Hello, epoch: int) -> Link:
+        assignment = self._holder.assignment
+        if not assignment or shard.worker not in assignment.addresses:
+            raise LinkError(f"{shard.worker} has no address yet")
+        hello = hello.model_copy(update={"to": identity(self._uid, shard.worker)})
+        address, seconds = assignment.addresses[shard.worker], assignment.timeouts.connect_seconds
+        return Link.dial(address, hello, epoch, seconds, self._credentials)
 
     def _run_session(self, inward: Link, hello: Hello, stage: Stage) -> None:
+        peers = self._groups.lead(inward.epoch, stage) if stage.slice else None
         onward, precision = self._onward(hello, inward.epoch)
-        requests = Requests(stage)
+        requests = Requests(stage, peers)
         try:
             inward.send(wire.Welcome())
-            threading.Thread(target=_close_together, args=(onward, inward), daemon=True).start()
+            threading.Thread(target=_close_together, args=(onward, inward, peers), daemon=True).start()
             while True:
                 match frame := inward.receive():
                     case Step():
@@ -111,7 +122,7 @@ class Sessions:
                     case Share():
                         requests.share(frame)
                     case Ping():
-                        pass
+                        stage.ping(peers)
                     case _:
                         raise LinkError(f"a {type(frame).__name__} frame has no place on this link")
                 if not (stage.is_last and isinstance(frame, Release | Share)):
@@ -124,8 +135,8 @@ class Sessions:
             onward.close()
 
 
-def _close_together(onward: Link, inward: Link) -> None:
+def _close_together(onward: Link, inward: Link, peers: Peers | None) -> None:
     """In a thread of its own, because the session's may be stuck sending to a node that is gone."""
-    onward.wait_until_closed(inward)
+    onward.wait_until_closed(inward, *(peers.links.values() if peers else ()))
     inward.close()
     onward.close()

@@ -76,7 +76,7 @@ class Masks:
         spans, values = [], Values()
         for window in self._windows:
             if ring := self._room.ring(window):
-                span = whole_spans(self._pages.slots_reach * ring)
+                span = whole_spans(max(self._pages.slots_reach, *(seat.lease.slot + 1 for seat in seats)) * ring)
             else:
                 span = whole_spans((max(max(seat.lease.indices()) for seat in seats) + 1) * PAGE_TOKENS)
             mask, written = np.full((sum(seat.tokens for seat in seats), span), -np.inf, np.float16), list[int]()

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from statistics import median
 from typing import Any, TypeVar
 
@@ -12,14 +13,16 @@ from numpy.typing import NDArray
 
 from shardwright.model.room import HEAD_TOKENS, Room
 from shardwright.model.storage import F32
+from shardwright.slices import Slice, token_ids
 from shardwright.spec import Precision
-from shardwright.wire import STEP_TOKENS, LinkError
+from shardwright.wire import STEP_TOKENS, LinkError, Order, Place
 from shardwright_worker import ggml
 from shardwright_worker.cache import Seat
 from shardwright_worker.layers.block import Block
 from shardwright_worker.layers.stack import graph_tensors, run_head, run_layers
+from shardwright_worker.peers import Peers
 from shardwright_worker.programs import Program, Programs, Shape
-from shardwright_worker.state import State
+from shardwright_worker.state import State, Swaps
 from shardwright_worker.weights import Weights
 
 _STEPS_PER_SPEED = 48
@@ -31,10 +34,15 @@ T = TypeVar("T")
 
 
 class Stage:
-    def __init__(self, weights: Weights, layers: range, precision: Precision, room: Room) -> None:
+    def __init__(
+        self, weights: Weights, layers: range, precision: Precision, room: Room, own: Slice | None = None
+    ) -> None:
         """`weights` must hold these layers."""
-        checkpoint = weights.checkpoint
-        self.model = checkpoint.blueprint
+        checkpoint = weights.seen_by(own)
+        self.model, self.slice = checkpoint.blueprint, own
+        self._ids = token_ids(own.vocabulary, self.model.vocab_size) if own else range(self.model.vocab_size)
+        self._tables = checkpoint.embedding
+        self._turn = threading.Lock()  # for a whole step, whereas the device's is given up at each sum
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(checkpoint.layers)
         self.busy_since: float | None = None
         self._weights, self._precision, self._range = weights, precision, layers
@@ -68,33 +76,67 @@ class Stage:
         """Of its cache and the memory that it computes in."""
         return self._state.storage.size + self._programs.scratch.size if self._programs else 0
 
-    def forward(self, seats: list[Seat], data: NDArray[Any], alone: bool = True) -> NDArray[np.float32]:
+    def forward(
+        self, seats: list[Seat], data: NDArray[Any], alone: bool = True, peers: Peers | None = None
+    ) -> NDArray[np.float32]:
         """Run the seats' tokens (ids on the first shard, activations on the others) through the layers."""
         self._check(data)
         output, row = np.empty((len(data), self.model.link_width(self._range.stop)), np.float32), 0
-        with _DEVICE_LOCK:
-            self._programs_or_end()
-            given = self._embed(data[:, 0].tolist()) if self.is_first else data
+        with self._taking_turn(peers):
             for batch in self._state.batches(seats):
                 rows = slice(row, row := row + sum(seat.tokens for seat in batch))
-                self._run_layers(batch, given[rows], output[rows], alone)
+                self._run_batch(batch, data[rows], output[rows], alone, peers)
         return output
 
-    def pick(self, hidden: NDArray[np.float32], choose: Callable[[int, Logits], T], alone: bool = True) -> list[T]:
+    def pick(
+        self,
+        hidden: NDArray[np.float32],
+        choose: Callable[[int, Logits], T],
+        alone: bool = True,
+        peers: Peers | None = None,
+    ) -> list[T]:
         """What `choose` makes of each row's logits, which last only while it runs."""
         chosen, logits = list[T](), np.empty(self.model.vocab_size, np.float32)
+        own = logits[: len(self._ids)]
         for start in range(0, len(hidden), HEAD_TOKENS):
-            rows = hidden[start : start + HEAD_TOKENS]
-            with _DEVICE_LOCK:
-                program = self._programs_or_end().get((len(rows), _HEAD))
-                self._run(program, [rows], alone)
+            rows, others = hidden[start : start + HEAD_TOKENS], []
+            with self._taking_turn(peers):
+                if peers:
+                    rows = self._waiting(peers.give, Order(rows)).data
+                program = self._run_head(rows, alone)
+                if peers:
+                    others = self._waiting(peers.collect, len(rows), self.model.vocab_size)
                 for row in range(len(rows)):
-                    ggml.read(program.output, logits, row * logits.nbytes)
+                    ggml.read(program.output, own, row * own.nbytes)
+                    if others:
+                        np.concatenate([each[row] for each in others], out=logits[len(own) :])
                     chosen.append(choose(start + row, logits))
         return chosen
 
+    def obey(self, order: Order, peers: Peers) -> None:
+        """Do its part of what rank 0 does in `forward` or `pick`."""
+        data = order.data
+        if order.places:
+            self._check(data)
+            output = np.empty((len(data), self.model.link_width(self._range.stop)), np.float32)
+            with self._taking_turn(peers):
+                self._run_layers(self._state.seats_of(order), order.swaps, data, output, order.alone, peers)
+            return
+        is_hidden = (data.dtype.name, data.shape[1]) == ("float32", self.model.width)
+        if not (self.is_last and is_hidden and len(data) <= HEAD_TOKENS):
+            raise LinkError(f"rows of shape {data.shape} and type {data.dtype} do not suit this shard's head")
+        logits = np.empty((len(data), len(self._ids)), np.float32)
+        with self._taking_turn(peers):
+            ggml.read(self._run_head(data, order.alone).output, logits)
+        peers.hand_in(logits)
+
+    def ping(self, peers: Peers | None) -> None:
+        if peers:
+            with self._turn:
+                peers.ping()
+
     def free(self) -> None:
-        with _DEVICE_LOCK:
+        with self._turn, _DEVICE_LOCK:
             if self._programs:
                 self._programs.free()
                 self._state.storage.free()
@@ -114,12 +156,13 @@ class Stage:
             self._timings.clear()
 
     def _embed(self, ids: list[int]) -> NDArray[np.float32]:
-        tables = self._weights.checkpoint.embedding
+        """A slice has zeros for the ids that it lacks."""
         scales = {"table": self.model.embedding_scale, "layer_table": self.model.layer_inputs**0.5}
+        own = [token - self._ids.start if token in self._ids else None for token in ids]
         rows = [
-            self._weights.look_up(tables[name][0], self._precision, ids) * np.float32(scale)
+            self._weights.look_up(self._tables[name][0], self._precision, own) * np.float32(scale)
             for name, scale in scales.items()
-            if name in tables
+            if name in self._tables
         ]
         return np.concatenate(rows, axis=1)
 
@@ -128,29 +171,84 @@ class Stage:
             raise LinkError("this epoch has ended")
         return self._programs
 
-    def _run_layers(self, seats: list[Seat], given: NDArray[Any], output: NDArray[np.float32], alone: bool) -> None:
-        layout, inputs = self._state.prepare(seats)
+    @contextmanager
+    def _taking_turn(self, peers: Peers | None) -> Iterator[None]:
+        with self._turn, _DEVICE_LOCK, peers.in_step() if peers else nullcontext():
+            self._programs_or_end()
+            yield
+
+    def _waiting(self, exchange: Callable[..., T], *arguments: object) -> T:
+        """For its peers. Meanwhile the device is free for another epoch, and the time is not counted as its own."""
+        since, self.busy_since, began = self.busy_since, None, time.monotonic()
+        _DEVICE_LOCK.release()
+        try:
+            return exchange(*arguments)
+        finally:
+            _DEVICE_LOCK.acquire()
+            self.busy_since = since and since + time.monotonic() - began
+
+    def _run_batch(
+        self, seats: list[Seat], data: NDArray[Any], output: NDArray[np.float32], alone: bool, peers: Peers | None
+    ) -> None:
+        swaps, given = self._state.gather(seats, for_others=bool(peers)), data
+        if peers:
+            places = (Place(s.position, s.tokens, s.lease.slot, tuple(s.lease.indices())) for s in seats)
+            given = self._waiting(peers.give, Order(data, tuple(places), swaps, alone)).data
+        if self._run_layers(seats, swaps, given, output, alone, peers) and len(seats) > 1 and not self._state.recurrent:
+            row = 0
+            for seat in seats:  # apart, so that only the one at fault fails
+                rows = slice(row, row := row + seat.tokens)
+                self._run_batch([seat], data[rows], output[rows], False, peers)
+
+    def _run_layers(
+        self,
+        seats: list[Seat],
+        swaps: Swaps,
+        data: NDArray[Any],
+        output: NDArray[np.float32],
+        alone: bool,
+        peers: Peers | None,
+    ) -> bool:
+        """Returns whether values that are not finite may have spread from one request to another."""
+        given = self._embed(data[:, 0].tolist()) if self.is_first else data
+        if peers and self.is_first:
+            given = self._waiting(peers.add_up, given)
+        summand = np.empty((len(data), self.model.width), np.float32)
+
+        def add_up(tensor: ggml.Tensor) -> None:
+            assert peers is not None
+            ggml.read(tensor, summand)
+            ggml.write(tensor, self._waiting(peers.add_up, summand))
+
+        layout, inputs = self._state.prepare(seats, swaps)
         program = self._programs_or_end().get((len(given), *layout))
-        seconds = self._run(program, [given, *inputs], alone)
+        seconds = self._run(program, [given, *inputs], alone, add_up)
         ggml.read(program.output, output)
         # Only a request that runs alone says what a token takes; others would add their own waiting.
         if len(given) == 1 and alone:
             at = seats[0].position
             self._note(seconds / (self._work + sum(size * min(at, w or at) for w, size in self._cached.items())))
-        if not np.isfinite(output).all() and self._state.wipe(seats) and len(seats) > 1 and not self._state.recurrent:
-            row = 0
-            for seat in seats:  # apart, so that only the one at fault fails
-                rows = slice(row, row := row + seat.tokens)
-                self._run_layers([seat], given[rows], output[rows], False)
+        return not np.isfinite(output).all() and (self._state.wipe(seats) or bool(peers))
 
-    def _run(self, program: Program, inputs: list[NDArray[Any]], alone: bool) -> float:
-        """Returns the seconds that it took."""
-        self.busy_since = began = time.monotonic()
+    def _run_head(self, rows: NDArray[np.float32], alone: bool) -> Program:
+        program = self._programs_or_end().get((len(rows), _HEAD))
+        self._run(program, [rows], alone)
+        return program
+
+    def _run(
+        self,
+        program: Program,
+        inputs: list[NDArray[Any]],
+        alone: bool,
+        pause: Callable[[ggml.Tensor], None] = lambda _: None,
+    ) -> float:
+        """Returns the seconds that it took, without those of waiting."""
+        self.busy_since = time.monotonic()
         try:
             for tensor, values in zip(program.inputs, inputs, strict=True):
                 ggml.write(tensor, values)
-            self._weights.device.compute(program.graph, alone)
-            return time.monotonic() - began
+            self._weights.device.compute(program.graph, alone and not self.slice, pause)
+            return time.monotonic() - self.busy_since
         finally:
             self.busy_since = None
 
@@ -163,6 +261,6 @@ class Stage:
         g = new_graph(_END_TENSORS + sum(graph_tensors(model.layers[index]) for index in self._range))
         given = g.input(F32, model.link_width(self._range.start), tokens)
         inputs, mix = self._state.mixing(g, tokens, shape[1:])
-        blocks = {index: Block(g, model, weights, tokens) for index, weights in self._layers.items()}
+        blocks = {index: Block(g, model, weights, tokens, bool(self.slice)) for index, weights in self._layers.items()}
         embedding = Block(g, model, self._embedding, tokens) if self._embedding else None
         return Program(g, [given, *inputs], g.output(run_layers(blocks, embedding, mix, given)))

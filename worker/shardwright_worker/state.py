@@ -7,14 +7,16 @@ import numpy as np
 from shardwright.model.blueprint import Attention, Blueprint, DeltaNet, Rope
 from shardwright.model.room import Room
 from shardwright.model.storage import F16, F32, I32, TensorType
-from shardwright.wire import PAGE_TOKENS, STEP_TOKENS, LinkError
+from shardwright.wire import PAGE_TOKENS, STEP_TOKENS, LinkError, Order
 from shardwright_worker import ggml
-from shardwright_worker.cache import Lease, Pages, Seat
+from shardwright_worker.cache import Lease, Page, Pages, Seat
 from shardwright_worker.layers.attention import attend
 from shardwright_worker.layers.block import Block
 from shardwright_worker.layers.recurrent import recur
 from shardwright_worker.layers.stack import Mix
 from shardwright_worker.sights import Masks, Tables, Values
+
+Swaps = tuple[tuple[int, int], ...]
 
 
 class State:
@@ -81,14 +83,30 @@ class State:
 
         return inputs + positions + slots, mix
 
-    def prepare(self, seats: list[Seat]) -> tuple[tuple[int, ...], Values]:
+    def gather(self, seats: list[Seat], for_others: bool) -> Swaps:
+        """A span costs the same whoever holds its pages, so those that are only kept must not widen it."""
+        wanted = for_others or isinstance(self._sights, Masks)
+        return tuple(pair for seat in seats for pair in self.pages.gather(seat.lease)) if wanted else ()
+
+    def seats_of(self, order: Order) -> list[Seat]:
+        """As rank 0 lent them."""
+        seats = [
+            Seat(Lease(position + tokens, slot=slot, pages=list(map(Page, pages))), position, tokens)
+            for position, tokens, slot, pages in order.places
+        ]
+        highest = max(map(max, [*(place.pages for place in order.places), *order.swaps]))
+        beyond = highest >= self.pages.total or max(place.slot for place in order.places) >= self._room.slots
+        if beyond or len(list(self.batches(seats))) > 1:
+            raise LinkError("an order does not suit this shard's cache")
+        return seats
+
+    def prepare(self, seats: list[Seat], swaps: Swaps) -> tuple[tuple[int, ...], Values]:
         """The layout of a step's graph, and the values of its inputs."""
         for seat in seats:
             if not seat.position:
                 self._forget(seat.lease.slot)
-            # A span costs the same whoever holds its pages, so those that are only kept must not widen it.
-            for pair in self.pages.gather(seat.lease) if isinstance(self._sights, Masks) else ():
-                self._swap(pair)
+        for pair in swaps:
+            self._swap(pair)
         spans, values = self._sights.fill(seats)
         if self._attends:
             positions = [at for seat in seats for at in range(seat.position, seat.position + seat.tokens)]

@@ -8,13 +8,14 @@ import numpy as np
 from shardwright.wire import NO_ROOM, NOT_FINITE, LinkError, Part, Release, Result, Score, Share, Step
 from shardwright_worker.cache import CacheFullError, Lease, Seat
 from shardwright_worker.choosing import Chooser, Logits
+from shardwright_worker.peers import Peers
 from shardwright_worker.sampling import sample
 from shardwright_worker.stage import Stage
 
 
 class Requests:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    def __init__(self, stage: Stage, peers: Peers | None = None) -> None:
+        self._stage, self._peers = stage, peers
         self._leases: dict[int, Lease] = defaultdict(Lease)
         self._choosers: dict[int, Chooser] = defaultdict(lambda: Chooser(stage.model.vocab_size))
 
@@ -42,7 +43,7 @@ class Requests:
         seats = [seat for part in step.parts if (seat := self._seat(part))]
         step = self._without_faults(step)
         if seats:
-            step = Step(step.parts, self._stage.forward(seats, step.data, step.alone), step.alone)
+            step = Step(step.parts, self._stage.forward(seats, step.data, step.alone, self._peers), step.alone)
             if not np.isfinite(step.data).all():
                 for part, rows in step.rows():
                     if not np.isfinite(step.data[rows]).all():
@@ -89,6 +90,6 @@ class Requests:
             return token
 
         hidden = step.data if len(rows) == len(step.data) else step.data[rows]
-        tokens = iter(self._stage.pick(hidden, choose, step.alone))
+        tokens = iter(self._stage.pick(hidden, choose, step.alone, self._peers))
         chosen = ((p.fault,) if p.fault else tuple(next(tokens) for _ in range(p.wanted)) for p in step.parts)
         return Result(tuple(chosen), scores)

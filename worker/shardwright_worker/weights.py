@@ -1,16 +1,17 @@
 """Putting a shard's own tensors on its device, converting a few rows at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.model.checkpoint import Checkpoint
 from shardwright.model.storage import F32, FLOAT_TYPES, Form, Part, Piece, Role, TensorType, Weight
+from shardwright.slices import Slice
 from shardwright.spec import Precision
 from shardwright_worker import ggml
 from shardwright_worker.layers.block import Held, Tensors
@@ -26,25 +27,30 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint, device: ggml.Device) -> None:
         self.checkpoint, self.device = checkpoint, device
         self._held: dict[Key, tuple[ggml.Storage, Held]] = {}
+        self.seen_by: Callable[[Slice | None], Checkpoint] = lru_cache(maxsize=4)(
+            lambda own: checkpoint.sliced(own) if own else checkpoint
+        )
 
     @property
     def size(self) -> int:
         return sum(storage.size for storage, _ in self._held.values())
 
-    def keys(self, layers: range, precision: Precision) -> set[Key]:
-        return {(weight, weight.held_as(precision)) for weight in self.checkpoint.weights(layers)}
+    def keys(self, layers: range, precision: Precision, own: Slice | None = None) -> set[Key]:
+        return {(weight, weight.held_as(precision)) for weight in self.seen_by(own).weights(layers)}
 
     def tensors(self, part: Part, precision: Precision) -> Tensors:
         return {
             name: [self._held[weight, weight.held_as(precision)][1] for weight in group] for name, group in part.items()
         }
 
-    def look_up(self, table: Weight, precision: Precision, ids: list[int]) -> NDArray[np.float32]:
+    def look_up(self, table: Weight, precision: Precision, ids: Sequence[int | None]) -> NDArray[np.float32]:
         """Outside any graph, because GPUs pick rows of only some types, and the CPU would need the whole table."""
         kind = table.held_as(precision)
         held, rows = self._held[table, kind][1], np.empty((len(ids), kind.size(table.shape[0])), np.uint8)
         for row, token in zip(rows, ids, strict=True):
-            if held.tiles:
+            if token is None:
+                row[:] = 0  # which is zeros in every type, since the scales are
+            elif held.tiles:
                 held.tiles.read_row(token, row)
             else:
                 ggml.read(held.tensor, row, token * len(row))

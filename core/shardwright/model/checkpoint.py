@@ -1,14 +1,14 @@
 """A checkpoint's settings and headers, checked against each other before any weight is fetched."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardwright.errors import ModelError
-from shardwright.model import parts
+from shardwright.model import parts, slicing
 from shardwright.model.blueprint import Attention, Blueprint
 from shardwright.model.catalog import Catalog
 from shardwright.model.gguf import read_gguf
-from shardwright.model.profile import LayerProfile, ModelProfile, Sizes
+from shardwright.model.profile import Divisible, LayerProfile, ModelProfile, Sizes
 from shardwright.model.recognizing import from_config, from_gguf
 from shardwright.model.safetensors import find_tensors
 from shardwright.model.safetensors_names import SafetensorsCatalog
@@ -16,6 +16,7 @@ from shardwright.model.sources import Source
 from shardwright.model.storage import F16, F32, FLOAT_TYPES, Form, Part, Role, Weight, weights_of
 from shardwright.quantity import MIB
 from shardwright.records import Json
+from shardwright.slices import Slice, token_ids
 from shardwright.spec import Precision
 
 MAX_CONFIG_BYTES = 16 * MIB
@@ -34,6 +35,18 @@ class Checkpoint:
         ends = [self.embedding] * (layers.start == 0) + [self.head] * (layers.stop == len(self.layers))
         return weights_of(*ends, *self.layers[layers.start : layers.stop])
 
+    def sliced(self, own: Slice) -> "Checkpoint":
+        """As one shard of a tensor-parallel group sees it."""
+        pairs = [slicing.slice_layer(*pair, own) for pair in zip(self.blueprint.layers, self.layers, strict=True)]
+        ids = token_ids(own.vocabulary, self.blueprint.vocab_size)
+        return replace(
+            self,
+            blueprint=replace(self.blueprint, layers=tuple(layer for layer, _ in pairs)),
+            embedding=slicing.slice_tables(self.embedding, ids),
+            layers=[part for _, part in pairs],
+            head=slicing.slice_tables(self.head, ids),
+        )
+
     def profile(self) -> ModelProfile:
         embedding, head, weights = weights_of(self.embedding), weights_of(self.head), weights_of(*self.layers)
         return ModelProfile(
@@ -45,11 +58,16 @@ class Checkpoint:
             working_bytes_per_token=F32.size(self.blueprint.working_values),
             vocab_size=self.blueprint.vocab_size,
             max_seq_len=self.blueprint.max_seq_len,
+            link_bytes_per_token=F32.size(self.blueprint.link_width(0)),
+            beside_embedding=sum(weight.size(Precision.FULL) for weight in embedding if weight.role is not Role.TABLE),
+            beside_head=sum(weight.size(Precision.FULL) for weight in head if weight.role is not Role.TABLE),
         )
 
     def layer_profile(self, index: int) -> LayerProfile:
-        layer, weights = self.blueprint.layers[index], weights_of(self.layers[index])
-        mixer, idle = layer.mixer, None
+        layer, part = self.blueprint.layers[index], self.layers[index]
+        weights, mixer, idle = weights_of(part), layer.mixer, None
+        seams = [slicing.heads_seam(layer, part), *slicing.feed_seams(part).values()]
+        heads, *feed = (Divisible(units=seam.units, weights=_sizes(seam.weights(part))) for seam in seams)
         if experts := layer.experts:
             all_experts = _sizes([weight for weight in weights if weight.shape[2] > 1])
             idle = {key: size // experts.count * (experts.count - experts.used) for key, size in all_experts.items()}
@@ -64,6 +82,9 @@ class Checkpoint:
             window=window,
             state_bytes=F32.size(state),
             can_start_shard=self.blueprint.can_cut(index),
+            heads=heads,
+            feed=feed,
+            sums=3 if layer.mlp and layer.experts else 2,
         )
 
 

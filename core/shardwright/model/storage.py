@@ -100,10 +100,18 @@ class Piece:
     shape: tuple[int, ...]  # once it is in form
     form: Form = Form.PLAIN
     scales: StoredTensor | None = None  # safetensors keeps those of MXFP4 apart
+    rows: tuple[range, ...] = ()  # if only these of each matrix are kept of what is read
+    columns: tuple[range, ...] = ()  # likewise
+
+    @property
+    def kept_columns(self) -> int:
+        return sum(map(len, self.columns)) or self.shape[-1]
 
     @property
     def values(self) -> int:
-        return math.prod(self.shape)
+        """Those that are kept."""
+        rows = math.prod(self.shape[:-2]) * sum(map(len, self.rows)) or math.prod(self.shape[:-1])
+        return rows * self.kept_columns
 
 
 class Role(Enum):

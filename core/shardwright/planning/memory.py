@@ -28,6 +28,7 @@ class Footprint:
     work: dict[Precision, Table]  # the bytes that are read for one token
     cache_bytes: int
     overhead: int  # what any shard takes with no layers
+    sums: Table  # how often the shards of a tensor-parallel group wait for each other in one token
 
     @cached_property
     def allowed(self) -> NDArray[np.bool_]:
@@ -67,4 +68,7 @@ def footprint(profile: ModelProfile, room: Room, overhead: int | None = None) ->
         # The cache is made after the weights are in, so it takes the room that loading needed.
         memory[precision] = weights[precision] + np.maximum(cache, profile.staging[precision]) + overhead
         memory[precision][:, -1] += _SAMPLING_BYTES_PER_ID * profile.vocab_size
-    return Footprint(len(layers), profile.cuts, memory, weights, work, int(cache[0, -1]), overhead)
+    sums = 1 + _over_ranges([layer.sums for layer in layers])  # one more for handing the step round
+    sums[0, :] += 1
+    sums[:, -1] += 2
+    return Footprint(len(layers), profile.cuts, memory, weights, work, int(cache[0, -1]), overhead, sums)

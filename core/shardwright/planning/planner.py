@@ -8,11 +8,11 @@ from shardwright.planning import shortfall
 from shardwright.planning.devices import Device, usable
 from shardwright.planning.fleet import Fleet
 from shardwright.planning.request import Request
-from shardwright.planning.search import Cut, Layout
+from shardwright.planning.search import Layout
 from shardwright.planning.strategies import WORTH_MOVING, Task
 from shardwright.quantity import format_bytes
 from shardwright.records import digest
-from shardwright.spec import Precision, Strategy
+from shardwright.spec import Mode, Precision, Strategy
 
 
 def make_plan(request: Request) -> Plan:
@@ -55,18 +55,19 @@ def left_out(request: Request, shards: list[Shard]) -> list[Exclusion]:
     spec = request.spec
     if any(shard.node for shard in spec.shards):
         unneeded = "not named in spec.shards"
-    elif spec.shard_count:
-        unneeded = f"not needed: the {spec.shard_count} shards asked for are better placed elsewhere"
+    elif request.shard_count:
+        unneeded = f"not needed: the {request.shard_count} shards asked for are better placed elsewhere"
     elif spec.placement.strategy is Strategy.FASTEST:
         unneeded = "not needed: the model fits without it, and would not be notably faster with it"
     else:
         unneeded = "not needed: the model fits without it"
+    least = "one layer" if request.mode is Mode.PIPELINE else "the thinnest slice"
     reasons = {item.node: item.reason for item in request.fleet.excluded}
     for pool in sorted((pool for pool in request.fleet.pools if not pool.spare), key=lambda pool: pool.budget):
         reasons[pool.node] = unneeded if shards else ""
         if request.is_too_small(pool):
             reasons[pool.node] = (
-                f"too small: it offers {format_bytes(pool.budget)}, and one layer takes "
+                f"too small: it offers {format_bytes(pool.budget)}, and {least} takes "
                 f"{format_bytes(request.smallest_shard)} before headroom"
             )
     used = {shard.node for shard in shards}
@@ -78,12 +79,13 @@ def overlap(old: Plan, new: Plan, request: Request) -> Plan | None:
     shards = []
     for shard in old.shards:
         shared, heir = 0, new.shard(shard.worker)
-        if heir and (old.model, shard.weights) == (new.model, heir.weights):
+        if heir and (old.model, shard.weights, shard.slice) == (new.model, heir.weights, heir.slice):
             start, end = max(shard.layer_start, heir.layer_start), min(shard.layer_end, heir.layer_end)
-            if (_room(old), shard.layers) == (_room(new), heir.layers):
+            # Each epoch of a group has a cache of its own, since its rank 0 lends the pages.
+            if (_room(old), shard.layers) == (_room(new), heir.layers) and not shard.slice:
                 shared = shard.memory_bytes
             elif start < end:
-                shared = int(request.limits.footprint.weights[shard.weights][start, end])
+                shared = int(request.footprint_of(shard.slice).weights[shard.weights][start, end])
         shards.append(shard.model_copy(update={"shared_bytes": shared}))
     pools = {(shard.node, shard.resource) for shard in new.shards}
     in_the_way = [shard for shard in shards if (shard.node, shard.resource) in pools]
@@ -140,20 +142,20 @@ def _why_better(request: Request, task: Task, layout: Layout) -> str | None:
         return "there is room for a better precision"
     if tight := _overdrawn(shards, request.fleet, request.limits.headroom_percent):
         return tight
-    if len(shards) < len(layout.cuts) <= (request.spec.shard_count or 0):
+    if len(shards) < len(layout.cuts) <= (request.shard_count or 0):
         return "there is room for more of the shards asked for"
+    if (
+        min(map(len, request.current.groups))
+        < request.group_size
+        <= min(Counter(c.start for c in layout.cuts).values())
+    ):
+        return "there is room for whole groups"
     doubled = [(shard.node, shard.resource) for shard in shards if shard.resource == CPU]
     if len(set(doubled)) < len(doubled) and len({d.node for d in layout.devices}) > len({s.node for s in shards}):
         return "shards that share a node can spread out"
     if request.spec.placement.strategy is not Strategy.FASTEST:
         return None
-    pools = [request.fleet.pool(shard.node, shard.resource) for shard in shards]
-    cuts = (
-        Cut(Device(shard.slot, pool, shard.budget_bytes), shard.layer_start, shard.layer_end, shard.weights)
-        for shard, pool in zip(shards, pools, strict=True)
-        if pool
-    )
-    now, then = task.seconds(Layout(tuple(cuts), 0, 0)), task.seconds(layout)
+    now, then = map(request.grouping(task).seconds, (request.cuts_of(request.current), layout.cuts))
     if then < now * (1 - WORTH_MOVING):
         return f"a token should take {then * 1000:.1f} ms in place of {now * 1000:.1f} ms"
     return None
@@ -174,8 +176,10 @@ def _shards(request: Request, layout: Layout) -> list[Shard]:
             resource=cut.device.pool.resource,
             layer_start=cut.start,
             layer_end=cut.end,
+            rank=cut.rank,
+            slice=cut.slice,
             weights=cut.precision,
-            memory_bytes=int(request.limits.footprint.memory[cut.precision][cut.start, cut.end]),
+            memory_bytes=int(request.footprint_of(cut.slice).memory[cut.precision][cut.start, cut.end]),
             budget_bytes=cut.device.budget,
         )
         for name, cut in zip(names, layout.cuts, strict=True)

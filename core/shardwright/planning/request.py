@@ -1,8 +1,9 @@
 """All that a plan is made from, and the first step from there: the best layout, if there is one."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 
 from shardwright.errors import NoFitError, SpecError
@@ -12,13 +13,16 @@ from shardwright.plan import ModelRef, Plan, Shard
 from shardwright.planning import strategies
 from shardwright.planning.devices import Device, double_up, name_devices, usable
 from shardwright.planning.fleet import Fleet, Pool
-from shardwright.planning.memory import footprint
-from shardwright.planning.search import Layout, Limits
+from shardwright.planning.groups import Grouping
+from shardwright.planning.memory import Footprint, footprint
+from shardwright.planning.search import Cut, Layout, Limits
+from shardwright.planning.shares import Parts
 from shardwright.planning.strategies import Task
 from shardwright.planning.timing import Timing
 from shardwright.quantity import counted, format_bytes
 from shardwright.records import digest
-from shardwright.spec import Spec
+from shardwright.slices import Slice
+from shardwright.spec import Mode, Spec
 from shardwright.status import Measurements
 
 
@@ -47,27 +51,53 @@ class Request:
     def slots(self) -> int | None:
         return self.spec.max_concurrency if self.profile.needs_slots else None
 
+    @property
+    def mode(self) -> Mode:
+        return self.spec.parallelism.mode
+
+    @property
+    def shard_count(self) -> int | None:
+        """How many are asked for."""
+        return self.spec.shard_count or (self.spec.parallelism.group_size if self.mode is Mode.TENSOR else None)
+
+    @property
+    def group_size(self) -> int:
+        """Or the least that would do, for a Tensor group of any size."""
+        if self.mode is Mode.PIPELINE:
+            return 1
+        return (self.shard_count if self.mode is Mode.TENSOR else self.spec.parallelism.group_size) or 2
+
     @cached_property
     def spec_digest(self) -> str:
         spec = self.spec
         shaping = [spec.placement.strategy, spec.shard_count, spec.placement.headroom_percent, spec.use_gpu]
         shaping += [self.slots] if self.slots else []
+        grouping = [spec.parallelism.to_json()] if self.mode is not Mode.PIPELINE else []
         by_hand = [shard.to_json() for shard in spec.shards]
-        return digest([*shaping, by_hand, spec.quantization.allowed, self.max_seq_len, self.cache_tokens])
+        return digest([*shaping, *grouping, by_hand, spec.quantization.allowed, self.max_seq_len, self.cache_tokens])
 
     @property
     def is_unchanged(self) -> bool:
         return self.current is not None and self.current.spec_digest == self.spec_digest
 
     @cached_property
+    def footprint_of(self) -> Callable[[Slice | None], Footprint]:
+        profile, room, overhead = (
+            self.profile,
+            Room(self.cache_tokens, self.max_seq_len, self.slots or 1),
+            self.overhead,
+        )
+        return cache(lambda own: footprint(profile.sliced(own) if own else profile, room, overhead))
+
+    @cached_property
     def limits(self) -> Limits:
-        sizes = footprint(self.profile, Room(self.cache_tokens, self.max_seq_len, self.slots or 1), self.overhead)
-        return Limits(sizes, self.spec.quantization.allowed, self.spec.placement.headroom_percent)
+        return Limits(self.footprint_of(None), self.spec.quantization.allowed, self.spec.placement.headroom_percent)
 
     @cached_property
     def smallest_shard(self) -> int:
-        sizes = self.limits.footprint
-        return int(sizes.memory[self.limits.precisions[-1]][sizes.allowed].min())
+        sizes = self.footprint_of(None if self.mode is Mode.PIPELINE else Parts.of(self.profile).thinnest)
+        memory = sizes.memory[self.limits.precisions[-1]]
+        return int(memory[0, -1] if self.mode is Mode.TENSOR else memory[sizes.allowed].min())
 
     def is_too_small(self, pool: Pool) -> bool:
         return usable(pool.budget, self.limits.headroom_percent) < self.smallest_shard
@@ -79,22 +109,25 @@ class Request:
                 f"spec.shards ends at layer {spec.ranges[-1][1]}, but the model has {layers} layers; "
                 f"the ranges must cover 0-{layers}"
             )
-        if (spec.shard_count or 1) > layers:
-            raise SpecError(f"{spec.shard_count} shards are more than the model's {layers} layers; ask for fewer")
+        Parts.of(self.profile).check(self.group_size)
+        stages = (self.shard_count or 1) // self.group_size
+        asked = f"{stages} {'shards' if self.mode is Mode.PIPELINE else 'groups'}"
+        if stages > layers:
+            raise SpecError(f"{asked} are more than the model's {layers} layers; ask for fewer")
         cuts = self.profile.cuts
         for start, end in pairwise(cuts):
             why = f"layers {start}-{end} share a cache and cannot be cut"
             if inside := [cut for cut, _ in spec.ranges if start < cut < end]:
                 raise SpecError(f"spec.shards cuts at layer {inside[0]}, but {why}; keep them in one shard")
-            if end - start > 1 and (spec.shard_count or 1) >= len(cuts):
-                raise SpecError(f"{spec.shard_count} shards are too many, as {why}; ask for {len(cuts) - 1} at most")
+            if end - start > 1 and stages >= len(cuts):
+                raise SpecError(f"{asked} are too many, as {why}; ask for {len(cuts) - 1} at most")
         if self.max_seq_len > self.profile.max_seq_len:
             own = self.profile.max_seq_len
             raise SpecError(f"spec.model.maxSeqLen is {self.max_seq_len}, above the model's own {own}; lower it")
 
     def task(self) -> Task:
         """Raises NoFitError if there are not even enough devices."""
-        spec, count = self.spec, self.spec.shard_count
+        spec, count = self.spec, self.shard_count
         pools = [pool for pool in self.fleet.pools if not self.is_too_small(pool)]
         slots = {pool: 0 if pool.spare else pool.units for pool in pools}
         least = -(-self.smallest_shard * 100 // (100 - self.limits.headroom_percent))
@@ -110,6 +143,10 @@ class Request:
             count = self._keep_doubling(slots, count, least)
         elif count:
             double_up(slots, pools, count, least)
+        elif self.group_size > 1 and self.is_unchanged:
+            self._keep_doubling(slots, self.group_size, least)
+        elif self.group_size > 1:
+            double_up(slots, pools, self.group_size, least)
         devices = name_devices(slots, running)
         same_model = self.current and self.current.model == self.model
         held = {shard.slot: shard for shard in running if same_model}
@@ -131,9 +168,24 @@ class Request:
                 break
         return min(count, sum(slots.values())) or count
 
+    def grouping(self, task: Task) -> Grouping:
+        return Grouping(task, self.profile, self.footprint_of, self.spec.placement.strategy)
+
+    def cuts_of(self, plan: Plan) -> list[Cut]:
+        """Those of its shards whose devices are still there."""
+        return [
+            Cut(Device(s.slot, pool, s.budget_bytes), s.layer_start, s.layer_end, s.weights, s.rank, s.slice)
+            for s in plan.shards
+            if (pool := self.fleet.pool(s.node, s.resource))
+        ]
+
     def layout(self, task: Task) -> Layout | None:
-        if len(task.devices) < (task.count or 1):
+        if len(task.devices) < (task.count or (1 if self.is_unchanged else self.group_size)):
             return None
+        if self.mode is Mode.TENSOR:
+            return self.grouping(task).tensor()
+        if self.mode is Mode.HYBRID:
+            return self.grouping(task).hybrid(self.group_size, recovering=self.is_unchanged)
         strategy = strategies.STRATEGIES[self.spec.placement.strategy]
         if self.spec.ranges:
             strategy = partial(strategies.fixed, ranges=self.spec.ranges)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from shardwright.planning.devices import Device, usable
 from shardwright.planning.memory import Footprint, Table
+from shardwright.slices import Slice
 from shardwright.spec import MAX_SHARDS, Precision
 
 EXACT_DEVICES = 8  # up to here, every choice and order is covered
@@ -29,6 +30,8 @@ class Cut:
     start: int
     end: int
     precision: Precision
+    rank: int | None = None
+    slice: Slice | None = None
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from dataclasses import replace
 from shardwright.errors import NoFitError
 from shardwright.planning.devices import usable
 from shardwright.planning.request import Request
+from shardwright.planning.shares import Parts
 from shardwright.planning.strategies import Task, even_ranges
 from shardwright.quantity import MIB, counted, format_bytes
-from shardwright.spec import MAX_SHARDS, Precision, Spec, Strategy
+from shardwright.spec import MAX_SHARDS, Mode, Parallelism, Precision, Spec, Strategy
 
 _SHORTEST_CONTEXT = 256
 
@@ -15,7 +16,8 @@ _SHORTEST_CONTEXT = 256
 def explain(request: Request, task: Task) -> str:
     sizes = request.limits.footprint
     precision, headroom = request.limits.precisions[-1], request.limits.headroom_percent
-    devices = task.devices[: task.count or MAX_SHARDS]
+    most = Parts.of(request.profile).largest_group if request.mode is Mode.TENSOR else MAX_SHARDS
+    devices, wanted = task.devices[: task.count or most], task.count or request.group_size
     budgets = [d.budget for d in devices] or [p.budget for p in request.fleet.pools for _ in range(p.units)]
     nodes = len({d.node for d in devices} or {p.node for p in request.fleet.pools})
     needs = sizes.whole(precision, task.count or len(devices) or 1)
@@ -26,9 +28,9 @@ def explain(request: Request, task: Task) -> str:
         problem = "no node can be used"
     elif needs > offered:
         problem = f"{offer}, {format_bytes(needs - offered)} short"
-    elif len(devices) < (task.count or 1):
+    elif len(devices) < wanted:
         problem = (
-            f"there is room for only {len(devices)} of {counted(task.count or 1, 'shard')}, each of which takes a GPU "
+            f"there is room for only {len(devices)} of {counted(wanted, 'shard')}, each of which takes a GPU "
             f"of its own or {format_bytes(request.smallest_shard)} at the least"
         )
     else:
@@ -49,7 +51,7 @@ def _absentees(request: Request) -> str:
 
 def _why_no_cut(request: Request, task: Task) -> str:
     ranges = request.spec.ranges
-    if not ranges and request.spec.placement.strategy is Strategy.EVEN and task.count:
+    if not ranges and request.spec.placement.strategy is Strategy.EVEN and task.count and request.mode is Mode.PIPELINE:
         ranges = even_ranges(request.limits.footprint.cuts, task.count)
     memory, headroom = request.limits.footprint.memory[request.limits.precisions[-1]], request.limits.headroom_percent
     if ranges and not task.pinned:
@@ -65,7 +67,8 @@ def _why_no_cut(request: Request, task: Task) -> str:
         grown = [replace(device, budget=device.budget + middle) for device in task.devices]
         found = request.layout(replace(task, limits=request.limits, devices=grown))
         low, high = (low, middle) if found else (middle, high)
-    return f"whole layers leave gaps, and each device is about {format_bytes(high)} short"
+    pieces = "layers" if request.mode is Mode.PIPELINE else "heads and blocks"
+    return f"whole {pieces} leave gaps, and each device is about {format_bytes(high)} short"
 
 
 def _quick(request: Request, spec: Spec) -> Request:
@@ -118,4 +121,6 @@ def _cures(request: Request, task: Task) -> list[str]:
     uneven = spec.placement.model_copy(update={"strategy": Strategy.FASTEST})
     if spec.placement.strategy is Strategy.EVEN and fits(placement=uneven):
         cures.append("set spec.placement.strategy to Fastest")
+    if request.mode is not Mode.PIPELINE and fits(parallelism=Parallelism()):
+        cures.append("remove spec.parallelism")
     return cures

@@ -17,7 +17,7 @@ from shardwright.planning.timing import Timing
 from shardwright.spec import MAX_SHARDS, Precision, Strategy
 
 WORTH_MOVING = 0.15  # the share of a token's time that must be gained to move a whole model
-_BALANCE = 0.005  # the share that Fastest gives up for even shards, which overlap requests better
+BALANCE = 0.005  # the share that Fastest gives up for even shards, which overlap requests better
 Ranges = Sequence[tuple[int, int]]
 
 
@@ -141,7 +141,7 @@ def fastest(task: Task) -> Layout | None:
     if not task.devices:
         return None
     shortest = footprint.work[task.limits.precisions[-1]][0, -1] / max(speed(device.pool) for device in task.devices)
-    imbalance = _BALANCE * shortest * (task.limits.widths() / footprint.layer_count) ** 2
+    imbalance = BALANCE * shortest * (task.limits.widths() / footprint.layer_count) ** 2
 
     def seconds(device: Device, precision: Precision) -> NDArray[np.float64]:
         table: NDArray[np.float64] = footprint.work[precision] / speed(device.pool) + imbalance

@@ -34,13 +34,16 @@ class Timing:
         return self._speeds.get((pool.node, pool.resource)) or estimate
 
     def hop(self, a: Pool, b: Pool) -> float:
+        return _HANDOVER_SECONDS + self.trip(a, b) / 2
+
+    def trip(self, a: Pool, b: Pool) -> float:
         trip = self._trips.get((a.node, b.node) if a.node < b.node else (b.node, a.node))
         if trip is None and a.node == b.node:
             trip = min(_SAME_NODE, self._usual_trip)
         elif trip is None:
             distance = 0 if a.place == b.place else _SAME_REGION if a.place[0] == b.place[0] else _FAR
             trip = max(distance, self._usual_trip)
-        return _HANDOVER_SECONDS + trip / 2
+        return trip
 
 
 def record(old: Measurements, plan: Plan, reports: Mapping[str, WorkerReport], nodes: set[str]) -> Measurements:

@@ -2,12 +2,14 @@
 
 import ctypes
 import logging
+from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_void_p
+from itertools import zip_longest
 
 from shardwright.model.storage import F32, I32
 from shardwright_worker.ggml.graph import Graph
 from shardwright_worker.ggml.kernels import load_kernels
-from shardwright_worker.ggml.library import CPU, GPU, INTEGRATED_GPU, BufferType, EngineError, Tensor, c
+from shardwright_worker.ggml.library import CPU, GPU, INTEGRATED_GPU, WATCHER, BufferType, EngineError, Tensor, c
 from shardwright_worker.ggml.tensors import Shape
 from shardwright_worker.threads import Threads
 
@@ -80,12 +82,40 @@ class Device:
         if not c()["backend_sched_alloc_graph"](graph.scheduler, graph.pointer):
             raise EngineError(_NO_ROOM)
 
-    def compute(self, graph: Graph, alone: bool) -> None:
-        self._set_threads(self._cpu_backend, self._threads.count(alone))
+    def compute(self, graph: Graph, alone: bool, pause: Callable[[Tensor], None] = lambda _: None) -> None:
+        """`pause` is called at each of the graph's pauses. Other graphs may run on the device meanwhile."""
+        threads, run = self._threads.count(alone), c()["backend_graph_compute"]
+        self._set_threads(self._cpu_backend, threads)
         if graph.scheduler:
-            status = c()["backend_sched_graph_compute"](graph.scheduler, graph.pointer)
+            self._compute_shared(graph, pause)
+        elif not graph.pauses:
+            self._check(run(self._backend, graph.pointer))
         else:
-            status = c()["backend_graph_compute"](self._backend, graph.pointer)
+            for stretch, tensor in zip_longest(graph.stretches(), graph.pauses):
+                self._check(run(self._backend, stretch))
+                if tensor:
+                    pause(tensor)
+                    self._set_threads(self._cpu_backend, threads)
+
+    def _compute_shared(self, graph: Graph, pause: Callable[[Tensor], None]) -> None:
+        """The scheduler cuts a graph by itself, and calls back. It cannot be stopped, so an error has to wait."""
+        pauses, errors = set(graph.pauses), list[Exception]()
+
+        def watch(tensor: Tensor, asking: bool, _: object) -> bool:
+            if not (asking or errors):
+                try:
+                    pause(tensor)
+                except Exception as error:
+                    errors.append(error)
+            return tensor in pauses
+
+        watcher = WATCHER(watch) if pauses else WATCHER()
+        c()["backend_sched_set_eval_callback"](graph.scheduler, watcher, None)
+        self._check(c()["backend_sched_graph_compute"](graph.scheduler, graph.pointer))
+        if errors:
+            raise errors[0]
+
+    def _check(self, status: int) -> None:
         if status:
             raise EngineError(f"ggml failed to run a step on {self.description} (status {status})")
 

@@ -1,6 +1,7 @@
 """Building a graph. Shapes are in ggml's order: the first axis runs along a row."""
 
 import ctypes
+from itertools import pairwise
 from typing import Literal
 
 from shardwright.model.blueprint import Activation, Rope
@@ -20,6 +21,9 @@ class Graph:
         self.scheduler: int | None = None  # if two devices share it
         self._context = new_context(capacity, c()["graph_overhead_custom"](capacity, False))
         self.pointer: int = c()["new_graph_custom"](self._context, capacity, False)
+        self.pauses: list[Tensor] = []
+        self._stretches: list[int] = []
+        self._stretch_context: int | None = None
 
     def _op(self, name: str, *arguments: object) -> Tensor:
         return Tensor(c()[name](self._context, *arguments))
@@ -40,6 +44,24 @@ class Graph:
         """Whether or not anything depends on it."""
         c()["build_forward_expand"](self.pointer, tensor)
         return tensor
+
+    def pause_at(self, tensor: Tensor) -> Tensor:
+        """Once it is computed, the caller of Device.compute may change its values before anything reads them."""
+        self.pauses.append(tensor)
+        return self.run_now(tensor)
+
+    def stretches(self) -> list[int]:
+        """The whole graph, cut after each pause, as graphs that compute in its memory."""
+        if not self._stretches:
+            nodes = self.nodes()
+            ends = {node: index + 1 for index, node in enumerate(nodes)}
+            cut = [nodes[a:b] for a, b in pairwise([0, *(ends[pause] for pause in self.pauses), len(nodes)])]
+            self._stretch_context = new_context(0, sum(c()["graph_overhead_custom"](len(each), False) for each in cut))
+            for each in cut:
+                self._stretches.append(c()["new_graph_custom"](self._stretch_context, len(each), False))
+                for node in each:
+                    c()["graph_add_node"](self._stretches[-1], node)
+        return self._stretches
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return self._op("add", a, b)
@@ -134,4 +156,6 @@ class Graph:
     def free(self) -> None:
         if self.scheduler:
             c()["backend_sched_free"](self.scheduler)
+        if self._stretch_context:
+            c()["free"](self._stretch_context)
         c()["free"](self._context)

@@ -29,8 +29,9 @@ class _InitParams(ctypes.Structure):
 
 
 _LOGGER = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+WATCHER = ctypes.CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)
 _C_TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int, "l": c_int64, "z": c_size_t, "f": c_float, "b": c_bool}
-_C_TYPES |= {"s": c_char_p, "I": _InitParams, "L": _LOGGER}
+_C_TYPES |= {"s": c_char_p, "I": _InitParams, "L": _LOGGER, "W": WATCHER}
 # Arguments and result, in the letters above.
 _SIGNATURES = {
     "add": "ppp>p",
@@ -57,6 +58,7 @@ _SIGNATURES = {
     "backend_sched_free": "p>",
     "backend_sched_graph_compute": "pp>i",
     "backend_sched_new": "ppizbb>p",
+    "backend_sched_set_eval_callback": "pWp>",
     "backend_tensor_get": "ppzz>",
     "backend_tensor_set": "ppzz>",
     "backend_view_init": "p>i",
@@ -77,6 +79,7 @@ _SIGNATURES = {
     "get_data": "p>p",
     "get_rows": "ppp>p",
     "get_type_traits": "i>p",
+    "graph_add_node": "pp>",
     "graph_n_nodes": "p>i",
     "graph_node": "pi>p",
     "graph_overhead_custom": "zb>z",

@@ -52,6 +52,11 @@ class Block:
     model: Blueprint
     weights: Tensors
     tokens: int
+    is_slice: bool = False
+
+    def total(self, x: Tensor) -> Tensor:
+        """Of a product whose inputs are heads or a feed-forward width. A slice has only its own summand of it."""
+        return self.g.pause_at(x) if self.is_slice else x
 
     def vector(self, name: str) -> Tensor:
         return self.weights[name][0].tensor

@@ -11,17 +11,18 @@ def feed(b: Block, layer: Layer, x: Tensor) -> Tensor:
     g, normed = b.g, b.norm("feed_norm", x)
     match layer.mlp, layer.experts:
         case mlp, None if mlp:
-            return _mlp(b, mlp.width, normed)
+            return b.total(_mlp(b, mlp.width, normed))
         case None, experts if experts:
             routed = _experts(b, experts, normed, normed)
             if not experts.shared:
-                return routed
+                return b.total(routed)
             share = g.apply("sigmoid", b.project("shared_router", normed).whole())
-            return g.add(routed, g.times(_mlp(b, experts.shared, normed), share))
+            return b.total(g.add(routed, g.times(_mlp(b, experts.shared, normed), share)))
         case mlp, experts if mlp and experts:
             for_router = g.scale(b.norm("router_norm", x), b.model.width**-0.5)
-            routed = _experts(b, experts, for_router, b.norm("experts_norm", x))
-            return g.add(b.norm("mlp_out_norm", _mlp(b, mlp.width, normed)), b.norm("experts_out_norm", routed))
+            dense = b.total(_mlp(b, mlp.width, normed))
+            routed = b.total(_experts(b, experts, for_router, b.norm("experts_norm", x)))
+            return g.add(b.norm("mlp_out_norm", dense), b.norm("experts_out_norm", routed))
     raise ValueError("a layer needs an MLP or experts")
 
 

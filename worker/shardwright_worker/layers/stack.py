@@ -27,7 +27,7 @@ def run_layers(blocks: dict[int, Block], embedding: Block | None, mix: Mix, give
         carried = Product(g, [(x, width), (inputs, len(model.layers) * own)], carried.rows)
     at = width
     for index, b in blocks.items():
-        x = _add(b, x, "mixer_out_norm", mix(b, index, b.norm("mixer_norm", x)))
+        x = _add(b, x, "mixer_out_norm", b.total(mix(b, index, b.norm("mixer_norm", x))))
         x = _add(b, x, "feed_out_norm", feed(b, model.layers[index], x))
         if own:
             gated = g.gated(model.activation, b.project("input_gate", x).whole(), carried.columns(at, own))

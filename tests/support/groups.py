@@ -1,0 +1,100 @@
+"""Running tensor-parallel groups in this process, with a thread for each rank and sockets between them."""
+
+import itertools
+import socket
+import threading
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwright import wire
+from shardwright.model.checkpoint import open_checkpoint
+from shardwright.model.sources import open_source
+from shardwright.plan import ModelRef, Shard
+from shardwright.planning.shares import Parts, for_time
+from shardwright.spec import Precision
+from shardwright_worker.groups import follow
+from shardwright_worker.link import Link
+from shardwright_worker.peers import Peers
+from shardwright_worker.stage import Stage
+from shardwright_worker.weights import Weights
+from tests.support import engine
+from tests.support.engine import ROOM
+
+
+@dataclass
+class Group:
+    """It stands in for one stage."""
+
+    stages: list
+    weights: list
+    peers: Peers
+
+    def __getattr__(self, name):
+        return getattr(self.stages[0], name)
+
+    def forward(self, seats, data):
+        return self.stages[0].forward(seats, data, peers=self.peers)
+
+    def pick(self, hidden, choose):
+        return self.stages[0].pick(hidden, choose, peers=self.peers)
+
+
+def linked(shards, patience=60):
+    """Each rank's Peers."""
+    links = [{} for _ in shards]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for a, b in itertools.combinations(range(len(shards)), 2):
+            links[a][b], links[b][a] = (
+                Link(socket.create_connection(listener.getsockname())),
+                Link(listener.accept()[0]),
+            )
+    return [Peers(shards, rank, own, patience) for rank, own in enumerate(links)]
+
+
+def shards_of(slices, layers=range(1), weights="Full", links="Full"):
+    """`links` is one precision, or one for each."""
+    common = {"node": "n", "weights": weights, "memory_bytes": 1, "budget_bytes": 1}
+    common |= {"layer_start": layers.start, "layer_end": layers.stop}
+    precisions = [links] * len(slices) if isinstance(links, str) else links
+    return [
+        Shard(name=f"r{rank}", worker=f"r{rank}", rank=rank, slice=own, link=link, **common)
+        for rank, (own, link) in enumerate(zip(slices, precisions, strict=True))
+    ]
+
+
+def _follow(peers, stage):
+    with suppress(wire.LinkError), closing(peers):
+        follow(peers, stage)
+
+
+@contextmanager
+def groups(path, shares, cuts=(), weights="Full", links="Full", room=ROOM, devices=None):
+    """A group for each range, sliced in proportion to `shares`."""
+    precision, made = Precision(weights), []
+    with ExitStack() as stack:
+        checkpoint = open_checkpoint(stack.enter_context(closing(open_source(ModelRef(source=f"file://{path}")))))
+        parts = Parts.of(checkpoint.profile())
+        parts.check(len(shares))
+        slices = for_time(parts, shares)
+        for layers in map(range, (0, *cuts), (*cuts, len(checkpoint.layers))):
+            held, stages = [Weights(checkpoint, device) for device in devices or [engine.device()] * len(slices)], []
+            for loaded, own in zip(held, slices, strict=True):
+                stack.callback(loaded.keep_only, set())
+                loaded.load(loaded.keys(layers, precision, own))
+                stages.append(Stage(loaded, layers, precision, room, own))
+                stack.callback(stages[-1].free)
+            leader, *others = linked(shards_of(slices, layers, weights, links))
+            for peers, stage in zip(others, stages[1:], strict=True):
+                thread = threading.Thread(target=_follow, args=(peers, stage), daemon=True)
+                thread.start()
+                stack.callback(thread.join)
+            stack.callback(leader.close)
+            made.append(Group(stages, held, leader))
+        yield made
+
+
+def logits(path, ids, shares, cuts=(), decoded=4, **options):
+    with groups(path, shares, cuts, **options) as made:
+        return np.concatenate(list(engine.steps(made, ids, decoded=decoded)))
