@@ -714,19 +714,61 @@ spec:
                                 description: Its place in a tensor-parallel group, whose shards share a range.
                               slice:
                                 properties:
-                                  start:
-                                    description: Its first part.
-                                    type: integer
-                                  end:
-                                    description: The part after its last.
-                                    type: integer
-                                  of:
-                                    description: How many parts the group shares.
-                                    type: integer
+                                  heads:
+                                    properties:
+                                      start:
+                                        description: Its first part.
+                                        type: integer
+                                      end:
+                                        description: The part after its last.
+                                        type: integer
+                                      of:
+                                        description: How many parts the group shares.
+                                        type: integer
+                                    required:
+                                    - start
+                                    - end
+                                    - of
+                                    type: object
+                                    description: Of the attention or recurrent heads, in whole key-value groups.
+                                  feed:
+                                    properties:
+                                      start:
+                                        description: Its first part.
+                                        type: integer
+                                      end:
+                                        description: The part after its last.
+                                        type: integer
+                                      of:
+                                        description: How many parts the group shares.
+                                        type: integer
+                                    required:
+                                    - start
+                                    - end
+                                    - of
+                                    type: object
+                                    description: Of the width of the MLP and of each expert, in whole quantization blocks.
+                                  vocabulary:
+                                    properties:
+                                      start:
+                                        description: Its first part.
+                                        type: integer
+                                      end:
+                                        description: The part after its last.
+                                        type: integer
+                                      of:
+                                        description: How many parts the group shares.
+                                        type: integer
+                                    required:
+                                    - start
+                                    - end
+                                    - of
+                                    type: object
+                                    description: Of the rows of the embeddings and the output head.
                                 required:
-                                - start
-                                - end
-                                - of
+                                - heads
+                                - feed
+                                - vocabulary
                                 type: object
                                 description: 'In such a group: its part of each layer.'
                               weights:
@@ -960,19 +1002,61 @@ spec:
                                 description: Its place in a tensor-parallel group, whose shards share a range.
                               slice:
                                 properties:
-                                  start:
-                                    description: Its first part.
-                                    type: integer
-                                  end:
-                                    description: The part after its last.
-                                    type: integer
-                                  of:
-                                    description: How many parts the group shares.
-                                    type: integer
+                                  heads:
+                                    properties:
+                                      start:
+                                        description: Its first part.
+                                        type: integer
+                                      end:
+                                        description: The part after its last.
+                                        type: integer
+                                      of:
+                                        description: How many parts the group shares.
+                                        type: integer
+                                    required:
+                                    - start
+                                    - end
+                                    - of
+                                    type: object
+                                    description: Of the attention or recurrent heads, in whole key-value groups.
+                                  feed:
+                                    properties:
+                                      start:
+                                        description: Its first part.
+                                        type: integer
+                                      end:
+                                        description: The part after its last.
+                                        type: integer
+                                      of:
+                                        description: How many parts the group shares.
+                                        type: integer
+                                    required:
+                                    - start
+                                    - end
+                                    - of
+                                    type: object
+                                    description: Of the width of the MLP and of each expert, in whole quantization blocks.
+                                  vocabulary:
+                                    properties:
+                                      start:
+                                        description: Its first part.
+                                        type: integer
+                                      end:
+                                        description: The part after its last.
+                                        type: integer
+                                      of:
+                                        description: How many parts the group shares.
+                                        type: integer
+                                    required:
+                                    - start
+                                    - end
+                                    - of
+                                    type: object
+                                    description: Of the rows of the embeddings and the output head.
                                 required:
-                                - start
-                                - end
-                                - of
+                                - heads
+                                - feed
+                                - vocabulary
                                 type: object
                                 description: 'In such a group: its part of each layer.'
                               weights:
