@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from http.client import responses
@@ -22,7 +22,7 @@ from shardwright_operator.kube.kubeconfig import KubeconfigError, read_kubeconfi
 
 FIELD_MANAGER = "shardwright"
 _TIMEOUT_SECONDS = 10
-_PAGE = 500
+PAGE = 200  # objects, which are whole until they are trimmed
 _PING_SECONDS = 20
 
 
@@ -48,21 +48,34 @@ class Kind:
 CLUSTERS = Kind(API_VERSION, PLURAL)
 NODES, PODS, EVENTS = Kind("v1", "nodes"), Kind("v1", "pods"), Kind("v1", "events")
 CLAIMS, SECRETS = Kind("v1", "persistentvolumeclaims"), Kind("v1", "secrets")
+LEASES = Kind("coordination.k8s.io/v1", "leases")
 OWNED = {
     "ConfigMap": Kind("v1", "configmaps"),
     "Service": Kind("v1", "services"),
     "PodDisruptionBudget": Kind("policy/v1", "poddisruptionbudgets"),
+    "NetworkPolicy": Kind("networking.k8s.io/v1", "networkpolicies"),
     "Deployment": Kind("apps/v1", "deployments"),
 }
 
 
+def without_managers(item: Json) -> Json:
+    item["metadata"].pop("managedFields", None)
+    return item
+
+
 class Api:
-    def __init__(self, client: ApiClient, namespace: str) -> None:
+    def __init__(self, client: ApiClient, namespace: str, may_write: Callable[[], bool] = lambda: True) -> None:
+        self._may_write = may_write
         self.namespace = namespace  # the kubeconfig's own
         self.server: str = client.configuration.host
         self._client = DynamicClient(client)  # never awaited: with known paths it needs no discovery
 
-    async def _request(self, method: str, path: str, body: Json | None = None, **options: Any) -> Json:
+    def writing_while(self, may_write: Callable[[], bool]) -> "Api":
+        return Api(self._client.client, self.namespace, may_write)
+
+    async def _request(self, method: str, path: str, body: object = None, **options: Any) -> Json:
+        if method != "get" and not self._may_write():
+            raise ApiError("this replica no longer leads")
         try:
             answer: Json = await self._client.request(
                 method, path, body, serializer=lambda _, data: data, _request_timeout=_TIMEOUT_SECONDS, **options
@@ -105,14 +118,21 @@ class Api:
             async with socket:
                 yield socket
 
-    async def list(self, kind: Kind, namespace: str | None = None, /, **selectors: str) -> list[Json]:
+    async def list(
+        self,
+        kind: Kind,
+        namespace: str | None = None,
+        /,
+        *,
+        trim: Callable[[Json], Json] = without_managers,
+        **selectors: Any,
+    ) -> list[Json]:
         """With no namespace, in all."""
-        items, token = [], None
+        items: list[Json] = []
+        token = None
         while True:
-            page = await self._request("get", kind.path(namespace), None, limit=_PAGE, _continue=token, **selectors)
-            for item in page["items"]:
-                item["metadata"].pop("managedFields", None)
-                items.append(item)
+            page = await self._request("get", kind.path(namespace), None, limit=PAGE, _continue=token, **selectors)
+            items += map(trim, page.pop("items"))
             if not (token := page["metadata"].get("continue")):
                 return items
 
@@ -132,6 +152,19 @@ class Api:
         return await self._request(
             "patch", _path(kind, body), body, content_type="application/apply-patch+yaml", **options
         )
+
+    async def replace(self, kind: Kind, body: Json) -> Json:
+        """If it has a resourceVersion, fails if the object has changed since."""
+        return await self._request("put", _path(kind, body), body)
+
+    async def replace_part(self, kind: Kind, item: Json, part: str, value: Json) -> Json:
+        """Unlike applying, this drops the fields that others added. Only in this very object."""
+        steps = [
+            {"op": "test", "path": "/metadata/uid", "value": item["metadata"]["uid"]},
+            {"op": "add", "path": f"/{part}", "value": value},
+        ]
+        options = {"field_manager": FIELD_MANAGER, "content_type": "application/json-patch+json"}
+        return await self._request("patch", _path(kind, item), steps, **options)
 
     async def replace_status(self, kind: Kind, body: Json) -> Json:
         """Fails if the object has changed since it was read."""

@@ -1,10 +1,13 @@
 """Making an InferenceCluster's objects match what is wanted, with no write while they do."""
 
+from copy import deepcopy
+
 from shardwright.records import Json, digest
-from shardwright_operator.kube.api import OWNED, Api, ApiError
+from shardwright_operator.kube.api import FIELD_MANAGER, OWNED, Api, ApiError
 from shardwright_operator.kube.lists import Lists
 
 Key = tuple[str, str]  # kind and name
+_RESTARTED = "kubectl.kubernetes.io/restartedAt"
 
 
 class Applier:
@@ -30,18 +33,35 @@ class Applier:
             self._applied.pop(key, None)
             self._lists.owned[key[0]].expire()
         for key, body in bodies.items():
-            if key not in existing:
-                await self._check_free(key, body["metadata"]["namespace"])
-            elif self._applied.get(key) == (digest(body), _version(existing[key])):
-                continue
-            self._applied[key] = (digest(body), _version(await self._api.apply(OWNED[key[0]], body)))
-            self._lists.owned[key[0]].expire()
+            if key not in existing or self._applied.get(key) != (digest(body), _version(existing[key])):
+                self._applied[key] = (digest(body), _version(await self._write(key, body)))
+                self._lists.owned[key[0]].expire()
 
-    async def _check_free(self, key: Key, namespace: str) -> None:
-        """Applying would take over an object of that name, and deleting the InferenceCluster would then delete it."""
-        other = await self._api.get(OWNED[key[0]], namespace, key[1])
-        if other and not self._owns(other):
-            raise ApiError(f"the {key[0]} {key[1]} belongs to something else; rename the InferenceCluster", 422)
+    async def _write(self, key: Key, body: Json) -> Json:
+        kind, part = OWNED[key[0]], "spec" if "spec" in body else "data"
+        if found := await self._api.get(kind, body["metadata"]["namespace"], key[1]):
+            # Applying would take it over, and deleting the InferenceCluster would then delete it.
+            if not self._owns(found):
+                raise ApiError(f"the {key[0]} {key[1]} belongs to something else; rename the InferenceCluster", 422)
+            # Applying keeps what others added, and fails if that clashes, as a second port of one name does.
+            if _was_edited(found, part):
+                await self._api.replace_part(kind, found, part, _with_restart(body[part], found.get(part, {})))
+        return await self._api.apply(kind, body)
+
+
+def _was_edited(item: Json, part: str) -> bool:
+    return any(
+        f"f:{part}" in entry.get("fieldsV1", {}) and (entry["manager"], entry["operation"]) != (FIELD_MANAGER, "Apply")
+        for entry in item["metadata"].get("managedFields", [])
+    )
+
+
+def _with_restart(wanted: Json, found: Json) -> Json:
+    """Undoing `kubectl rollout restart` would stop the restart, or make a second one."""
+    if when := found.get("template", {}).get("metadata", {}).get("annotations", {}).get(_RESTARTED):
+        wanted = deepcopy(wanted)
+        wanted["template"]["metadata"].setdefault("annotations", {})[_RESTARTED] = when
+    return wanted
 
 
 def _version(item: Json) -> object:

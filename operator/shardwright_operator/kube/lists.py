@@ -4,47 +4,98 @@ A watch only marks a list as stale. One that was patched from events would keep 
 """
 
 import asyncio
+import logging
+import math
 import time
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
 
 from shardwright import labels
 from shardwright.records import Json
-from shardwright_operator.kube.api import CLUSTERS, FIELD_MANAGER, NODES, OWNED, PODS, Api, Kind
+from shardwright_operator.kube import trimming
+from shardwright_operator.kube.api import (
+    CLUSTERS,
+    FIELD_MANAGER,
+    NODES,
+    OWNED,
+    PODS,
+    Api,
+    ApiError,
+    Kind,
+    without_managers,
+)
+from shardwright_operator.kube.sites import Sites
 
+log = logging.getLogger(__name__)
 OURS = f"{labels.MANAGED_BY}={FIELD_MANAGER}"
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _RESYNC_SECONDS = 300
 _UNWATCHED_SECONDS = 20
+_REST = 50  # a list that nothing made stale rests for this many times as long as it took to read
 
 
 class Listing:
-    def __init__(self, api: Api, kind: Kind, max_age: float = _RESYNC_SECONDS, **selectors: str) -> None:
-        self._api, self._kind, self._max_age, self._selectors = api, kind, max_age, selectors
+    def __init__(
+        self,
+        api: Api,
+        kind: Kind,
+        namespaces: Sequence[str] = (),
+        trim: Callable[[Json], Json] = without_managers,
+        max_age: float = _RESYNC_SECONDS,
+        **selectors: str,
+    ) -> None:
+        """With no namespaces, of all."""
+        self._api, self._kind, self._namespaces, self._trim = api, kind, namespaces, trim
+        self._max_age, self._selectors = max_age, selectors
         self._items: list[Json] = []
-        self._expires = 0.0
+        self._began, self._took, self._is_stale = 0.0, 0.0, True
         self._lock = asyncio.Lock()
 
-    def expire(self) -> None:
-        self._expires = 0
+    def expire(self, before: float = math.inf) -> None:
+        """If reading it began before that time."""
+        self._is_stale |= self._began < before
 
     async def items(self) -> list[Json]:
-        """The same list object until it is read again."""
+        """The same list object until something in it changes."""
         async with self._lock:
-            if time.monotonic() >= self._expires:
+            max_age = min(max(self._max_age, _REST * self._took), _RESYNC_SECONDS)
+            if self._is_stale or time.monotonic() - self._began >= max_age:
                 # Set first, so that a change during the request is not lost.
-                self._expires = time.monotonic() + self._max_age
+                self._began, self._is_stale = time.monotonic(), False
                 try:
-                    self._items = await self._api.list(self._kind, **self._selectors)
+                    items = await self._read()
                 except BaseException:
                     self.expire()
                     raise
+                self._took = time.monotonic() - self._began
+                self._items = self._items if items == self._items else items
             return self._items
+
+    async def _read(self) -> list[Json]:
+        if not self._namespaces:
+            return await self._api.list(self._kind, trim=self._trim, **self._selectors)
+        items = []
+        for namespace in self._namespaces:
+            try:
+                items += await self._api.list(self._kind, namespace, trim=self._trim, **self._selectors)
+            except ApiError as error:
+                if error.status != HTTPStatus.FORBIDDEN:  # a deleted namespace takes its Role along
+                    raise
+                log.warning("%s; make the namespace and run helm upgrade, or take it out of `namespaces`", error)
+        return items
 
 
 class Lists:
-    def __init__(self, api: Api) -> None:
-        self.clusters = Listing(api, CLUSTERS)
-        self.nodes = Listing(api, NODES)
-        self.our_pods = Listing(api, PODS, label_selector=OURS, field_selector=UNFINISHED)
+    def __init__(self, api: Api, namespaces: Sequence[str] = ()) -> None:
+        self.clusters = Listing(api, CLUSTERS, namespaces)
+        self.nodes = Listing(api, NODES, trim=trimming.node)
+        self.our_pods = Listing(api, PODS, namespaces, label_selector=OURS, field_selector=UNFINISHED)
         # Watching every pod would cost more than it gives: a new plan lists them afresh anyway.
-        self.all_pods = Listing(api, PODS, _UNWATCHED_SECONDS, field_selector=f"spec.nodeName!=,{UNFINISHED}")
-        self.owned = {name: Listing(api, kind, label_selector=OURS) for name, kind in OWNED.items()}
+        placed = f"spec.nodeName!=,{UNFINISHED}"
+        self.all_pods = Listing(api, PODS, namespaces, trimming.pod, _UNWATCHED_SECONDS, field_selector=placed)
+        self.owned = {name: Listing(api, kind, namespaces, label_selector=OURS) for name, kind in OWNED.items()}
+        self.sites = Sites()
+
+    def expire(self) -> None:
+        for listing in (self.clusters, self.nodes, self.our_pods, self.all_pods, *self.owned.values()):
+            listing.expire()
