@@ -54,11 +54,51 @@ monitoring:
     # Empty: {grafana_dashboard: "1"}.
     labels: {}
 
+# The namespaces whose InferenceClusters the operator looks after, and outside which it has no rights but to read Nodes.
+# They must exist. Empty: all.
+namespaces: []
+
+# What an InferenceCluster may ask for; see docs/installing.md. An empty list allows nothing.
+policy:
+  # Prefixes of spec.model.source, such as hf://my-org, https://models.example/approved or pvc://.
+  sources: ["*"]
+  # Prefixes of the images in models' pods, those that a webhook adds too, such as registry.example/ai.
+  images: ["*"]
+  # The rest are patterns of names or keys. "*" alone does not cover the dangerous ones, such as LD_PRELOAD.
+  env: ["*"]
+  secrets: ["*"]
+  configMaps: ["*"]
+  runtimeClasses: ["*"]
+  priorityClasses: ["*"]
+  tolerations: ["*"]
+  labels: ["*"]
+  annotations: ["*"]
+
+rbac:
+  # Lets those with the role view, edit or admin read InferenceClusters, whose status names the cluster's nodes.
+  aggregateToView: true
+  # Lets those with edit or admin write them. A plan holds memory against other models, outside any quota.
+  aggregateToEdit: false
+  # An admission policy that keeps the operator to its own objects, which RBAC cannot say. From Kubernetes 1.30.
+  admissionPolicy: true
+
+# One for each model's pods.
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may reach the API, and the metrics. Empty: all.
+  apiFrom: []
+  metricsFrom: []
+
+certificates:
+  # They are renewed after a quarter of it.
+  lifetimeSeconds: 31536000
+
 crd:
   # Install and upgrade the CRD with the chart. It stays after an uninstall either way.
   install: true
 
-# The rest is for the operator's own pod.
+# The rest is for the operator's own pods. One acts, and the others stand by.
+replicas: 2
 resources:
   requests:
     cpu: 50m

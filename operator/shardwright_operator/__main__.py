@@ -1,26 +1,39 @@
 """The operator's process."""
 
 import asyncio
-import os
+import signal
 
 from shardwright import logs
-from shardwright_operator.kube.api import CLUSTERS, connect
+from shardwright_operator.kube import health
+from shardwright_operator.kube.api import connect
+from shardwright_operator.kube.installation import Installation
+from shardwright_operator.kube.lease import Lease, Pace
 from shardwright_operator.kube.metrics import export
 from shardwright_operator.kube.supervisor import Supervisor
 from shardwright_operator.kube.templates import Settings
-from shardwright_operator.kube.watching import watch
+from shardwright_operator.kube.watching import Watches
+from shardwright_operator.serving import serve
 
 
 async def main() -> None:
-    settings = Settings.from_environment()
+    settings, here, stop = Settings.from_environment(), Installation.from_environment(), asyncio.Event()
     logs.configure(settings.logs, sees_prompts=False)
-    async with connect(in_cluster="KUBERNETES_SERVICE_HOST" in os.environ) as api, asyncio.TaskGroup() as tasks:
-        await api.list(CLUSTERS)  # without the CRD, fail now: kopf looks for it only once
-        supervisor = Supervisor(api, settings)
-        supervising = tasks.create_task(supervisor.run())
-        async with export(supervisor):
-            await watch(supervisor.notice)
-        supervising.cancel()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with connect(here.in_cluster) as api:
+        lease, watches = Lease(api, *here.lease, here.replica, Pace()), Watches(api, here.namespaces)
+        # The Lease stops the loops too, but a process that was frozen would run them first.
+        supervisor = Supervisor(api.writing_while(lease.is_held), settings, here.namespaces)
+        async with (
+            serve(health.routes(lease, supervisor, watches), here.host, health.HEALTH_PORT),
+            export(supervisor, here.host),
+            asyncio.TaskGroup() as tasks,
+        ):
+            leading = tasks.create_task(lease.lead(supervisor.run, supervisor.doubt))
+            watching = tasks.create_task(watches.run(supervisor.notice, supervisor.doubt))
+            await stop.wait()
+            leading.cancel()
+            watching.cancel()
 
 
 if __name__ == "__main__":

@@ -163,7 +163,7 @@ def test_without_an_operator_serving_goes_on_pods_come_back_and_deletion_ends(la
 def test_the_next_operator_finishes_a_rebalance(lab):
     lab.apply(lab.guarded_model(placement={"shardCount": 2}))
     leaving = lab.await_settled()[0]["node"]
-    (operator,) = lab.get("pods", "-n", "shardwright")["items"]
+    operator = lab.leader()
     with lab.client() as client:
         (stream,) = client.start_counting()
         lab.kubectl("cordon", leaving)

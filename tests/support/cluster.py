@@ -22,6 +22,7 @@ LAB_HOST = "10.77.0.1"  # where a kubelab's pods reach what `kubelab inside` run
 KUBELAB = str(ROOT / "tools" / "kubelab" / "kubelab")
 GPT2 = "openai-community/gpt2"  # an architecture that is not supported
 HEADER_BYTES = 500_000  # more than three workers read of SmolLM2 beside its weights
+OPERATORS = "app.kubernetes.io/component=operator"
 TAINT = "shardwright.dev/e2e"
 
 
@@ -143,6 +144,11 @@ class Cluster:
 
     def operator(self, *arguments):
         return self.kubectl("-n", "shardwright", *arguments)
+
+    def leader(self):
+        """The operator's pod that holds the Lease."""
+        holder = ("get", "lease/shardwright-operator", "-o", "jsonpath={.spec.holderIdentity}")
+        return self.get("pod", "-n", "shardwright", eventually(lambda: self.operator(*holder)))
 
     def set_memory(self, *sizes):
         for node, size in zip(self.workers + self.others, [*sizes, *["1Mi"] * len(self.others)], strict=True):
@@ -288,6 +294,6 @@ class Cluster:
             self.try_kubectl("get", "pods", "-o", "wide"),
             self.try_kubectl("get", "ic", "-o", "jsonpath={..status}"),
         ]
-        parts += [self.try_kubectl("-n", "shardwright", "logs", "deploy/shardwright-operator", "--tail=40")]
+        parts += [self.try_kubectl("-n", "shardwright", "logs", "-l", OPERATORS, "--tail=40", "--prefix")]
         parts += [self.try_kubectl("logs", "-l", "shardwright.dev/cluster", "--tail=15", "--prefix", "--ignore-errors")]
         return "\n".join(part.stdout for part in parts)

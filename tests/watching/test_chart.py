@@ -35,7 +35,7 @@ def test_each_pod_monitor_finds_its_own_pods_and_their_port(chart):
 
 def test_monitoring_is_off_by_default_and_in_values_of_an_older_release():
     plain = render()
-    assert {kind for kind, _ in plain} == {"Deployment", "ServiceAccount", "ClusterRole", "ClusterRoleBinding"}
+    assert not {kind for kind, _ in plain} & {"PodMonitor", "PrometheusRule", "ConfigMap"}
     assert render("monitoring=null", "logs=null") == plain
 
 

@@ -28,3 +28,47 @@ name: {{ $root.Release.Name }}-{{ index . 1 }}
 namespace: {{ index . 2 | default $root.Release.Namespace | quote }}
 labels: {{ merge dict (index . 3 | default dict) $ours | toJson }}
 {{- end }}
+
+{{- /* The operator's pod and the test's have these in common. */}}
+{{- define "shardwright.pod" -}}
+serviceAccountName: {{ include "shardwright.name" . }}
+enableServiceLinks: false
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+tolerations: {{ toJson .Values.tolerations }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  seccompProfile: {type: RuntimeDefault}
+volumes:
+  - {name: scratch, emptyDir: {}}
+{{- end }}
+
+{{- define "shardwright.container" -}}
+image: {{ include "shardwright.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+resources: {{ toJson .Values.resources }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+volumeMounts:
+  - {name: scratch, mountPath: /tmp}
+{{- end }}
+
+{{- define "shardwright.installation" -}}
+- name: SHARDWRIGHT_LEASE
+  value: "{{ .Release.Namespace }}/{{ include "shardwright.name" . }}"
+- name: SHARDWRIGHT_NAMESPACES
+  value: {{ .Values.namespaces | default list | join "," | quote }}
+{{- end }}
+
+{{- /* Takes the chart's context, the end of the name, and a namespace unless it is for the whole cluster. */}}
+{{- define "shardwright.part" -}}
+{{- $root := index . 0 -}}
+{{- $metadata := include "shardwright.metadata" $root | fromYaml -}}
+{{- $_ := set $metadata "name" (print $metadata.name (index . 1)) -}}
+{{- with index . 2 }}{{ $_ := set $metadata "namespace" . }}{{ end -}}
+{{ toYaml $metadata }}
+{{- end }}

@@ -1,14 +1,16 @@
+{{- /* An upgrade with --reuse-values lacks the values that its release's chart did not have, so each has its default here too. */}}
+{{- $replicas := ternary .Values.replicas 2 (hasKey .Values "replicas") | int }}
+{{- $network := .Values.networkPolicy | default dict }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "shardwright.metadata" . | nindent 2 }}
   namespace: {{ .Release.Namespace | quote }}
 spec:
-  replicas: 1
-  # The old one is told to stop first. Recreate would also wait for it, for ever if its node is dead.
+  replicas: {{ $replicas }}
   strategy:
     type: RollingUpdate
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 1}
   selector:
     matchLabels:
       {{- include "shardwright.selector" . | nindent 6 }}
@@ -17,27 +19,27 @@ spec:
       labels:
         {{- include "shardwright.selector" . | nindent 8 }}
     spec:
-      serviceAccountName: {{ include "shardwright.name" . }}
-      terminationGracePeriodSeconds: 1
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
+      {{- include "shardwright.pod" . | nindent 6 }}
+      terminationGracePeriodSeconds: 5
       affinity: {{ toJson .Values.affinity }}
-      tolerations: {{ toJson .Values.tolerations }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              {{- include "shardwright.selector" . | nindent 14 }}
       containers:
         - name: operator
-          image: {{ include "shardwright.image" . | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "shardwright.container" . | nindent 10 }}
           command: [python, -m, shardwright_operator]
           env:
+            {{- include "shardwright.installation" . | nindent 12 }}
             - name: SHARDWRIGHT_IMAGE
               value: {{ include "shardwright.image" . | quote }}
             - name: SHARDWRIGHT_GPU_IMAGES
               value: {{ .Values.gpuImages | default dict | toJson | quote }}
-            {{- /* An upgrade with --reuse-values from a chart without a cache has no such values. */}}
             {{- with .Values.cache | default (dict "enabled" true "size" "100Gi") }}
             {{- if .enabled }}
             - name: SHARDWRIGHT_CACHE_VOLUME
@@ -56,6 +58,19 @@ spec:
               value: {{ (.Values.logs).format | default "text" | quote }}
             - name: SHARDWRIGHT_LOG_LEVEL
               value: {{ (.Values.logs).level | default "info" | quote }}
+            - name: SHARDWRIGHT_POLICY
+              value: {{ omit (.Values.policy | default dict) "images" | toJson | quote }}
+            - name: SHARDWRIGHT_KEYS_SECRET
+              value: "{{ .Release.Namespace }}/{{ include "shardwright.name" . }}-keys"
+            - name: SHARDWRIGHT_CERTIFICATE_SECONDS
+              value: {{ (.Values.certificates).lifetimeSeconds | default 31536000 | int64 | quote }}
+            {{- if dig "enabled" true $network }}
+            {{- $here := dict "matchLabels" (dict "kubernetes.io/metadata.name" .Release.Namespace) }}
+            {{- $pods := dict "matchLabels" (include "shardwright.selector" . | fromYaml) }}
+            {{- $operator := list (dict "namespaceSelector" $here "podSelector" $pods) }}
+            - name: SHARDWRIGHT_NETWORK_POLICY
+              value: {{ dict "operator" $operator "api" (dig "apiFrom" list $network) "metrics" (dig "metricsFrom" list $network) | toJson | quote }}
+            {{- end }}
           ports:
             - {name: health, containerPort: 8080}
             - {name: metrics, containerPort: 8081}
@@ -63,15 +78,23 @@ spec:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 1
             failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 5
-          resources: {{ toJson .Values.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          volumeMounts:
-            - {name: scratch, mountPath: /tmp}
-      volumes:
-        - {name: scratch, emptyDir: {}}
+{{- if gt $replicas 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "shardwright.part" (list $ "" .Release.Namespace) | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "shardwright.selector" . | nindent 6 }}
+{{- end }}

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from shardwright.deciding.causes import Cause
 from shardwright.metrics import CONTENT_TYPE, exposition
 from shardwright_operator.kube.supervisor import Supervisor
+from shardwright_operator.serving import serve
 
 METRICS_PORT = 8081
 _MODEL = ["namespace", "model"]
@@ -21,6 +22,9 @@ class OperatorMetrics(Collector):
         self._supervisor = supervisor
 
     def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("shardwright_leader", "1 in the replica that acts.", self._supervisor.is_running)
+        if not self._supervisor.is_running:  # or sums over replicas would count twice
+            return
         conditions = GaugeMetricFamily(
             "shardwright_condition", "1 for each condition as it is.", labels=[*_MODEL, "condition", "status", "reason"]
         )
@@ -49,12 +53,5 @@ async def export(supervisor: Supervisor, host: str = "0.0.0.0", port: int = METR
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=exposition(registry), headers={"Content-Type": CONTENT_TYPE})
 
-    app = web.Application()
-    app.router.add_get("/metrics", metrics)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, host, port).start()
-        yield runner.addresses[0][1]
-    finally:
-        await runner.cleanup()
+    async with serve([web.get("/metrics", metrics)], host, port) as bound:
+        yield bound

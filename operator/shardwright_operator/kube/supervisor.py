@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import time
+from collections.abc import Sequence
 
 from shardwright import labels, logs
 from shardwright.records import Json, digest
+from shardwright_operator.kube import trimming
 from shardwright_operator.kube.api import Api, ApiError
 from shardwright_operator.kube.lists import Lists
 from shardwright_operator.kube.platform import KubePlatform
@@ -17,22 +20,42 @@ _RETRY_SECONDS = 2
 
 
 class Supervisor:
-    def __init__(self, api: Api, settings: Settings) -> None:
-        self.lists = Lists(api)
+    def __init__(self, api: Api, settings: Settings, namespaces: Sequence[str] = ()) -> None:
+        self.lists = Lists(api, namespaces)
+        self.is_running = False
         self._api, self._settings = api, settings
         self._planning = asyncio.Lock()
         self._changed = asyncio.Event()
         self._loops: dict[str, tuple[tuple[str, str], Loop, asyncio.Task[None]]] = {}
         self._clusters: dict[str, Json] = {}
         self._nodes: dict[str, str] = {}
+        self._listed = 0.0
 
     def supervised(self) -> list[tuple[Json, Loop]]:
         """Each InferenceCluster as it was last listed, with its loop."""
         return [(self._clusters[uid], loop) for uid, (_, loop, _) in self._loops.items()]
 
+    def stuck(self, since: float) -> list[str]:
+        """What has ended, or has been at one turn since that time."""
+        found = [
+            "/".join(name)
+            for name, loop, task in self._loops.values()
+            if task.done() or (getattr(loop, "busy_since", None) or since) < since
+        ]
+        return found + ["the list of InferenceClusters"] * (self.is_running and self._listed < since)
+
+    def doubt(self) -> None:
+        """After a time in which the watches may have missed something."""
+        self.lists.expire()
+        self._changed.set()
+
     async def run(self) -> None:
+        """It may be run again after it was cancelled."""
+        self.is_running = True
+        self.doubt()
         try:
             while True:
+                self._listed = time.monotonic()
                 self._changed.clear()
                 try:
                     self._keep(await self.lists.clusters.items())
@@ -40,6 +63,7 @@ class Supervisor:
                     log.warning("cannot list InferenceClusters: %s", error)
                 await nap(self._changed, _RETRY_SECONDS)
         finally:
+            self.is_running = False
             tasks = [task for _, _, task in self._loops.values()]
             self._keep([])
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -56,12 +80,15 @@ class Supervisor:
             with logs.fields(namespace=namespace, model=name):
                 self._loops[uid] = ((namespace, name), loop, asyncio.create_task(loop.run()))
 
-    def notice(self, body: Json, deleted: bool) -> None:
-        """Mark what an event makes stale, and wake the loops that it concerns."""
+    def notice(self, body: Json, deleted: bool, relisted: bool = False) -> None:
+        """Mark what an event makes stale, and wake the loops that it concerns.
+
+        A watch that expired lists its objects again, and says nothing of those that went meanwhile.
+        """
         kind, metadata = body["kind"], body["metadata"]
         concerned = (metadata.get("namespace"), metadata.get("labels", {}).get(labels.CLUSTER))
         if kind == "Node":
-            if self._is_heartbeat(body, deleted):
+            if self._is_heartbeat(body, deleted) and not relisted:
                 return
             self.lists.nodes.expire()
         elif kind == "Pod":
@@ -79,10 +106,8 @@ class Supervisor:
                 loop.wake()
 
     def _is_heartbeat(self, node: Json, deleted: bool) -> bool:
-        metadata, status = node["metadata"], node.get("status", {})
-        ready = [item["status"] for item in status.get("conditions", []) if item["type"] == "Ready"]
-        gist = [metadata.get("labels"), metadata.get("deletionTimestamp"), node.get("spec"), status.get("allocatable")]
-        before = self._nodes.pop(metadata["name"], None)
+        name = node["metadata"]["name"]
+        before = self._nodes.pop(name, None)
         if not deleted:
-            self._nodes[metadata["name"]] = digest([*gist, ready])
-        return not deleted and before == self._nodes[metadata["name"]]
+            self._nodes[name] = digest(trimming.node(node))
+        return not deleted and before == self._nodes[name]
