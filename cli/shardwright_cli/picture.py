@@ -11,9 +11,10 @@ from rich.text import Text
 from shardwright.plan import CPU, Plan, Shard, ShardState
 from shardwright.quantity import format_bytes
 from shardwright.spec import Precision, Quantization
+from shardwright.status import ASLEEP, SCALED_TO_ZERO
 from shardwright_cli.advice import advise
 from shardwright_cli.flags import Target
-from shardwright_cli.tables import excluded_lines
+from shardwright_cli.tables import excluded_lines, layers_of
 from shardwright_cli.terminal import bar, line
 from shardwright_cli.view import View
 
@@ -30,12 +31,9 @@ _STATES = {
 
 def draw_model(output: Console, view: View, target: Target, now: datetime) -> Group:
     sections: list[list[RenderableType]] = [list(_heading(view)), list(_trouble(view, target))]
-    if view.previous_plan:
-        sections.append(
-            list(_plan(output, view.previous_plan, view.quantization, " (serves until the next is loaded)"))
-        )
-    if view.plan:
-        sections.append(list(_plan(output, view.plan, view.quantization, " (next)" if view.previous_plan else "")))
+    parts = [part for plan in (view.previous_plan, view.plan) if plan for part in plan.apart()]
+    for part in sorted(parts, key=lambda part: (part.replica, part.epoch)):
+        sections.append(list(_plan(output, part, view.quantization, parts)))
     if view.excluded:
         sections.append([line(("Left out", "bold")), *(line(f"  {text}") for text in excluded_lines(view.excluded))])
     if view.events:
@@ -52,13 +50,17 @@ def draw_list(views: list[View], with_namespaces: bool) -> Table:
         shards = view.plan.shards if view.plan else []
         size = [str(len(shards)), view.plan.precision.value] if view.plan and shards else ["", ""]
         why = view.holds("Stalled") or (view.ready and view.holds("Degraded"))
-        reason = why.reason if why else None if view.ready else view.reason
+        reason = why.reason if why else None if view.ready or view.reason == SCALED_TO_ZERO else view.reason
         state = line(_verdict(view), f" ({reason})" if reason else "")
         table.add_row(*[view.namespace] * with_namespaces, view.name, view.source, *size, state)
     return table
 
 
 def _verdict(view: View) -> tuple[str, str]:
+    if view.reason == SCALED_TO_ZERO:
+        return "Off", "dim"
+    if view.reason == ASLEEP:
+        return "Asleep", "cyan"
     if view.ready:
         return "Ready", "yellow" if view.holds("Degraded") or view.holds("Stalled") else "green"
     return "Not ready", "red" if view.holds("Stalled") else "yellow"
@@ -89,10 +91,13 @@ def _trouble(view: View, target: Target) -> Iterator[Text]:
             yield line(f"  {advice[1]}")
 
 
-def _plan(output: Console, plan: Plan, limits: Quantization, role: str) -> Iterator[Text]:
-    yield line((f"Epoch {plan.epoch}", "bold"), role, f": {plan.reason}" if plan.reason else "")
-    for pipeline in plan.pipelines:
-        yield from _pipeline(output, pipeline.shards, limits)
+def _plan(output: Console, plan: Plan, limits: Quantization, among: list[Plan]) -> Iterator[Text]:
+    epochs = [other.epoch for other in among if other.replica == plan.replica]
+    title = f"Replica {plan.replica}, epoch" if any(other.replica for other in among) else "Epoch"
+    role = " (serves until the next is loaded)" * (plan.epoch < max(epochs)) + " (next)" * (plan.epoch > min(epochs))
+    role = role if plan.draining_since is None else " (lets its answers end)"
+    yield line((f"{title} {plan.epoch}", "bold"), role, f": {plan.reason}" if plan.reason else "")
+    yield from _pipeline(output, plan.shards, limits)
 
 
 def _pipeline(output: Console, shards: list[Shard], limits: Quantization) -> Iterator[Text]:
@@ -121,6 +126,8 @@ def _pipeline(output: Console, shards: list[Shard], limits: Quantization) -> Ite
             sizes = f"{format_bytes(progress.loaded_bytes)} of {format_bytes(progress.total_bytes)}"
             yield below + "loading " + filled + f" {progress.percent}%, {sizes}"
         carries = f"link at {shard.link}" if following else "tokens to the gateway"
+        if following and following.rank:
+            carries = f"sums with its group at {shard.link}"
         ratio = "" if shard.delivery_ratio is None else f", delivers {shard.delivery_ratio:.1%}"
         yield line((f"{wire if following else arrow}   {carries}{ratio}", _link_style(shard.delivery_ratio, limits)))
 
@@ -131,7 +138,7 @@ def _cells(output: Console, shard: Shard) -> list[Text]:
     return [
         line((shard.node, "bold")),
         line("CPU" if device.startswith("CPU") else device),
-        line(shard.span),
+        line(layers_of(shard)),
         line((shard.weights.value, "" if shard.weights is Precision.FULL else "yellow")),
         bar(output, shard.memory_bytes / max(shard.budget_bytes, 1), _BAR) + memory,
         line((shard.state or "", _STATES[shard.state])),

@@ -7,9 +7,11 @@ from dataclasses import replace
 from shardwright.errors import NoFitError, ShardwrightError
 from shardwright.model.checkpoint import open_checkpoint
 from shardwright.model.sources import open_source
-from shardwright.plan import ModelRef
-from shardwright.planning.planner import left_out, make_plan
+from shardwright.plan import ModelRef, Plan
+from shardwright.planning.planner import left_out
+from shardwright.planning.replicas import arrange, combined
 from shardwright.planning.request import Request
+from shardwright.planning.warnings import warnings_about
 from shardwright.status import Status
 from shardwright_cli import tables, terminal
 from shardwright_cli.flags import Output, Target
@@ -30,13 +32,12 @@ def show_plan(path: str, nodes: str | None, target: Target, form: Output) -> Non
     with closing(open_source(model)) as source:
         profile = open_checkpoint(source).profile()
         model = model.model_copy(update={"commit": source.commit})
-    current = status.plan.bare() if status.plan else None
-    pods_digest = current.pods_digest if current else ""
+    pods_digest = status.plan.pods_digest if status.plan else ""
     found = [gpu for gpu in status.gpus or [] if gpu.pods_digest == pods_digest]
     fleet = fleet.corrected(found, manifest.spec.placement.headroom_percent)
-    request = Request(manifest.spec, model, profile, fleet, status.measurements, current, pods_digest=pods_digest)
+    request = Request(manifest.spec, model, profile, fleet, status.measurements, pods_digest=pods_digest)
     try:
-        plan = make_plan(request)
+        plan, warnings = _plan_all(request, status)
     except NoFitError as error:
         excluded = left_out(request, [])
         if form is Output.TABLE:
@@ -49,6 +50,27 @@ def show_plan(path: str, nodes: str | None, target: Target, form: Output) -> Non
         tables.print_plan(terminal.console(), plan)
     else:
         terminal.print_document(plan.to_json(), form)
+    for warning in warnings:
+        terminal.console(stderr=True).print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+
+
+def _plan_all(request: Request, status: Status) -> tuple[Plan, list[str]]:
+    """With no replicas, the one that scaling up would bring. Raises NoFitError if none fits."""
+    wanted, epoch, parts = max(request.spec.replicas, 1), status.epoch, []
+    current = {part.replica: part.bare() for part in (status.plan.apart() if status.plan else [])[:wanted]}
+    found = arrange(request, current, wanted)
+    for number, part in found.plans.items():
+        if number not in current or part.epoch != current[number].epoch:
+            part = part.model_copy(update={"epoch": (epoch := epoch + 1)})
+        parts.append(part)
+    if not (plan := combined(parts, parts[-1] if parts else None)):
+        raise found.error or NoFitError("the model does not fit")
+    warnings = list(dict.fromkeys(text for part in parts for text in warnings_about(request, part)))
+    if len(parts) < wanted:
+        warnings.append(f"there is room for {len(parts)} of {wanted} replicas. For another, {found.error}")
+    if not (request.spec.replicas or request.spec.idle_seconds):
+        warnings.append("spec.replicas is 0, so nothing runs; this is the plan for one replica")
+    return plan, warnings
 
 
 async def _read_cluster(target: Target) -> Inventory:

@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from shardwright.plan import CPU, Exclusion, Plan
+from shardwright.plan import CPU, Exclusion, Plan, Shard
 from shardwright.quantity import counted, format_bytes
 from shardwright.records import Json
 from shardwright.spec import shown_source
@@ -19,13 +19,17 @@ _NODES_NAMED = 8
 
 def print_plan(output: Console, plan: Plan) -> None:
     source = shown_source(plan.model.source)
-    title = f"{source}: {counted(len(plan.shards), 'shard')}, a context of {plan.max_seq_len} tokens"
-    table = Table("Node", "Device", "Layers", "Weights", "Memory", "", box=box.SIMPLE_HEAD, pad_edge=False)
-    for shard in plan.shards:
+    several = len(plan.pipelines) > 1
+    size = counted(len(plan.shards), "shard") + f" in {len(plan.pipelines)} replicas" * several
+    title = f"{source}: {size}, a context of {plan.max_seq_len} tokens"
+    headings = ["Replica"] * several + ["Node", "Device", "Layers", "Weights", "Memory", ""]
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
+    for replica, shard in ((pipeline.replica, shard) for pipeline in plan.pipelines for shard in pipeline.shards):
         table.add_row(
+            *[str(replica)] * several,
             shard.node,
             "CPU" if shard.resource == CPU else shard.resource,
-            shard.span,
+            layers_of(shard),
             shard.weights.value,
             f"{format_bytes(shard.memory_bytes)} of {format_bytes(shard.budget_bytes)}",
             bar(output, shard.memory_bytes / shard.budget_bytes, _BAR),
@@ -33,6 +37,10 @@ def print_plan(output: Console, plan: Plan) -> None:
     output.print(title, style="bold", soft_wrap=True)
     output.print(table)
     print_excluded(output, plan.excluded)
+
+
+def layers_of(shard: Shard) -> str:
+    return shard.span if shard.rank is None else f"{shard.span}, rank {shard.rank}"
 
 
 def print_excluded(output: Console, excluded: list[Exclusion]) -> None:

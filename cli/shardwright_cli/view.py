@@ -8,7 +8,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.plan import Exclusion, Plan
 from shardwright.records import Json, Record
 from shardwright.spec import Quantization, shown_source
-from shardwright.status import Condition, Status
+from shardwright.status import ASLEEP, Condition, Status
 
 UNSEEN, UNREADABLE = "Unseen", "Unreadable"  # reasons of ours, beside the operator's
 _MOST_EVENTS = 8
@@ -77,6 +77,8 @@ class View(Record):
             plan, following = status["plan"], status.get("nextPlan")
             unready = [c for c in status.get("conditions", []) if c["type"] == "Ready" and c["status"] == "False"]
             why = unready[0] if unready and not status["ready"] else {"message": status["message"]}
+            if status.get("asleep"):
+                why = {"reason": ASLEEP, "message": status["message"]}
             changes = [
                 {
                     "time": change["at"],
@@ -92,8 +94,7 @@ class View(Record):
                     "endpoint": f"{url}/v1",
                     "reason": why.get("reason"),
                     "message": why["message"],
-                    "plan": following or plan,
-                    "previousPlan": following and plan,
+                    **_by_age(plan, following),
                     "excluded": status.get("excluded") or (following or plan or {}).get("excluded", []),
                     "events": changes[::-1],
                     "tokensPerSecond": status.get("recent", {}).get("tokensPerSecond"),
@@ -104,6 +105,13 @@ class View(Record):
 
     def holds(self, kind: str) -> Condition | None:
         return next((item for item in self.conditions if item.type == kind and item.status == "True"), None)
+
+
+def _by_age(plan: Json | None, following: Json | None) -> Json:
+    """As status has them: each replica's newest pipeline, and those that serve meanwhile."""
+    now, coming = ({p.replica: p for p in Plan.model_validate(x).apart()} if x else {} for x in (plan, following))
+    previous = (now[replica] for replica in now.keys() & coming.keys())
+    return {"plan": Plan.joined((now | coming).values()), "previousPlan": Plan.joined(previous)}
 
 
 def _latest(events: list[Json]) -> list[Happening]:

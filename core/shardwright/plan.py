@@ -120,12 +120,16 @@ class Plan(Terms):
         return newest.model_copy(update={"pipelines": pipelines})
 
     def apart(self) -> "list[Plan]":
-        """A plan for each pipeline."""
+        """A plan for each pipeline. The newest has the nodes that are left out."""
         if len(self.pipelines) == 1:
             return [self]
         return [
             self.model_copy(
-                update={**_terms_of(each.terms or self), "pipelines": [each.model_copy(update={"terms": None})]}
+                update={
+                    **_terms_of(each.terms or self),
+                    "pipelines": [each.model_copy(update={"terms": None})],
+                    "excluded": [] if each.terms else self.excluded,
+                }
             )
             for each in self.pipelines
         ]

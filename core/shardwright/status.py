@@ -9,6 +9,8 @@ from shardwright.plan import FORMAT_VERSION, Exclusion, ModelRef, Plan
 from shardwright.records import Json, Record
 from shardwright.spec import Precision
 
+ASLEEP, SCALED_TO_ZERO = "Asleep", "ScaledToZero"  # reasons of Ready
+
 
 class Condition(Record):
     type: str = Field(description="Ready, Reconciling, Stalled or Degraded.")

@@ -10,7 +10,7 @@ from shardwright.records import Json
 from shardwright_gateway.choices import Choice, Piece
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.meter import Meter, Outcome
-from shardwright_gateway.pipeline import Pipeline
+from shardwright_gateway.routing import Router
 
 _Event = int | Exception | None
 
@@ -18,19 +18,19 @@ _Event = int | Exception | None
 class Answer:
     """Starts at once. It must be closed, which stops its work and frees its cache."""
 
-    def __init__(self, pipeline: Pipeline, choices: list[Choice], n: int, meter: Meter, asked: float) -> None:
+    def __init__(self, router: Router, choices: list[Choice], n: int, meter: Meter, asked: float) -> None:
         self.choices = choices
-        self._pipeline, self._n, self._meter, self._asked = pipeline, n, meter, asked
+        self._router, self._n, self._meter, self._asked = router, n, meter, asked
         self._events: asyncio.Queue[tuple[Choice, _Event]] = asyncio.Queue()
         self._open = dict.fromkeys(choices, asked)  # each with the time of its last token
         for choice in choices:
             choice.sequence.emit = partial(self._note, choice)
-        pipeline.submit([choice.sequence for choice in choices])
+        router.submit([choice.sequence for choice in choices])
 
     @property
     def plan(self) -> Plan | None:
         """The one that it last ran on."""
-        return self._pipeline.last_plan
+        return self.choices[0].sequence.plan
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """One for each token, some of them empty."""
@@ -65,5 +65,5 @@ class Answer:
 
     def _end(self, choice: Choice, outcome: Outcome) -> None:
         del self._open[choice]
-        self._pipeline.withdraw(choice.sequence)
+        self._router.withdraw(choice.sequence)
         self._meter.ended(outcome, len(choice.prompt.ids), choice.tokens, time.monotonic() - self._asked)

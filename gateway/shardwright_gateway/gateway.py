@@ -1,4 +1,4 @@
-"""The gateway's state: the models that its assignment names, and a pipeline for each that has a plan."""
+"""The gateway's state: the models that its assignment names, and a router for each that has a plan."""
 
 import asyncio
 import logging
@@ -9,11 +9,13 @@ from shardwright.control import Assignment, GatewayReport, Problem
 from shardwright.errors import ShardwrightError
 from shardwright.plan import ModelRef, Plan
 from shardwright.spec import FaultTolerance
+from shardwright.status import ASLEEP, SCALED_TO_ZERO
 from shardwright.wire import PAGE_TOKENS
 from shardwright_gateway.history import History
 from shardwright_gateway.meter import Meter
 from shardwright_gateway.model import Model, load_model
 from shardwright_gateway.pipeline import MAX_WAITING, Pipeline, unavailable
+from shardwright_gateway.routing import Router
 from shardwright_gateway.session import Caller
 
 log = logging.getLogger(__name__)
@@ -23,7 +25,7 @@ _LONGEST_BACK_OFF = 30
 class Gateway:
     def __init__(self, caller: Caller, silence: Callable[[str], float]) -> None:
         self.assignment: Assignment | None = None
-        self.pipelines: dict[ModelRef, Pipeline] = {}
+        self.routers: dict[ModelRef, Router] = {}
         self.started = time.time()
         self.meter = Meter()
         self.history = History()
@@ -31,7 +33,7 @@ class Gateway:
         self._models: dict[ModelRef, Model | Problem] = {}
         self._loading: dict[ModelRef, asyncio.Task[None]] = {}
         self._waiting = 0
-        self._last_had_model = time.monotonic()
+        self._last_had_model = self._last_busy = time.monotonic()
 
     def assign(self, assignment: Assignment) -> None:
         if self.current():
@@ -46,13 +48,12 @@ class Gateway:
             for model in [model for model in self._models.values() if isinstance(model, Model) and model.ref == ref]:
                 self._models[ref] = model  # the same one, now named by its commit
         self._models = {ref: model for ref, model in self._models.items() if ref in self._loading}
-        for ref in self.pipelines.keys() - planned:
-            self.pipelines.pop(ref).close()
-        for ref in planned:
-            if ref in self.pipelines:
-                self.pipelines[ref].assign(assignment)
-            else:
-                self.pipelines[ref] = Pipeline(self._caller, ref, assignment, self._silence)
+        for ref in planned - self.routers.keys():
+            self.routers[ref] = Router(self._caller, ref, self._silence, self._supersede)
+        for router in self.routers.values():
+            router.assign(assignment)
+        self.routers = {ref: router for ref, router in self.routers.items() if ref in planned}
+        self._supersede()
 
     async def _load(self, ref: ModelRef) -> None:
         delay = 1
@@ -68,32 +69,64 @@ class Gateway:
                 await asyncio.sleep(delay)
                 delay = min(delay * 2, _LONGEST_BACK_OFF)
 
-    def current(self) -> tuple[Model, Pipeline, Plan] | None:
-        """Where new requests go: to the newest plan that has served, even if it is down just now."""
-        served = [
+    @property
+    def pipelines(self) -> list[Pipeline]:
+        return [pipeline for router in self.routers.values() for pipeline in router.pipelines.values()]
+
+    def _supersede(self) -> None:
+        served = {pipeline: pipeline.last_plan.epoch for pipeline in self.pipelines if pipeline.last_plan}
+        newest = {pipeline.replica: pipeline for pipeline in sorted(served, key=served.__getitem__)}
+        for pipeline in served:
+            pipeline.is_superseded = newest[pipeline.replica] is not pipeline
+
+    def _open(self) -> list[tuple[Model, Pipeline, Plan]]:
+        return [
             (model, pipeline, pipeline.last_plan)
-            for ref, pipeline in self.pipelines.items()
+            for ref, router in self.routers.items()
+            for pipeline in router.open
             if pipeline.last_plan and isinstance(model := self._models.get(ref), Model)
         ]
-        return max(served, key=lambda item: item[2].epoch, default=None)
 
-    def serving(self) -> Plan | None:
-        current = self.current()
-        return current[2] if current and current[1].session else None
+    def current(self) -> tuple[Model, Router, Plan] | None:
+        """The model for a new request. While two serve, the older one takes what the newer has no room for."""
+        if not (choices := self._open()):
+            return None
+        model, pipeline, plan = max(choices, key=lambda c: (bool(c[1].session), c[1].has_room, c[2].epoch))
+        return model, self.routers[pipeline.model], plan
+
+    def serving(self) -> list[Plan]:
+        """Those that new requests go to, oldest first."""
+        return sorted((plan for _, pipeline, plan in self._open() if pipeline.session), key=lambda plan: plan.epoch)
 
     def plan(self) -> Plan | None:
-        """The one that serves, or else the newest, with what the operator has observed of it."""
-        plans, serving = self.assignment.plans if self.assignment else [], self.serving()
-        return next((plan for plan in plans[::-1] if not serving or plan.epoch == serving.epoch), None)
+        """For each replica the one that serves, or else the newest, with what the operator has observed of it."""
+        plans, serving = self.assignment.plans if self.assignment else [], {plan.epoch for plan in self.serving()}
+        ranked = sorted(plans, key=lambda plan: (plan.epoch in serving, plan.epoch))
+        return Plan.joined({plan.replica: plan for plan in ranked}.values())
+
+    def next_plan(self) -> Plan | None:
+        """The pipelines that load while older ones serve."""
+        plans, serving = self.assignment.plans if self.assignment else [], {p.replica: p for p in self.serving()}
+        return Plan.joined(plan for plan in plans if plan.epoch > serving.get(plan.replica, plan).epoch)
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.assignment is not None and self.assignment.asleep
+
+    @property
+    def is_scaled_to_zero(self) -> bool:
+        """On purpose, by sleep or by spec.replicas."""
+        conditions = self.assignment.standing.conditions if self.assignment else []
+        return self.is_asleep or any(each.reason == SCALED_TO_ZERO for each in conditions)
 
     def load(self) -> tuple[int, int]:
         """How many requests run, and how many wait."""
-        running = sum(len(p.scheduler.running) for p in self.pipelines.values() if p.session)
-        return running, self._waiting + sum(len(p.scheduler.sequences) for p in self.pipelines.values()) - running
+        running = sum(len(p.scheduler.running) for p in self.pipelines if p.session)
+        return running, self._waiting + sum(p.scheduler.load for p in self.pipelines) - running
 
     def cache(self) -> dict[str, int]:
         """In tokens, by whole pages: its size, what running requests hold, and what is only kept for reuse."""
-        pools = [pipeline.scheduler.pool for pipeline in self.pipelines.values() if pipeline.session]
+        pools = [pipeline.scheduler.pool for pipeline in self.pipelines if pipeline.session]
         total, held, working = (
             PAGE_TOKENS * sum(getattr(p, key) for p in pools) for key in ("total", "held", "working")
         )
@@ -101,12 +134,14 @@ class Gateway:
 
     def why_not_serving(self) -> str:
         problems = [model.message for model in self._models.values() if isinstance(model, Problem)]
-        problems += [pipeline.failure for pipeline in self.pipelines.values()]
+        problems += [pipeline.failure for pipeline in self.pipelines if not pipeline.session]
         conditions = self.assignment.standing.conditions if self.assignment else []
         problems += [each.message for each in conditions if (each.type, each.status) == ("Stalled", "True")]
+        problems += [each.message for each in conditions if each.reason in (ASLEEP, SCALED_TO_ZERO)]
+        problems += ["its pipelines are letting their last answers end"] * bool(self.pipelines)
         return next(iter(problems), "there is no plan yet")
 
-    async def wait_for_model(self) -> tuple[Model, Pipeline, Plan]:
+    async def wait_for_model(self) -> tuple[Model, Router, Plan]:
         began = time.monotonic()
         self._waiting += 1
         try:
@@ -121,15 +156,21 @@ class Gateway:
             self._waiting -= 1
 
     def report(self) -> GatewayReport:
-        wanted = self.assignment.model if self.assignment else None
-        model, serving = self._models.get(wanted) if wanted else None, self.serving()
-        busy = [p.session.plan for p in self.pipelines.values() if p.session and p.scheduler.sequences]
+        wanted, plans = (self.assignment.model, self.assignment.plans) if self.assignment else (None, [])
+        model, serving = self._models.get(wanted) if wanted else None, [plan.epoch for plan in self.serving()]
+        sessions = {p.session.plan.epoch: p for p in self.pipelines if p.session}
+        has_requests, now = any(self.load()), time.monotonic()
+        if has_requests or not serving:  # the time that loading takes is not idle time
+            self._last_busy = now
         return GatewayReport(
             model=model.ref if isinstance(model, Model) else wanted,
             profile=model.profile if isinstance(model, Model) else None,
             problem=model if isinstance(model, Problem) else None,
-            connected=[p.session.plan.epoch for p in self.pipelines.values() if p.session],
-            serving=serving.epoch if serving else None,
-            in_use=sorted({plan.epoch for plan in [*busy, serving] if plan}),
+            connected=sorted(epoch for epoch, p in sessions.items() if isinstance(self._models.get(p.model), Model)),
+            in_use=sorted(epoch for epoch, p in sessions.items() if p.is_open or p.scheduler.load),
+            draining=[plan.epoch for plan in plans if plan.draining_since is not None],
+            has_requests=has_requests,
+            idle_seconds=now - max([self._last_busy, *(router.last_ended for router in self.routers.values())]),
+            serving=max(serving, default=None),
             link_error=None if serving else self.why_not_serving(),
         )

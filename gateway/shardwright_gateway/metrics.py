@@ -38,14 +38,17 @@ class GatewayMetrics(Collector):
 
     def _totals(self) -> Counter[str]:
         """A pipeline closes when its model is replaced, and a counter that fell would read as a restart."""
-        before, self._pipelines = self._pipelines, set(self._gateway.pipelines.values())
+        before, self._pipelines = self._pipelines, set(self._gateway.pipelines)
         self._of_closed = sum(map(_counts, before - self._pipelines), self._of_closed)
         return sum(map(_counts, self._pipelines), self._of_closed)
 
     def collect(self) -> Iterator[Metric]:
         totals, serving, plan = self._totals(), self._gateway.serving(), self._gateway.plan()
         running, waiting = self._gateway.load()
-        yield GaugeMetricFamily("shardwright_epoch", "The epoch that serves, or 0.", serving.epoch if serving else 0)
+        newest, resting = serving[-1].epoch if serving else 0, self._gateway.is_scaled_to_zero
+        yield GaugeMetricFamily("shardwright_epoch", "The newest epoch that serves, or 0.", newest)
+        yield GaugeMetricFamily("shardwright_replicas_serving", "Pipelines that take requests.", len(serving))
+        yield GaugeMetricFamily("shardwright_scaled_to_zero", "1 while it has no workers on purpose.", resting)
         yield GaugeMetricFamily("shardwright_requests_running", "Requests that hold cache.", running)
         yield GaugeMetricFamily("shardwright_requests_waiting", "Requests in the queue.", waiting)
         for name, meaning in _COUNTERS.items():
@@ -57,12 +60,12 @@ class GatewayMetrics(Collector):
         ratios = GaugeMetricFamily(
             "shardwright_link_delivery_ratio",
             "The share of packets that a link delivers at the first try.",
-            labels=["from", "to", "precision"],
+            labels=["replica", "from", "to", "precision"],
         )
-        shards = plan.shards if plan else []
-        for shard, to in zip(shards, [*(shard.name for shard in shards[1:]), GATEWAY], strict=False):
-            if shard.delivery_ratio is not None:
-                ratios.add_metric([shard.name, to, shard.link], shard.delivery_ratio)
+        for part in plan.apart() if plan else []:
+            for shard in (shard for shard in part.shards if shard.delivery_ratio is not None):
+                to = next((other.name for other in part.receivers(shard)), GATEWAY)
+                ratios.add_metric([str(part.replica), shard.name, to, shard.link], shard.delivery_ratio or 0)
         yield ratios
 
 

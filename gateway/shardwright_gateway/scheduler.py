@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwright.plan import Plan
 from shardwright.wire import NO_ROOM, STEP_TOKENS, LinkError, Part, Release, Result, Sampling, Score, Share, Step
 from shardwright_gateway.guessing import Lookup, Pace
 from shardwright_gateway.guiding import Guide
@@ -30,6 +31,8 @@ class Sequence:
     guide: Guide | None = None
     replays: int = 0  # since its last new token
     reused: int | None = None  # of its prompt, when it first started
+    is_adopted: bool = False  # it ran on a pipeline that failed, and has yet to run on this one
+    plan: Plan | None = None  # the last that it was given to
     _array: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
 
     def as_array(self) -> NDArray[np.int32]:
@@ -71,6 +74,7 @@ class Scheduler:
         self.running: dict[Sequence, _Run] = {}  # oldest first
         self.max_concurrency, self.prefix_reuse, self.speculation = 1, False, False
         self.crowded = False  # nothing starts until its owner clears this, so that a full cache is not hammered
+        self.expects_prefix = False  # the first that waits does so only for another's prompt
         self.pool = Pool()
         self.reused = self.guessed = self.accepted = 0  # tokens, ever
         self._clock = clock
@@ -81,6 +85,10 @@ class Scheduler:
     @property
     def sequences(self) -> list[Sequence]:
         return [*self.running, *self.waiting]
+
+    @property
+    def load(self) -> int:
+        return len(self.running) + len(self.waiting)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -155,21 +163,26 @@ class Scheduler:
                 self.waiting.appendleft(self._stop(next(reversed(self.running)), keep=True))
 
     def _admit(self) -> None:
-        at = 0
-        while at < len(self.waiting) and len(self.running) < self.max_concurrency and not self.crowded:
+        at, self.expects_prefix = 0, False
+        while at < len(self.waiting) and not self.crowded:
             sequence = self.waiting[at]
+            # A stream that has begun does not wait for another to end, if the cache has room for both.
+            if len(self.running) >= self.max_concurrency and not sequence.is_adopted:
+                return
             prompt = sequence.as_array()
             reusable = prompt[: sequence.guide.unscored] if sequence.guide else prompt
             source, length = (
                 self.pool.source(reusable, sequence.scope, sequence.rewinds) if self.prefix_reuse else (None, 0)
             )
             if source and source.sent < length:  # it is being computed for another request just now
+                self.expects_prefix = True
                 if (at := at + 1) >= self.max_concurrency:
                     return
                 continue
             if not (holding := self.pool.open(prompt, sequence.scope, source, length)):
                 return
             del self.waiting[at]
+            sequence.is_adopted = False
             self.running[sequence] = _Run(sequence, holding, Lookup(self._pace.odds))
             sequence.reused = length if sequence.reused is None else sequence.reused
             self.reused += length

@@ -17,10 +17,10 @@ RUNS = int(os.environ.get("SIMULATED_RUNS", 100))
 BATCH = 100
 
 
-def strike(world, draw):
+def strike(world, draw, scales):
     machine = draw.choice(list(world.machines.values()))
     worker = draw.choice(list(world.processes)) if world.processes else None
-    match draw.randrange(11):
+    match draw.randrange(15 if scales else 11):
         case 0:
             machine.down_since = None if machine.down_since else world.now
         case 1:
@@ -41,6 +41,12 @@ def strike(world, draw):
             world.image = str(world.now)
         case 9:
             machine.taken = 0 if machine.taken else draw.choice([0.5, 1.5])
+        case 11 | 12:
+            world.spec_fields["replicas"] = draw.randint(0, 3)
+        case 13:
+            world.revision = str(world.now)
+        case 14:
+            world.answering = set() if world.answering else set(world.connected)
         case _:
             world.restart_operator()
 
@@ -48,17 +54,21 @@ def strike(world, draw):
 def checked_tick(world, seconds):
     before = world.status
     world.tick(seconds)
-    plan, previous = world.status.plan, world.status.previous_plan
-    epoch_before = before.plan.epoch if before.plan else 0
-    if plan and plan.epoch != epoch_before:
-        assert plan.epoch == epoch_before + 1
-        assert [layer for shard in plan.shards for layer in shard.layers] == list(range(len(world.profile.layers)))
+    status, layers = world.status, list(range(len(world.profile.layers)))
+    new = [plan for plan in status.plans if plan.epoch > before.epoch]
+    assert [plan.epoch for plan in new] == list(range(before.epoch + 1, status.epoch + 1))
+    for plan in new:
+        assert [layer for shard in plan.shards for layer in shard.layers] == layers
         for name in {shard.node for shard in plan.shards}:
             check_budget(world, name)
-    elif before.previous_plan and not previous:
+    owners = {(shard.node, plan.replica) for plan in status.plans for shard in plan.shards}
+    assert len(owners) == len(dict(owners)), "two replicas share a node"
+    newest = {plan.replica: plan for plan in status.plans}
+    for old in before.previous_plan.apart() if before.previous_plan else []:
         # A plan that still works is given up only for one that is loaded everywhere.
-        assert world.serving == plan.epoch or world.serving != before.previous_plan.epoch
-    if plan and world.status.holds("Ready") and world.serving is None:
+        if old.epoch in [plan.epoch for plan in world.open] and old.epoch not in [p.epoch for p in status.plans]:
+            assert newest[old.replica].epoch > before.epoch
+    if status.holds("Ready") and world.serving is None:
         pytest.fail("Ready, though nothing serves")
 
 
@@ -76,24 +86,24 @@ def check_budget(world, name):
 
 def simulate(seed):
     draw = random.Random(seed)
-    machines = {name: Machine(draw.randint(2, 10), draw.random() < 0.7) for name in "abcd"[: draw.randint(2, 4)]}
-    count = {"shardCount": draw.randint(1, len(machines))} if draw.random() < 0.5 else {}
+    scales = seed % 5 == 0
+    names = "abcdef"[: draw.randint(2, 6 if scales else 4)]
+    machines = {name: Machine(draw.randint(2, 10), draw.random() < 0.7) for name in names}
+    count = {"shardCount": draw.randint(1, min(len(machines), 4))} if draw.random() < 0.5 else {}
+    count |= {"replicas": 2} if scales else {}
     world = World(machines, draw.randint(4, 12), seed, minimum=draw.choice(["Full", "Int4"]), **count)
     for _ in range(draw.randint(3, 8)):
         for _ in range(draw.randint(1, 4)):
             checked_tick(world, draw.choice([1, 3, 8]))
-        strike(world, draw)
+        strike(world, draw, scales)
     # What is broken now stays broken.
-    quiet = 0
+    quiet, world.answering = 0, set()
     for _ in range(80):
         before = world.status
         checked_tick(world, 40)
         waiting = any(suspect.left_out and suspect.good_since for suspect in world.status.suspects)
         waiting |= any(gpu.larger_since for gpu in world.status.gpus or [])
-        same = (before.conditions, before.plan and before.plan.epoch) == (
-            world.status.conditions,
-            world.status.plan and world.status.plan.epoch,
-        )
+        same = (before.conditions, before.epoch) == (world.status.conditions, world.status.epoch)
         quiet = quiet + 1 if same and not waiting else 0
         if quiet == 4:
             break
@@ -101,12 +111,21 @@ def simulate(seed):
         pytest.fail("it never settles")
     spec, fleet = world.spec_and_fleet([name for name, m in machines.items() if m.down_since or m.crashing])
     fleet = fleet.corrected(world.status.gpus or [], 0)
+    if not spec.replicas:
+        assert (world.processes, world.status.condition("Ready").reason) == ({}, "ScaledToZero")
+        return "off"
     try:
         make_plan(Request(spec, MODEL, world.profile, fleet))
     except NoFitError:
         assert world.status.holds("Stalled") or world.status.holds("Ready")
         return "nothing fits"
-    assert world.serving == world.status.plan.epoch
+    assert world.open
+    assert not world.status.holds("Reconciling")
+    is_short = world.status.condition("Degraded").reason == "ReplicasMissing" or world.status.holds("Stalled")
+    if is_short and spec.replicas > 1:
+        return "some serve"
+    assert {plan.epoch for plan in world.open} == {plan.epoch for plan in world.status.plans}
+    assert len(world.open) == spec.replicas
     assert [c.type for c in world.status.conditions if c.status == "True" and c.type != "Degraded"] == ["Ready"]
     return "serving"
 

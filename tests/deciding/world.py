@@ -48,6 +48,9 @@ class World:
         self.processes, self.serving, self.image = {}, None, "first"
         self.operator_cut_since, self.load_seconds = None, LOAD_SECONDS
         self.report_delay = 0  # by which workers' reports lag the gateway's
+        self.revision, self.requests, self.busy_at = MODEL.revision, False, self.now
+        self.connected, self.open = [], []
+        self.answering = set()  # epochs on which an answer goes on
         self.random = random.Random(seed)
         self.restart_operator()
 
@@ -62,9 +65,10 @@ class World:
             for name, m in self.machines.items()
             if name not in without
         ]
-        key = repr((states, self.spec_fields))
+        key = repr((states, self.spec_fields, self.revision))
         if key not in self._fleets:
             spec = make_spec(**self.spec_fields)
+            spec = spec.model_copy(update={"model": spec.model.model_copy(update={"revision": self.revision})})
             nodes = [
                 gpu_node(name, gib * 1024, memory=host, ready=ready, unschedulable=cordoned)
                 if gpu
@@ -130,7 +134,13 @@ class World:
                     epoch: process.loaded_at.get(epoch, self.now + self.load_seconds) for epoch in epochs
                 }
                 process.crashes *= not process.loaded_at
-        self.serving = max((plan.epoch for plan in self.status.plans if self.holds(plan)), default=None)
+        # As a gateway: links to each replica's newest plan of each model, and new requests for the newest of those.
+        held = [plan for plan in self.status.plans if self.holds(plan)]
+        self.connected = [plan.epoch for plan in {(p.replica, p.model): p for p in held}.values()]
+        self.open = [plan for plan in {p.replica: p for p in held}.values() if plan.draining_since is None]
+        self.serving = max((plan.epoch for plan in self.open), default=None)
+        if self.requests or not self.open:
+            self.busy_at = self.now
 
     def _links(self, name, place):
         found = {}
@@ -171,9 +181,16 @@ class World:
         elif process:
             self._reports[name] = self._worker_report(name, process)
         else:
-            in_use = [self.serving] if self.serving else []
             self._reports[name] = GatewayReport(
-                model=MODEL, profile=self.profile, serving=self.serving, in_use=in_use, links=self._links(name, place)
+                model=MODEL.model_copy(update={"revision": self.revision}),
+                profile=self.profile,
+                serving=self.serving,
+                connected=self.connected,
+                in_use=[*(plan.epoch for plan in self.open), *self.answering.intersection(self.connected)],
+                draining=[plan.epoch for plan in self.status.plans if plan.draining_since],
+                has_requests=self.requests,
+                idle_seconds=self.now - self.busy_at,
+                links=self._links(name, place),
             )
         answers = contact is Contact.ANSWERED
         if self._since.get(name, (None,))[0] != answers:

@@ -19,10 +19,10 @@ def test_counters_do_not_fall_when_a_model_is_replaced(tmp_path):
         for name in "aba":
             model = ModelRef(source=f"file://{tmp_path}/{name}")
             gateway.assign(Assignment(name="test", model=model, plans=[plan.model_copy(update={"model": model})]))
-            gateway.pipelines[model].resumed += 1
+            gateway.pipelines[0].resumed += 1
             values = {sample.name: sample.value for family in metrics.collect() for sample in family.samples}
             seen.append(values["shardwright_requests_resumed_total"])
-            gateway.pipelines[model].resumed += 10  # after the last scrape that it lives to see
+            gateway.pipelines[0].resumed += 10  # after the last scrape that it lives to see
         return seen
 
     assert asyncio.run(run()) == [1, 12, 23]

@@ -84,7 +84,7 @@ def test_status_has_the_plan_that_loads_and_what_the_operator_says_but_no_signat
     standing = Standing(conditions=STORED.conditions, excluded=[Exclusion(node="a", reason="cordoned")])
     gateway.assignment = Assignment(name="test", model=model, plans=plans, standing=standing)
     assert get(gateway, "/status").json()["nextPlan"] is None  # while nothing serves, the newest is the plan
-    gateway.serving = lambda: plans[0]
+    gateway.serving = lambda: plans[:1]
     response = get(gateway, "/status")
     status = response.json()
     assert (status["plan"]["epoch"], status["nextPlan"]["epoch"]) == (1, 2)

@@ -1,9 +1,10 @@
 """Judging each worker from the operator's checks and from what its peers hear."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardwright.deciding.observation import Contact, Observation
-from shardwright.plan import ShardState
+from shardwright.plan import Plan, ShardState
 
 _TIMED_OUT = (Contact.MUTE, Contact.UNREACHABLE)
 _SLOWEST_START_SECONDS = 60
@@ -37,6 +38,15 @@ def is_alive(seen: Observation, name: str) -> bool:
     recently = max(tolerance.patience - tolerance.health_interval_seconds, 0.9)
     reports = (other.report for other in seen.members.values() if other.contact is Contact.ANSWERED and other.report)
     return any(name in report.links and report.links[name].silent_seconds < recently for report in reports)
+
+
+def is_loaded(seen: Observation, plan: Plan, verdicts: Mapping[str, Verdict]) -> bool:
+    return all(
+        verdicts[shard.worker].state is ShardState.HEALTHY
+        and (report := seen.worker_report(shard.worker))
+        and plan.epoch in report.ready
+        for shard in plan.shards
+    )
 
 
 def judge(seen: Observation, worker: str) -> Verdict:

@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
 from statistics import fmean
 
 from shardwright.control import GATEWAY, OTHER_GATEWAY
 from shardwright.deciding.health import is_alive
 from shardwright.deciding.observation import Contact, Observation
 from shardwright.plan import Plan
+from shardwright.planning.request import Request
 from shardwright.spec import Precision, Quantization
 from shardwright.status import LossyLink
 
@@ -95,18 +95,39 @@ def assess(seen: Observation) -> Links:
     return Links(ratios, dict(sorted(lossy.items())))
 
 
-def route(seen: Observation, plan: Plan) -> list[str | None]:
-    """The nodes that a token passes, from the gateway and back to it."""
-    gateway = seen.member(GATEWAY).node
-    return [gateway, *(shard.node for shard in plan.shards), gateway]
+def hops(seen: Observation, plan: Plan) -> list[tuple[str, str]]:
+    """The links that a pipeline uses, by their nodes: from the gateway, between its shards, and back."""
+    gateway, groups = seen.member(GATEWAY).node, plan.groups
+    between = [(shard.node, other.node) for shard in plan.shards for other in plan.receivers(shard)]
+    return [(gateway, groups[0][0].node), *between, (groups[-1][0].node, gateway)] if gateway else between
+
+
+def with_links(request: Request, plan: Plan, links: Links) -> Plan:
+    """Give what each shard sends the precision that its worst link calls for. To the gateway goes only a token."""
+    shards, changes = [], []
+    for shard in plan.shards:
+        nodes = [other.node for other in plan.receivers(shard)]
+        to = max(nodes, key=lambda node: links.precision(shard.node, node).rank, default=None)
+        called_for = links.precision(shard.node, to) if to else Precision.FULL
+        precision = min(called_for, request.spec.quantization.minimum, key=lambda precision: precision.rank)
+        shards.append(shard.model_copy(update={"link": precision}))
+        if to and precision is not shard.link:
+            ratio = links.ratios.get(pair(shard.node, to))
+            figure = "is not measured" if ratio is None else f"delivers {ratio:.2f}"
+            changes.append(f"{shard.node} {figure}: link to {to} now {precision}")
+    if not changes:
+        return plan
+    is_new = request.current is None or plan.epoch != request.current.epoch
+    update = {"epoch": plan.epoch + (not is_new), "reason": "; ".join([plan.reason] * is_new + changes)}
+    return plan.with_shards(shards).model_copy(update=update)
 
 
 def blame(seen: Observation, links: Links, plan: Plan, known: set[str]) -> dict[str, float]:
     """For each bad link in use that `known` does not explain, the end whose other links are worse, and its ratio."""
     blamed: dict[str, float] = {}
     gateway = seen.member(GATEWAY).node
-    for a, b in pairwise(route(seen, plan)):
-        if not a or not b or a == b or {a, b} & (known | blamed.keys()) or pair(a, b) not in links.ratios:
+    for a, b in hops(seen, plan):
+        if a == b or {a, b} & (known | blamed.keys()) or pair(a, b) not in links.ratios:
             continue
         if links.precision(a, b) is not Precision.FULL:
             scores = {end: fmean(links.around(end, {a, b}).values() or [1]) for end in (a, b)}

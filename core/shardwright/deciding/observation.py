@@ -42,11 +42,12 @@ class Observation:
     generation: int
     status: Status
     fleet: Fleet
-    members: Mapping[str, Sighting]  # workers by name, GATEWAY, and any gateways that are starting or draining
+    members: Mapping[str, Sighting]  # workers by name, GATEWAY, and any other gateways
     now: float
     pods_digest: str = ""
     endpoint: str | None = None
     restarting: frozenset[str] = frozenset()  # workers that the last turn restarted, which may not have ended yet
+    name: str = ""
 
     def member(self, name: str) -> Sighting:
         return self.members.get(name) or Sighting()
@@ -57,8 +58,11 @@ class Observation:
 
     @property
     def gateway_report(self) -> GatewayReport | None:
-        report = self.member(GATEWAY).report
-        return report if isinstance(report, GatewayReport) else None
+        """Of the one in charge, unless it does not answer or lacks the model, and another does better."""
+        sightings = [self.member(GATEWAY), *self.members.values()]
+        reports = [(s.contact, s.report) for s in sightings if isinstance(s.report, GatewayReport)]
+        best = max(reports, key=lambda item: (item[0] is Contact.ANSWERED, item[1].profile is not None), default=None)
+        return best[1] if best else None
 
     @property
     def wanted_model(self) -> ModelRef:

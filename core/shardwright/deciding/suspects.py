@@ -14,8 +14,11 @@ LONGEST_WAIT_SECONDS = 600
 MEMORY_SECONDS = 600  # how long strikes count after a node is back
 
 
-def review(seen: Observation, verdicts: Mapping[str, Verdict], links: Links) -> tuple[list[Suspect], list[Event]]:
-    usable = {pool.node for pool in seen.fleet.pools}
+def review(
+    seen: Observation, verdicts: Mapping[str, Verdict], links: Links, resting: bool = False
+) -> tuple[list[Suspect], list[Event]]:
+    """While `resting`, with no pipeline wanted, no worker stays behind to watch a node."""
+    usable = set() if resting else {pool.node for pool in seen.fleet.pools}
     suspects, events = {}, []
     for before in seen.status.suspects:
         # A node that Kubernetes knows to be unusable needs no watching, and new pods deserve a new try.
@@ -43,8 +46,9 @@ def review(seen: Observation, verdicts: Mapping[str, Verdict], links: Links) -> 
         )
         events.append(Event("NodeLossy" if lossy else "ShardFailed", f"{shard.node}: {reason}", warning=True))
 
-    plan = seen.status.plan
-    if plan and plan.pods_digest == seen.pods_digest:
+    for plan in seen.status.plan.apart() if seen.status.plan else []:
+        if plan.pods_digest != seen.pods_digest:
+            continue
         shards = [shard for shard in plan.shards if shard.node in usable]
         for shard in shards:
             if verdicts[shard.worker].state is ShardState.FAILED:

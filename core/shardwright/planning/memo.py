@@ -1,25 +1,31 @@
 """Most turns of the loop ask the planner what the last one asked."""
 
-from collections import deque
+from dataclasses import replace
 
 from shardwright.errors import ShardwrightError
 from shardwright.plan import Plan
 from shardwright.planning.planner import make_plan
 from shardwright.planning.request import Request
 
+_KEPT_PER_REPLICA = 8
+
 
 class RememberingPlanner:
     def __init__(self) -> None:
-        self._answers: deque[tuple[Request, Plan | ShardwrightError]] = deque(maxlen=8)
+        self._answers: list[tuple[Request, Plan | ShardwrightError]] = []  # the latest to be asked first
 
     def __call__(self, request: Request) -> Plan:
-        answer = next((answer for asked, answer in self._answers if asked == request), None)
-        if answer is None:
+        at = next((at for at, (asked, _) in enumerate(self._answers) if asked == request), None)
+        answer: Plan | ShardwrightError
+        if at is not None:
+            answer = self._answers.pop(at)[1]
+        else:
             try:
                 answer = make_plan(request)
             except ShardwrightError as error:
-                answer = error
-            self._answers.appendleft((request, answer))
+                answer = error.with_traceback(None)
+        self._answers.insert(0, (replace(request), answer))  # a copy, without the tables that planning made
+        del self._answers[_KEPT_PER_REPLICA * max(request.spec.replicas, 1) :]
         if isinstance(answer, ShardwrightError):
             raise answer.with_traceback(None)
         return answer

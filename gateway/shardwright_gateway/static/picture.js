@@ -13,18 +13,19 @@ const layOutAll = () => document.querySelectorAll(".route").forEach(layOut);
 // In the next frame, because a new layout changes the height of what is observed.
 new ResizeObserver(() => requestAnimationFrame(layOutAll)).observe(byId("plan"));
 
-export function showPipeline({ plan, nextPlan, excluded, quantization }) {
+export function showPipeline({ plan, nextPlan, excluded, quantization, asleep }) {
   redraw(byId("summary"), String, plan ? summary(plan) : "");
   redraw(byId("legend"), legend, plan && quantization);
-  redraw(byId("plan"), picture, plan, quantization);
+  redraw(byId("plan"), picture, plan, quantization, asleep);
   redraw(byId("next-plan"), coming, nextPlan, quantization);
   redraw(byId("left-out"), leftOut, excluded.length ? excluded : ((nextPlan ?? plan)?.excluded ?? []));
   layOutAll();
 }
 
 function summary({ epoch, pipelines, maxSeqLen }) {
-  const { shards } = pipelines[0];
-  const split = `${counted(shards.at(-1).layerEnd, "layer")} on ${counted(shards.length, "shard")}`;
+  const shards = pipelines.flatMap((pipeline) => pipeline.shards);
+  const replicas = pipelines.length > 1 ? ` in ${pipelines.length} replicas` : "";
+  const split = `${counted(shards.at(-1).layerEnd, "layer")} on ${counted(shards.length, "shard")}${replicas}`;
   return `Epoch ${epoch} · ${split} · context of ${number(maxSeqLen)} tokens`;
 }
 
@@ -37,12 +38,15 @@ function legend(limits) {
   ];
 }
 
-function picture(plan, limits) {
-  if (!plan) return make("p.empty", "There is no plan yet.");
-  return plan.pipelines.map(({ shards }) => {
+function picture(plan, limits, asleep) {
+  if (!plan) return make("p.empty", asleep ? "It has no workers until the next request." : "There is no plan yet.");
+  return plan.pipelines.map(({ shards, replica = 0, terms = plan, drainingSince }) => {
+    const about = `epoch ${terms.epoch}${drainingSince ? ", letting its answers end" : ""}`;
+    const isNamed = plan.pipelines.length > 1 || replica > 0 || drainingSince > 0;
+    const title = isNamed && make("h3", `Replica ${replica} `, make("span", about));
     const onward = (shard, index) => link(shard, shards[index + 1], limits);
     const way = shards.map((shard, index) => [card(shard), onward(shard, index)]);
-    return [ribbon(shards), make("div.route", gateway("prompt"), entrance(), way, gateway("answer"))];
+    return [title, ribbon(shards), make("div.route", gateway("prompt"), entrance(), way, gateway("answer"))];
   });
 }
 
@@ -62,7 +66,7 @@ function card(shard) {
     set(make("p.device", place), { title: place }),
     make(
       "p.layers",
-      make("span", "Layers ", make("b", span(shard))),
+      make("span", "Layers ", make("b", span(shard)), "rank" in shard && `, rank ${shard.rank}`),
       set(make("span.precision", shard.weights), { title: "The precision of its weights", "data-of": shard.weights }),
     ),
     gauge("memory", "Memory", memoryBytes, budgetBytes),
@@ -83,7 +87,8 @@ const entrance = () =>
 function link(shard, next, { int8Below, int4Below }) {
   const ratio = shard.deliveryRatio ?? null;
   const tone = ratio === null ? "none" : ratio >= int8Below ? "good" : ratio >= int4Below ? "warn" : "bad";
-  const [figure, load] = [ratio === null ? "–" : percent(ratio), next ? shard.link : "tokens"];
+  const carried = next?.rank ? `${shard.link} sums` : shard.link;
+  const [figure, load] = [ratio === null ? "–" : percent(ratio), next ? carried : "tokens"];
   const delivery = ratio === null ? GRADES.none : `${GRADES[tone]}, delivers ${figure}`;
   const words = `Link from ${shard.node} to ${next?.node ?? "the gateway"}: ${delivery}; sends ${load}`;
   const element = make("div.link", make("b", figure), make("i.wire"), make("span", load));

@@ -22,7 +22,7 @@ export function ribbon(shards) {
       title: words(shard),
       "data-state": shard.state ?? "",
       "--hue": hue(shard.node),
-      "--layers": shard.layerEnd - shard.layerStart,
+      "--layers": (shard.layerEnd - shard.layerStart) / shards.filter((it) => it.layerEnd === shard.layerEnd).length,
     });
   return set(make("div.ribbon", shards.map(piece)), { role: "img", "aria-label": shards.map(words).join(", ") });
 }

@@ -7,7 +7,8 @@ export function showStanding(status) {
   const condition = (type) => status.conditions.find((each) => each.type === type && each.status === "True");
   const [stalled, reconciling, degraded] = ["Stalled", "Reconciling", "Degraded"].map(condition);
   const notices = [];
-  if (!status.ready) notices.push([stalled ? "bad" : "busy", "Not ready", (stalled ?? reconciling ?? status).message]);
+  if (status.asleep && !stalled) notices.push(["none", "Asleep", "the next request wakes it"]);
+  else if (!status.ready) notices.push([stalled ? "bad" : "busy", "Not ready", (stalled ?? reconciling ?? status).message]);
   else if (stalled) notices.push(["bad", "Stalled", stalled.message]);
   else if (reconciling) notices.push(["busy", "Reconciling", reconciling.message]);
   if (degraded) notices.push(["warn", "Degraded", degraded.message]);
@@ -18,7 +19,8 @@ export function showStanding(status) {
   redraw(byId("name"), String, status.name ?? "Shardwright");
   redraw(byId("source"), String, status.source ?? "");
   redraw(byId("notices"), (all) => all.map(notice), notices);
-  if (!status.ready) showState(stalled ? "bad" : "busy", "Not ready");
+  if (status.asleep && !stalled) showState("none", "Asleep");
+  else if (!status.ready) showState(stalled ? "bad" : "busy", "Not ready");
   else if (stalled || degraded) showState("warn", stalled ? "Serving, stalled" : "Serving, degraded");
   else showState("good", "Serving");
 }

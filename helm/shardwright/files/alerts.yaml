@@ -6,13 +6,14 @@ groups:
         expr: |
           max by (namespace, model) (shardwright_epoch) == 0
           and max by (namespace, model) (max_over_time(shardwright_epoch[1d])) > 0
+          unless max by (namespace, model) (max_over_time(shardwright_scaled_to_zero[10m])) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.model }} has stopped serving."
           description: "Its gateway has no plan that works. See: kubectl describe ic -n {{ $labels.namespace }} {{ $labels.model }}"
       - alert: ShardwrightModelNotReady
-        expr: max by (namespace, model) (shardwright_condition{condition="Ready", status!="True"})
+        expr: max by (namespace, model) (shardwright_condition{condition="Ready", status!="True", reason!="ScaledToZero"})
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -30,7 +31,7 @@ groups:
         for: 30m
         labels: {severity: info}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.model }} has a lower precision than preferred, or misses a GPU."
+          summary: "{{ $labels.namespace }}/{{ $labels.model }} has a lower precision than preferred, or lacks a GPU or a replica."
           description: "The condition says where. See: kubectl describe ic -n {{ $labels.namespace }} {{ $labels.model }}"
       - alert: ShardwrightRequestsFailing
         expr: |
@@ -51,7 +52,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "More requests wait for {{ $labels.namespace }}/{{ $labels.model }} than run."
-          description: "Raise spec.cacheTokens if the cache is full, and otherwise spec.maxConcurrency."
+          description: "Raise spec.cacheTokens if the cache is full, and otherwise spec.maxConcurrency or spec.replicas."
       - alert: ShardwrightLinkLossy
         expr: min by (namespace, model, from, to) (shardwright_link_delivery_ratio) < 0.95
         for: 5m

@@ -13,8 +13,9 @@ LOCAL = "local"
 
 
 def local_nodes(spec: Spec) -> list[Json]:
-    """One node, or an equal share of the memory for each that spec.shards names. All match the nodeSelector."""
-    names = sorted({shard.node for shard in spec.shards if shard.node}) or [LOCAL]
+    """One for each replica, or for each that spec.shards names. They share the memory and match the nodeSelector."""
+    own = [LOCAL, *(f"{LOCAL}{number + 1}" for number in range(1, spec.replicas))]
+    names = sorted({shard.node for shard in spec.shards if shard.node}) or own
     offered = {"memory": str(_free_memory() // len(names))}
     return [
         {"metadata": {"name": name, "labels": spec.placement.node_selector}, "status": {"allocatable": offered}}

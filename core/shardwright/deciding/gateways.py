@@ -1,0 +1,37 @@
+"""What the gateways, taken together, say of the plans and of demand."""
+
+from shardwright.control import GatewayReport
+from shardwright.deciding.health import is_alive
+from shardwright.deciding.observation import Observation
+from shardwright.plan import Plan
+
+
+def living(seen: Observation, routable: bool = False) -> list[GatewayReport]:
+    """With `routable`, only those that the Service sends requests to."""
+    return [
+        sighting.report
+        for name, sighting in seen.members.items()
+        if isinstance(sighting.report, GatewayReport) and is_alive(seen, name) and (sighting.routable or not routable)
+    ]
+
+
+def has_left(seen: Observation, plan: Plan, heir: Plan) -> bool:
+    reports = living(seen)
+    return any(heir.epoch in r.connected for r in reports) and not any(plan.epoch in r.in_use for r in reports)
+
+
+def is_drained(seen: Observation, plan: Plan) -> bool:
+    """One that has not heard yet could still give it a request."""
+    reports = living(seen)
+    return bool(reports) and all(
+        plan.epoch not in r.in_use and (plan.epoch in r.draining or plan.epoch not in r.connected) for r in reports
+    )
+
+
+def is_asleep(seen: Observation) -> bool:
+    spec, reports = seen.spec, living(seen)
+    if not spec.idle_seconds or any(report.has_requests for report in reports):
+        return False
+    if seen.status.asleep or not (spec.replicas or seen.status.plan):
+        return True
+    return bool(reports) and all(report.idle_seconds >= spec.idle_seconds for report in reports)
