@@ -166,7 +166,9 @@ class Plan(Terms):
         return _shown(self).model_copy(update={"pipelines": pipelines})
 
     def summary(self) -> str:
-        return ", ".join(f"layers {shard.span} on {shard.node} at {shard.weights}" for shard in self.shards)
+        return ", ".join(
+            f"layers {s.span}{f' ({s.slice})' if s.slice else ''} on {s.node} at {s.weights}" for s in self.shards
+        )
 
     # The rest is for a plan of one pipeline.
 

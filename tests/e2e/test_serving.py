@@ -37,8 +37,8 @@ def test_the_example_is_served_from_three_nodes_and_leaves_nothing_behind(cluste
         assert cluster.pod_of(shard)["spec"]["nodeName"] == shard["node"]
     assert all("--tls" in pod["spec"]["containers"][0]["args"] for pod in cluster.pods())
     header, row = (line.split() for line in cluster.kubectl("get", "ic").splitlines())
-    assert header == ["NAME", "MODEL", "SHARDS", "PRECISION", "READY", "AGE"]
-    assert row[:5] == ["smollm", f"hf://{models.SMOLLM}", "3", "Full", "True"]
+    assert header == ["NAME", "MODEL", "REPLICAS", "SHARDS", "PRECISION", "READY", "AGE"]
+    assert row[:6] == ["smollm", f"hf://{models.SMOLLM}", "1", "3", "Full", "True"]
     assert {event.partition(":")[0] for event in cluster.events("smollm")} >= {"Planned", "Serving"}
 
     plugin = ("shardwright", "--kubeconfig", cluster.kubeconfig, "-n", cluster.namespace)

@@ -40,6 +40,12 @@ BAD_SPECS = [
     ({"model": MODEL, "quantization": {"preferred": "Int4", "minimum": "Int8"}}, "minimum must not be better"),
     ({"model": MODEL, "quantization": {"int4Below": 0.99}}, "int4Below must not be above"),
     ({"model": MODEL | {"maxSeqLen": 4096}, "cacheTokens": 1024}, "cacheTokens must be at least"),
+    ({"model": MODEL, "replicas": -1}, "greater than or equal to 0"),
+    ({"model": MODEL, "replicas": 2, "shards": [{"node": "a"}]}, "replicas run on separate nodes"),
+    ({"model": MODEL, "parallelism": {"groupSize": 2}}, "groupSize is for the modes Tensor and Hybrid"),
+    ({"model": MODEL, "parallelism": {"mode": "Hybrid"}, "placement": {"shardCount": 3}}, "a multiple of it"),
+    ({"model": MODEL, "parallelism": {"mode": "Tensor", "groupSize": 3}, "shards": [{}, {}]}, "must be groupSize"),
+    (_shards((0, 16), (16, 30)) | {"parallelism": {"mode": "Tensor"}}, "share their layers"),
     ({"model": MODEL, "pods": {"cpu": "lots"}}, "spec.pods.cpu"),
     ({"model": MODEL, "pods": {"env": [{"name": "A", "value": "", "valueFrom": {}}]}}, "not both"),
 ]

@@ -32,7 +32,8 @@ class Client:
         return self.http.get("/status").json()
 
     def shards(self):
-        return self.status()["plan"]["pipelines"][0]["shards"]
+        pipelines = (self.status()["plan"] or {}).get("pipelines", [])
+        return [shard for pipeline in pipelines for shard in pipeline["shards"]]
 
     def resumed(self):
         """How many requests have been replayed."""

@@ -22,6 +22,7 @@ def condition(kind, status, reason="Some"):
 STORIES = {
     "all is well": ({f"epoch{{{MODEL}}}": "1x20", condition("Ready", "True"): "1x20"}, []),
     "an outage": ({f"epoch{{{MODEL}}}": "1x15 0x5"}, ["ModelDown"]),
+    "sleep": ({f"epoch{{{MODEL}}}": "1x15 0x5", f"scaled_to_zero{{{MODEL}}}": "0x15 1x5"}, []),
     "a short pause": ({f"epoch{{{MODEL}}}": "1x18 0 0"}, []),
     "a long first load, whose reason changes": (
         {

@@ -42,7 +42,11 @@ def judge_conditions(
     serving: list[Plan],
     wanted: int,
 ) -> tuple[list[Condition], list[Event]]:
-    placed = [plan for plan in (status.plan.apart() if status.plan else []) if plan.replica not in outcome.unplaced or outcome.problem]
+    placed = [
+        plan
+        for plan in (status.plan.apart() if status.plan else [])
+        if plan.replica not in outcome.unplaced or outcome.problem
+    ]
     problem = outcome.problem or _member_problem(seen, [shard for plan in placed for shard in plan.shards])
     unused = gpus.unused(status)
     if problem and unused and problem.reason == NoFitError.reason:

@@ -1,0 +1,66 @@
+"""Several pipelines and several gateways, with real processes."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support import models
+from tests.support.clients import COUNTING, Client, Stream, counted_text, eventually
+from tests.support.local import serve
+from tests.support.manifests import manifest
+
+
+def test_two_replicas_share_requests_by_load_and_prefix_and_one_takes_over_from_the_other():
+    with serve(manifest(models.download(), model={"maxSeqLen": 2048}, replicas=2, maxConcurrency=2)) as served:
+        eventually(lambda: len(served.status()["serving"]) == 2)
+        for story in ("Once upon a time. " * 30, "It was a dark night. " * 30):
+            usages = [served.complete(story, max_tokens=1).usage for _ in range(5)]
+            assert [usage.prompt_tokens_details.cached_tokens > 0 for usage in usages] == [False] + [True] * 4
+
+        streams = served.start_counting(streams=4)
+        assert served.status()["requests"] == {"running": 4, "waiting": 0}
+        os.kill(served.shards()[0]["pid"], signal.SIGKILL)
+        assert all(stream.goes_on() for stream in streams)
+        assert served.resumed() == 2
+        eventually(lambda: served.status()["serving"] == [1, 2])
+
+
+def test_two_gateways_wake_a_model_share_its_small_cache_and_one_that_dies_leaves_nothing_held():
+    spec = {"replicas": 0, "idleSeconds": 3, "gateways": 2, "cacheTokens": 256, "prefixReuse": False}
+    with serve(manifest(models.download(), placement={"shardCount": 2}, **spec)) as served:
+
+        def running(module):
+            return [child for child in served.children() if f"shardwright_{module}" in child.cmdline()]
+
+        def gateway_of(client):
+            client.http.get("/health")
+            port = client.http.get("/health").extensions["network_stream"].get_extra_info("client_addr")[1]
+            return next(p for p in running("gateway") if any(port in c.raddr for c in p.net_connections()))
+
+        assert (served.http.get("/health").json(), running("worker")) == ({"status": "asleep"}, [])
+        clients = {}  # a kept connection to each
+
+        def reaches_both():
+            client = Client(served.url)
+            clients.setdefault(gateway_of(client), client)
+            return len(clients) == 2
+
+        eventually(reaches_both, every=0)
+
+        def ask(client):
+            body = {"prompt": COUNTING, "temperature": 0, "max_tokens": 40, "n": 3}
+            return [choice["text"] for choice in client.http.post("/v1/completions", json=body).json()["choices"]]
+
+        with ThreadPoolExecutor() as pool:  # each alone would fill the cache
+            assert list(pool.map(ask, clients.values())) == [[counted_text(40)] * 3] * 2
+
+        (victim, doomed), (_, other) = clients.items()
+        body = {"prompt": COUNTING, "temperature": 0, "stream": True}
+        with doomed.http.stream("POST", "/v1/completions", json=body) as response:
+            lines = response.iter_lines()
+            next(lines)
+            assert all(report["cachePages"] for report in served.worker_reports())
+            victim.kill()
+            eventually(lambda: not any(report["cachePages"] for report in served.worker_reports()))
+        assert Stream(other, 10).text() == counted_text(10)
+        eventually(lambda: served.status()["asleep"] and not running("worker"))
