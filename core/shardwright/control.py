@@ -6,7 +6,10 @@ from shardwright.records import Record, digest
 from shardwright.spec import FaultTolerance, Quantization, Timeouts
 from shardwright.status import Condition
 
-API_PORT, CONTROL_PORT, LINK_PORT = 8000, 8001, 8002  # probes go to the link port, over UDP
+API_PORT = 8000
+CONTROL_PORT = 8001  # health and metrics, open to all
+LINK_PORT = 8002  # and probes, over UDP
+OPERATOR_PORT = 8003  # assignments and reports
 VOLUME_PATH = "/models"  # where a pvc:// claim is mounted
 API_KEYS_VARIABLE = "SHARDWRIGHT_API_KEYS"  # names a file or a folder of them
 DRAIN_SECONDS = 120  # how long a gateway that is told to stop lets answers end

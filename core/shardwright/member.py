@@ -1,6 +1,7 @@
 """What workers and gateways share as processes: flags, sockets, control routes, probes and a saved assignment."""
 
 import argparse
+import asyncio
 import logging
 import os
 import socket
@@ -8,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Response
@@ -15,7 +17,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.types import ASGIApp
 
 from shardwright import logs
-from shardwright.control import CONTROL_PORT, LINK_PORT, Assignment, Report, identity
+from shardwright.control import CONTROL_PORT, LINK_PORT, OPERATOR_PORT, Assignment, Report, identity
+from shardwright.guarding import operator_only
 from shardwright.metrics import CONTENT_TYPE, RoundTrip, exposition
 from shardwright.probes import Prober
 from shardwright.records import Json
@@ -25,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, drain_seconds: int = 1) -> None:
+    def __init__(self, app: ASGIApp, drain_seconds: int = 1, **options: Any) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -35,6 +38,7 @@ class HttpServer(uvicorn.Server):
                 lifespan="off",
                 timeout_keep_alive=75,
                 timeout_graceful_shutdown=drain_seconds,
+                **options,
             )
         )
 
@@ -46,13 +50,14 @@ class HttpServer(uvicorn.Server):
 
 class Member:
     def __init__(self, port: int) -> None:
-        """Reads the flags, and opens the control socket, the probe socket and one for `port`."""
+        """Reads the flags, and opens sockets for health, for the operator, for probes and on `port`."""
         parser = argparse.ArgumentParser(description="Started by the operator or by shardwright run.")
         parser.add_argument("--cluster", required=True, help="the InferenceCluster's uid")
         parser.add_argument("--name", required=True)
         parser.add_argument("--saved", type=Path, nargs="*", default=[], help="assignments; the first is kept current")
-        parser.add_argument("--tls", type=Path, metavar="FOLDER", help="certificates, to encrypt links with")
-        parser.add_argument("--sockets", nargs=3, type=int, metavar="FD", help="inherited, in place of the usual ports")
+        parser.add_argument("--tls", type=Path, required=True, metavar="FOLDER", help="its certificate and keys")
+        parser.add_argument("--plain-links", action="store_true", help="use them only for the operator and probes")
+        parser.add_argument("--sockets", nargs=4, type=int, metavar="FD", help="inherited, in place of the usual ports")
         parser.add_argument("--exit-with-parent", action="store_true", help="exit when standard input closes")
         parser.add_argument("--log-level", default="info", help=f"unless {logs.LEVEL_VARIABLE} is set")
         flags = parser.parse_args()
@@ -61,24 +66,25 @@ class Member:
             threading.Thread(target=_exit_with_parent, daemon=True).start()
         self.cluster_uid: str = flags.cluster
         self.name: str = flags.name
-        self.credentials = Credentials(flags.tls) if flags.tls else None
+        self._credentials = Credentials(flags.tls)
+        self.credentials = None if flags.plain_links else self._credentials  # for links
         self._saved: list[Path] = flags.saved
         self._assignment: Assignment | None = None
         self._digest: str | None = None
         if flags.sockets:
-            self._control, self.socket, probes = (socket.socket(fileno=fd) for fd in flags.sockets)
+            self._control, self._operator, self.socket, probes = (socket.socket(fileno=fd) for fd in flags.sockets)
         else:
-            self._control, self.socket = _listen(CONTROL_PORT), _listen(port)
+            self._control, self._operator, self.socket = map(_listen, (CONTROL_PORT, OPERATOR_PORT, port))
             probes = socket.socket(self._control.family, socket.SOCK_DGRAM)
             probes.bind(("", LINK_PORT))
-        self.prober = Prober(self.cluster_uid, self.name, probes)
+        self.prober = Prober(self.cluster_uid, self.name, probes, self._credentials.probe_keys)
 
     async def serve(
         self, assign: Callable[[Assignment], None], report: Callable[[], Report], registry: CollectorRegistry
     ) -> None:
         """Take up the saved assignment, so that no operator is needed to come back, and then take orders."""
         me = identity(self.cluster_uid, self.name)
-        app = FastAPI(openapi_url=None)
+        public, guarded = FastAPI(openapi_url=None), FastAPI(openapi_url=None)
         registry.register(RoundTrip(self.name, lambda: self._assignment, self.prober.reports))
         ProcessCollector(registry=registry)
 
@@ -87,20 +93,20 @@ class Member:
             self.prober.aim(assignment.addresses)
             assign(assignment)
 
-        @app.get("/health")
+        @public.get("/health")
         async def health() -> Json:
             return {"status": "ok"}
 
-        @app.get("/metrics")
+        @public.get("/metrics")
         async def metrics() -> Response:
             return Response(exposition(registry), media_type=CONTENT_TYPE)
 
-        @app.get("/report")
+        @guarded.get("/report")
         async def get_report() -> Json:
             common = {"identity": me, "assignment": self._digest, "links": self.prober.reports()}
             return report().model_copy(update=common).to_json()
 
-        @app.put("/assignment")
+        @guarded.put("/assignment")
         async def put_assignment(assignment: Assignment, to: str) -> Json:
             if to != me:
                 raise HTTPException(409, "this assignment is for another member")
@@ -110,7 +116,10 @@ class Member:
 
         if saved := self._load():
             take(saved)
-        await HttpServer(app).serve([self._control])
+        await asyncio.gather(
+            HttpServer(guarded, **operator_only(self._credentials)).serve([self._operator]),
+            HttpServer(public).serve([self._control]),
+        )
 
     def _load(self) -> Assignment | None:
         found = []

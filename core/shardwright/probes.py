@@ -2,27 +2,48 @@
 
 Probes go in bursts of a known size. A burst of which nothing arrives is not counted: that is an outage, which shows as
 silence, and a second of it must not pass for a lossy link.
+
+Each datagram is signed with a key of its InferenceCluster. A member also asks each peer for echoes, which say what
+process is at that address and how far its bursts have come. Only later bursts of that process count, and each datagram
+once, so one that is sent again changes nothing, whatever the clocks say.
 """
 
 import asyncio
 import hashlib
-import random
+import hmac
+import secrets
 import socket
 import struct
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from shardwright.control import GATEWAY, Address, LinkReport, identity
 
 WINDOW_SECONDS = 20
 _BURST, _BURST_SECONDS = 10, 0.2
 _NEIGHBOURS = 4  # on each side, so that up to nine workers all probe each other
-_PACKET = struct.Struct("<8s8s8sBId")  # sender, receiver, the sender's machine, kind, burst, the time of sending
+_MORE_ASKS = 4  # of a peer that sends no bursts, as to all gateways but the one in charge: echoes are all that is heard
+_OPEN_BURSTS = 10  # how many may still be arriving
+_PACKET = struct.Struct("<8s8s8s8sBBQd")
+_SIGNATURE_BYTES = 16
+_DATAGRAM_BYTES = _PACKET.size + 2 * _SIGNATURE_BYTES  # signed with two keys, since a peer may have only one of them
 _PLAIN, _ASK, _ECHO = range(3)
+
+
+class _Packet(NamedTuple):
+    sender: bytes
+    process: bytes  # the sender's: random, since several gateways share a name and a worker may restart
+    machine: bytes
+    receiver: bytes  # a member in an ask, and otherwise a process
+    kind: int
+    place: int  # in its burst
+    burst: int  # the sender's latest
+    asked_at: float  # by the clock of the one who asks
 
 
 @dataclass
@@ -52,6 +73,38 @@ class Window:
         )
 
 
+@dataclass
+class _Peer:
+    name: str
+    address: tuple[str, int]
+    answered: float  # no echo of an ask up to this time is news
+    process: bytes | None = None
+    window: Window | None = None
+    burst: int = 0  # no other burst up to this one is news
+    arrived: dict[int, set[int]] = field(default_factory=dict)  # of those that may still be arriving
+    probed: float = float("-inf")
+
+    def take_echo(self, packet: _Packet, same_machine: bool, now: float) -> None:
+        if packet.asked_at <= self.answered or now - packet.asked_at > WINDOW_SECONDS:
+            return
+        if not self.window or packet.process != self.process:
+            self.process, self.window, self.burst, self.arrived = packet.process, Window(now, same_machine), 0, {}
+        self.answered, self.burst, self.window.heard = packet.asked_at, max(self.burst, packet.burst), now
+        self.window.trips.append(now - packet.asked_at)
+
+    def take_plain(self, packet: _Packet, now: float) -> None:
+        if not self.window or packet.process != self.process:
+            return
+        if packet.burst > self.burst:
+            self.burst, self.arrived[packet.burst] = packet.burst, set()
+            if len(self.arrived) > _OPEN_BURSTS:
+                del self.arrived[next(iter(self.arrived))]
+        if (places := self.arrived.get(packet.burst)) is not None and packet.place not in places:
+            places.add(packet.place)
+            self.window.add(packet.burst, now)
+            self.probed = now
+
+
 def peers_of(member: str, members: list[str]) -> list[str]:
     workers = [name for name in members if name != GATEWAY]
     if member == GATEWAY:
@@ -71,13 +124,19 @@ def _machine_tag() -> bytes:
     return hashlib.sha256(name).digest()[:8]
 
 
+def _signature(key: bytes, body: bytes) -> bytes:
+    return hashlib.blake2s(body, key=key, digest_size=_SIGNATURE_BYTES).digest()
+
+
 class Prober:
-    def __init__(self, cluster_uid: str, member: str, sock: socket.socket) -> None:
+    def __init__(
+        self, cluster_uid: str, member: str, sock: socket.socket, keys: Callable[[], tuple[bytes, bytes]]
+    ) -> None:
         self._uid, self._member, self._socket = cluster_uid, member, sock
-        self._tag = self._tag_of(member)
-        self._machine = _machine_tag()
-        self._peers: dict[bytes, tuple[str, tuple[str, int]]] = {}
-        self._windows: dict[str, Window] = {}
+        self._read_keys, self._keys = keys, keys()
+        self._tag, self._process, self._machine = self._tag_of(member), secrets.token_bytes(8), _machine_tag()
+        self._burst = 0
+        self._peers: dict[bytes, _Peer] = {}
         sock.setblocking(False)
 
     def _tag_of(self, member: str) -> bytes:
@@ -88,59 +147,69 @@ class Prober:
         for name in peers_of(self._member, list(addresses)):
             if host := addresses[name].host:
                 mapped = self._socket.family == socket.AF_INET6 and ":" not in host
-                peers[self._tag_of(name)] = (name, (f"::ffff:{host}" if mapped else host, addresses[name].port))
-        kept = {name for tag, (name, _) in peers.items() if self._peers.get(tag) == peers[tag]}
-        self._peers, self._windows = peers, {name: self._windows[name] for name in kept & self._windows.keys()}
+                tag, address = self._tag_of(name), (f"::ffff:{host}" if mapped else host, addresses[name].port)
+                known = self._peers.get(tag)
+                peers[tag] = known if known and known.address == address else _Peer(name, address, time.monotonic())
+        self._peers = peers
+
+    def _windows(self) -> dict[str, Window]:
+        return {peer.name: peer.window for peer in self._peers.values() if peer.window}
 
     def reports(self) -> dict[str, LinkReport]:
         now = time.monotonic()
-        return {name: window.report(now) for name, window in self._windows.items()}
+        return {name: window.report(now) for name, window in self._windows().items()}
 
     def silence(self, member: str) -> float:
         """0 if it was never heard: the network may not pass UDP at all."""
-        return time.monotonic() - self._windows[member].heard if member in self._windows else 0
+        window = self._windows().get(member)
+        return time.monotonic() - window.heard if window else 0
 
     def workers_here(self) -> int:
         """How many workers share this machine's cores, this one included. Nodes of kind do, for instance."""
-        return 1 + sum(window.same_machine for name, window in list(self._windows.items()) if name != GATEWAY)
+        return 1 + sum(window.same_machine for name, window in self._windows().items() if name != GATEWAY)
 
-    def _packet(self, receiver: bytes, kind: int, burst: int, sent_at: float) -> bytes:
-        return _PACKET.pack(self._tag, receiver, self._machine, kind, burst, sent_at)
+    def _send(self, address: Any, receiver: bytes, kind: int, place: int = 0, asked_at: float = 0) -> None:
+        body = _PACKET.pack(self._tag, self._process, self._machine, receiver, kind, place, self._burst, asked_at)
+        self._socket.sendto(body + b"".join(_signature(key, body) for key in self._keys), address)
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         loop.add_reader(self._socket, self._receive)
-        burst = random.getrandbits(31)  # so that a restarted member does not repeat its numbers
         try:
             while True:
-                burst += 1
-                for tag, (_, address) in self._peers.items():
-                    plain = self._packet(tag, _PLAIN, burst, 0)
-                    with suppress(OSError):
-                        self._socket.sendto(self._packet(tag, _ASK, burst, time.monotonic()), address)
-                        for _ in range(_BURST - 1):
-                            self._socket.sendto(plain, address)
+                self._send_bursts()
                 await asyncio.sleep(_BURST_SECONDS)
         finally:
             loop.remove_reader(self._socket)
 
+    def _send_bursts(self) -> None:
+        self._burst, self._keys = self._burst + 1, self._read_keys()
+        for tag, peer in self._peers.items():
+            with suppress(OSError):
+                for _ in range(1 if time.monotonic() - peer.probed < 5 * _BURST_SECONDS else _MORE_ASKS):
+                    self._send(peer.address, tag, _ASK, asked_at=time.monotonic())
+                if peer.process:
+                    for place in range(_BURST):
+                        self._send(peer.address, peer.process, _PLAIN, place)
+
     def _receive(self) -> None:
         with suppress(OSError):
             for _ in range(256):
-                self._take(self._socket.recv(_PACKET.size + 1), time.monotonic())
+                self._take(*self._socket.recvfrom(_DATAGRAM_BYTES + 1), time.monotonic())
 
-    def _take(self, data: bytes, now: float) -> None:
-        if len(data) != _PACKET.size:
+    def _take(self, data: bytes, source: Any, now: float) -> None:
+        if len(data) != _DATAGRAM_BYTES or not self._is_signed(data):
             return
-        sender, receiver, machine, kind, burst, sent_at = _PACKET.unpack(data)
-        if receiver != self._tag or sender not in self._peers:
-            return
-        name, address = self._peers[sender]
-        if name not in self._windows:
-            self._windows[name] = Window(now, machine == self._machine)
-        if kind != _ECHO:
-            self._windows[name].add(burst, now)
-        elif 0 <= now - sent_at < WINDOW_SECONDS:
-            self._windows[name].trips.append(now - sent_at)
-        if kind == _ASK:
-            self._socket.sendto(self._packet(sender, _ECHO, burst, sent_at), address)
+        packet = _Packet._make(_PACKET.unpack_from(data))
+        if packet.kind == _ASK and packet.receiver == self._tag:
+            self._send(source, packet.process, _ECHO, asked_at=packet.asked_at)
+        elif packet.receiver == self._process and (peer := self._peers.get(packet.sender)):
+            if packet.kind == _ECHO:
+                peer.take_echo(packet, packet.machine == self._machine, now)
+            else:
+                peer.take_plain(packet, now)
+
+    def _is_signed(self, data: bytes) -> bool:
+        body, given = data[: _PACKET.size], (data[_PACKET.size : -_SIGNATURE_BYTES], data[-_SIGNATURE_BYTES:])
+        expected = (_signature(key, body) for key in self._keys)
+        return any(hmac.compare_digest(ours, theirs) for ours in expected for theirs in given)

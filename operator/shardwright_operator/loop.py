@@ -69,7 +69,10 @@ class Loop:
 
     async def _decide(self, monitor: Monitor, fresh: bool) -> tuple[Scene, Decision]:
         scene = await self._platform.observe(fresh)
+        monitor.tls = scene.tls
         self.sightings = await monitor.track(scene.uid, scene.instances)
+        if late := monitor.without_certificates():
+            raise ShardwrightError(f"waiting for {', '.join(late)} to be given new certificates")
         seen = Observation(
             spec=scene.spec,
             generation=scene.generation,

@@ -1,21 +1,24 @@
 """Checking on each member, and giving it its assignment. Each has its own task, so a dead one delays no other."""
 
 import asyncio
-import errno
+import json
 import logging
+import ssl
 import time
 from collections.abc import Callable, Mapping
-
-import aiohttp
-from yarl import URL
+from contextlib import closing
+from urllib.parse import quote
 
 from shardwright.control import GATEWAY, OTHER_GATEWAY, Assignment, GatewayReport, Report, WorkerReport, identity
 from shardwright.deciding.observation import Contact, Sighting
+from shardwright.tls import WORKER
+from shardwright_operator.calling import Connection, UnreachableError
 from shardwright_operator.platform import Instance
 from shardwright_operator.waiting import nap
 
 log = logging.getLogger(__name__)
 _HURRIED_SECONDS = 0.2
+_LATE_SECONDS = 180  # for a kubelet to update a mounted Secret, which takes up to two of its minutes
 
 
 class _Checker:
@@ -30,11 +33,12 @@ class _Checker:
         self._contact, self._since = Contact.ABSENT, time.monotonic()
         self._report: Report | None = None
         self._restarts_when_well = 0
+        self._has_answered = self._is_stranger = False
         self.task = asyncio.create_task(self._run())
 
     def update(self, instance: Instance) -> None:
         before, self.instance = self.instance, instance
-        if (before.address, before.control_port) != (instance.address, instance.control_port):
+        if (before.address, before.operator_port) != (instance.address, instance.operator_port):
             self.task.cancel()
             self._note(Contact.ABSENT, None)
             self.task = asyncio.create_task(self._run())
@@ -54,45 +58,50 @@ class _Checker:
             pid=instance.pid,
         )
 
-    async def _run(self) -> None:
-        while host := self.instance.address.host:
-            began, interval = time.monotonic(), self._monitor.interval
-            self.wake.clear()
-            self._note(*await self._check(URL.build(scheme="http", host=host, port=self.instance.control_port)))
-            self.checked.set()
-            if self.misses:  # however fast they fail, misses are counted at the pace that the spec sets
-                await asyncio.sleep(began + interval - time.monotonic())
-                continue
-            await nap(self.wake, _HURRIED_SECONDS if self._monitor.hurry else interval)
+    def is_late(self) -> bool:
+        return self._is_stranger and not self._has_answered and time.monotonic() - self._since < _LATE_SECONDS
 
-    async def _check(self, url: URL, tries: int = 2) -> tuple[Contact, Report | None]:
+    async def _run(self) -> None:
+        self._is_stranger = False
+        if not (host := self.instance.address.host):
+            return
+        with closing(Connection(host, self.instance.operator_port, GATEWAY if self._is_gateway else WORKER)) as line:
+            while True:
+                began, interval = time.monotonic(), self._monitor.interval
+                self.wake.clear()
+                self._note(*await self._check(line))
+                self.checked.set()
+                if self.misses:  # however fast they fail, misses are counted at the pace that the spec sets
+                    await asyncio.sleep(began + interval - time.monotonic())
+                    continue
+                await nap(self.wake, _HURRIED_SECONDS if self._monitor.hurry else interval)
+
+    async def _check(self, line: Connection, tries: int = 2) -> tuple[Contact, Report | None]:
         monitor, assignment = self._monitor, self._monitor.assignment
-        timeout = aiohttp.ClientTimeout(
-            total=10 * monitor.interval, connect=monitor.interval, sock_read=monitor.interval
-        )
+        assert monitor.tls is not None
+        request = "GET", "/report", b""
         if assignment and tries > 1 and (self._report is None or self._report.assignment != monitor.digest):
-            to = url.with_path("/assignment").with_query(to=self._identity)
-            request = monitor.http.put(to, json=assignment.to_json(), timeout=timeout)
-        else:
-            request = monitor.http.get(url.with_path("/report"), timeout=timeout)
+            request = "PUT", f"/assignment?to={quote(self._identity)}", json.dumps(assignment.to_json()).encode()
         try:
-            async with request as response:
-                response.raise_for_status()
-                report = (GatewayReport if self._is_gateway else WorkerReport).model_validate_json(
-                    await response.read()
-                )
+            answer = await line.call(monitor.tls, monitor.interval, *request)
+            report = (GatewayReport if self._is_gateway else WorkerReport).model_validate_json(answer)
             return (Contact.ANSWERED, report) if report.identity == self._identity else (Contact.REFUSED, None)
-        except aiohttp.ConnectionTimeoutError:
+        except UnreachableError:
             return Contact.UNREACHABLE, self._report
-        except aiohttp.ClientConnectorError as error:
-            return (Contact.REFUSED, None) if error.errno == errno.ECONNREFUSED else (Contact.UNREACHABLE, self._report)
         except TimeoutError:
             return Contact.MUTE, self._report
-        except (aiohttp.ClientError, ValueError) as error:
-            if isinstance(error, aiohttp.ClientResponseError | ValueError):
+        except ConnectionRefusedError:
+            return Contact.REFUSED, None
+        except ssl.SSLCertVerificationError as error:
+            if not self._is_stranger:
+                log.warning("the certificate at the address of %s is refused: %s", self._identity, error.verify_message)
+            self._is_stranger = True
+            return Contact.REFUSED, None
+        except (OSError, ValueError) as error:
+            if isinstance(error, ValueError):
                 log.warning("a check of %s failed: %s", self._identity, error)
             if tries > 1:  # a kept connection may have closed, and one that refuses its assignment may be well
-                return await self._check(url, tries - 1)
+                return await self._check(line, tries - 1)
             return Contact.REFUSED, None
 
     def _note(self, contact: Contact, report: Report | None) -> None:
@@ -101,6 +110,7 @@ class _Checker:
         self.misses = self.misses + 1 if contact in (Contact.MUTE, Contact.UNREACHABLE) else 0
         is_news = self.misses or contact is not self._contact or _gist(report) != _gist(self._report)
         self._contact, self._report = contact, report
+        self._has_answered |= contact is Contact.ANSWERED
         if contact is Contact.ANSWERED and (not isinstance(report, WorkerReport) or report.ready):
             self._restarts_when_well = self.instance.restarts
         if is_news:
@@ -108,7 +118,7 @@ class _Checker:
 
 
 def _gist(report: Report | None) -> object:
-    fields = {"problem", "ready", "device", "model", "connected", "in_use", "assignment"}
+    fields = {"problem", "ready", "device", "model", "connected", "in_use", "draining", "assignment"}
     fields |= {"has_requests"} if isinstance(report, GatewayReport) and not report.connected else set()  # to wake
     return report and report.model_dump(include=fields)
 
@@ -116,7 +126,7 @@ def _gist(report: Report | None) -> object:
 class Monitor:
     def __init__(self, on_news: Callable[[], None]) -> None:
         self.on_news = on_news
-        self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60))
+        self.tls: ssl.SSLContext | None = None
         self.uid = ""
         self.assignment: Assignment | None = None
         self.digest: str | None = None
@@ -141,6 +151,13 @@ class Monitor:
                 await checker.checked.wait()
         return {name: checker.sighting() for name, checker in self._checkers.items()}
 
+    def without_certificates(self) -> list[str]:
+        """Members that show none which the operator accepts, and may serve all the same.
+
+        That is so if the operator lost its keys or was away until they expired, up to when kubelets bring the new ones.
+        """
+        return [name for name, checker in self._checkers.items() if checker.is_late()]
+
     def assign(self, assignment: Assignment) -> None:
         if assignment != self.assignment:
             self.assignment, self.digest = assignment, assignment.digest()
@@ -154,4 +171,3 @@ class Monitor:
 
     async def close(self) -> None:
         await self.track(self.uid, {})
-        await self.http.close()

@@ -1,5 +1,6 @@
 """What the loop needs of the place where members run."""
 
+import ssl
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ class Instance:
 
     node: str | None
     address: Address
-    control_port: int
+    operator_port: int
     restarts: int = 0
     trouble: Problem | None = None
     routable: bool = True
@@ -36,6 +37,7 @@ class Scene:
     instances: Mapping[str, Instance]
     endpoint: str
     pods_digest: str = ""
+    tls: ssl.SSLContext | None = None  # to call its members with
 
 
 class Platform(Protocol):

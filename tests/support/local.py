@@ -1,5 +1,7 @@
 """Running the real command."""
 
+import http.client
+import json
 import os
 import re
 import signal
@@ -7,11 +9,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from shardwright.tls import calling_members
 from tests.support.clients import Client, eventually
 from tests.support.manifests import save
 
@@ -26,35 +29,63 @@ def shardwright(*arguments, env=None, **options):
     )
 
 
+class Member:
+    """A worker's or gateway's process, as its flags describe it."""
+
+    def __init__(self, pid):
+        process = psutil.Process(pid)
+        self.flags = flags = process.cmdline()
+        self.role = flags[flags.index("-m") + 1].removeprefix("shardwright_")
+        self.uid, self.name, tls = (flags[flags.index(flag) + 1] for flag in ("--cluster", "--name", "--tls"))
+        self.keys = Path(tls).parent  # with a folder for each role
+        ports = {item.fd: item.laddr.port for item in process.net_connections()}
+        sockets = flags[flags.index("--sockets") + 1 :]
+        self.control_port, self.operator_port, self.port = (ports[int(fd)] for fd in sockets[:3])
+
+    def call(self, tls, method="GET", path="/report", body=None):
+        """The status and body of the answer on the operator's port."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.operator_port, timeout=30)
+        with closing(connection), socket.create_connection((connection.host, connection.port), 30) as plain:
+            connection.sock = tls.wrap_socket(plain, server_hostname=self.role) if tls else plain
+            connection.request(method, path, body and json.dumps(body), {"content-type": "application/json"})
+            answer = connection.getresponse()
+            return answer.status, answer.read()
+
+    def report(self):
+        return json.loads(self.call(calling_members((self.keys / "operator").resolve()))[1])
+
+
 class Served(Client):
-    def __init__(self, process, log, folder):
+    def __init__(self, process, log, folder, key=None):
         self.process, self._log, self.nodes_file = process, log, folder / "nodes.yaml"
         eventually(lambda: "Serving" in self.log() or process.poll() is not None, 120)
         assert process.poll() is None, self.log()
         super().__init__(re.search(r"(http://\S+)/v1", self.log())[1])
+        if key:
+            self.http.headers["Authorization"], self.openai.api_key = f"Bearer {key}", key
         eventually(lambda: all("pid" in shard for shard in self.shards()))
 
     def log(self):
         return self._log.read_text()
 
     def children(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        return psutil.Process(self.process.pid).children()
+
+    def workers(self):
+        return [Member(shard["pid"]) for pipeline in self.status()["plan"]["pipelines"] for shard in pipeline["shards"]]
+
+    def gateways(self):
+        return [Member(child.pid) for child in self.children() if "shardwright_gateway" in child.cmdline()]
 
     def worker_reports(self):
-        """From each worker's control port: the one that it listens on with TCP alone."""
-        for shard in self.shards():
-            sockets = psutil.Process(shard["pid"]).net_connections()
-            (port,) = {s.laddr.port for s in sockets if s.status == "LISTEN"} - {
-                s.laddr.port for s in sockets if s.type == socket.SOCK_DGRAM
-            }
-            yield self.http.get(f"http://127.0.0.1:{port}/report").json()
+        return (worker.report() for worker in self.workers())
 
     def set_nodes(self, *nodes):
         save(self.nodes_file, *nodes)
 
 
 @contextmanager
-def serve(manifest, nodes=None, env=None):
+def serve(manifest, nodes=None, env=None, key=None):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         arguments = ["run", save(folder / "model.yaml", manifest), "--port", "0"]
@@ -62,7 +93,7 @@ def serve(manifest, nodes=None, env=None):
         with (folder / "log").open("w") as log:
             process = subprocess.Popen([COMMAND, *arguments], stdout=log, stderr=log, env=os.environ | (env or {}))
         try:
-            yield Served(process, folder / "log", folder)
+            yield Served(process, folder / "log", folder, key)
         except BaseException:
             print((folder / "log").read_text())
             raise

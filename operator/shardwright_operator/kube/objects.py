@@ -1,13 +1,17 @@
 """The objects that an InferenceCluster owns, as plain manifests."""
 
+from base64 import b64encode
+
 from shardwright import labels
-from shardwright.control import API_PORT, GATEWAY, Assignment
+from shardwright.control import API_PORT, CONTROL_PORT, GATEWAY, LINK_PORT, OPERATOR_PORT, Assignment
 from shardwright.plan import Shard
 from shardwright.records import Json
 from shardwright.spec import API_VERSION, KIND
-from shardwright_operator.certificates import issue
-from shardwright_operator.kube.api import OWNED, SECRETS
-from shardwright_operator.kube.templates import ASSIGNMENT_FILE, Owner, gateway_template
+from shardwright_operator.kube.api import FIELD_MANAGER, OWNED
+from shardwright_operator.kube.templates import ASSIGNMENT_FILE, Owner, gateway_template, secret_name
+
+# The chart's admission policy lets the operator write no other types.
+MEMBER_SECRET, KEYS_SECRET = "shardwright.dev/member", "shardwright.dev/keys"
 
 
 def reference(name: str, uid: str) -> Json:
@@ -17,7 +21,7 @@ def reference(name: str, uid: str) -> Json:
 def _object(owner: Owner, kind: str, name: str, tags: dict[str, str], **body: Json) -> Json:
     owners = [reference(owner.name, owner.uid) | {"controller": True}]
     metadata = {"name": name, "namespace": owner.namespace, "labels": tags, "ownerReferences": owners}
-    return {"apiVersion": OWNED.get(kind, SECRETS).api_version, "kind": kind, "metadata": metadata, **body}
+    return {"apiVersion": OWNED[kind].api_version, "kind": kind, "metadata": metadata, **body}
 
 
 def service(owner: Owner) -> Json:
@@ -42,10 +46,40 @@ def saved_assignment(owner: Owner, assignment: Assignment) -> Json:
     return _object(owner, "ConfigMap", owner.derived_name("plan"), owner.labels("plan"), data={ASSIGNMENT_FILE: text})
 
 
-def links_secret(owner: Owner) -> Json:
-    """With new keys each time."""
-    secret = _object(owner, "Secret", owner.links_secret, owner.labels("links"), stringData=issue(owner.uid))
-    return secret | {"type": "kubernetes.io/tls"}
+def member_secret(cluster: Json, role: str, files: dict[str, str]) -> Json:
+    """From the InferenceCluster's metadata alone, since its pods need renewals even while its spec is refused."""
+    metadata = {
+        "name": secret_name(cluster["name"], cluster["uid"], role),
+        "namespace": cluster["namespace"],
+        "labels": {labels.MANAGED_BY: FIELD_MANAGER, labels.CLUSTER: cluster["name"], labels.COMPONENT: role},
+        "ownerReferences": [reference(cluster["name"], cluster["uid"]) | {"controller": True}],
+    }
+    data = {name: b64encode(text.encode()).decode() for name, text in files.items()}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "type": MEMBER_SECRET, "data": data}
+
+
+def keys_secret(namespace: str, name: str, data: dict[str, str]) -> Json:
+    """The operator's own. Nothing owns it, so it outlasts the chart, as models do."""
+    metadata = {"name": name, "namespace": namespace, "labels": {labels.MANAGED_BY: FIELD_MANAGER}}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "type": KEYS_SECRET, "data": data}
+
+
+def network_policy(owner: Owner, peers: dict[str, list[Json]]) -> Json:
+    """For what comes in. An empty list of peers means anyone."""
+
+    def rule(sources: list[Json], port: int, *protocols: str) -> Json:
+        ports = [{"port": port, "protocol": protocol} for protocol in ("TCP", *protocols)]
+        return {"ports": ports} | ({"from": sources} if sources else {})
+
+    members = {"matchLabels": {labels.MANAGED_BY: FIELD_MANAGER, labels.CLUSTER: owner.name}}
+    rules = [
+        rule(peers.get("api", []), API_PORT),
+        rule(peers.get("metrics", []), CONTROL_PORT),
+        rule([{"podSelector": members}], LINK_PORT, "UDP"),
+        rule(peers["operator"], OPERATOR_PORT),
+    ]
+    spec = {"podSelector": members, "policyTypes": ["Ingress"], "ingress": rules}
+    return _object(owner, "NetworkPolicy", owner.derived_name("members"), owner.labels("members"), spec=spec)
 
 
 def disruption_budget(owner: Owner) -> Json:

@@ -5,7 +5,6 @@ import logging
 import time
 from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
-from http import HTTPStatus
 
 from shardwright.control import API_PORT, GATEWAY, OTHER_GATEWAY, Assignment
 from shardwright.deciding.conditions import MAX_MESSAGE, stalled
@@ -21,8 +20,9 @@ from shardwright.records import Json
 from shardwright.spec import Spec
 from shardwright.status import Status
 from shardwright_operator.kube import objects, pods, volumes
-from shardwright_operator.kube.api import CLAIMS, CLUSTERS, EVENTS, FIELD_MANAGER, PODS, SECRETS, Api, ApiError
+from shardwright_operator.kube.api import CLAIMS, CLUSTERS, EVENTS, FIELD_MANAGER, PODS, Api, ApiError
 from shardwright_operator.kube.applying import Applier, Key
+from shardwright_operator.kube.keys import Identities, KeysError, KeyStore
 from shardwright_operator.kube.lists import Lists
 from shardwright_operator.kube.templates import Owner, Settings, worker_template
 from shardwright_operator.platform import Scene
@@ -30,17 +30,20 @@ from shardwright_operator.platform import Scene
 log = logging.getLogger(__name__)
 _REFUSALS = (400, 403, 422)  # trying again will not help, so the user has to hear of it
 _CLAIM_SECONDS = 20  # claims are not watched
-_SECRET_SECONDS = 20  # nor are Secrets
 
 
 class KubePlatform:
-    def __init__(self, api: Api, lists: Lists, settings: Settings, lock: asyncio.Lock, uid: str) -> None:
+    def __init__(
+        self, api: Api, lists: Lists, settings: Settings, lock: asyncio.Lock, uid: str, keys: KeyStore | None = None
+    ) -> None:
         self._api, self._lists, self._settings, self._lock, self._uid = api, lists, settings, lock, uid
         self._applier = Applier(api, lists, uid)
         self._refusal: ShardwrightError | None = None
         self._fleet: tuple[list[list[Json]], Spec, Fleet] | None = None
         self._claim: tuple[str, float, bool] | None = None
-        self._secret_made: float | None = None
+        self._keys = keys or KeyStore(api, settings)
+        self._identities = Identities(api, self._keys)
+        self._pod_waits = False
 
     def planning_lock(self) -> AbstractAsyncContextManager[object]:
         return self._lock
@@ -56,11 +59,13 @@ class KubePlatform:
         self._body, metadata = body, body["metadata"]
         self._status = Status.read(body.get("status", {}))
         try:
+            await self._keep_identities()
             spec = _read_spec(body)
+            self._keys.check_unnamed(metadata["namespace"], spec)
             fleet = await self._read_fleet(spec, clusters)
             if one_node := await self._is_for_one_node(spec.model.claim):
                 volumes.check_one_node(spec, fleet, self._status.plan)
-        except (SpecError, volumes.VolumeError) as error:
+        except (SpecError, KeysError, volumes.VolumeError) as error:
             await self._write(*stalled(self._status, self._status, error, metadata["generation"], time.time()))
             raise
         self._owner = owner = Owner(metadata["name"], metadata["namespace"], self._uid, spec, self._settings, one_node)
@@ -74,6 +79,7 @@ class KubePlatform:
                 *(name for name in self._pods if name.startswith(OTHER_GATEWAY)),
             ]
         }
+        self._pod_waits = any(instance.node and not instance.address.host for instance in instances.values())
         endpoint = f"http://{owner.name}.{owner.namespace}.svc:{API_PORT}/v1"
         if one_node and spec.model.claim:
             # The scheduler knows where the volume can be had, so the gateway's node is the one.
@@ -89,7 +95,15 @@ class KubePlatform:
             instances,
             endpoint,
             owner.pods_digest,
+            self._identities.context,
         )
+
+    async def _keep_identities(self) -> None:
+        before = self._identities.refusal
+        await self._identities.keep_up(self._body["metadata"], self._pod_waits)
+        if (refusal := self._identities.refusal) and not before:
+            message = f"cannot write its members' Secrets, so their certificates are not renewed: {refusal}"
+            await self._write(self._status, [Event("SecretsRefused", message, warning=True)])
 
     async def _is_for_one_node(self, name: str | None) -> bool:
         if name is None:
@@ -132,6 +146,8 @@ class KubePlatform:
         owner, status = self._owner, decision.status
         wanted = [objects.service(owner), objects.worker_names(owner), objects.saved_assignment(owner, assignment)]
         wanted += [objects.disruption_budget(owner), objects.gateway_budget(owner), objects.gateway_deployment(owner)]
+        if peers := owner.settings.network_peers:
+            wanted.insert(0, objects.network_policy(owner, peers))
         existing = await self._applier.existing()
         seats: dict[str, tuple[str, str, Shard | None]] = {
             s.worker: (s.node, s.resource, None) for s in status.suspects if s.left_out
@@ -151,10 +167,10 @@ class KubePlatform:
             template = worker_template(owner, worker, node, resource, memory)
             wanted.append(objects.worker_deployment(owner, worker, shard, template))
         try:
-            refused = await self._make_secret(scene)
             await self._applier.converge(wanted, {self._key(worker) for worker in status.workers})
-            if refused:
-                raise refused
+            # It must not stop a model whose pods have their files.
+            if self._pod_waits and (refused := self._identities.refusal):
+                raise ApiError(str(refused), refused.status)
             self._refusal = None
         except ApiError as error:
             self._refusal = error if error.status in _REFUSALS else self._refusal
@@ -162,20 +178,6 @@ class KubePlatform:
         for worker in self._pods.keys() & set(decision.restart):
             await self._api.delete(PODS, self._pods[worker])
             self._lists.our_pods.expire()
-
-    async def _make_secret(self, scene: Scene) -> ApiError | None:
-        """Once, and again whenever a pod may be waiting for it. Returns a refusal that may be why it waits."""
-        waiting = any(instance.node and not instance.address.host for instance in scene.instances.values())
-        due = self._secret_made is None or (waiting and time.monotonic() - self._secret_made > _SECRET_SECONDS)
-        if scene.spec.encryption and due:
-            try:
-                await self._api.create(SECRETS, objects.links_secret(self._owner))
-            except ApiError as error:
-                # A full quota refuses it even if it exists, which must not stop a model that has it.
-                if error.status != HTTPStatus.CONFLICT and (waiting or not scene.instances):
-                    return error
-            self._secret_made = time.monotonic()
-        return None
 
 
 def _read_spec(body: Json) -> Spec:

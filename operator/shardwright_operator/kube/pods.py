@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from shardwright import labels, logs
-from shardwright.control import CONTROL_PORT, GATEWAY, OTHER_GATEWAY, Address, Problem
+from shardwright.control import GATEWAY, OPERATOR_PORT, OTHER_GATEWAY, Address, Problem
 from shardwright.records import Json
 from shardwright_operator.kube.templates import Owner
 from shardwright_operator.platform import Instance
@@ -16,7 +16,7 @@ _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 def by_member(owner: Owner, pods: Iterable[Json]) -> dict[str, Json]:
     """Each worker's newest pod that is not ending, and every gateway's."""
     found, gateways = {}, []
-    for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]):
+    for pod in sorted(pods, key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"])):
         metadata = pod["metadata"]
         tags = metadata["labels"]
         # The uid tells its pods from those of an earlier InferenceCluster of the same name.
@@ -26,9 +26,11 @@ def by_member(owner: Owner, pods: Iterable[Json]) -> dict[str, Json]:
             gateways.append(pod)
         elif "deletionTimestamp" not in metadata:
             found[tags[labels.WORKER]] = pod
-    gateways.sort(key=lambda pod: ("deletionTimestamp" not in pod["metadata"], is_routable(pod)))
+    gateways.sort(key=lambda pod: "deletionTimestamp" not in pod["metadata"])
     if gateways:
-        found[GATEWAY] = gateways.pop()
+        # The oldest that serves is in charge, so that adding one changes nothing. If none serves, the newest.
+        found[GATEWAY] = next(filter(is_routable, gateways), gateways[-1])
+        gateways.remove(found[GATEWAY])
     return found | {OTHER_GATEWAY + pod["metadata"]["name"]: pod for pod in gateways}
 
 
@@ -59,7 +61,9 @@ def instance(owner: Owner, member: str, pod: Json | None, deployment: Json | Non
         refusals = (
             Problem(reason="PodRefused", message=c["message"]) for c in conditions if c["type"] == "ReplicaFailure"
         )
-        return Instance(None, Address(host=None, name=name), CONTROL_PORT, trouble=next(refusals, None), routable=False)
+        return Instance(
+            None, Address(host=None, name=name), OPERATOR_PORT, trouble=next(refusals, None), routable=False
+        )
     containers = pod["status"].get("containerStatuses", [])
     container: Json = next((item for item in containers if item["name"] in ("worker", GATEWAY)), {})
     # Kubernetes counts a crash only once it has started the container again.
@@ -68,7 +72,7 @@ def instance(owner: Owner, member: str, pod: Json | None, deployment: Json | Non
     return Instance(
         node=pod["spec"].get("nodeName"),
         address=Address(host=pod["status"].get("podIP"), name=name),
-        control_port=CONTROL_PORT,
+        operator_port=OPERATOR_PORT,
         restarts=container.get("restartCount", 0) + is_down,
         trouble=_trouble(pod, container),
         routable=is_routable(pod),

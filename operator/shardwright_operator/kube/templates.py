@@ -12,6 +12,7 @@ from shardwright.control import (
     DRAIN_SECONDS,
     GATEWAY,
     LINK_PORT,
+    OPERATOR_PORT,
     VOLUME_PATH,
 )
 from shardwright.logs import Options
@@ -20,13 +21,15 @@ from shardwright.planning.claims import GPU_WORKER_HOST_BYTES
 from shardwright.planning.gpus import back_end
 from shardwright.records import Json, digest
 from shardwright.spec import Spec
+from shardwright_operator.certificates import LIFETIME, read_lifetime
 from shardwright_operator.kube.api import FIELD_MANAGER
 
 ASSIGNMENT_FILE = "assignment.json"
 _CACHE_PATH = "/var/cache/shardwright"
-_TLS_PATH = "/etc/shardwright-links"
+_TLS_PATH = "/etc/shardwright-identity"
 _KEYS_PATH = "/etc/shardwright-keys"
 _USER = 65532
+_SHORTEST_LIFETIME = 600  # a kubelet has a quarter of it to update a mounted Secret
 _GATEWAY_PATIENCE_SECONDS = 10  # on a node that is gone, in place of Kubernetes' 300
 
 
@@ -42,6 +45,9 @@ class Settings:
     cache_volume: Json | None = None
     cache_size: str = "100Gi"
     logs: Options = field(default_factory=Options)
+    keys_secret: str = "shardwright-keys"  # the operator's own, as namespace/name
+    certificate_seconds: int = LIFETIME
+    network_peers: dict[str, list[Json]] | None = None  # who reaches the ports operator, api and metrics
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -55,6 +61,9 @@ class Settings:
             cache_volume=json.loads(os.environ.get("SHARDWRIGHT_CACHE_VOLUME", "null")),
             cache_size=os.environ.get("SHARDWRIGHT_CACHE_SIZE", cls.cache_size),
             logs=Options.read(os.environ),
+            keys_secret=os.environ.get("SHARDWRIGHT_KEYS_SECRET", cls.keys_secret),
+            certificate_seconds=read_lifetime(os.environ, _SHORTEST_LIFETIME),
+            network_peers=json.loads(os.environ.get("SHARDWRIGHT_NETWORK_POLICY") or "null"),
         )
 
     def image_for(self, resource: str) -> str:
@@ -81,13 +90,13 @@ class Owner:
         return name if len(name) <= 63 else f"{self.name[: 56 - len(suffix)]}-{digest(self.name)[:5]}-{suffix}"
 
     @property
-    def links_secret(self) -> str:
-        """The operator cannot read a Secret to see whose it is, so the name is one that nobody had before."""
-        return f"{self.name}-links-{digest(self.uid)[:8]}"
-
-    @property
     def pods_digest(self) -> str:
         return digest([worker_template(self, "", "", CPU, 0), self.settings.gpu_images if self.spec.use_gpu else {}])
+
+
+def secret_name(cluster: str, uid: str, role: str) -> str:
+    """The operator cannot read a Secret to see whose it is, so the name is one that nobody had before."""
+    return f"{cluster}-{role}-{digest(uid)[:8]}"
 
 
 def worker_template(owner: Owner, worker: str, node: str, resource: str, memory: int) -> Json:
@@ -164,8 +173,8 @@ def _template(
         volumes["model"] = (VOLUME_PATH, {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
     if cache:
         volumes["cache"] = (_CACHE_PATH, cache)
-    if spec.encryption:
-        volumes["links"] = (_TLS_PATH, {"secret": {"secretName": owner.links_secret}})
+    volumes["identity"] = (_TLS_PATH, {"secret": {"secretName": secret_name(owner.name, owner.uid, component)}})
+    tls = ["--tls", _TLS_PATH, *([] if spec.encryption else ["--plain-links"])]
     alive = {"httpGet": {"path": "/health", "port": "control"}, "timeoutSeconds": 5}
     saved = [f"{volumes[name][0]}/{ASSIGNMENT_FILE}" for name in ("scratch", "assignment")]
     container = {
@@ -173,9 +182,13 @@ def _template(
         "image": settings.image,
         "imagePullPolicy": settings.pull_policy,
         "command": ["python", "-m", f"shardwright_{component}"],
-        "args": ["--cluster", owner.uid, "--name", member, "--saved", *saved, *["--tls", _TLS_PATH] * spec.encryption],
+        "args": ["--cluster", owner.uid, "--name", member, "--saved", *saved, *tls],
         "env": _environment(owner, bool(cache)),
-        "ports": [port, {"name": "control", "containerPort": CONTROL_PORT}],
+        "ports": [
+            port,
+            {"name": "control", "containerPort": CONTROL_PORT},
+            {"name": "operator", "containerPort": OPERATOR_PORT},
+        ],
         "resources": resources,
         "volumeMounts": [
             {"name": name, "mountPath": path, "readOnly": name not in ("scratch", "cache")}

@@ -33,6 +33,8 @@ def is_for_one_node(name: str, claim: Json | None) -> bool:
 def check_one_node(spec: Spec, fleet: Fleet, plan: Plan | None) -> None:
     """Refuse a spec that asks for several nodes, before any pod is made for it."""
     once = f"the claim {spec.model.claim} is ReadWriteOnce, so only one node can mount it"
+    if spec.gateways > 1:
+        raise VolumeError(f"{once}, but gateways spread over nodes; {_CURE}, or set spec.gateways to 1")
     named = sorted({shard.node for shard in spec.shards if shard.node})
     if len(named) > 1:
         raise VolumeError(f"{once}, but spec.shards names {', '.join(named)}; {_CURE}, or name one node")

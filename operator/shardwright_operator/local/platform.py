@@ -2,11 +2,9 @@
 
 import asyncio
 import socket
-import tempfile
 import uuid
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from pathlib import Path
 
 from shardwright import logs
 from shardwright.control import GATEWAY, OTHER_GATEWAY, Assignment
@@ -15,7 +13,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.manifest import Manifest
 from shardwright.planning.fleet import Fleet
 from shardwright.status import Status
-from shardwright_operator.certificates import issue
+from shardwright.tls import WORKER
+from shardwright_operator.local.keys import KeyFolder
 from shardwright_operator.local.machine import member_environment
 from shardwright_operator.local.processes import HOST, Child
 from shardwright_operator.platform import Scene
@@ -28,31 +27,29 @@ class LocalPlatform:
         environment = member_environment(manifest.spec)
         logs.Options.read(environment)  # so that a wrong value is told once, and not by members that crash
         verbose = verbose or any(environment.get(name) for name in (logs.FORMAT_VARIABLE, logs.LEVEL_VARIABLE))
+        self._uid = str(uuid.uuid4())
+        self._keys = KeyFolder(self._uid, environment)
         try:
             self._listener = socket.create_server((HOST, port), backlog=1024)
         except OSError as error:
+            self._keys.close()
             cause = (error.strerror or "").partition(" (")[0]
             raise ShardwrightError(f"cannot listen on {HOST}:{port}: {cause}; choose another with --port") from None
         self.endpoint = f"http://{HOST}:{self._listener.getsockname()[1]}/v1"
         self.status = Status()
         self.on_change: Callable[[], None] = lambda: None
         self._manifest, self._fleet, self._tell, self._verbose = manifest, fleet, tell, verbose
-        self._uid = str(uuid.uuid4())
         self._lock = asyncio.Lock()
         self._children: dict[str, Child] = {}
         self._flags = ["--cluster", self._uid, "--log-level", "INFO" if verbose else "WARNING"]
-        self._secrets = tempfile.TemporaryDirectory(prefix="shardwright-")  # which only this user can open
-        if manifest.spec.encryption:
-            for name, text in issue(self._uid).items():
-                Path(self._secrets.name, name).write_text(text)
-            self._flags += ["--tls", self._secrets.name]
+        self._flags += [] if manifest.spec.encryption else ["--plain-links"]
 
     async def observe(self, fresh: bool) -> Scene:
         nodes = {suspect.worker: suspect.node for suspect in self.status.suspects}
         nodes |= {shard.worker: shard.node for plan in self.status.plans for shard in plan.shards}
         instances = {name: child.instance(nodes.get(name, GATEWAY)) for name, child in self._children.items()}
-        manifest = self._manifest
-        return Scene(manifest.name, self._uid, manifest.spec, 1, self.status, self._fleet(), instances, self.endpoint)
+        name, spec, tls = self._manifest.name, self._manifest.spec, self._keys.operator_context()
+        return Scene(name, self._uid, spec, 1, self.status, self._fleet(), instances, self.endpoint, tls=tls)
 
     def planning_lock(self) -> AbstractAsyncContextManager[object]:
         return self._lock
@@ -69,9 +66,10 @@ class LocalPlatform:
         for name in self._children.keys() & set(decision.restart):
             self._children[name].restart()
         for name in (name for name in wanted if name not in self._children):
+            role = GATEWAY if name in gateways else WORKER
             self._children[name] = Child(
-                "shardwright_gateway" if name in gateways else "shardwright_worker",
-                [*self._flags, "--name", GATEWAY if name in gateways else name],
+                f"shardwright_{role}",
+                [*self._flags, "--name", GATEWAY if name in gateways else name, "--tls", str(self._keys.of(role))],
                 member_environment(self._manifest.spec),
                 self.on_change,
                 self._listener if name in gateways else None,
@@ -83,4 +81,4 @@ class LocalPlatform:
         while self._children:
             self._children.popitem()[1].stop()
         self._listener.close()
-        self._secrets.cleanup()
+        self._keys.close()

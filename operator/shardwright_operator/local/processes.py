@@ -39,10 +39,10 @@ class Child:
     def _start(self) -> None:
         # The sockets are opened here and handed down, so no other program can take a port in between.
         with ExitStack() as ours:
-            control = ours.enter_context(socket.create_server((HOST, 0)))
+            control, operator = (ours.enter_context(socket.create_server((HOST, 0))) for _ in range(2))
             links, probes = map(ours.enter_context, _port_pair())
-            descriptors = [sock.fileno() for sock in (control, self._listener or links, probes)]
-            self._ports = control.getsockname()[1], probes.getsockname()[1]
+            descriptors = [sock.fileno() for sock in (control, operator, self._listener or links, probes)]
+            self._ports = operator.getsockname()[1], probes.getsockname()[1]
             self._errors = tempfile.TemporaryFile()  # noqa: SIM115
             self._process = subprocess.Popen(
                 [*self._command, "--sockets", *map(str, descriptors)],

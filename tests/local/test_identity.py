@@ -1,0 +1,195 @@
+"""Who may talk to real members, what their links show, and renewal while they serve."""
+
+import os
+import shutil
+import signal
+import socket
+import ssl
+import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import pytest
+from cryptography import x509
+
+from shardwright import wire
+from shardwright.control import Address, Assignment
+from shardwright.plan import Plan
+from shardwright.tls import Credentials, calling_members
+from shardwright_operator.certificates import LIFETIME_VARIABLE
+from shardwright_worker.link import Link
+from tests.support import models
+from tests.support.clients import counted_text, eventually
+from tests.support.local import serve
+from tests.support.manifests import manifest
+from tests.support.relay import Relay
+
+MAGIC = b"SHWR"
+
+
+def model(shards, **spec):
+    return manifest(models.download(), model={"maxSeqLen": 2048}, placement={"shardCount": shards}, **spec)
+
+
+@pytest.fixture(scope="module")
+def served():
+    with serve(model(2, gateways=2)) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with serve(model(1, encryption=False)) as running:
+        yield running
+
+
+def client(folder=None):
+    """It accepts any server, so that it is the member that refuses."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if folder:
+        context.load_cert_chain(folder / "tls.crt", folder / "tls.key")
+    return context
+
+
+def greet(worker, tls, epoch=1):
+    hello = wire.Hello(role=wire.Role.RESULTS, to=f"{worker.uid}/{worker.name}")
+    with closing(Link(socket.create_connection(("127.0.0.1", worker.port), 30), epoch, tls)) as link:
+        link.send(hello)
+        return link.receive()
+
+
+def next_assignment(served, ports):
+    plan = Plan.model_validate(served.status()["plan"]).bare()
+    addresses = {name: Address(host="127.0.0.1", port=port) for name, port in ports.items()}
+    plans = [plan.model_copy(update={"epoch": plan.epoch + 1})]
+    return Assignment(name="test", model=plan.model, plans=plans, addresses=addresses)
+
+
+def push(member, tls, assignment):
+    return member.call(tls, "PUT", f"/assignment?to={member.uid}/{member.name}", assignment.to_json())
+
+
+def test_only_a_member_of_this_cluster_can_send_a_frame(served, plain):
+    worker, foreign = served.workers()[-1], plain.workers()[0].keys
+    assert greet(worker, client(worker.keys / "gateway")) == wire.Welcome()
+    for tls in (None, client(), client(foreign / "gateway"), client(foreign / "worker")):
+        with pytest.raises(OSError):  # noqa: PT011
+            greet(worker, tls)
+
+
+def test_only_the_operator_can_push_a_plan_or_read_a_report(served, plain):
+    for ours, theirs in ((served, plain), (plain, served)):
+        assignment, foreign = next_assignment(ours, {}), theirs.workers()[0].keys
+        for member in (ours.workers()[0], ours.gateways()[0]):
+            for tls in (None, client(), client(foreign / "operator")):
+                with pytest.raises(OSError):  # noqa: PT011
+                    push(member, tls, assignment)
+                with pytest.raises(OSError):  # noqa: PT011
+                    member.call(tls)
+            for tls in (client(member.keys / "worker"), client(member.keys / "gateway")):
+                refusal = (403, b"only the operator's certificate is accepted here\n")
+                assert push(member, tls, assignment) == member.call(tls) == refusal
+            assert member.report()["assignment"] != assignment.digest()
+
+            url, http = f"http://127.0.0.1:{member.control_port}", ours.http
+            answers = [http.get(f"{url}/{path}") for path in ("health", "metrics", "report", "docs")]
+            answers.append(http.put(f"{url}/assignment?to={member.uid}/{member.name}", json=assignment.to_json()))
+            assert [answer.status_code for answer in answers] == [200, 200, 404, 404, 404]
+        assert ours.status()["plan"]["epoch"] == 1
+
+
+def test_other_users_can_read_no_key_and_lost_files_come_back(served):
+    worker = served.workers()[0]
+    root = worker.keys.parent
+    paths = [root, *(path for path in root.rglob("*") if not path.is_symlink())]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o700, 0o600}
+    secrets = [(worker.keys / "worker" / name).read_text().split("\n")[1] for name in ("tls.key", "probes.key")]
+    assert not any(secret in " ".join(child.cmdline()) for child in served.children() for secret in secrets)
+
+    gateway = client(worker.keys / "gateway")
+    shutil.rmtree(root / os.readlink(worker.keys))
+    assert greet(served.workers()[-1], gateway) == wire.Welcome()
+    eventually((worker.keys / "worker/tls.key").exists)
+
+
+def test_every_gateway_hears_every_worker(served):
+    names = {worker.name for worker in served.workers()}
+    gateways = served.gateways()
+    eventually(lambda: [gateway.report()["links"].keys() for gateway in gateways] == [names, names])
+    # Workers send bursts only to the one in charge.
+    eventually(lambda: sum(any(link["sent"] for link in g.report()["links"].values()) for g in gateways) == 1)
+
+
+@contextmanager
+def through_relays(served):
+    """Stands in for the operator, with a plan whose links all pass a relay. The model is of no use afterwards."""
+    workers, gateways = served.workers(), served.gateways()
+    relays = {worker.name: Relay(worker.port) for worker in workers}
+    assignment = next_assignment(served, {name: relay.port for name, relay in relays.items()})
+    served.process.send_signal(signal.SIGSTOP)
+    try:
+        for member in workers + gateways:
+            assert push(member, calling_members(member.keys / "operator"), assignment)[0] == 200
+        eventually(lambda: all(gateway.report().get("serving") == assignment.epoch for gateway in gateways))
+        yield relays.values()
+    finally:
+        served.process.send_signal(signal.SIGCONT)
+        for relay in relays.values():
+            relay.close()
+
+
+def test_a_capture_shows_frames_only_with_encryption_off(served, plain):
+    def capture(served):
+        with through_relays(served) as relays:
+            assert served.count(8) == counted_text(8)
+        return [bytes(stream) for relay in relays for stream in relay.streams if stream]
+
+    assert all(stream.startswith(MAGIC) for stream in capture(plain) or [b""])
+    streams = capture(served)
+    assert max(map(len, streams)) > 40 * 576 * 2  # the prompt's activations are in it
+    for stream in streams:
+        assert MAGIC + wire.PROTOCOL_VERSION.to_bytes(2, "little") not in stream
+        kinds, at = [], 0
+        while at < len(stream):  # nothing but TLS records
+            kinds.append(stream[at])
+            at += 5 + int.from_bytes(stream[at + 3 : at + 5])
+        assert kinds[0] == 22
+        assert set(kinds[1:]) <= {20, 23}
+
+
+def test_renewal_under_load_fails_no_request():
+    def authority():
+        signed = x509.load_pem_x509_certificate((keys / "worker/tls.crt").read_bytes())
+        return signed.issuer.rfc4514_string()
+
+    def ask():
+        answers = []
+        while not done.is_set():
+            answers.append(served.count(6))
+        return answers
+
+    with serve(model(2), env={LIFETIME_VARIABLE: "12"}) as served, ThreadPoolExecutor() as pool:
+        last, done = served.workers()[-1], threading.Event()
+        keys, resumed = last.keys, served.resumed()
+        clients = [pool.submit(ask) for _ in range(4)]
+        try:
+            old, seen = client((keys / "gateway").resolve()), {authority()}
+            renewing = Credentials(keys / "gateway")
+            # New links and calls open throughout, as they would after a fault.
+            while len(seen) < 3:
+                assert greet(last, renewing.context(server=False)) == wire.Welcome()
+                assert last.report()["ready"] == [1]
+                seen.add(authority())
+                done.wait(0.1)
+            with pytest.raises(OSError):  # noqa: PT011  # though it has not expired
+                greet(last, old)
+            assert served.resumed() == resumed
+            os.kill(served.shards()[1]["pid"], signal.SIGKILL)  # so that every link is made anew
+            assert served.count(6) == counted_text(6)
+        finally:
+            done.set()
+        for each in clients:
+            assert set(each.result()) == {counted_text(6)}
+        assert served.resumed() > resumed
