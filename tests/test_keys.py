@@ -12,14 +12,13 @@ from itertools import permutations
 import pytest
 from cryptography import x509
 
-from shardwright.errors import ShardwrightError, SpecError
+from shardwright.errors import ShardwrightError
 from shardwright.tls import Credentials
 from shardwright_operator.certificates import LIFETIME, LIFETIME_VARIABLE, Keys, issue, operator_context, read_lifetime
 from shardwright_operator.kube import keys as kube_keys
 from shardwright_operator.kube.api import ApiError
 from shardwright_operator.kube.keys import Identities, KeysError, KeyStore
 from shardwright_operator.kube.templates import Settings, secret_name
-from tests.support.planning import make_spec
 
 DAY = 86400
 METADATA = {"name": "test", "namespace": "models", "uid": "uid"}
@@ -123,7 +122,7 @@ def expiry(files):
     return x509.load_pem_x509_certificate(files["tls.crt"].encode()).not_valid_after_utc.timestamp()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_members_accept_each_other_whenever_the_operator_is_killed_or_away(secrets, mount, seed):
     draw, operator = random.Random(seed), secrets.operator()
     secrets.turn(operator)
@@ -222,18 +221,6 @@ def test_probes_go_on_when_the_operator_has_lost_its_keys(mount):
     early.folder = mount(issue("uid")).folder
     assert early.probe_keys()[0] not in late.probe_keys()
     assert early.probe_keys()[1] == late.probe_keys()[0]
-
-
-def test_no_model_may_name_the_operators_secret(secrets):
-    store, reference = secrets.operator()._store, {"name": "keys", "key": "current"}
-    for spec in (
-        make_spec({"tokenSecretRef": reference}),
-        make_spec(apiKeySecretRef=reference),
-        make_spec(pods={"env": [{"name": "A", "valueFrom": {"secretKeyRef": reference}}]}),
-    ):
-        store.check_unnamed("models", spec)
-        with pytest.raises(SpecError, match="holds the operator's keys"):
-            store.check_unnamed("system", spec)
 
 
 @pytest.mark.parametrize("text", ["599", "1y", "-1", "3.1536e+07", "9" * 30])

@@ -2,6 +2,9 @@
 
 import pytest
 
+from shardwright_operator.kube.objects import network_policy
+from shardwright_operator.kube.pods import by_member
+from shardwright_operator.kube.policy import NotAllowedError, Policy
 from shardwright_operator.kube.templates import Owner, Settings, gateway_template, worker_template
 from shardwright_operator.kube.volumes import VolumeError, check_one_node, is_for_one_node
 from tests.support.manifests import gpu_node, node
@@ -71,3 +74,45 @@ def test_read_write_once_allows_several_shards_only_where_one_node_is_meant():
         check(two, shardCount=2)
     with pytest.raises(VolumeError, match=r"ReadWriteOnce.*names a, b"):
         check(two, shards=[{"node": "a"}, {"node": "b"}])
+    with pytest.raises(VolumeError, match=r"set spec\.gateways to 1"):
+        check([node("a")], gateways=2)
+
+
+def test_each_role_has_a_secret_of_its_own_that_no_spec_may_name():
+    plain = owner(make_spec(encryption=False))
+    pods = [gateway_template(plain)["spec"], worker_template(plain, "w", "a", "memory", 1)["spec"]]
+    names = {volume["secret"]["secretName"] for pod in pods for volume in pod["volumes"] if "secret" in volume}
+    assert len(names) == 2
+    for name in [*names, plain.settings.keys_secret]:
+        with pytest.raises(NotAllowedError):
+            Policy().check(make_spec({"tokenSecretRef": {"name": name}}))
+
+
+def test_the_network_policy_opens_each_port_of_a_pod_to_its_callers_alone():
+    operator, clients = [{"podSelector": {"matchLabels": {"is": "operator"}}}], [{"namespaceSelector": {}}]
+    spec = network_policy(owner(), {"operator": operator, "api": clients, "metrics": []})["spec"]
+    callers = {(port["port"], port["protocol"]): rule.get("from") for rule in spec["ingress"] for port in rule["ports"]}
+    members = [{"podSelector": spec["podSelector"]}]
+    expected = {"api": clients, "control": None, "links": members, "operator": operator}
+    assert callers.pop((8002, "UDP")) == members
+    for pod in (gateway_template(owner()), worker_template(owner(), "w", "a", "memory", 1)):
+        assert spec["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+        for port in pod["spec"]["containers"][0]["ports"]:
+            assert callers[port["containerPort"], "TCP"] == expected[port["name"]]
+    assert len(callers) == len(expected)
+
+
+def test_the_oldest_gateway_that_serves_is_in_charge():
+    def pod(name, ready="True", **metadata):
+        metadata |= {"name": name, "namespace": "default", "creationTimestamp": name, "labels": {}}
+        status = {"conditions": [{"type": "Ready", "status": ready}]}
+        return {"metadata": metadata, "spec": {"containers": [{"args": ["uid"]}]}, "status": status}
+
+    def in_charge(*pods):
+        found = by_member(owner(), pods)
+        assert len(found) == len(pods)
+        return found["gateway"]["metadata"]["name"]
+
+    assert in_charge(pod("3"), pod("1"), pod("2")) == "1"
+    assert in_charge(pod("1", deletionTimestamp="now"), pod("2", "False"), pod("3")) == "3"
+    assert in_charge(pod("1", "False"), pod("2", "False"), pod("3", deletionTimestamp="now")) == "2"

@@ -26,6 +26,7 @@ class Loop:
         self.sightings: dict[str, Sighting] = {}
         self.plan_changes = Counter[Cause]()
         self.failed_turns = 0
+        self.busy_since: float | None = None  # when the turn under way began
         self._platform = platform
         self._restarting = frozenset[str]()
         self._woken = asyncio.Event()
@@ -39,6 +40,7 @@ class Loop:
         try:
             while True:
                 self._woken.clear()
+                self.busy_since = time.monotonic()
                 try:
                     await self._turn(monitor)
                     failures = 0
@@ -48,6 +50,7 @@ class Loop:
                     await asyncio.sleep(min(0.05 * 2 ** min(failures, 10), _LONGEST_BACK_OFF))
                     monitor.forgive()
                     continue
+                self.busy_since = None
                 await nap(self._woken, monitor.interval)
         finally:
             await monitor.close()

@@ -8,9 +8,8 @@ from base64 import b64decode, b64encode
 from http import HTTPStatus
 
 from shardwright.control import GATEWAY
-from shardwright.errors import ShardwrightError, SpecError
+from shardwright.errors import ShardwrightError
 from shardwright.records import Json
-from shardwright.spec import Spec
 from shardwright.tls import WORKER
 from shardwright_operator.certificates import SEED_BYTES, Keys, issue, operator_context
 from shardwright_operator.kube import objects
@@ -38,13 +37,6 @@ class KeyStore:
         self._keys: Keys | None = None
         self._since = self._asked = self._read = self._failed = float("-inf")
         self._lock = asyncio.Lock()
-
-    def check_unnamed(self, namespace: str, spec: Spec) -> None:
-        """A model in the operator's own namespace could otherwise have its pods be given every model's keys."""
-        variables = [variable.value_from.secret_key_ref for variable in spec.pods.env if variable.value_from]
-        references = [spec.model.token_secret_ref, spec.api_key_secret_ref, *spec.pods.image_pull_secrets, *variables]
-        if namespace == self._namespace and any(each and each.name == self._name for each in references):
-            raise SpecError(f"the Secret {self._name} holds the operator's keys, which no pod may have; name another")
 
     async def current(self) -> Keys:
         async with self._lock:

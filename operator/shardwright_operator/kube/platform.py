@@ -13,8 +13,8 @@ from shardwright.deciding.observation import Event
 from shardwright.errors import ShardwrightError, SpecError
 from shardwright.manifest import parse_spec
 from shardwright.plan import CPU, Shard
-from shardwright.planning.claims import amounts, read_claims
-from shardwright.planning.fleet import Fleet, read_fleet
+from shardwright.planning.claims import amounts
+from shardwright.planning.fleet import Fleet
 from shardwright.planning.memory import RUNTIME_BYTES
 from shardwright.records import Json
 from shardwright.spec import Spec
@@ -22,6 +22,7 @@ from shardwright.status import Status
 from shardwright_operator.kube import objects, pods, volumes
 from shardwright_operator.kube.api import CLAIMS, CLUSTERS, EVENTS, FIELD_MANAGER, PODS, Api, ApiError
 from shardwright_operator.kube.applying import Applier, Key
+from shardwright_operator.kube.fleets import FleetReader
 from shardwright_operator.kube.keys import Identities, KeysError, KeyStore
 from shardwright_operator.kube.lists import Lists
 from shardwright_operator.kube.templates import Owner, Settings, worker_template
@@ -39,10 +40,9 @@ class KubePlatform:
         self._api, self._lists, self._settings, self._lock, self._uid = api, lists, settings, lock, uid
         self._applier = Applier(api, lists, uid)
         self._refusal: ShardwrightError | None = None
-        self._fleet: tuple[list[list[Json]], Spec, Fleet] | None = None
+        self._fleet = FleetReader(lists)
         self._claim: tuple[str, float, bool] | None = None
-        self._keys = keys or KeyStore(api, settings)
-        self._identities = Identities(api, self._keys)
+        self._identities = Identities(api, keys or KeyStore(api, settings))
         self._pod_waits = False
 
     def planning_lock(self) -> AbstractAsyncContextManager[object]:
@@ -50,8 +50,8 @@ class KubePlatform:
 
     async def observe(self, fresh: bool) -> Scene:
         lists = self._lists
-        for listing in (lists.clusters, lists.nodes, lists.all_pods) * fresh:
-            listing.expire()
+        if fresh:
+            lists.clusters.expire()
         clusters = await lists.clusters.items()
         body = next((item for item in clusters if item["metadata"]["uid"] == self._uid), None)
         if body is None or "deletionTimestamp" in body["metadata"]:
@@ -61,8 +61,8 @@ class KubePlatform:
         try:
             await self._keep_identities()
             spec = _read_spec(body)
-            self._keys.check_unnamed(metadata["namespace"], spec)
-            fleet = await self._read_fleet(spec, clusters)
+            self._settings.policy.check(spec)
+            fleet = await self._fleet.read((metadata["namespace"], metadata["name"]), spec, clusters, fresh)
             if one_node := await self._is_for_one_node(spec.model.claim):
                 volumes.check_one_node(spec, fleet, self._status.plan)
         except (SpecError, KeysError, volumes.VolumeError) as error:
@@ -112,14 +112,6 @@ class KubePlatform:
             claim = await self._api.get(CLAIMS, self._body["metadata"]["namespace"], name)
             self._claim = (name, time.monotonic(), volumes.is_for_one_node(name, claim))
         return self._claim[2]
-
-    async def _read_fleet(self, spec: Spec, clusters: list[Json]) -> Fleet:
-        sources = [await self._lists.nodes.items(), await self._lists.all_pods.items(), clusters]
-        known, metadata = self._fleet, self._body["metadata"]
-        if not known or known[1] != spec or any(a is not b for a, b in zip(known[0], sources, strict=True)):
-            claims = read_claims(sources[1], clusters, (metadata["namespace"], metadata["name"]))
-            known = self._fleet = (sources, spec, read_fleet(sources[0], claims, spec))
-        return known[2]
 
     def _key(self, member: str) -> Key:
         return "Deployment", objects.deployment_name(self._owner, member)

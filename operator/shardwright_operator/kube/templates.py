@@ -23,6 +23,7 @@ from shardwright.records import Json, digest
 from shardwright.spec import Spec
 from shardwright_operator.certificates import LIFETIME, read_lifetime
 from shardwright_operator.kube.api import FIELD_MANAGER
+from shardwright_operator.kube.policy import Policy
 
 ASSIGNMENT_FILE = "assignment.json"
 _CACHE_PATH = "/var/cache/shardwright"
@@ -45,7 +46,8 @@ class Settings:
     cache_volume: Json | None = None
     cache_size: str = "100Gi"
     logs: Options = field(default_factory=Options)
-    keys_secret: str = "shardwright-keys"  # the operator's own, as namespace/name
+    policy: Policy = field(default_factory=Policy)
+    keys_secret: str = "shardwright-operator-keys"  # the operator's own, as namespace/name
     certificate_seconds: int = LIFETIME
     network_peers: dict[str, list[Json]] | None = None  # who reaches the ports operator, api and metrics
 
@@ -61,6 +63,7 @@ class Settings:
             cache_volume=json.loads(os.environ.get("SHARDWRIGHT_CACHE_VOLUME", "null")),
             cache_size=os.environ.get("SHARDWRIGHT_CACHE_SIZE", cls.cache_size),
             logs=Options.read(os.environ),
+            policy=Policy.read(os.environ),
             keys_secret=os.environ.get("SHARDWRIGHT_KEYS_SECRET", cls.keys_secret),
             certificate_seconds=read_lifetime(os.environ, _SHORTEST_LIFETIME),
             network_peers=json.loads(os.environ.get("SHARDWRIGHT_NETWORK_POLICY") or "null"),
@@ -96,7 +99,7 @@ class Owner:
 
 def secret_name(cluster: str, uid: str, role: str) -> str:
     """The operator cannot read a Secret to see whose it is, so the name is one that nobody had before."""
-    return f"{cluster}-{role}-{digest(uid)[:8]}"
+    return f"{cluster}-{role}-links-{digest(uid)[:8]}"
 
 
 def worker_template(owner: Owner, worker: str, node: str, resource: str, memory: int) -> Json:
