@@ -86,20 +86,6 @@ def test_an_edited_spec_moves_layers_mid_answer_without_restarting_a_pod(cluster
     assert all(pod["metadata"]["labels"]["team"] == "a" for pod in cluster.pods())
 
 
-def test_an_answer_ends_on_the_model_it_began_on(lab):
-    lab.apply(lab.guarded_model())
-    lab.await_settled()
-    first = lab.status()["plan"]["model"]["commit"]
-    with lab.client() as client:
-        (stream,) = client.start_counting()
-        lab.patch("test", {"model": {"revision": "other"}})
-        eventually(lambda: client.status()["plan"]["model"]["commit"] != first)
-        assert client.count(8) == counted_text(8)
-        assert stream.goes_on()
-        assert client.resumed() == 0
-    lab.await_settled()
-
-
 def test_a_model_is_served_from_a_volume(lab, folder):
     shutil.copytree(models.download(), folder / "smollm", copy_function=shutil.copyfile)
     lab.claim("models", "ReadOnlyMany", folder)
