@@ -145,7 +145,7 @@ class Api:
             return None
 
     async def create(self, kind: Kind, body: Json) -> Json:
-        return await self._request("post", kind.path(body["metadata"]["namespace"]), body)
+        return await self._request("post", kind.path(body["metadata"].get("namespace")), body)
 
     async def apply(self, kind: Kind, body: Json) -> Json:
         options = {"field_manager": FIELD_MANAGER, "force_conflicts": "true"}
@@ -180,7 +180,7 @@ class Api:
 
 
 def _path(kind: Kind, item: Json) -> str:
-    return kind.path(item["metadata"]["namespace"], item["metadata"]["name"])
+    return kind.path(item["metadata"].get("namespace"), item["metadata"]["name"])
 
 
 @asynccontextmanager
