@@ -12,10 +12,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support.clients import eventually
-from tests.support.cluster import run
+from tests.support.cluster import OPERATOR, run
 from tests.support.manifests import ROOT
 
-OPERATOR = "system:serviceaccount:shardwright:shardwright-operator"
 AUDIT = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",

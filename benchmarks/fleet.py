@@ -1,5 +1,6 @@
-"""What the operator takes of memory, processor and API server in a large cluster. It needs etcd, kube-apiserver, kubectl
-and helm on PATH, as a kubelab's tools have them. The models are stand-ins; see stand_ins.py.
+"""What the operator takes of memory, processor and API server in a large cluster, whose pods are stand-ins.
+
+It needs etcd, kube-apiserver, kubectl and helm on PATH. A kubelab's tools have them.
 """
 
 import asyncio

@@ -64,7 +64,7 @@ def test_a_restricted_source_cannot_be_redirected(name):
 
 
 APPARMOR = "container.apparmor.security.beta.kubernetes.io/worker"
-LINKS = "other-worker-0123abcd"
+LINKS = "other-worker-links-0123abcd"
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,7 @@ def installed(k8s_manager, tmp_path_factory):
 def cluster(installed, request):
     """In a namespace of its own, which admits only restricted pods."""
     installed.namespace = f"e2e-{uuid.uuid4().hex[:8]}"
-    installed.kubectl("create", "namespace", installed.namespace)
-    installed.kubectl("label", "namespace", installed.namespace, "pod-security.kubernetes.io/enforce=restricted")
+    installed.restricted_namespace(installed.namespace)
     installed.set_memory("1Gi", "1Gi", "1Gi")
     failures = request.session.testsfailed
     yield installed

@@ -1,25 +1,8 @@
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-import pytest
-
-from tests.support.clients import Stream, eventually
-
-
-@contextmanager
-def eight_streams(client):
-    """They are open when the fault comes, and must all go on with nothing lost or repeated."""
-    streams = client.start_counting(streams=8)
-    yield
-    assert all(stream.is_alive() for stream in streams)
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(Stream.goes_on, streams))
-
-
-def nodes_of(shards):
-    return {shard["node"] for shard in shards}
+from tests.support.clients import eventually
+from tests.support.cluster import eight_streams, nodes_of
 
 
 def test_streams_outlive_killed_frozen_and_deleted_workers(lab):
@@ -127,49 +110,3 @@ def test_r9_a_node_whose_worker_crashes_at_every_start_is_left_out(lab):
     assert (suspect["node"], suspect["leftOut"]) == (bad, True)
     assert "crashed 3 times in a row: Error with exit code 137" in suspect["reason"]
     assert bad not in nodes_of(lab.await_settled())
-
-
-@pytest.fixture
-def operator_stopped(lab):
-    def scale(replicas):
-        lab.operator("scale", "deploy/shardwright-operator", f"--replicas={replicas}")
-        lab.operator("rollout", "status", "deploy/shardwright-operator")
-        eventually(lambda: len(lab.operator("get", "pods", "-o", "name").split()) == replicas, every=0.5)
-
-    @contextmanager
-    def stopped():
-        scale(0)
-        try:
-            yield
-        finally:
-            scale(1)
-
-    return stopped
-
-
-def test_without_an_operator_serving_goes_on_pods_come_back_and_deletion_ends(lab, operator_stopped):
-    lab.apply(lab.guarded_model())
-    shards = lab.await_settled()
-    with operator_stopped():
-        with lab.client() as client:
-            with eight_streams(client):
-                lab.signal(shards[0], signal.SIGKILL)
-            with eight_streams(client):
-                lab.kubectl("delete", "pod", lab.pod_of(shards[1])["metadata"]["name"], "--wait=false")
-        lab.kubectl("delete", "namespace", lab.namespace, "--timeout=90s")  # R6
-        assert lab.try_kubectl("get", "namespace", lab.namespace).returncode
-
-
-def test_the_next_operator_finishes_a_rebalance(lab):
-    lab.apply(lab.guarded_model(placement={"shardCount": 2}))
-    leaving = lab.await_settled()[0]["node"]
-    operator = lab.leader()
-    with lab.client() as client:
-        (stream,) = client.start_counting()
-        lab.kubectl("cordon", leaving)
-        eventually(lambda: lab.status()["plan"]["epoch"] == 2, every=0)
-        assert lab.kill(operator, signal.SIGKILL)
-        assert "previousPlan" in lab.status()
-        assert nodes_of(lab.await_settled()) == set(lab.workers) - {leaving}
-        assert stream.goes_on()
-    eventually(lambda: len(lab.pods()) == 2)

@@ -1,10 +1,7 @@
 import json
 
-import pytest
-
 from tests.support import models
 from tests.support.bad_specs import BAD_SPECS, GOOD_SOURCES
-from tests.support.clients import eventually
 from tests.support.manifests import ROOT, manifest
 
 SOURCE = f"hf://{models.SMOLLM}"
@@ -30,6 +27,9 @@ def test_what_only_the_operator_can_see_ends_in_a_condition(cluster):
     cluster.apply(
         taken, manifest("hf://shardwright/no-such-model"), manifest("file:///m", "file"), manifest(SOURCE, "taken")
     )
+    cluster.apply(manifest(SOURCE, "preload", pods={"env": [{"name": "LD_PRELOAD", "value": "/tmp/x.so"}]}))
+    assert "LD_PRELOAD is not allowed" in cluster.await_condition("Stalled", "preload")["message"]
+    assert not cluster.get("deployments", "-l", "shardwright.dev/cluster=preload")["items"]
     assert "shardwright/no-such-model was not found" in cluster.await_condition("Stalled")["message"]
     assert "file:// is for shardwright run" in cluster.await_condition("Stalled", "file")["message"]
     assert "the Service taken belongs to something else" in cluster.await_condition("Stalled", "taken")["message"]
@@ -48,26 +48,3 @@ def test_what_only_the_operator_can_see_ends_in_a_condition(cluster):
     assert "short" in stalled["message"]
     assert not cluster.pods()
     assert any(event.startswith("DoesNotFit") for event in cluster.events())
-
-
-@pytest.mark.parametrize(
-    "verb", ["get secrets", "list secrets", "create pods", "patch nodes", "patch inferenceclusters"]
-)
-def test_the_operator_may_do_no_more_than_it_needs(installed, verb):
-    who = "--as=system:serviceaccount:shardwright:shardwright-operator"
-    assert installed.try_kubectl("auth", "can-i", *verb.split(), who).stdout.strip() == "no"
-
-
-def test_a_helm_upgrade_brings_the_crd_up_to_date(installed):
-    name, columns = "inferenceclusters.shardwright.dev", "/spec/versions/0/additionalPrinterColumns"
-    installed.kubectl(
-        "patch",
-        "crd",
-        name,
-        "--type=json",
-        "--field-manager=helm",
-        "-p",
-        json.dumps([{"op": "remove", "path": columns}]),
-    )
-    installed.helm("upgrade", "shardwright", ROOT / "helm/shardwright", "--reuse-values", "--force-conflicts")
-    eventually(lambda: "additionalPrinterColumns" in installed.get("crd", name)["spec"]["versions"][0], 5)

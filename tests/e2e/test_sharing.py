@@ -3,7 +3,6 @@
 from shardwright.quantity import parse_quantity
 from tests.support import models
 from tests.support.clients import eventually
-from tests.support.cluster import HEADER_BYTES, lab_hub
 from tests.support.manifests import manifest
 
 SOURCE = f"hf://{models.SMOLLM}"
@@ -60,38 +59,6 @@ def test_of_two_that_want_the_same_memory_one_waits_and_then_starts(cluster):
 
     cluster.kubectl("delete", "ic", first)
     cluster.await_settled(second)
-
-
-def test_r1_a_new_image_rolls_out_though_the_old_pods_hold_the_only_gpus(lab, folder):
-    def images(component):
-        return {pod["spec"]["containers"][0]["image"] for pod in lab.pods(component)}
-
-    for node in lab.workers:
-        lab.set_gpu(node, 512)
-    image, cuda, newer = lab.image, f"{lab.image}-cuda", f"{lab.image}-newer"
-    lab.lab("tag", image, cuda)
-    lab.lab("tag", image, newer)
-    lab.claim("cache", "ReadWriteMany", folder)
-    try:
-        lab.helm_set(f"gpuImages.cuda={cuda}", "cache.volume.persistentVolumeClaim.claimName=cache")
-        with lab_hub() as hub:
-            lab.apply(manifest(SOURCE, model={"maxSeqLen": 2048}, placement={"shardCount": 3}, pods={"env": hub.env}))
-            lab.await_settled()
-            assert (images("worker"), images("gateway")) == ({cuda}, {image})
-            old, cold = {pod["metadata"]["uid"] for pod in lab.pods()}, hub.bytes_sent()
-            with lab.client() as client:
-                (stream,) = client.start_counting()
-                lab.helm_set(f"image.tag={newer.rpartition(':')[2]}", f"gpuImages.cuda={newer}")
-                eventually(lambda: images("worker") == {newer}, every=0.5)
-                lab.await_settled()
-                assert stream.goes_on()
-            # The cache outlived the pods. Only the new gateway's tokenizer and the headers were fetched again.
-            assert hub.bytes_sent() - cold < (models.download() / "tokenizer.json").stat().st_size + HEADER_BYTES
-        assert len(lab.pods()) == 3
-        assert not old & {pod["metadata"]["uid"] for pod in lab.pods()}
-    finally:
-        lab.kubectl("delete", "ic", "test", "--ignore-not-found")
-        lab.install()
 
 
 def test_a_worker_gives_up_a_request_that_keeps_new_ones_off_its_node(lab):

@@ -8,13 +8,14 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
 from tests.support import models
-from tests.support.clients import COUNTING, Client, counted_text, eventually
+from tests.support.clients import COUNTING, Client, Stream, counted_text, eventually
 from tests.support.manifests import ROOT, manifest
 
 MEMORY = "shardwright.dev/memory"
@@ -23,6 +24,7 @@ KUBELAB = str(ROOT / "tools" / "kubelab" / "kubelab")
 GPT2 = "openai-community/gpt2"  # an architecture that is not supported
 HEADER_BYTES = 500_000  # more than three workers read of SmolLM2 beside its weights
 OPERATORS = "app.kubernetes.io/component=operator"
+OPERATOR = "system:serviceaccount:shardwright:shardwright-operator"
 TAINT = "shardwright.dev/e2e"
 
 
@@ -30,6 +32,20 @@ def run(*command, stdin=None, check=True, env=None):
     done = subprocess.run(list(map(str, command)), input=stdin, capture_output=True, text=True, env=env, timeout=400)
     assert not (check and done.returncode), f"{' '.join(map(str, command))}: {done.stdout}{done.stderr}"
     return done
+
+
+@contextmanager
+def eight_streams(client):
+    """They are open when the fault comes, and must all go on with nothing lost or repeated."""
+    streams = client.start_counting(streams=8)
+    yield
+    assert all(stream.is_alive() for stream in streams)
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(Stream.goes_on, streams))
+
+
+def nodes_of(shards):
+    return {shard["node"] for shard in shards}
 
 
 class LabHub:
@@ -118,18 +134,34 @@ class Cluster:
     def patch(self, name, spec):
         self.kubectl("patch", "ic", name, "--type", "merge", "-p", json.dumps({"spec": spec}))
 
-    def install(self):
-        """Also puts back the values that a test has set."""
+    def install(self, *more):
+        """In a namespace that admits only restricted pods. Also puts back the values that a test has set."""
+        self.restricted_namespace("shardwright")
         repository, _, tag = self.image.rpartition(":")
         values = [f"image.repository={repository}", f"image.tag={tag}", f"hfEndpoint={self.hub_url}"]
         values += [rf"nodeSelector.kubernetes\.io/hostname={node}" for node in self.others[:1]]
         flags = [flag for value in values for flag in ("--set-string", value)] + ["--reset-values", "--timeout", "2m"]
-        self.helm(
-            "upgrade", "--install", "shardwright", ROOT / "helm/shardwright", "--create-namespace", "--wait", *flags
-        )
+        flags += [flag for value in more for flag in ("--set", value)]
+        self.helm("upgrade", "--install", "shardwright", ROOT / "helm/shardwright", "--wait", *flags)
 
-    def helm_set(self, *values):
-        flags = [flag for value in values for flag in ("--set", value)]
+    def restricted_namespace(self, name):
+        tags = {"pod-security.kubernetes.io/enforce": "restricted"}
+        self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": tags}})
+
+    def may(self, who, *questions):
+        """Those of the questions, such as "get secrets -A", to which `kubectl auth can-i` says yes."""
+
+        def ask(question):
+            answer = self.try_kubectl("auth", "can-i", f"--as={who}", *question.split())
+            assert answer.stdout.startswith(("yes", "no")), answer.stderr
+            assert "doesn't have a resource type" not in answer.stderr
+            return answer.stdout.startswith("yes")
+
+        with ThreadPoolExecutor(4) as pool:
+            return [question for question, yes in zip(questions, pool.map(ask, questions), strict=True) if yes]
+
+    def helm_set(self, *values, flags=()):
+        flags = [*flags, *(flag for value in values for flag in ("--set", value))]
         self.helm("upgrade", "shardwright", ROOT / "helm/shardwright", "--reuse-values", "--wait", *flags)
 
     def claim(self, name, mode, folder=None):
@@ -145,14 +177,27 @@ class Cluster:
     def operator(self, *arguments):
         return self.kubectl("-n", "shardwright", *arguments)
 
+    def operators(self):
+        found = self.get("pods", "-n", "shardwright", "-l", OPERATORS)["items"]
+        return [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
+
+    def operator_metrics(self, pod):
+        path = f"/api/v1/namespaces/shardwright/pods/{pod['metadata']['name']}:8081/proxy/metrics"
+        return self.kubectl("get", "--raw", path)
+
     def leader(self):
         """The operator's pod that holds the Lease."""
-        holder = ("get", "lease/shardwright-operator", "-o", "jsonpath={.spec.holderIdentity}")
-        return self.get("pod", "-n", "shardwright", eventually(lambda: self.operator(*holder)))
+
+        def holder():
+            name = self.operator("get", "lease/shardwright-operator", "-o", "jsonpath={.spec.holderIdentity}")
+            return next((pod for pod in self.operators() if pod["metadata"]["name"] == name), None)
+
+        return eventually(holder, every=0.5)
 
     def set_memory(self, *sizes):
-        for node, size in zip(self.workers + self.others, [*sizes, *["1Mi"] * len(self.others)], strict=True):
-            self.kubectl("label", "--overwrite", "node", node, f"{MEMORY}={size}")
+        wanted = dict(zip(self.workers + self.others, [*sizes, *["1Mi"] * len(self.others)], strict=True))
+        for size in dict.fromkeys(wanted.values()):
+            self.kubectl("label", "--overwrite", "node", *(n for n in wanted if wanted[n] == size), f"{MEMORY}={size}")
 
     def set_gpu(self, node, mib, units=1, **labels):
         tags = {"memory": mib, "count": 1, **labels}

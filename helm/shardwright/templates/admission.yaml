@@ -39,6 +39,10 @@ spec:
       expression: >-
         variables.resource != 'pods' ||
         oldObject.metadata.?labels['app.kubernetes.io/managed-by'].orValue('') == 'shardwright'
+    - message: the operator may write only Secrets of its own types
+      expression: >-
+        variables.resource != 'secrets' ||
+        variables.both.all(item, item.type in ['shardwright.dev/member', 'shardwright.dev/keys'])
     - message: the operator may write only what an InferenceCluster owns
       expression: >-
         variables.resource in ['pods', 'secrets'] ||

@@ -20,7 +20,7 @@ _RUNS_CODE = (
 )
 _TAKES_DEVICES = ("NVIDIA_*", "AMD_VISIBLE_DEVICES")  # the container runtime obeys these, whatever was requested
 _REDIRECTS = ("HF_ENDPOINT", "*_PROXY", "SSL_*", "SHARDWRIGHT_CACHE")  # only while sources are restricted
-_OUR_SECRETS = ("*-worker-" + "[0-9a-f]" * 8, "*-gateway-" + "[0-9a-f]" * 8, "*-operator-keys")
+_OUR_SECRETS = ("*-links-????????", "*-operator-keys")
 _RUNTIME_ANNOTATIONS = (
     *("*.security.alpha.kubernetes.io/*", "*.security.beta.kubernetes.io/*", "*.cni.cncf.io/*", "cni.*"),
     *("cdi.k8s.io/*", "io.kubernetes.cri*", "io.containerd.*", "io.katacontainers.*"),

@@ -9,6 +9,7 @@ from shardwright import labels, logs
 from shardwright.records import Json, digest
 from shardwright_operator.kube import trimming
 from shardwright_operator.kube.api import Api, ApiError
+from shardwright_operator.kube.keys import KeyStore
 from shardwright_operator.kube.lists import Lists
 from shardwright_operator.kube.platform import KubePlatform
 from shardwright_operator.kube.templates import Settings
@@ -40,7 +41,7 @@ class Supervisor:
         found = [
             "/".join(name)
             for name, loop, task in self._loops.values()
-            if task.done() or (getattr(loop, "busy_since", None) or since) < since
+            if task.done() or (loop.busy_since or since) < since
         ]
         return found + ["the list of InferenceClusters"] * (self.is_running and self._listed < since)
 
@@ -53,29 +54,30 @@ class Supervisor:
         """It may be run again after it was cancelled."""
         self.is_running = True
         self.doubt()
+        keys = KeyStore(self._api, self._settings)  # anew, since another replica may have renewed them
         try:
             while True:
                 self._listed = time.monotonic()
                 self._changed.clear()
                 try:
-                    self._keep(await self.lists.clusters.items())
+                    self._keep(await self.lists.clusters.items(), keys)
                 except ApiError as error:
                     log.warning("cannot list InferenceClusters: %s", error)
                 await nap(self._changed, _RETRY_SECONDS)
         finally:
             self.is_running = False
             tasks = [task for _, _, task in self._loops.values()]
-            self._keep([])
+            self._keep([], keys)
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _keep(self, clusters: list[Json]) -> None:
+    def _keep(self, clusters: list[Json], keys: KeyStore) -> None:
         # Owner references clean up after a deleted one, so there is no finalizer to hang on.
         live = {item["metadata"]["uid"]: item for item in clusters if "deletionTimestamp" not in item["metadata"]}
         self._clusters = live
         for uid in self._loops.keys() - live.keys():
             self._loops.pop(uid)[2].cancel()
         for uid in live.keys() - self._loops.keys():
-            loop = Loop(KubePlatform(self._api, self.lists, self._settings, self._planning, uid))
+            loop = Loop(KubePlatform(self._api, self.lists, self._settings, self._planning, uid, keys))
             namespace, name = live[uid]["metadata"]["namespace"], live[uid]["metadata"]["name"]
             with logs.fields(namespace=namespace, model=name):
                 self._loops[uid] = ((namespace, name), loop, asyncio.create_task(loop.run()))

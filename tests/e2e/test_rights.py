@@ -1,0 +1,58 @@
+"""What the chart lets the operator and users do."""
+
+import json
+
+import pytest
+
+from tests.support.cluster import OPERATOR
+from tests.support.manifests import manifest
+
+NEEDED = ["create deployments", "list pods -A", "watch nodes -A", "get secret/shardwright-operator-keys -n shardwright"]
+NOT_NEEDED = [
+    *(f"{verb} secrets" for verb in ("get", "list", "watch", "patch", "delete")),
+    *(f"{verb} secrets -n shardwright" for verb in ("get", "list")),
+    *(f"{verb} inferenceclusters" for verb in ("create", "patch", "delete")),
+    *(f"create pods --subresource={part}" for part in ("exec", "portforward")),
+    "create pods",
+    "patch pods",
+    "get pods --subresource=log",
+    "patch nodes -A",
+    "get nodes --subresource=proxy -A",
+    "create serviceaccounts --subresource=token",
+    "impersonate serviceaccounts",
+    "create rolebindings",
+    "escalate clusterroles -A",
+    "create persistentvolumeclaims",
+    "update leases -n shardwright",
+    "patch customresourcedefinitions -A",
+    "delete validatingadmissionpolicybindings -A",
+]
+
+
+def test_the_operator_may_do_no_more_than_it_needs(cluster):
+    assert cluster.may(OPERATOR, *NEEDED, *NOT_NEEDED) == NEEDED
+
+
+def test_the_operator_may_write_only_its_own_objects(cluster):
+    def refusal(*arguments, stdin=None):
+        return cluster.try_kubectl(f"--as={OPERATOR}", *arguments, stdin=stdin).stderr
+
+    cluster.kubectl("create", "configmap", "theirs")
+    assert "only what an InferenceCluster owns" in refusal("patch", "configmap/theirs", "-p", '{"data": {"a": "b"}}')
+    assert "only Secrets of its own types" in refusal("create", "secret", "generic", "token")
+    dry_run = ("create", "deployment", "d", "--image=none", "--replicas=0", "--dry-run=client", "-o", "json")
+    deployment = json.loads(cluster.kubectl(*dry_run))
+    owner = {key: manifest("")[key] for key in ("apiVersion", "kind")} | {"name": "test", "uid": "none"}
+    deployment["metadata"]["ownerReferences"] = [owner]
+    assert "no service account token" in refusal("create", "-f", "-", stdin=json.dumps(deployment))
+    (other, *_) = cluster.operators()
+    gone = ("delete", "pod", "-n", "shardwright", other["metadata"]["name"], "--dry-run=server")
+    assert "only the pods of InferenceClusters" in refusal(*gone)
+
+
+@pytest.mark.parametrize(
+    ("role", "allowed"), [("edit", ["list ic"]), ("shardwright-operator-edit", ["list ic", "create ic"])]
+)
+def test_a_user_writes_models_only_by_choice_and_never_their_status(cluster, role, allowed):
+    cluster.kubectl("create", "rolebinding", "ann", f"--clusterrole={role}", "--user=ann")
+    assert cluster.may("ann", "list ic", "create ic", "update ic --subresource=status", "list ic -A") == allowed
