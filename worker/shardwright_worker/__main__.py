@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 import uvloop
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Gauge
 
 from shardwright import logs
 from shardwright.control import LINK_PORT
@@ -40,6 +40,8 @@ async def main() -> None:
     member = Member(LINK_PORT)
     holder = Holder(member.name, Threads(member.prober.workers_here))
     registry = CollectorRegistry()
+    pages = "Pages of the cache that are lent to requests or kept for reuse."
+    Gauge("shardwright_cache_pages", pages, registry=registry).set_function(lambda: holder.report().cache_pages)
     sessions = Sessions(member.cluster_uid, holder, member.credentials, StepTimes(registry))
     _start_vital(holder.run)
     _start_vital(lambda: sessions.run(member.socket))

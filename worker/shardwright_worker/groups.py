@@ -93,7 +93,7 @@ class Groups:
 
 def follow(peers: Peers, stage: Stage) -> None:
     while True:
-        match frame := peers.receive(0):
+        match frame := peers.receive(0, idle=True):
             case Order():
                 stage.obey(frame, peers)
             case Ping():

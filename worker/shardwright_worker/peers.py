@@ -1,44 +1,35 @@
-"""One rank's links to the others of its tensor-parallel group, and the sums that go over them.
+"""One rank's links to the others of its tensor-parallel group.
 
 All ranks send at once, and a frame may be larger than a socket's buffers, so nothing here blocks on one link.
 """
 
-import math
 import os
 import select
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 
-from shardwright import codecs, wire
-from shardwright.codecs import Floats
+from shardwright import wire
 from shardwright.plan import Shard
-from shardwright.slices import token_ids
 from shardwright.spec import Precision
-from shardwright.wire import Frame, LinkError, Order, Ping
+from shardwright.wire import HEADER, Frame, LinkError, Order, Ping
 from shardwright_worker.link import Link
 
+OUT_OF_STEP = "the shards of a group are out of step"
 # A sleeping core takes longer to wake than most sums take. While it spins, any other thread may have the core.
 _SPIN_SECONDS = 0.002
 _LOOK_UP_SECONDS = 1  # in case another thread closed the link just before the wait began
-_START = wire.HEADER.size
-
-
-@dataclass(slots=True)
-class _Transfer:
-    rank: int
-    sending: bool
-    left: memoryview
+Transfer = tuple[Callable[[memoryview], int], memoryview, int, int]  # how, what is left, the rank, what to poll for
 
 
 class Peers:
     def __init__(self, group: Sequence[Shard], rank: int, links: dict[int, Link], patience: float) -> None:
         """`links` are by rank. `patience` is for how many seconds it waits for a peer within a step."""
         self.group, self.rank, self.links, self._patience = group, rank, links, patience
-        self._epoch, self._precision = next(iter(links.values())).epoch, group[rank].link
+        self.epoch, self.precision = next(iter(links.values())).epoch, group[rank].link
         for link in links.values():
             link.set_timeout(0)
 
@@ -50,18 +41,19 @@ class Peers:
     def in_step(self) -> Iterator[None]:
         """A rank that stops halfway would leave the others at another sum, so the whole group starts again."""
         try:
-            yield
+            with np.errstate(over="ignore", invalid="ignore"):  # a sum that is not finite is reported with its step
+                yield
         except BaseException:
             self.close()
             raise
 
     def give(self, order: Order) -> Order:
         """From rank 0. Returns the order as the others decode it."""
-        frame = wire.encode(order, self._epoch, self._precision)
-        self._move([_Transfer(rank, True, memoryview(frame)) for rank in self.links])
-        if self._precision is Precision.FULL:
+        frame = wire.encode(order, self.epoch, self.precision)
+        self.move([self.sending(rank, frame) for rank in self.links])
+        if self.precision is Precision.FULL:
             return order
-        decoded = wire.decode_body(wire.decode_header(frame[:_START])[0], frame[_START:])
+        decoded = wire.decode_body(wire.decode_header(frame[: HEADER.size])[0], frame[HEADER.size :])
         assert isinstance(decoded, Order)
         return decoded
 
@@ -70,84 +62,56 @@ class Peers:
         with self.in_step():
             for rank in self.links:
                 self.send(rank, Ping())
-            if not all(self.receive(rank, self._patience) == Ping() for rank in self.links):
-                raise LinkError("the shards of a group are out of step")
+            if not all(isinstance(self.receive(rank), Ping) for rank in self.links):
+                raise LinkError(OUT_OF_STEP)
 
     def send(self, rank: int, frame: Frame) -> None:
-        self._move([_Transfer(rank, True, memoryview(wire.encode(frame, self._epoch)))])
+        self.move([self.sending(rank, wire.encode(frame, self.epoch))])
 
-    def receive(self, rank: int, patience: float = math.inf) -> Frame:
-        header = bytearray(_START)
-        self._move([_Transfer(rank, False, memoryview(header))], patience)
+    def receive(self, rank: int, idle: bool = False) -> Frame:
+        """`idle` is whether it may be any time in coming."""
+        header = bytearray(HEADER.size)
+        self.move([self.receiving(rank, header)], idle)
         kind, epoch, length = wire.decode_header(bytes(header))
-        body = bytearray(length)
-        self._move([_Transfer(rank, False, memoryview(body))] * bool(length))
-        return wire.admit(wire.decode_body(kind, bytes(body)), epoch, self._epoch)
+        if body := bytearray(length):
+            self.move([self.receiving(rank, body)])
+        return wire.admit(wire.decode_body(kind, bytes(body)), epoch, self.epoch)
 
-    def add_up(self, own: Floats) -> Floats:
-        """Each adds the same values in the same order, its own as the others get it, so all hold the same bits."""
-        rows, columns = own.shape
-        frames = {rank: self._room_for(rows, columns, self.group[rank].link) for rank in self.links}
-        payload = codecs.pack(own, self._precision)
-        frame = memoryview(wire.summand_header(self._epoch, len(payload)) + payload)
-        sending = [_Transfer(rank, True, frame) for rank in frames]
-        self._move(sending + [_Transfer(rank, False, each) for rank, each in frames.items()])
-        frames[self.rank] = frame
-        total = self._open(frames[0], rows, columns, self.group[0].link)
-        with np.errstate(all="ignore"):
-            for rank in range(1, len(frames)):
-                total = total + self._open(frames[rank], rows, columns, self.group[rank].link)
-        return total
+    def sending(self, rank: int, data: bytes | bytearray) -> Transfer:
+        return self.links[rank].offer, memoryview(data), rank, select.POLLOUT
 
-    def hand_in(self, logits: Floats) -> None:
-        """To rank 0, and exactly: rounding would change which token wins."""
-        frame = wire.summand_header(self._epoch, logits.nbytes) + codecs.pack(logits, Precision.FULL)
-        self._move([_Transfer(0, True, memoryview(frame))])
+    def receiving(self, rank: int, into: bytearray) -> Transfer:
+        return self.links[rank].take, memoryview(into), rank, select.POLLIN
 
-    def collect(self, rows: int, vocab_size: int) -> list[Floats]:
-        """On rank 0: the logits of the others, by rank."""
-        slices = {rank: shard.slice for rank, shard in enumerate(self.group) if rank and shard.slice}
-        widths = {rank: len(token_ids(own.vocabulary, vocab_size)) for rank, own in slices.items()}
-        frames = {rank: self._room_for(rows, width, Precision.FULL) for rank, width in widths.items()}
-        self._move([_Transfer(rank, False, frame) for rank, frame in frames.items()])
-        return [self._open(frame, rows, widths[rank], Precision.FULL) for rank, frame in frames.items()]
-
-    def _room_for(self, rows: int, columns: int, precision: Precision) -> memoryview:
-        return memoryview(bytearray(_START + codecs.size(rows, columns, precision)))
-
-    def _open(self, frame: memoryview, rows: int, columns: int, precision: Precision) -> Floats:
-        if frame[:_START] != wire.summand_header(self._epoch, len(frame) - _START):
-            raise LinkError("the shards of a group are out of step")
-        try:
-            return codecs.unpack(frame[_START:], rows, columns, precision)
-        except (ValueError, IndexError):
-            raise LinkError("a Summand frame is damaged") from None
-
-    def _move(self, transfers: list[_Transfer], patience: float = 0) -> None:
-        since = None
+    def move(self, transfers: list[Transfer], idle: bool = False) -> None:
+        """Returns once all are complete."""
+        since = 0.0
         while True:
-            for each in transfers:
-                link = self.links[each.rank]
+            left, moved = [], 0
+            for carry, data, rank, event in transfers:
                 try:
-                    while each.left and (count := link.offer(each.left) if each.sending else link.take(each.left)):
-                        each.left = each.left[count:]
+                    count = carry(data)
                 except (OSError, ValueError):
-                    raise LinkError(f"the link to {self.group[each.rank].name} closed") from None
-            if not (transfers := [each for each in transfers if each.left]):
+                    raise LinkError(f"the link to {self.group[rank].name} closed") from None
+                if count < len(data):
+                    left.append((carry, data[count:], rank, event))
+                    moved += count
+            if not left:
                 return
-            now = time.monotonic()
-            if now - (since := since or now) < _SPIN_SECONDS:
+            transfers, now = left, time.monotonic()
+            if moved or not since:
+                since = now
+            elif now - since < _SPIN_SECONDS:
                 os.sched_yield()
-            elif (left := since + (patience or self._patience) - now) > 0:
-                self._wait(transfers, min(left, _LOOK_UP_SECONDS))
+            elif idle or now - since < self._patience:
+                self._sleep(transfers, min(self._patience, _LOOK_UP_SECONDS))
             else:
-                raise LinkError(f"{self.group[transfers[0].rank].name} did not answer in {self._patience:g} s")
+                raise LinkError(f"{self.group[transfers[0][2]].name} did not answer in {self._patience:g} s")
 
-    def _wait(self, transfers: list[_Transfer], seconds: float) -> None:
-        events: dict[int, int] = {}
-        for each in transfers:
-            number = self.links[each.rank].fileno()
-            events[number] = events.get(number, 0) | (select.POLLOUT if each.sending else select.POLLIN)
+    def _sleep(self, transfers: list[Transfer], seconds: float) -> None:
+        events = Counter[int]()
+        for _, _, rank, event in transfers:
+            events[self.links[rank].fileno()] |= event
         if min(events) >= 0:
             watched = select.poll()
             for number, wanted in events.items():

@@ -16,7 +16,7 @@ from shardwright.model.storage import F32
 from shardwright.slices import Slice, token_ids
 from shardwright.spec import Precision
 from shardwright.wire import STEP_TOKENS, LinkError, Order, Place
-from shardwright_worker import ggml
+from shardwright_worker import ggml, sums
 from shardwright_worker.cache import Seat
 from shardwright_worker.layers.block import Block
 from shardwright_worker.layers.stack import graph_tensors, run_head, run_layers
@@ -105,7 +105,7 @@ class Stage:
                     rows = self._waiting(peers.give, Order(rows)).data
                 program = self._run_head(rows, alone)
                 if peers:
-                    others = self._waiting(peers.collect, len(rows), self.model.vocab_size)
+                    others = self._waiting(sums.collect, peers, len(rows), self.model.vocab_size)
                 for row in range(len(rows)):
                     ggml.read(program.output, own, row * own.nbytes)
                     if others:
@@ -128,7 +128,7 @@ class Stage:
         logits = np.empty((len(data), len(self._ids)), np.float32)
         with self._taking_turn(peers):
             ggml.read(self._run_head(data, order.alone).output, logits)
-        peers.hand_in(logits)
+        sums.hand_in(peers, logits)
 
     def ping(self, peers: Peers | None) -> None:
         if peers:
@@ -212,17 +212,10 @@ class Stage:
         """Returns whether values that are not finite may have spread from one request to another."""
         given = self._embed(data[:, 0].tolist()) if self.is_first else data
         if peers and self.is_first:
-            given = self._waiting(peers.add_up, given)
-        summand = np.empty((len(data), self.model.width), np.float32)
-
-        def add_up(tensor: ggml.Tensor) -> None:
-            assert peers is not None
-            ggml.read(tensor, summand)
-            ggml.write(tensor, self._waiting(peers.add_up, summand))
-
+            given = self._waiting(sums.add_up, peers, given)
         layout, inputs = self._state.prepare(seats, swaps)
         program = self._programs_or_end().get((len(given), *layout))
-        seconds = self._run(program, [given, *inputs], alone, add_up)
+        seconds = self._run(program, [given, *inputs], alone, self._adding(peers, len(data)) if peers else None)
         ggml.read(program.output, output)
         # Only a request that runs alone says what a token takes; others would add their own waiting.
         if len(given) == 1 and alone:
@@ -230,18 +223,23 @@ class Stage:
             self._note(seconds / (self._work + sum(size * min(at, w or at) for w, size in self._cached.items())))
         return not np.isfinite(output).all() and (self._state.wipe(seats) or bool(peers))
 
+    def _adding(self, peers: Peers, rows: int) -> ggml.Pause:
+        each = sums.Sum(peers, rows, self.model.width)
+        read, write = ggml.reader(each.own), ggml.writer(each.total)
+
+        def add_up(tensor: ggml.Tensor) -> None:
+            read(tensor)
+            self._waiting(each.add_up)
+            write(tensor)
+
+        return add_up
+
     def _run_head(self, rows: NDArray[np.float32], alone: bool) -> Program:
         program = self._programs_or_end().get((len(rows), _HEAD))
         self._run(program, [rows], alone)
         return program
 
-    def _run(
-        self,
-        program: Program,
-        inputs: list[NDArray[Any]],
-        alone: bool,
-        pause: Callable[[ggml.Tensor], None] = lambda _: None,
-    ) -> float:
+    def _run(self, program: Program, inputs: list[NDArray[Any]], alone: bool, pause: ggml.Pause | None = None) -> float:
         """Returns the seconds that it took, without those of waiting."""
         self.busy_since = time.monotonic()
         try:

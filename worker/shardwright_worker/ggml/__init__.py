@@ -3,11 +3,11 @@
 A failed assertion in ggml aborts the process, so callers check shapes and indices first.
 """
 
-from shardwright_worker.ggml.device import Device, Scratch
+from shardwright_worker.ggml.device import Device, Pause, Scratch
 from shardwright_worker.ggml.graph import Graph
 from shardwright_worker.ggml.kernels import Kernels
 from shardwright_worker.ggml.library import BufferType, EngineError, Tensor, return_freed_memory
-from shardwright_worker.ggml.tensors import Storage, dequantize, quantize, read, write
+from shardwright_worker.ggml.tensors import Storage, dequantize, quantize, read, reader, write, writer
 from shardwright_worker.ggml.tiles import Tiles, can_tile
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "EngineError",
     "Graph",
     "Kernels",
+    "Pause",
     "Scratch",
     "Storage",
     "Tensor",
@@ -24,6 +25,8 @@ __all__ = [
     "dequantize",
     "quantize",
     "read",
+    "reader",
     "return_freed_memory",
     "write",
+    "writer",
 ]

@@ -15,6 +15,7 @@ from shardwright_worker.threads import Threads
 
 log = logging.getLogger(__name__)
 _NO_ROOM = "the device is out of memory for a step; raise spec.placement.headroomPercent"
+Pause = Callable[[Tensor], None]
 
 
 class Device:
@@ -36,7 +37,7 @@ class Device:
         self.repacking = None if gpu else _repacking(cpu)
         self.kernels = None if gpu else load_kernels()
         self.left_to_cpu: set[str] = set()  # the operations that it was found to lack
-        self._threads = threads
+        self._threads, self._threads_in_use = threads, 0
         self._set_threads = ctypes.CFUNCTYPE(None, c_void_p, c_int)(_extension(cpu, b"ggml_backend_set_n_threads"))
 
     @property
@@ -82,27 +83,32 @@ class Device:
         if not c()["backend_sched_alloc_graph"](graph.scheduler, graph.pointer):
             raise EngineError(_NO_ROOM)
 
-    def compute(self, graph: Graph, alone: bool, pause: Callable[[Tensor], None] = lambda _: None) -> None:
+    def compute(self, graph: Graph, alone: bool, pause: Pause | None = None) -> None:
         """`pause` is called at each of the graph's pauses. Other graphs may run on the device meanwhile."""
         threads, run = self._threads.count(alone), c()["backend_graph_compute"]
-        self._set_threads(self._cpu_backend, threads)
+        self._use_threads(threads)
         if graph.scheduler:
             self._compute_shared(graph, pause)
-        elif not graph.pauses:
+        elif not pause:
             self._check(run(self._backend, graph.pointer))
         else:
             for stretch, tensor in zip_longest(graph.stretches(), graph.pauses):
                 self._check(run(self._backend, stretch))
                 if tensor:
                     pause(tensor)
-                    self._set_threads(self._cpu_backend, threads)
+                    self._use_threads(threads)
 
-    def _compute_shared(self, graph: Graph, pause: Callable[[Tensor], None]) -> None:
+    def _use_threads(self, count: int) -> None:
+        if count != self._threads_in_use:
+            self._set_threads(self._cpu_backend, count)
+            self._threads_in_use = count
+
+    def _compute_shared(self, graph: Graph, pause: Pause | None) -> None:
         """The scheduler cuts a graph by itself, and calls back. It cannot be stopped, so an error has to wait."""
         pauses, errors = set(graph.pauses), list[Exception]()
 
         def watch(tensor: Tensor, asking: bool, _: object) -> bool:
-            if not (asking or errors):
+            if pause and not (asking or errors):
                 try:
                     pause(tensor)
                 except Exception as error:

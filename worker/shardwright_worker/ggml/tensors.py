@@ -1,6 +1,7 @@
 """Tensors that last, and moving values in and out of them."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -54,6 +55,20 @@ def write(tensor: Tensor, values: NDArray[Any], offset: int = 0) -> None:
 
 def read(tensor: Tensor, into: NDArray[Any], offset: int = 0) -> None:
     c()["backend_tensor_get"](tensor, into.ctypes.data, offset, into.nbytes)
+
+
+def reader(into: NDArray[Any]) -> Callable[[Tensor], None]:
+    """`read` with less to do at each call. The array must outlive it."""
+    return _bound("backend_tensor_get", into)
+
+
+def writer(values: NDArray[Any]) -> Callable[[Tensor], None]:
+    return _bound("backend_tensor_set", values)
+
+
+def _bound(name: str, array: NDArray[Any]) -> Callable[[Tensor], None]:
+    copy, address, start, size = c()[name], c_void_p(array.ctypes.data), c_size_t(0), c_size_t(array.nbytes)
+    return lambda tensor: copy(tensor, address, start, size)
 
 
 class Storage:
