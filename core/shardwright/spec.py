@@ -384,7 +384,7 @@ class Spec(Section):
     )
     encryption: bool = Field(
         True,
-        description="Mutual TLS on the links between pods. "
+        description="Mutual TLS on the links between pods; plans, reports and probes are authenticated either way. "
         "Changing it replaces the pods, and nothing serves until the new ones have loaded.",
     )
     api_key_secret_ref: ApiKeySecretRef | None = Field(
