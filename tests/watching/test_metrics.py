@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import re
-import socket
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
@@ -18,6 +17,7 @@ from shardwright_operator.kube.metrics import export
 from shardwright_operator.kube.supervisor import Supervisor
 from shardwright_operator.kube.templates import Settings
 from tests.support.clients import eventually
+from tests.support.local import Member
 from tests.support.manifests import ROOT, manifest
 from tests.watching.chart import queries, tool
 
@@ -32,9 +32,7 @@ def members(served):
     """What each one's control port exposes, once the links are measured."""
 
     def scrape(process):
-        sockets = process.net_connections()
-        others = {s.laddr.port for s in sockets if s.type == socket.SOCK_DGRAM} | {httpx2.URL(served.url).port}
-        (port,) = {s.laddr.port for s in sockets if s.status == "LISTEN"} - others
+        port = Member(process.pid).control_port
         return served.http.get(f"http://127.0.0.1:{port}/metrics").raise_for_status().text
 
     eventually(lambda: all("deliveryRatio" in shard for shard in served.shards()))
@@ -45,6 +43,8 @@ def members(served):
 
 class Operator:
     """The real supervisor, loops and exporter, on an API server that has only InferenceClusters."""
+
+    namespace = "shardwright"
 
     def __init__(self, *names):
         self.clusters = {name: manifest("pvc://missing/model", name) for name in names}
