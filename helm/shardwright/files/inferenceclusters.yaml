@@ -150,8 +150,8 @@ spec:
                 type: boolean
               encryption:
                 default: true
-                description: Mutual TLS on the links between pods. Changing it replaces the pods, and nothing serves until
-                  the new ones have loaded.
+                description: Mutual TLS on the links between pods; plans, reports and probes are authenticated either way.
+                  Changing it replaces the pods, and nothing serves until the new ones have loaded.
                 type: boolean
               apiKeySecretRef:
                 properties:
