@@ -1,7 +1,7 @@
 """On a kubelab: 30 random faults under load. No request may fail, and nothing may be left behind."""
 
-import json
 import random
+import re
 import signal
 import threading
 import time
@@ -12,7 +12,7 @@ from shardwright.wire import PAGE_TOKENS
 from tests.support.clients import Stream, counted_text, eventually
 
 FAULTS, CLIENTS, TOKENS = 30, 3, 40
-OWNED = "deployments,replicasets,pods,services,configmaps,secrets,poddisruptionbudgets"
+OWNED = "deployments,replicasets,pods,services,configmaps,secrets,networkpolicies,poddisruptionbudgets"
 
 
 def strike(lab, draw):
@@ -66,10 +66,11 @@ def main():
 
         lab.await_settled(seconds=300)
         status, workers = lab.status(), lab.pods()
-        urls = [f"http://{pod['status']['podIP']}:8001/report" for pod in workers]
+        urls = [f"http://{pod['status']['podIP']}:8001/metrics" for pod in workers]
         with lab.client() as client:
             kept = client.status()["cacheTokens"]["kept"] // PAGE_TOKENS
-        held = [json.loads(lab.lab("inside", "curl", "-sm10", "--noproxy", "*", url))["cachePages"] for url in urls]
+        texts = [lab.lab("inside", "curl", "-sm10", "--noproxy", "*", url) for url in urls]
+        held = [int(float(re.search(r"^shardwright_cache_pages (.+)", text, re.M)[1])) for text in texts]
         pages = sum(max(count - kept, 0) for count in held)
         report("cache pages still lent, beyond those kept for reuse", pages, pages == 0)
         expected = {s["worker"] for s in lab.shards()} | {s["worker"] for s in status["suspects"] if s["leftOut"]}

@@ -69,7 +69,10 @@ def test_r7_other_versions_and_epochs_are_refused_at_the_handshake(served):
     other_version = bytearray(wire.encode(hello, 1))
     struct.pack_into("<H", other_version, 4, wire.PROTOCOL_VERSION + 1)
     for data, cause in [
-        (other_version, "protocol versions 4 and 3 cannot work together"),
+        (
+            other_version,
+            f"protocol versions {wire.PROTOCOL_VERSION + 1} and {wire.PROTOCOL_VERSION} cannot work together",
+        ),
         (wire.encode(hello, 99), "epoch 99 is not loaded"),
         (wire.encode(hello.model_copy(update={"to": "another/worker"}), 1), "another worker"),
     ]:

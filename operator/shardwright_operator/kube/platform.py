@@ -35,14 +35,14 @@ _CLAIM_SECONDS = 20  # claims are not watched
 
 class KubePlatform:
     def __init__(
-        self, api: Api, lists: Lists, settings: Settings, lock: asyncio.Lock, uid: str, keys: KeyStore | None = None
+        self, api: Api, lists: Lists, settings: Settings, lock: asyncio.Lock, uid: str, keys: KeyStore
     ) -> None:
         self._api, self._lists, self._settings, self._lock, self._uid = api, lists, settings, lock, uid
         self._applier = Applier(api, lists, uid)
         self._refusal: ShardwrightError | None = None
         self._fleet = FleetReader(lists)
         self._claim: tuple[str, float, bool] | None = None
-        self._identities = Identities(api, keys or KeyStore(api, settings))
+        self._identities = Identities(api, keys)
         self._pod_waits = False
 
     def planning_lock(self) -> AbstractAsyncContextManager[object]:
