@@ -42,7 +42,10 @@ Kubeconfig = Annotated[
 Form = Annotated[Output, typer.Option("--output", "-o", help="How to print it.")]
 Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="A gateway's address, in place of a cluster.")]
 ApiKey = Annotated[
-    str | None, typer.Option("--api-key", metavar="KEY", envvar="OPENAI_API_KEY", help="Sent as a bearer token.")
+    str | None,
+    typer.Option(
+        "--api-key", metavar="KEY", envvar=["SHARDWRIGHT_API_KEY", "OPENAI_API_KEY"], help="Sent as a bearer token."
+    ),
 ]
 
 
@@ -161,12 +164,21 @@ def run(
     nodes: Annotated[
         str | None, typer.Option(metavar="FILE", help="Act out these nodes (kubectl get nodes -o yaml).")
     ] = None,
+    api_keys: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            envvar="SHARDWRIGHT_API_KEYS",
+            help="Ask clients for one of these keys, a line each. Or a folder of such files.",
+        ),
+    ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show the logs of workers and gateway.")] = False,
 ) -> None:
     """Serve a manifest on 127.0.0.1, with no cluster."""
     from shardwright_cli.run import run_locally
 
-    run_locally(manifest, port if port is not None else 8000 if prompt is None else 0, prompt, nodes, verbose)
+    port = port if port is not None else 8000 if prompt is None else 0
+    run_locally(manifest, port, prompt, nodes, api_keys, verbose)
 
 
 @app.command(

@@ -18,6 +18,7 @@ from shardwright_cli import tables, terminal
 from shardwright_cli.answers import ShownAnswer
 from shardwright_cli.endpoint import Endpoint, read_url
 from shardwright_cli.inputs import Inventory, read_inventory, read_local_manifest
+from shardwright_cli.keys import guarded
 from shardwright_operator.local.machine import local_nodes
 from shardwright_operator.local.platform import LocalPlatform
 from shardwright_operator.loop import Loop
@@ -25,10 +26,11 @@ from shardwright_operator.loop import Loop
 _PROMPT_TOKENS = 512
 
 
-def run_locally(path: str, port: int, prompt: str | None, nodes: str | None, verbose: bool) -> None:
-    manifest = read_local_manifest(path)
-    with suppress(asyncio.CancelledError):
-        asyncio.run(_run(manifest, _fleet_reader(manifest, nodes), port, prompt, verbose))
+def run_locally(path: str, port: int, prompt: str | None, nodes: str | None, keys: str | None, verbose: bool) -> None:
+    given = read_local_manifest(path)
+    is_private = prompt is not None and (not port or given.spec.api_key_secret_ref is not None)
+    with guarded(given, keys, is_private) as (manifest, key), suppress(asyncio.CancelledError):
+        asyncio.run(_run(manifest, _fleet_reader(manifest, nodes), port, prompt, key, verbose))
 
 
 def _fleet_reader(manifest: Manifest, path: str | None) -> Callable[[], Fleet]:
@@ -49,7 +51,9 @@ def _fleet_reader(manifest: Manifest, path: str | None) -> Callable[[], Fleet]:
     return current
 
 
-async def _run(manifest: Manifest, fleet: Callable[[], Fleet], port: int, prompt: str | None, verbose: bool) -> None:
+async def _run(
+    manifest: Manifest, fleet: Callable[[], Fleet], port: int, prompt: str | None, key: str | None, verbose: bool
+) -> None:
     output, notes = terminal.console(), terminal.console(stderr=True)
     progress = Progress(
         TextColumn("{task.description}", markup=False),
@@ -86,7 +90,7 @@ async def _run(manifest: Manifest, fleet: Callable[[], Fleet], port: int, prompt
                 await _until_ready(platform, loop, progress)
             started.set()
             if prompt is not None:
-                await _answer(platform.endpoint, prompt)
+                await _answer(platform.endpoint, key, prompt)
                 return
             output.print(f"Serving {manifest.name} at {platform.endpoint} (Ctrl-C stops it)", soft_wrap=True)
             await running
@@ -111,8 +115,8 @@ async def _until_ready(platform: LocalPlatform, loop: Loop, progress: Progress) 
         await asyncio.sleep(0.05)
 
 
-async def _answer(endpoint: str, prompt: str) -> None:
+async def _answer(endpoint: str, key: str | None, prompt: str) -> None:
     messages = [{"role": "user", "content": prompt.encode(errors="replace").decode()}]
     body = {"messages": messages, "temperature": 0, "max_tokens": _PROMPT_TOKENS}
-    await Endpoint(read_url(endpoint), title="the gateway").chat(body, (answer := ShownAnswer()).hear)
+    await Endpoint(read_url(endpoint), key, "the gateway").chat(body, (answer := ShownAnswer()).hear)
     answer.end()

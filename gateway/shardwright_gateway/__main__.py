@@ -6,25 +6,23 @@ import signal
 
 import uvloop
 
-from shardwright.control import API_PORT, DRAIN_SECONDS
-from shardwright.member import HttpServer, Member
+from shardwright.control import API_KEYS_VARIABLE, API_PORT
+from shardwright.member import Member
 from shardwright_gateway.api import create_app
 from shardwright_gateway.gateway import Gateway
+from shardwright_gateway.keys import KeyGuard
 from shardwright_gateway.request_log import RequestLog
+from shardwright_gateway.server import ApiServer
 from shardwright_gateway.session import Caller
-
-_ENDPOINT_LAG_SECONDS = 3  # a Service goes on sending connections to a pod for a moment after it is told to stop
 
 
 async def main() -> None:
     member = Member(API_PORT)
     gateway = Gateway(Caller(member.cluster_uid, member.credentials), member.prober.silence)
     registry = gateway.meter.registry
-    server = HttpServer(RequestLog(create_app(gateway), registry), DRAIN_SECONDS)
-    loop = asyncio.get_running_loop()
-    loop.add_signal_handler(
-        signal.SIGTERM, loop.call_later, _ENDPOINT_LAG_SECONDS, setattr, server, "should_exit", True
-    )
+    app, keys = create_app(gateway), os.environ.get(API_KEYS_VARIABLE)
+    server = ApiServer(RequestLog(app if keys is None else KeyGuard(app, keys), registry))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, server.drain)
     # The control routes stay up while answers end, since those may still need a new plan.
     parts = [server.serve([member.socket]), member.serve(gateway.assign, gateway.report, registry), member.prober.run()]
     done, _ = await asyncio.wait(map(asyncio.create_task, parts), return_when=asyncio.FIRST_COMPLETED)

@@ -3,9 +3,8 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Coroutine
 from contextlib import ExitStack
-from typing import Any
+from functools import cache, partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -16,49 +15,54 @@ from starlette.types import Receive, Scope, Send
 from shardwright.plan import Plan
 from shardwright.records import Json
 from shardwright.spec import shown_source
-from shardwright_gateway import metrics, overview, tokenizing
+from shardwright_gateway import metrics, openapi, overview, tokenizing
 from shardwright_gateway.answers import Answer
-from shardwright_gateway.bodies import read_body
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.gateway import Gateway
+from shardwright_gateway.intake import CLIENT_GONE, Intake, Ticket, unless_gone
+from shardwright_gateway.keys import KEY_HEADERS
 from shardwright_gateway.orders import prepare
 from shardwright_gateway.replies import Reply
 from shardwright_gateway.requests import ChatRequest, CompletionRequest
 
-_CLIENT_GONE = 499
-_KEY_HEADERS = ("authorization", "api-key", "x-api-key")
-
 
 def create_app(gateway: Gateway) -> FastAPI:
     app = FastAPI(title="Shardwright", openapi_url=None)
+    app.add_middleware(Intake)
+    document = cache(partial(openapi.document, app))
     app.include_router(overview.routes(gateway))
     app.include_router(metrics.routes(gateway))
     app.include_router(tokenizing.routes(gateway))
 
     @app.exception_handler(ApiError)
     async def api_error(_: Request, error: ApiError) -> Response:
-        headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
-        return JSONResponse(error.to_json(), error.status, headers)
+        return error.response()
 
     @app.exception_handler(HTTPException)
-    async def http_error(request: Request, error: HTTPException) -> Response:
-        return await api_error(request, ApiError(error.status_code, f"{error.detail}; the API is under /v1"))
+    async def http_error(_: Request, error: HTTPException) -> Response:
+        response = ApiError(error.status_code, f"{error.detail}; the API is under /v1").response()
+        response.headers.update(error.headers or {})
+        return response
 
     @app.exception_handler(ClientDisconnect)
     async def client_gone(*_: object) -> Response:
-        return Response(status_code=_CLIENT_GONE)
+        return Response(status_code=CLIENT_GONE)
 
     @app.exception_handler(Exception)
-    async def own_error(request: Request, _: Exception) -> Response:
-        return await api_error(request, ApiError(500, "the gateway failed on this request; its log has the cause"))
+    async def own_error(*_: object) -> Response:
+        return ApiError(500, "the gateway failed on this request; its log has the cause").response()
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def described() -> Response:
+        return JSONResponse(document())
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await _respond(gateway, request, await read_body(request, ChatRequest))
+        return await _respond(gateway, request, await Ticket.of(request).read(request, ChatRequest))
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await _respond(gateway, request, await read_body(request, CompletionRequest))
+        return await _respond(gateway, request, await Ticket.of(request).read(request, CompletionRequest))
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -94,16 +98,16 @@ class _Stream(StreamingResponse):
 
 async def _respond(gateway: Gateway, request: Request, options: ChatRequest | CompletionRequest) -> Response:
     # How soon an answer starts shows what was asked before, so only those with the same key share prompts.
-    keys = [options.cache_salt, *(request.headers.get(name) for name in _KEY_HEADERS)]
+    keys = [options.cache_salt, *(request.headers.get(name) for name in KEY_HEADERS)]
     scope = hashlib.sha256(repr(keys).encode()).digest()
-    return await _unless_gone(request, _answer(gateway, options, scope))
+    return await unless_gone(request, _answer(gateway, Ticket.of(request), options, scope))
 
 
-async def _answer(gateway: Gateway, options: ChatRequest | CompletionRequest, scope: bytes) -> Response:
+async def _answer(gateway: Gateway, ticket: Ticket, options: ChatRequest | CompletionRequest, scope: bytes) -> Response:
     asked = time.monotonic()
     while True:
         model, pipeline, plan = await gateway.wait_for_model()
-        choices = await asyncio.to_thread(prepare, model, options, plan.max_seq_len, scope)
+        choices = await ticket.run(partial(prepare, model, options, plan.max_seq_len, scope), options.has_schema)
         if not pipeline.is_closed:  # or else the model was replaced meanwhile
             break
     with ExitStack() as cleanup:
@@ -125,14 +129,3 @@ async def _answer(gateway: Gateway, options: ChatRequest | CompletionRequest, sc
 def _headers(plan: Plan) -> dict[str, str]:
     links = max((shard.link for shard in plan.shards), key=lambda precision: precision.rank)
     return {"X-Shardwright-Precision": plan.precision, "X-Shardwright-Link-Precision": links}
-
-
-async def _unless_gone(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    """Stop the work if the client hangs up."""
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        return working.result() if working.done() else Response(status_code=_CLIENT_GONE)
-    finally:
-        working.cancel()
-        leaving.cancel()

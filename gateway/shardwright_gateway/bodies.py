@@ -1,23 +1,32 @@
-"""Reading a request's body, within its limit."""
+"""The limits of a request's JSON, checked before it is parsed: 8 MiB of `[{},{},…` would take 25 times that."""
 
-from typing import TypeVar
+import numpy as np
 
-from fastapi import Request
-
-from shardwright.quantity import format_bytes
+from shardwright.quantity import MIB
 from shardwright_gateway.errors import ApiError
-from shardwright_gateway.requests import MAX_BODY_BYTES, Body
 
-B = TypeVar("B", bound=Body)
+MAX_BODY_BYTES = 8 * MIB
+MAX_VALUES = 2**19
+MAX_DEPTH = 128
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_SLICE = 2**16
+_STEPS, _VALUES = np.zeros(256, np.int32), np.zeros(256, np.bool_)
+_STEPS[list(b"[{")], _STEPS[list(b"]}")], _VALUES[list(b"[{,:")] = 1, -1, True
 
 
-async def read_body(request: Request, kind: type[B]) -> B:
-    too_large = ApiError(413, f"the request is larger than the limit of {format_bytes(MAX_BODY_BYTES)}")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return kind.parse(bytes(body))
+def count_values(text: bytes) -> int:
+    """With keys, and one more for each empty list or object. For what is not JSON, no fewer than a parser meets."""
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    values, depth, is_quoted = 1, 0, False
+    for start in range(0, len(marks), _SLICE):
+        piece = np.frombuffer(marks[start : start + _SLICE], np.uint8)
+        quoted = np.logical_xor.accumulate(piece == ord('"')) ^ is_quoted
+        outside = piece[~quoted]
+        depths = depth + _STEPS[outside].cumsum()
+        values += int(_VALUES[outside].sum())
+        if depths.max(initial=0) > MAX_DEPTH:
+            raise ApiError(400, f"the request is nested deeper than the limit of {MAX_DEPTH}")
+        if values > MAX_VALUES:
+            raise ApiError(400, f"the request has more than the limit of {MAX_VALUES} JSON values and keys")
+        depth, is_quoted = int(depths[-1]) if len(depths) else depth, bool(quoted[-1])
+    return values

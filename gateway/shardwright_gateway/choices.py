@@ -75,6 +75,8 @@ class Choice:
         self._pass(piece, text, is_last)
         if is_last or self._stops.stopped:
             piece.finish_reason = "stop" if is_end or self._stops.stopped else "length"
+            if self.sequence.guide:  # other choices may go on for long, and a grammar's states are large
+                self.sequence.guide.matcher = None
             if self._calls:
                 text, calls = self._calls.finish()
                 piece.content, piece.calls = piece.content + text, calls[: None if self._form.many_calls else 1]

@@ -5,19 +5,23 @@ import re
 import threading
 from dataclasses import dataclass, field
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-from shardwright.quantity import format_bytes
+from shardwright.quantity import MIB, format_bytes
 from shardwright.records import Json
 from shardwright_gateway.calling import Calling
+from shardwright_gateway.confinement import Confined, OverLimitError
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.messages import Function
 from shardwright_gateway.reasoning import Thinking
 from shardwright_gateway.schemas import reach
+from shardwright_gateway.trials import LIMITS
 
 MAX_SCHEMA_BYTES = 256 * 1024
 MAX_REACH = 1000  # llguidance recurses, and at twice this its stack overflows and ends the process
+TRIAL_SECONDS, TRIAL_BYTES = 1, 128 * MIB
+_trials = Confined("shardwright_gateway.trials", TRIAL_BYTES, len("null"))
 # Given free white space, a model can write nothing else until its context is full.
 _STYLE = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
@@ -67,8 +71,13 @@ class Grammars:
         if max(map(reach, schemas)) > MAX_REACH:
             message = f"the depths of a schema's references add up to over {MAX_REACH}; use fewer definitions"
             raise ApiError(400, message, param)
-        grammar = _Writer(self._tokenizer, self.table()).write(form)
-        matcher = LLMatcher(self.table(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        grammar = (writer := _Writer(self._tokenizer, self.table())).write(form)
+        try:
+            _trials.run(f"start: {' | '.join(writer.schemas)}", TRIAL_SECONDS)
+        except OverLimitError as over:
+            message = f"the schema takes too much {over} to compile; use fewer properties, or simpler patterns"
+            raise ApiError(400, message, param) from None
+        matcher = LLMatcher(self.table(), grammar, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()
         if matcher.is_error():
             cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])[:300]
@@ -81,6 +90,7 @@ class _Writer:
 
     def __init__(self, tokenizer: Tokenizer, table: LLTokenizer) -> None:
         self._tokenizer, self._table = tokenizer, table
+        self.schemas: list[str] = []  # the parts that can be costly
         # Prose does not begin as a call or a list of calls does.
         self._rules = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/", r"PROSE: /([^{\[\s]|\[\s*[^{\s])(?s:.*)/"]
 
@@ -118,7 +128,8 @@ class _Writer:
 
     def _json(self, schema: Json, is_strict: bool = True) -> str:
         options = _STYLE | {"lenient": not is_strict, "coerce_one_of": not is_strict}
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+        self.schemas.append(f"%json {json.dumps(schema | {'x-guidance': options})}")
+        return self._rule(self.schemas[-1])
 
     def _rule(self, body: str, options: str = "") -> str:
         self._rules.append(f"{(name := f'rule{len(self._rules)}')}{options}: {body}")

@@ -13,9 +13,10 @@ from shardwright_gateway.errors import ApiError
 class Guide:
     settings: Steering
     first_scored: int  # the position of the first token that has a score
-    matcher: LLMatcher | None = None
+    matcher: LLMatcher | None = None  # shared by a request's choices until each has begun
     scores: list[Score] = field(default_factory=list)
     allowed: bytes = b""  # for the next token
+    _has_begun: bool = False
 
     @property
     def unscored(self) -> int | None:
@@ -32,6 +33,8 @@ class Guide:
 
     def accept(self, token: int) -> ApiError | None:
         if self.matcher:
+            if not self._has_begun:
+                self.matcher, self._has_begun = self.matcher.deep_copy(), True
             self.matcher.consume_token(token)
             self.allowed = self.matcher.compute_bitmask()
             if self.matcher.is_error():

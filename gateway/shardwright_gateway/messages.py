@@ -3,11 +3,13 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from shardwright.records import Json
+from shardwright_gateway.errors import ApiError
 
 TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"
 CALL_ID_LENGTH = 9  # Mistral's templates refuse any other
@@ -23,6 +25,11 @@ class Given(BaseModel):
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
 def _joined(content: object) -> object:
     if not isinstance(content, list):
         return content
@@ -33,14 +40,15 @@ def _joined(content: object) -> object:
     return "\n".join(part[part["type"]] for part in content)
 
 
-def _decoded(arguments: object) -> object:
+def _decoded(arguments: str | Json) -> Json:
     """Templates want the object, and clients send its text."""
-    if not isinstance(arguments, str):
-        return arguments
-    try:
-        return json.loads(arguments.strip() or "{}")
-    except (ValueError, RecursionError):
-        raise ValueError("it must be a JSON object, as text") from None
+    with suppress(ValueError):
+        if isinstance(
+            found := json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments, dict
+        ):
+            return found
+    message = "a tool call's arguments must be a JSON object, as text"
+    raise ApiError(400, message, "messages.tool_calls.function.arguments")
 
 
 def _short(call_id: str) -> str:
@@ -50,7 +58,10 @@ def _short(call_id: str) -> str:
 
 class Invocation(Given):
     name: str
-    arguments: Annotated[Json, BeforeValidator(_decoded)] = {}
+    arguments: str | Json = {}  # text is opened only for the template, since it takes far less memory
+
+    def for_template(self) -> Json:
+        return {"name": self.name, "arguments": _decoded(self.arguments)}
 
 
 class ToolCall(Given):
@@ -60,7 +71,7 @@ class ToolCall(Given):
 
 class Message(Given):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined)] = ""
+    content: Annotated[str, BeforeValidator(_joined, str | list[TextPart])] = ""
     name: str = ""
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
@@ -68,7 +79,9 @@ class Message(Given):
 
     def for_template(self) -> Json:
         """Templates ask whether a key is there, so the empty ones are left out."""
-        calls = [{"id": _short(c.id), "type": "function", "function": dict(c.function)} for c in self.tool_calls]
+        calls = [
+            {"id": _short(c.id), "type": "function", "function": c.function.for_template()} for c in self.tool_calls
+        ]
         more = {"name": self.name, "reasoning_content": self.reasoning, "tool_calls": calls}
         more["tool_call_id"] = _short(self.tool_call_id) if self.role == "tool" else ""
         role = "system" if self.role == "developer" else self.role

@@ -47,7 +47,7 @@ def prepare(model: Model, request: ChatRequest | CompletionRequest, context: int
             sequence.rewinds = not model.profile.is_recurrent
             if matcher or steering != Steering(0):
                 sequence.guide = Guide(replace(steering, prompt=length), 1 if scores_prompt else length)
-                sequence.guide.matcher, sequence.guide.allowed = matcher.deep_copy() if matcher else None, allowed
+                sequence.guide.matcher, sequence.guide.allowed = matcher, allowed
             choices.append(Choice(len(choices), model.spelling, request, prompt, form, sequence))
     return choices
 

@@ -23,7 +23,7 @@ _HEADERS = {
 
 
 def routes() -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(include_in_schema=False)
     files = {
         file.name: (file.read_bytes(), media_type)
         for file in (resources.files("shardwright_gateway") / "static").iterdir()

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from shardwright.records import Json
+from shardwright_gateway.bodies import count_values
 from shardwright_gateway.calling import teach
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.model import Model
@@ -29,6 +30,8 @@ def tokenize(model: Model, request: ChatRequest | CompletionRequest, context: in
 def render(model: Model, chat: Chat) -> str:
     if (template := model.template) is None:
         raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
+    texts = [call.function.arguments for message in chat.messages for call in message.tool_calls]
+    count_values(",".join(text for text in texts if isinstance(text, str)).encode())
     messages = [message.for_template() for message in chat.messages]
     tools = [tool.model_dump() for tool in chat.tools] if chat.functions else []
     if template.calling is None and tools:

@@ -2,15 +2,22 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SkipValidation,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
-from shardwright.quantity import MIB
 from shardwright.records import Json
 from shardwright.steering import MAX_ALTERNATIVES
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.messages import Function, Given, Message, NamedTool, ResponseFormat, Tool
 
-MAX_BODY_BYTES = 8 * MIB
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 MAX_CHOICES = 128
 MAX_MESSAGES = 32768
@@ -32,6 +39,8 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
 }
 _Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+_Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
 _Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 
 
@@ -84,17 +93,18 @@ class StreamOptions(Given):
 class Options(Draw):
     default_max_tokens: ClassVar[int | None] = None
 
+    model: SkipValidation[str] = ""  # any will do
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: int = 1
     seed: int | None = None
     cache_salt: str = ""
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS), BeforeValidator(_listed)
-    ] = []
-    stop_token_ids: list[int] = Field([], max_length=MAX_BIASES)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=MAX_BIASES, json_schema_extra={"propertyNames": {"pattern": "^[0-9]{1,9}$"}}
+    )
+    stop: Annotated[_Stops, BeforeValidator(_listed, _Stop | _Stops)] = []
+    stop_token_ids: list[int] = Field([], max_length=MAX_BIASES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     ignore_eos: bool = False
@@ -102,11 +112,23 @@ class Options(Draw):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _are_few(cls, biases: object) -> object:
+        """Pydantic would first describe each entry that is wrong."""
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            raise ValueError(f"it should have at most {MAX_BIASES} items")
+        return biases
+
     @model_validator(mode="after")
     def _keeps_all(self) -> Self:
         if self.best_of not in (1, self.n):
             raise ApiError(400, "best_of is not supported here; leave it out", "best_of", "unsupported_parameter")
         return self
+
+    @property
+    def has_schema(self) -> bool:
+        return self.response_format.wanted is not None
 
     @property
     def token_limit(self) -> int | None:
@@ -118,7 +140,7 @@ class Chat(Body):
     """All that goes into a chat's prompt."""
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     add_generation_prompt: bool = True
     chat_template_kwargs: Json = {}
@@ -164,6 +186,10 @@ class ChatRequest(Options, Chat):
         return self
 
     @property
+    def has_schema(self) -> bool:
+        return super().has_schema or self.must_call or any(function.strict for function in self.functions)
+
+    @property
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
@@ -172,7 +198,7 @@ class CompletionRequest(Options):
     default_max_tokens: ClassVar[int | None] = 16  # as OpenAI has it
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = _UNSUPPORTED | {"tools": ([],), "top_logprobs": (0,)}
 
-    prompt: Annotated[list[str | _Ids], Field(fail_fast=True), BeforeValidator(_batched)]
+    prompt: Annotated[list[str | _Ids], Field(fail_fast=True), BeforeValidator(_batched, str | _Ids | list[str | _Ids])]
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
     add_special_tokens: bool = True

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support import models
+from tests.support import models, tiny
 from tests.support.clients import eventually
 from tests.support.local import COMMAND, serve, shardwright
 from tests.support.manifests import EXAMPLE, ROOT, gpu_node, manifest, node, pod, save
@@ -40,10 +40,10 @@ def test_a_terminal_shows_progress(hub):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_nothing_is_left_running(number):
-    with serve(manifest(models.download(), model={"maxSeqLen": 256}, placement={"shardCount": 2})) as served:
-        children = served.children()
-        assert len(children) == 3
+def test_nothing_is_left_running(number, tmp_path):
+    with serve(manifest(tiny.write(tmp_path), placement={"shardCount": 2})) as served:
+        children = psutil.Process(served.process.pid).children(recursive=True)
+        assert len(children) == 4  # with the gateway's own, for its template
         served.process.send_signal(number)
         served.process.wait(10)
         eventually(lambda: not any(map(is_running, children)), 10)

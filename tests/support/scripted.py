@@ -1,19 +1,16 @@
 """The gateway's API in this process, in front of a model that writes what it is told to, if its grammar allows."""
 
-import json
 from types import SimpleNamespace
 
 import openai
 from starlette.testclient import TestClient
-from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
-from tokenizers.models import BPE
 
 from shardwright.plan import ModelRef
 from shardwright.spec import Precision
 from shardwright_gateway.api import create_app
 from shardwright_gateway.gateway import Gateway
 from shardwright_gateway.model import load_model
-from tests.support import models
+from tests.support import tiny
 
 PLAN = SimpleNamespace(max_seq_len=4096, precision="Full", shards=[SimpleNamespace(link=Precision.FULL)])
 
@@ -24,14 +21,7 @@ class Scripted:
     is_closed, last_plan = False, PLAN
 
     def __init__(self, folder, template, special=(), added=()):
-        tokenizer = Tokenizer(BPE({c: at for at, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        tokenizer.decoder = decoders.ByteLevel()
-        tokenizer.add_special_tokens(["<eos>", *special])
-        tokenizer.add_tokens([AddedToken(token, special=False) for token in added])
-        models.write_checkpoint(folder, models.TINY | {"vocab_size": 288})
-        tokenizer.save(str(folder / "tokenizer.json"))
-        (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>", "chat_template": template}))
+        tiny.write(folder, template, special, added)
         self.model, self.script, self.prompt = load_model(ModelRef(source=f"file://{folder}")), "", ""
         gateway = Gateway(None, None)
         gateway.wait_for_model = self._wait_for_model

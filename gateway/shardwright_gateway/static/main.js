@@ -3,6 +3,7 @@
 import { showChanges } from "./changes.js";
 import { startChat } from "./chat.js";
 import { showFigures } from "./figures.js";
+import { askForKey, keyHeaders } from "./key.js";
 import { showPipeline } from "./picture.js";
 import { showSilence, showStanding } from "./standing.js";
 
@@ -10,9 +11,15 @@ const POLL_MS = 1000;
 const PATIENCE_MS = 3000;
 
 async function fetchStatus() {
-  const response = await fetch("status", { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
-  if (!response.ok) throw new Error(`HTTP ${response.status}`);
-  return response.json();
+  for (;;) {
+    const request = { cache: "no-store", headers: keyHeaders(), signal: AbortSignal.timeout(PATIENCE_MS) };
+    const response = await fetch("status", request);
+    const body = await response.json();
+    if (response.ok) return body;
+    if (body.error?.code === "invalid_api_key") await askForKey();
+    else if (body.error?.code === "no_api_keys") await askForKey(body.error.message);
+    else throw new Error(`HTTP ${response.status}`);
+  }
 }
 
 async function watch() {

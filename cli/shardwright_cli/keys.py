@@ -1,0 +1,41 @@
+"""The API keys of `shardwright run`."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from shardwright.control import API_KEYS_VARIABLE
+from shardwright.errors import ShardwrightError
+from shardwright.manifest import Manifest
+from shardwright_gateway.keys import read_keys
+
+
+@contextmanager
+def guarded(manifest: Manifest, path: str | None, is_private: bool) -> Iterator[tuple[Manifest, str | None]]:
+    """Names the keys for the gateway, and gives one of them. A private model gets a key that nobody else has."""
+    spec = manifest.spec
+    path = path or next((each.value for each in spec.pods.env if each.name == API_KEYS_VARIABLE), None)
+    others = [each for each in spec.pods.env if each.name != API_KEYS_VARIABLE]
+    manifest = replace(manifest, spec=spec.model_copy(update={"pods": spec.pods.model_copy(update={"env": others})}))
+    os.environ.pop(API_KEYS_VARIABLE, None)
+    if not (path or is_private):
+        if spec.api_key_secret_ref:
+            raise ShardwrightError(
+                "spec.apiKeySecretRef asks for API keys, and there are no Secrets here; "
+                "put a key on each line of a file, and pass --api-keys FILE"
+            )
+        yield manifest, None
+        return
+    with ExitStack() as cleanup:
+        if not path:
+            file = cleanup.enter_context(tempfile.NamedTemporaryFile("w", prefix="shardwright-"))
+            print(secrets.token_urlsafe(), file=file, flush=True)
+            path = file.name
+        keys, problem = read_keys(path)
+        if problem:
+            raise ShardwrightError(f"{problem}; --api-keys needs a file with a key on each line, or a folder of them")
+        os.environ[API_KEYS_VARIABLE] = os.path.abspath(path)
+        yield manifest, keys[0]
