@@ -12,14 +12,13 @@ from fastapi import Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardwright.quantity import KIB, MIB, format_bytes
-from shardwright_gateway.bodies import MAX_BODY_BYTES, count_values
+from shardwright_gateway.bodies import MAX_BODY_BYTES, weigh
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.requests import Body
 
 CLIENT_GONE = 499
 ROOM_BYTES: int = 64 * MIB  # for all requests together, from their first byte until they are answered
 SMALL_BYTES = 32 * KIB  # of each that do not count, so a small request always gets in
-VALUE_BYTES = 64  # about what a JSON value takes once it is parsed
 _UPLOAD_SECONDS = 2  # after which a body that is still arriving gives way to another
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
@@ -93,7 +92,7 @@ class Ticket:
 
     async def read(self, request: Request, kind: type[B]) -> B:
         body = await self._receive(request)
-        self.hold(len(body) + VALUE_BYTES * count_values(body))
+        self.hold(weigh(body))
         return await self.run(lambda: kind.parse(body)) if self.is_large else kind.parse(body)
 
     async def run(self, work: Callable[[], T], has_schema: bool = False) -> T:

@@ -4,13 +4,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from shardwright.records import Json
-from shardwright_gateway.bodies import count_values
+from shardwright_gateway.bodies import weigh
 from shardwright_gateway.calling import teach
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.model import Model
 from shardwright_gateway.requests import Chat, ChatRequest, CompletionRequest
 from shardwright_gateway.templates import ChatTemplate
 
+MAX_CHARACTERS, CHARACTERS_PER_TOKEN = 2**20, 8  # of one text: whichever allows more
 _SLICE_CHARACTERS = 32768
 _SEAM_TOKENS = 16  # more than cutting a text in two can add
 
@@ -31,7 +32,7 @@ def render(model: Model, chat: Chat) -> str:
     if (template := model.template) is None:
         raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
     texts = [call.function.arguments for message in chat.messages for call in message.tool_calls]
-    count_values(",".join(text for text in texts if isinstance(text, str)).encode())
+    weigh(",".join(text for text in texts if isinstance(text, str)).encode())  # JSON in strings has the same limits
     messages = [message.for_template() for message in chat.messages]
     tools = [tool.model_dump() for tool in chat.tools] if chat.functions else []
     if template.calling is None and tools:
@@ -52,11 +53,14 @@ def encode(model: Model, text: str, most: int, special_tokens: bool) -> list[int
         return list(model.tokenizer.encode_batch_fast([piece], add_special_tokens=special_tokens)[0].ids)
 
     # Tokenizing takes hundreds of bytes for each character, so a text that is far too long is found out in slices.
-    at_least = 0
+    at_least, longest = 0, max(MAX_CHARACTERS, CHARACTERS_PER_TOKEN * most)
     for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
         at_least += len(ids_of(text[end - _SLICE_CHARACTERS : end])) - _SEAM_TOKENS
         if at_least > most:
             return None
+        if end >= longest:  # such as white space, which has very long tokens
+            message = f"the prompt is longer than the limit of {longest} characters; shorten it"
+            raise ApiError(400, message, "prompt", "context_length_exceeded")
     return ids_of(text)
 
 

@@ -4,8 +4,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from shardwright_gateway import confinement
 
-# These hold in the gateway too, where they bound what each token of an answer may cost. A state takes 1 to 2 KiB.
-LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+# These hold in the gateway too, where they bound what each token of an answer may cost. A state takes about 500 bytes.
+LIMITS = LLParserLimits(max_lexer_states=100_000, verbose_errors=False)
 
 
 class _Bytes:

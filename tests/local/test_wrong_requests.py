@@ -1,0 +1,398 @@
+"""Each limit from both sides, wrong requests, keys and draining, on a real gateway and workers."""
+
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from http.client import HTTPConnection, HTTPResponse
+from pathlib import Path
+
+import psutil
+import pytest
+
+from shardwright.quantity import MIB
+from shardwright.steering import MAX_ALTERNATIVES
+from shardwright_gateway.bodies import MAX_BODY_BYTES, MAX_DEPTH, MAX_OBJECTS, MAX_VALUES
+from shardwright_gateway.grammars import MAX_SCHEMA_BYTES
+from shardwright_gateway.intake import ROOM_BYTES
+from shardwright_gateway.pipeline import MAX_WAITING
+from shardwright_gateway.requests import MAX_BIASES, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
+from shardwright_gateway.server import MAX_CONNECTIONS, MAX_HEAD_BYTES, MAX_HEADERS
+from shardwright_gateway.tokenizing import MAX_TOKENS
+from tests.support import tiny
+from tests.support.clients import eventually
+from tests.support.local import serve, shardwright
+from tests.support.manifests import manifest, save
+
+KEY, CONTEXT, CONCURRENCY = "the-first-key", 256, 16
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "Hi"}]
+# It knows tools, and leaves them out, so that many fit in the context.
+TEMPLATE = "{# <tool_call> #}{% if tools %}{% endif %}" + tiny.TEMPLATE
+EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "20")  # for each route
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tiny.write(tmp_path_factory.mktemp("model"), TEMPLATE)
+    (keys := folder / "keys").write_text(KEY)
+    spec = manifest(folder, model={"maxSeqLen": CONTEXT}, placement={"shardCount": 2}, apiKeySecretRef={"name": "a"})
+    spec["spec"] |= {"maxConcurrency": CONCURRENCY, "cacheTokens": CONCURRENCY * CONTEXT}
+    with serve(spec, env={"SHARDWRIGHT_API_KEYS": str(keys)}, key=KEY) as running:
+        running.folder, running.keys, running.port = folder, keys, int(running.url.rpartition(":")[2])
+        (running.gateway,) = gateways(running)
+        yield running
+
+
+def gateways(served):
+    return [child for child in served.children() if "shardwright_gateway" in child.cmdline()]
+
+
+def story(client):
+    chunks = client.complete(
+        "Once upon a time", max_tokens=48, stream=True, logprobs=0, extra_body={"ignore_eos": True}
+    )
+    return [token for chunk in chunks if chunk.choices[0].logprobs for token in chunk.choices[0].logprobs.tokens]
+
+
+@contextmanager
+def undisturbed(served):
+    """One stream after another runs meanwhile. All must come out the same, and no process may have ended."""
+    expected, done, members = story(served), threading.Event(), served.children()
+    assert len(expected) == 48
+
+    def listen():
+        while True:
+            assert story(served) == expected
+            if done.wait(0.05):
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        listening = pool.submit(listen)
+        try:
+            yield
+        finally:
+            done.set()
+        listening.result()
+    assert (served.children(), served.resumed(), served.metric('responses_total{code="500"}')) == (members, 0, 0)
+
+
+@contextmanager
+def capped(process, memory=128 * MIB, seconds=3):
+    """The kernel refuses it more memory. Its time is the processor's, which other tests do not add to."""
+
+    def spent():
+        return sum(sum(each.cpu_times()[:4]) for each in (process, *process.children()))
+
+    # Children inherit the limit, and have less than it.
+    before, limits = spent(), process.rlimit(psutil.RLIMIT_DATA)
+    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + memory, limits[1]))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, limits)
+    assert spent() - before < seconds
+
+
+def post(served, path, body):
+    usual = {CHAT: {"messages": HELLO, "max_tokens": 1}, TEXT: {"prompt": "a", "max_tokens": 1}}.get(path, {})
+    return served.http.post(path, content=body if isinstance(body, bytes) else json.dumps(usual | body).encode())
+
+
+def head(path=TEXT, length=0, more=b""):
+    return b"POST %b HTTP/1.1\r\nHost: a\r\nApi-Key: %b\r\nContent-Length: %d\r\n%b\r\n" % (
+        path.encode(),
+        KEY.encode(),
+        length,
+        more,
+    )
+
+
+def connect(served, data):
+    connection = socket.create_connection(("127.0.0.1", served.port), 60)
+    connection.sendall(data)
+    return connection
+
+
+def reply(connection):
+    response = HTTPResponse(connection)
+    response.begin()
+    return response.status, response.read().decode()
+
+
+def beside(text):
+    return b'{"prompt":"a","max_tokens":1,"x":%b}' % text
+
+
+def schema(body):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": body}}}
+
+
+def tools(count):
+    return [{"type": "function", "function": {"name": f"f{number}"}} for number in range(count)]
+
+
+def calls(*arguments):
+    made = [{"function": {"name": "f", "arguments": text}} for text in arguments]
+    return {"messages": [*HELLO, {"role": "assistant", "tool_calls": made}]}
+
+
+# The route, the limit, a request of a given size, and what the refusal says.
+LIMITS = {
+    "body": (TEXT, MAX_BODY_BYTES, lambda n: beside(b'"%b"' % (b"a" * (n - len(beside(b'""'))))), "8.0 MiB"),
+    "nesting": (TEXT, MAX_DEPTH, lambda n: beside(b"[" * (n - 1) + b"]" * (n - 1)), "nested deeper"),
+    "values": (TEXT, MAX_VALUES, lambda n: beside(b"[%b0]" % (b"0," * (n - 8))), "JSON values"),
+    "objects": (TEXT, MAX_OBJECTS, lambda n: beside(b"[%b0]" % (b"{}," * (n - 1))), "JSON objects"),
+    "objects in calls": (CHAT, MAX_OBJECTS, lambda n: calls("{}", '{"a":[%s0]}' % ("{}," * (n - 2))), "JSON objects"),
+    "messages": (CHAT, MAX_MESSAGES, lambda n: {"messages": HELLO + [{"role": "user"}] * (n - 1)}, "at most 32768"),
+    "tools": (CHAT, MAX_TOOLS, lambda n: {"tools": tools(n)}, "at most 512"),
+    "n": (TEXT, MAX_CHOICES, lambda n: {"n": n}, "less than or equal to 128"),
+    "prompts": (TEXT, MAX_CHOICES, lambda n: {"prompt": ["a"] * n}, "limit of 128"),
+    "context": (TEXT, CONTEXT - 1, lambda n: {"prompt": "a" * n}, "no room for an answer"),
+    "stop strings": (TEXT, MAX_STOPS, lambda n: {"stop": ["stop"] * n}, "at most 32"),
+    "stop string": (TEXT, MAX_STOP_LENGTH, lambda n: {"stop": "a" * n}, "at most 256"),
+    "stop ids": (TEXT, MAX_BIASES, lambda n: {"stop_token_ids": [1] * n}, "at most 1024"),
+    "biases": (TEXT, MAX_BIASES, lambda n: {"logit_bias": {f"{i % 256:0{3 + i // 256}}": 1 for i in range(n)}}, "1024"),
+    "alternatives": (TEXT, MAX_ALTERNATIVES, lambda n: {"logprobs": n}, "less than or equal to 20"),
+    "schema": (TEXT, MAX_SCHEMA_BYTES, lambda n: schema({"title": "a" * (n - len('[{"title": ""}]'))}), "256.0 KiB"),
+    "tokenize": ("/tokenize", MAX_TOKENS, lambda n: {"prompt": "a" * n}, "limit of 131072 tokens"),
+    "detokenize": ("/detokenize", MAX_TOKENS, lambda n: {"tokens": [1] * n}, "limit of 131072 tokens"),
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_request_may_reach_a_limit_and_is_refused_cheaply_past_it(served, name):
+    path, limit, build, cause = LIMITS[name]
+    allowed = post(served, path, build(limit))
+    assert allowed.status_code == 200, allowed.text
+    with capped(served.gateway):
+        refused = post(served, path, build(limit + 1))
+    assert (refused.status_code, cause in refused.text) == (413 if name == "body" else 400, True), refused.text
+
+
+def test_what_is_far_past_a_limit_is_refused_as_cheaply(served):
+    for path, body, cause in [
+        (TEXT, b"[" * MAX_BODY_BYTES, "nested deeper"),
+        (TEXT, beside(b"[%b0]" % (b"{}," * (MAX_BODY_BYTES // 4))), "JSON objects"),
+        (TEXT, {"logit_bias": {f"a{number}": "b" for number in range(200_000)}}, "at most 1024"),
+        (TEXT, {"stop": [0] * 500_000}, "stop"),
+        (CHAT, calls(*["[%s0]" % ("[]," * 100_000)] * 20), "JSON values"),
+        (TEXT, schema({"properties": {str(number): {} for number in range(19_000)}}), "too much time"),
+        (TEXT, schema({"type": "string", "pattern": "^(((a{100}){100}){100}){100}$"}), "too much"),
+    ]:
+        with capped(served.gateway):
+            refused = post(served, path, body)
+        assert (refused.status_code, cause in refused.text) == (400, True), refused.text
+    with capped(served.gateway):  # with no length to go by
+        assert served.http.post(TEXT, content=(b" " * MIB for _ in range(200))).status_code == 413
+    assert post(served, TEXT, schema({"properties": {str(number): {} for number in range(500)}})).status_code == 200
+
+
+def test_the_limits_of_headers(served):
+    body = beside(b"0")
+
+    def padded(size):
+        return head(TEXT, len(body), b"X: %b\r\n" % (b"a" * (size - len(head(TEXT, len(body), b"X: \r\n"))))) + body
+
+    def many(count):
+        return head(TEXT, len(body), b"X: a\r\n" * (count - 3)) + body
+
+    chunked = head(more=b"Transfer-Encoding: chunked\r\n").replace(b"Content-Length: 0\r\n", b"")
+    for data, status, cause in [
+        (padded(MAX_HEAD_BYTES), 200, "choices"),
+        (padded(MAX_HEAD_BYTES + 1), 400, "32.0 KiB"),
+        (padded(20 * MIB), 400, "32.0 KiB"),
+        (many(MAX_HEADERS), 200, "choices"),
+        (many(MAX_HEADERS + 1), 400, "128 headers"),
+        (chunked + b"1\r\n{\r\n0\r\nTrailer: " + b"a" * MIB, 400, "32.0 KiB"),
+        (b"\x16\x03\x01 hello", 400, "not valid HTTP"),
+    ]:
+        with capped(served.gateway, 16 * MIB), connect(served, data) as connection:
+            found, text = reply(connection)
+        assert (found, cause in text) == (status, True), text
+
+
+def test_requests_that_are_sent_ahead_do_not_pile_up(served):
+    with capped(served.gateway, 16 * MIB), connect(served, b"GET /health HTTP/1.1\r\n\r\n" * 1000) as connection:
+        received = connection.makefile("rb").read()
+    assert (received.count(b"HTTP/1.1 200"), b"connection: close" in received) == (1, True)
+
+
+def test_half_sent_requests_take_bounded_memory_and_shut_nobody_out(served):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    large = beside(b'"%b"' % (b"a" * 2 * MIB))
+    with undisturbed(served), ExitStack() as held, capped(served.gateway, seconds=30):
+        half = head(length=MAX_BODY_BYTES) + b" " * (MAX_BODY_BYTES - 1)
+        uploads = [held.enter_context(connect(served, half)) for _ in range(3 * ROOM_BYTES // MAX_BODY_BYTES)]
+        eventually(lambda: post(served, TEXT, large).status_code == 200)
+        assert reply(uploads[0])[0] == 429
+    with ExitStack() as held, capped(served.gateway, seconds=30):
+        oldest, *_, newest = (held.enter_context(connect(served, head()[:-2])) for _ in range(MAX_CONNECTIONS + 1))
+        with connect(served, head("/tokenize", 15) + b'{"prompt": "a"}') as newcomer:
+            assert reply(newcomer)[0] == 200
+        assert oldest.recv(1) == b""
+        newest.sendall(b"\r\n")
+        assert "Invalid JSON" in reply(newest)[1]
+    eventually(lambda: served.gateway.num_fds() < 100)
+
+
+def test_the_queue_has_a_limit(served):
+    def queue(n):
+        body = json.dumps({"prompt": "a", "n": n, "max_tokens": 200, "ignore_eos": True}).encode()
+        return held.enter_context(connect(served, head(length=len(body)) + body))
+
+    def waits(count):
+        eventually(lambda: sum(served.status()["requests"].values()) == count, every=0.01)
+
+    worker = psutil.Process(served.shards()[0]["pid"])
+    with ExitStack() as held:
+        worker.suspend()  # for less than it takes to be missed
+        held.callback(worker.resume)
+        queue(MAX_CHOICES), queue(MAX_WAITING - MAX_CHOICES)
+        waits(MAX_WAITING)
+        queue(running := served.status()["requests"]["running"])
+        waits(MAX_WAITING + running)
+        with capped(served.gateway):
+            refused = post(served, TEXT, {})
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    waits(0)
+
+
+WRONG = [
+    *({"prompt": [token]} for token in (tiny.VOCAB_SIZE, -1, 2**31, 2**64, 1.5, None)),
+    *({"prompt": empty} for empty in ("", [], [[]], [""], None)),
+    *({key: float(value)} for key in ("temperature", "top_p", "min_p") for value in ("nan", "inf", "-1")),
+    *({"logit_bias": bias} for bias in ({"1": float("nan")}, {str(2**32): 1}, {"-1": 1})),
+    *({key: "\ud800"} for key in ("prompt", "stop", "cache_salt")),
+    {"top_k": 2**31},
+    b'{"prompt": "\xff"}',
+    b"",
+]
+# Odd, but they have a meaning.
+ODD = [
+    {"prompt": [tiny.VOCAB_SIZE - 1], "echo": True, "logprobs": 20},  # which has no text
+    {"prompt": "\0", "seed": -(10**40), "max_tokens": 10**40, "stop_token_ids": [-1, 10**40], "stop": ""},
+    {"temperature": 5e-324, "top_p": 5e-324, "min_p": 1, "top_k": 2**31 - 1, "max_tokens": 4},
+    {"temperature": 1e-38, "top_p": 0, "repetition_penalty": 0.01, "max_tokens": 4, "logprobs": 1},
+    {"logit_bias": dict.fromkeys(range(tiny.VOCAB_SIZE), -100), **schema({"const": "é"}), "max_tokens": 9},
+]
+WRONG_CHATS = [
+    {"messages": [{"role": "user", "content": "\udc00"}]},
+    {"messages": [{"role": "user", "content": ""}]},
+    {"messages": []},
+    calls("[1]"),
+    {"tools": [{"function": {"name": "f", "parameters": {"maximum": float("nan")}, "strict": True}}]},
+]
+
+
+def test_no_wrong_request_ends_a_process_or_disturbs_a_stream(served):
+    with undisturbed(served):
+        for path, bodies, status in [(TEXT, WRONG, 400), (TEXT, ODD, 200), (CHAT, WRONG_CHATS, 400)]:
+            for body in bodies:
+                response = post(served, path, body)
+                assert response.status_code == status, (body, response.text)
+        assert post(served, CHAT, calls('{"a": "\\ud800"}')).status_code == 200
+
+
+@pytest.mark.timeout(0 if "FUZZ_EXAMPLES" in os.environ else 240)
+def test_schemathesis_finds_no_500_and_nothing_that_the_document_denies(served, tmp_path):
+    paths = served.http.get("/openapi.json").json()["paths"]
+    assert {path for path in paths if "post" in paths[path]} == {CHAT, TEXT, "/tokenize", "/detokenize"}
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    phases = "coverage,fuzzing" if "FUZZ_EXAMPLES" in os.environ else "fuzzing"
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{served.url}/openapi.json", "--checks", checks]
+    command += ["--seed", os.environ.get("FUZZ_SEED", "1"), "--max-examples", EXAMPLES, "--phases", phases]
+    command += ["--header", f"Authorization: Bearer {KEY}", "--suppress-health-check", "all"]
+    answered = served.metric("first_token_seconds_count")
+    with undisturbed(served):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"NO_PROXY": "*"})
+        print(done.stdout, done.stderr, served.http.get("/metrics").text)
+        assert done.returncode == 0
+    assert served.metric("first_token_seconds_count") > answered
+
+
+def test_keys_guard_all_but_health_metrics_and_the_page_and_change_without_a_restart(served):
+    def status(key, path="/status", method="GET"):
+        return served.http.request(method, path, headers={"Authorization": f"Bearer {key}"}).status_code
+
+    described = served.http.get("/openapi.json").json()["paths"]
+    routes = [(path, method) for path in described for method in described[path]]
+    routes += [(path, "GET") for path in ("/", "/static/main.js", "/openapi.json", "/nothing", "/health/")]
+    open_routes = {path for path, method in routes if status("wrong", path, method) != 401}
+    assert open_routes == {"/", "/static/main.js", "/health", "/metrics"}
+    assert status("wrong", "/static/%2e%2e/status") == 404
+    try:
+        served.keys.write_text("second\nthird")
+        eventually(lambda: status("third") == 200)
+        assert [status(KEY), status("second")] == [401, 200]
+        served.keys.unlink()
+        eventually(lambda: status("third") == 503)
+    finally:
+        served.keys.write_text(KEY)
+    assert (status(KEY), gateways(served)) == (200, [served.gateway])
+
+
+def test_the_commands_work_with_keys(served, tmp_path):
+    model = save(tmp_path / "m.yaml", manifest(served.folder, model={"maxSeqLen": 16}, apiKeySecretRef={"name": "a"}))
+    for arguments, cause in [
+        (["status", "--url", served.url], "wants a valid API key"),
+        (["run", model, "--port", 0], "pass --api-keys FILE"),
+        (["run", model, "--port", 0, "--api-keys", tmp_path / "none"], "No such file"),
+    ]:
+        done = shardwright(*arguments)
+        assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
+    for arguments in [
+        ["status", "--url", served.url],
+        ["chat", "--url", served.url, "--prompt", "Hi", "--max-tokens", 2],
+        ["bench", f"{served.url}/v1", "--requests", 1, "--prompt", "Hi", "--max-tokens", 16],
+        ["run", model, "--prompt", "Hi", "--api-keys", served.keys],
+    ]:
+        done = shardwright(*arguments, env={"SHARDWRIGHT_API_KEY": KEY})
+        assert done.returncode == 0, done.stderr
+
+
+def test_a_gateway_that_is_told_to_stop_fails_no_request(served):
+    """Its socket outlives it, as a Service does, and its successor takes the connections that wait there."""
+
+    def send(connection, body):
+        connection.request("POST", TEXT, json.dumps({"prompt": "a", "max_tokens": 8} | body), {"Api-Key": KEY})
+        return connection.getresponse()
+
+    def ask(connection, **body):
+        response = send(connection, body)  # http.client never tries again
+        assert (response.status, b"finish_reason" in response.read()) == (200, True)
+        return response.getheader("Connection")
+
+    def keep_asking(stream):
+        connection = HTTPConnection("127.0.0.1", served.port, timeout=60)
+        while not done.wait(0.01):
+            ask(connection, stream=stream)
+        ask(connection)
+        connection.close()
+
+    def listens():
+        return any(each.status == "LISTEN" and each.laddr.port == served.port for each in old.net_connections())
+
+    served.http.close(), served.openai.close()
+    old, done = served.gateway, threading.Event()
+    idle, streaming = (HTTPConnection("127.0.0.1", served.port, timeout=60) for _ in range(2))
+    assert ask(idle) is None
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(keep_asking, stream) for stream in (True, False) * 2]
+        try:
+            begun = send(streaming, {"stream": True, "max_tokens": 200, "ignore_eos": True})
+            old.send_signal(signal.SIGTERM)
+            assert begun.read().endswith(b"data: [DONE]\n\n")
+            eventually(lambda: not listens())
+            assert [ask(idle), ask(streaming)] == ["close", "close"]
+            eventually(lambda: not old.is_running())
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
