@@ -24,6 +24,8 @@ def advise(view: View, target: Target) -> tuple[str, str] | None:
     if not stalled and (view.ready or view.reason == UNREADABLE):
         return None
     match stalled.reason if stalled else view.reason:
+        case "ScaledToZero":
+            return "To serve again:", f"{here} scale ic {view.name} --replicas=1"
         case "DoesNotFit":
             return "Add or free a node, and it goes on by itself. Or ask for less:", edit
         case "InvalidSpec" | "UnsupportedModel":
@@ -39,7 +41,7 @@ def advise(view: View, target: Target) -> tuple[str, str] | None:
         case "Unschedulable" | "CreateContainerConfigError":
             return "See what the pods wait for:", describe
         case "Unreachable":
-            return "Check that network policies let the operator reach port 8001:", f"{here} get networkpolicies"
+            return "Check that network policies let the operator reach port 8003:", f"{here} get networkpolicies"
         case "StartingGateway":
             return "Wait: a first pull of the image takes a while. If this lasts, see why:", describe
         case _ if stalled:

@@ -28,6 +28,8 @@ _PROMPT_TOKENS = 512
 
 def run_locally(path: str, port: int, prompt: str | None, nodes: str | None, keys: str | None, verbose: bool) -> None:
     given = read_local_manifest(path)
+    if given.spec.replicas == 0 and not given.spec.idle_seconds:
+        raise ShardwrightError("spec.replicas is 0, so there is nothing to run; set it to 1, or set spec.idleSeconds")
     is_private = prompt is not None and (not port or given.spec.api_key_secret_ref is not None)
     with guarded(given, keys, is_private) as (manifest, key), suppress(asyncio.CancelledError):
         asyncio.run(_run(manifest, _fleet_reader(manifest, nodes), port, prompt, key, verbose))
@@ -68,13 +70,14 @@ async def _run(
 
     def tell(decision: Decision) -> None:
         plan = decision.status.plan
-        if plan and not shown:
+        is_first_plan = plan is not None and not shown
+        if plan and is_first_plan:
             shown.add(plan.epoch)
             tables.print_plan(notes if progress.live.is_started and output.is_terminal else output, plan)
         for event in decision.events:
-            is_first_plan = event.reason == "Planned" and plan and plan.epoch == 1
+            is_in_table = event.reason == "Planned" and is_first_plan
             ends_start = decision.status.holds("Stalled") and not started.is_set()
-            if not (is_first_plan or ends_start or (event.reason == "Serving" and not started.is_set())):
+            if not (is_in_table or ends_start or (event.reason in ("Serving", "Asleep") and not started.is_set())):
                 notes.print(f"{event.reason}: {event.message}", style="yellow" * event.warning or None, soft_wrap=True)
 
     started, me = asyncio.Event(), asyncio.current_task()

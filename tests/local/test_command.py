@@ -89,6 +89,11 @@ def test_a_refusal_names_its_cause_without_a_traceback(tmp_path, hub, other_arch
     assert len(done.stderr.splitlines()) == 1
 
 
+def test_no_replicas_are_nothing_to_run(tmp_path):
+    done = shardwright("run", save(tmp_path / "m.yaml", manifest(tmp_path, replicas=0)))
+    assert (done.returncode, "spec.replicas is 0" in done.stderr) == (1, True)
+
+
 def test_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = shardwright("run", EXAMPLE, "--port", taken.getsockname()[1])

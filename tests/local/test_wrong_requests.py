@@ -44,6 +44,7 @@ def served(tmp_path_factory):
     (keys := folder / "keys").write_text(KEY)
     spec = manifest(folder, model={"maxSeqLen": CONTEXT}, placement={"shardCount": 2}, apiKeySecretRef={"name": "a"})
     spec["spec"] |= {"maxConcurrency": CONCURRENCY, "cacheTokens": CONCURRENCY * CONTEXT}
+    spec["spec"]["faultTolerance"] = {"failureThreshold": 30}
     with serve(spec, env={"SHARDWRIGHT_API_KEYS": str(keys)}, key=KEY) as running:
         running.folder, running.keys, running.port = folder, keys, int(running.url.rpartition(":")[2])
         (running.gateway,) = gateways(running)

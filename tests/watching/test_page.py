@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 
-from tests.support import models
+from tests.support import models, tiny
 from tests.support.local import serve
 from tests.support.manifests import manifest, node
 
@@ -299,6 +299,28 @@ def test_a_gateway_that_stops_answering_is_shown_until_it_is_back(page, served):
         expect(page.locator("#state")).to_have_text("No answer")
     expect(page.locator("#state")).to_have_text("Serving")
     expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_with_api_keys_the_page_asks_for_one_and_again_when_it_is_revoked(tab, tmp_path):
+    def enter(key):
+        tab.get_by_label("API key", exact=True).fill(key)
+        tab.get_by_role("button", name="Open").click()
+
+    (keys := tmp_path / "keys").write_text("first\nschlüssel", encoding="utf-8")
+    spec = manifest(tiny.write(tmp_path / "model"), model={"maxSeqLen": 16})
+    with serve(spec, env={"SHARDWRIGHT_API_KEYS": str(keys)}, key="first") as guarded:
+        tab.goto(guarded.url)
+        enter("wrong")
+        expect(tab.get_by_role("alert")).to_have_text("That key is not valid.")
+        expect(tab.locator("main")).to_be_hidden()
+        enter("schlüssel")
+        expect(tab.locator("#state")).to_have_text("Serving")
+        expect(ask(tab, "Hi").locator(".note")).to_contain_text("token")
+        assert tab.evaluate("[localStorage.length, sessionStorage.length, document.cookie]") == [0, 0, ""]
+        keys.unlink()
+        expect(tab.get_by_role("alert")).to_contain_text("can read no API key")
+        expect(tab.locator("main")).to_be_hidden()
+        tab.goto("about:blank")
 
 
 # The tests from here on leave the plan changed.

@@ -12,6 +12,7 @@ def test_json_logs_have_a_line_for_each_request_and_nothing_that_it_held(served)
         headers = {"X-Request-Id": name, "Authorization": f"Bearer {SECRET}"}
         response = served.http.post(f"{path}?key={SECRET}", headers=headers, **options)
         assert response.headers["X-Request-Id"] == name
+        eventually(lambda: f'"request_id": "{name}"' in served.log())  # it is written after the last byte is sent
         return response
 
     def lines():

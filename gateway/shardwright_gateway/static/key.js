@@ -14,7 +14,7 @@ export function keyHeaders() {
 export function askForKey(problem) {
   const [form, field] = ["unlock", "key"].map(byId);
   const usual = key ? "That key is not valid." : "The page keeps it only until you leave or reload.";
-  byId("unlock-note").textContent = problem ? sentence(problem) : usual;
+  byId("unlock-note").textContent = problem ? `Error: ${sentence(problem)}` : usual;
   form.hidden = false;
   field.focus();
   return new Promise((resolve) => {
