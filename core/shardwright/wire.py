@@ -316,6 +316,8 @@ def _decode_result(body: bytes) -> Result:
     while end < len(body):
         part, count, logprob = _SCORE.unpack_from(body, end)
         others = body[end + _SCORE.size : (end := end + _SCORE.size + count * _ALTERNATIVE.size)]
+        if part >= len(parts) or end > len(body):
+            raise ValueError
         result.scores.setdefault(part, []).append(Score(logprob, tuple(_ALTERNATIVE.iter_unpack(others))))
     return result
 

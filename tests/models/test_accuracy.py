@@ -6,17 +6,7 @@ import torch
 import transformers
 
 from tests.support import models
-from tests.support.engine import kl_divergence, logits
-
-TEXT = (
-    "The lighthouse stood on a rock two miles from the harbour, and for forty years one family kept its lamp. "
-    "Each evening the keeper climbed 112 steps, trimmed the wick and wrote the weather in a book. In the "
-    "winter of 1893 a storm broke the glass, so he and his daughter held up lanterns until morning, and three "
-    "ships came home safely.\n\ndef mean(values):\n    if not values:\n        raise ValueError('no values')\n    "
-    "return sum(values) / len(values)\n\nWater boils at a lower temperature on a mountain because the air "
-    "presses on it less. That is why rice takes longer to cook in La Paz than it does in Lisbon, and why a "
-    "pressure cooker saves so much time."
-)
+from tests.support.engine import TEXT, kl_divergence, logits
 
 
 def reference(folder, ids):

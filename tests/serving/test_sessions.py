@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,25 +10,17 @@ import pytest
 from shardwright import wire
 from shardwright.control import Address, Assignment
 from shardwright.plan import ModelRef, Pipeline, Plan, Shard
-from shardwright.tls import Credentials
-from shardwright_operator.certificates import issue
 from shardwright_worker.holding import Holder
 from shardwright_worker.link import Link
 from shardwright_worker.sessions import Sessions
 from shardwright_worker.threads import Threads
 from tests.support.clients import eventually
 from tests.support.engine import step_of
+from tests.support.frames import credentials_in
 from tests.support.models import TINY, write_checkpoint
 
 CACHE = 8192
 TOKENS = np.ones((wire.STEP_TOKENS, 1), np.int32)
-
-
-def credentials_in(folder):
-    folder.mkdir()
-    for name, text in issue("uid").items():
-        (folder / name).write_text(text)
-    return Credentials(folder)
 
 
 @pytest.fixture
@@ -118,3 +111,19 @@ def test_a_wrong_step_ends_its_session_and_not_the_worker(worker, step):
     inward, onward = worker[1]()
     inward.send(step_of(TOKENS))
     assert onward.receive().data.shape == (len(TOKENS), 512)
+
+
+def test_a_frame_at_the_size_limit_passes_and_one_byte_more_is_refused_unread(worker):
+    inward, onward = worker[1]()
+    start = wire.encode(wire.Ping(), 1)[:-4]
+    inward._socket.sendall(start + wire.MAX_BODY_BYTES.to_bytes(4, "little") + bytes(wire.MAX_BODY_BYTES))
+    assert onward.receive() == wire.Ping()
+    onward.set_timeout(5)
+    tracemalloc.start()
+    try:
+        inward._socket.sendall(start + (wire.MAX_BODY_BYTES + 1).to_bytes(4, "little"))
+        with pytest.raises(wire.LinkError, match="67108865 bytes is over the limit of 67108864"):
+            onward.receive()
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()

@@ -3,13 +3,13 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from shardwright import codecs, wire
 from shardwright.control import Address, Assignment
 from shardwright.plan import ModelRef
 from shardwright.probes import Window, peers_of
 from shardwright.spec import Precision
+from tests.support import frames
 from tests.support.engine import step_of, through_link
 
 ROWS = np.random.default_rng(0).normal(size=(5, 576)).astype(np.float32)
@@ -51,22 +51,33 @@ def test_a_frame_of_a_stale_epoch_is_refused():
         wire.admit(wire.Ping(), 1, 2)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.sampled_from(Precision), st.integers(0, 80), st.binary(max_size=8), st.integers(0, 400))
-def test_a_damaged_frame_is_a_link_error_and_nothing_worse(precision, at, noise, length):
-    data = wire.encode(step_of(ROWS[:2, :40]), 1, precision)
-    data = data[:at] + noise + data[at + len(noise) :]
+def test_an_order_keeps_its_places():
+    order = wire.Order(ROWS, (wire.Place(62, 4, 1, (7, 2)), wire.Place(0, 1, 0, (3,))), ((2, 9),), alone=False)
+    back = through_link(order)
+    assert (back.places, back.swaps, back.alone) == (order.places, order.swaps, False)
+    assert np.array_equal(back.data, ROWS)
+
+
+@settings(derandomize=True, max_examples=1000, deadline=None, database=None)
+@given(frames.damaged(frames.encoded()))
+def test_a_damaged_frame_is_a_link_error_and_nothing_worse(data):
     with suppress(wire.LinkError):
-        kind, _, _ = wire.decode_header(data[: wire.HEADER.size])
-        frame = wire.decode_body(kind, data[wire.HEADER.size :][:length])
-        assert not isinstance(frame, wire.Step) or len(frame.data) <= wire.STEP_TOKENS
+        kind, _, length = wire.decode_header(data[: wire.HEADER.size])
+        match frame := wire.decode_body(kind, data[wire.HEADER.size :][:length]):
+            case wire.Step():
+                assert len(frame.data) == sum(part.tokens for part in frame.parts) <= wire.STEP_TOKENS
+                assert all(part.sampling.temperature >= 0 for part in frame.parts)
+            case wire.Order():
+                assert all(len(it.pages) == wire.pages_for(it.position + it.tokens) for it in frame.places)
+            case wire.Result():
+                assert all(part < len(frame.tokens) for part in frame.scores)
 
 
 @pytest.mark.parametrize(("precision", "share"), [(Precision.INT8, 0.3), (Precision.INT4, 0.2)])
 @pytest.mark.parametrize("columns", [576, 960, 8192])
 def test_codecs_are_small(precision, share, columns):
     rows = np.ones((1, columns), np.float32)
-    assert len(codecs.pack(rows, precision)) <= share * rows.nbytes
+    assert len(codecs.pack(rows, precision)) == codecs.size(1, columns, precision) <= share * rows.nbytes
 
 
 @pytest.mark.parametrize("precision", Precision)

@@ -20,6 +20,15 @@ from shardwright_worker.weights import Weights
 
 ON_GPU = os.environ.get("SHARDWRIGHT_TEST_DEVICE") == "gpu"
 ROOM = Room(cache_tokens=1024, max_seq_len=512, slots=2)
+TEXT = (
+    "The lighthouse stood on a rock two miles from the harbour, and for forty years one family kept its lamp. "
+    "Each evening the keeper climbed 112 steps, trimmed the wick and wrote the weather in a book. In the "
+    "winter of 1893 a storm broke the glass, so he and his daughter held up lanterns until morning, and three "
+    "ships came home safely.\n\ndef mean(values):\n    if not values:\n        raise ValueError('no values')\n    "
+    "return sum(values) / len(values)\n\nWater boils at a lower temperature on a mountain because the air "
+    "presses on it less. That is why rice takes longer to cook in La Paz than it does in Lisbon, and why a "
+    "pressure cooker saves so much time."
+)
 
 
 @functools.cache

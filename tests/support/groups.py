@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
+import tokenizers
 
 from shardwright import wire
 from shardwright.model.checkpoint import open_checkpoint
@@ -19,8 +20,10 @@ from shardwright_worker.link import Link
 from shardwright_worker.peers import Peers
 from shardwright_worker.stage import Stage
 from shardwright_worker.weights import Weights
-from tests.support import engine
-from tests.support.engine import ROOM
+from tests.support import engine, ggufs, models
+from tests.support.engine import ROOM, TEXT
+
+LAYOUTS = {"Tensor on 2": ((1, 1), ()), "Tensor on 3": ((1, 1, 1), ()), "Hybrid on 2 by 2": ((1, 1), [15])}
 
 
 @dataclass
@@ -95,6 +98,14 @@ def groups(path, shares, cuts=(), weights="Full", links="Full", room=ROOM, devic
         yield made
 
 
-def logits(path, ids, shares, cuts=(), decoded=4, **options):
+def logits(path, ids, shares, cuts=(), decoded=2, **options):
     with groups(path, shares, cuts, **options) as made:
         return np.concatenate(list(engine.steps(made, ids, decoded=decoded)))
+
+
+def smollm_ids():
+    return tokenizers.Tokenizer.from_file(str(models.download() / "tokenizer.json")).encode(TEXT).ids
+
+
+def smollm_as(kind, folder):
+    return ggufs.convert(models.download(), folder / f"{kind}.gguf", lambda _: kind)

@@ -1,0 +1,58 @@
+"""Frames of every kind, ways to damage them, and certificates to send them with."""
+
+import struct
+
+import numpy as np
+from hypothesis import strategies as st
+
+from shardwright import wire
+from shardwright.spec import Precision
+from shardwright.steering import Penalties, Steering
+from shardwright.tls import Credentials
+from shardwright_operator.certificates import issue
+
+_ROWS = np.random.default_rng(0).normal(size=(3, 40)).astype(np.float32)
+_STEERING = Steering(2, 0, (5, 6, 7), Penalties(0.5, 0.5, 1.1), ((9, 2.0),), 2, b"\xff" * 32).pack()
+STEP = wire.Step(
+    (wire.Part(1, 0, 3, 2, wire.Sampling(0.7, 0.9, 5, 40, 0.1), steering=_STEERING), wire.Part(2, 0, 1, 1)),
+    np.array([[5], [6], [7], [8]], np.int32),
+)
+FRAMES = [
+    wire.Hello(role=1, to="a/b", session="s"),
+    wire.Welcome(),
+    wire.Refusal("nö"),
+    wire.Ping(),
+    STEP,
+    wire.Step((wire.Part(1, 0, 3),), _ROWS),
+    wire.Result(((), (7, 8)), {1: [wire.Score(-0.5, ()), wire.Score(-2, ((3, -1), (8, -2)))]}),
+    wire.Release(1, keep=True),
+    wire.Share(8, 1, 3),
+    wire.Order(_ROWS, (wire.Place(63, 2, 0, (4, 1)), wire.Place(0, 1, 1, (2,))), ((1, 3),)),
+    wire.Order(_ROWS),
+    wire.Summand(b"1234"),
+]
+_EXTREMES = [b"\0" * 8, b"\xff", b"\xff" * 4, b"\xff\xff\xff\x7f", struct.pack("<f", np.nan), struct.pack("<d", np.inf)]
+
+
+def encoded(epoch=1):
+    return st.builds(wire.encode, st.sampled_from(FRAMES), st.just(epoch), st.sampled_from(Precision))
+
+
+@st.composite
+def damaged(draw, frames):
+    """Bytes overwritten, put in or cut out. The length is mostly set right again, so that the body is looked at."""
+    data, random = bytearray(draw(frames)), draw(st.randoms(use_true_random=True))
+    for _ in range(random.randint(1, 3)):
+        at, noise = random.randrange(len(data) + 1), random.choice([*_EXTREMES, b"", *[random.randbytes(1)] * 6])
+        data[at : at + random.choice([len(noise)] * 6 + [0, 5, len(data)])] = noise
+    data = data.ljust(wire.HEADER.size)
+    if random.random() < 0.95:
+        struct.pack_into("<I", data, wire.HEADER.size - 4, len(data) - wire.HEADER.size)
+    return bytes(data)
+
+
+def credentials_in(folder):
+    folder.mkdir()
+    for name, text in issue("uid").items():
+        (folder / name).write_text(text)
+    return Credentials(folder)
