@@ -1,8 +1,10 @@
 import pytest
 
 from shardwright.deciding.links import precision_for
+from shardwright.quantity import GIB
 from shardwright.spec import Quantization
-from tests.deciding.world import serving_world
+from tests.deciding.world import Machine, World, serving_world
+from tests.support.planning import profile
 
 PINNED = {"shards": [{"node": name} for name in "abc"]}
 
@@ -61,3 +63,18 @@ def test_loss_that_comes_and_goes_or_sits_on_a_threshold_changes_little(spec, lo
             world.machines["b"].loss = 0 if flaps and period % 2 else loss
             world.run(10)
         assert 1 <= world.status.plan.epoch - 1 <= 2
+
+
+def test_in_a_tensor_group_both_ends_of_a_lossy_link_send_less_until_a_spare_comes():
+    spec = {"parallelism": {"mode": "Tensor"}, "shardCount": 2, "minimum": "Int8"}
+    world = World({name: Machine(5) for name in "ab"}, **spec)
+    world.profile = profile([GIB] * 12, key_heads=8)
+    world.run(30)
+    world.machines["b"].loss = 0.1
+    world.run(40)
+    shards = world.status.plan.shards
+    assert [(shard.rank, shard.link) for shard in shards] == [(0, "Int8"), (1, "Int8")]
+    assert all(0.88 < shard.delivery_ratio < 0.92 for shard in shards)
+    world.machines["c"] = Machine(5)
+    world.run(30)
+    assert (world.nodes_in_use, {shard.link for shard in world.open[0].shards}) == (["a", "c"], {"Full"})

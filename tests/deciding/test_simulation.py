@@ -11,7 +11,7 @@ from shardwright.planning.planner import make_plan
 from shardwright.planning.request import Request
 from shardwright.quantity import GIB
 from tests.deciding.world import Machine, World
-from tests.support.planning import MODEL
+from tests.support.planning import MODEL, profile
 
 RUNS = int(os.environ.get("SIMULATED_RUNS", 100))
 BATCH = 100
@@ -58,7 +58,7 @@ def checked_tick(world, seconds):
     new = [plan for plan in status.plans if plan.epoch > before.epoch]
     assert [plan.epoch for plan in new] == list(range(before.epoch + 1, status.epoch + 1))
     for plan in new:
-        assert [layer for shard in plan.shards for layer in shard.layers] == layers
+        assert [layer for first, *_ in plan.groups for layer in first.layers] == layers
         for name in {shard.node for shard in plan.shards}:
             check_budget(world, name)
     owners = {(shard.node, plan.replica) for plan in status.plans for shard in plan.shards}
@@ -76,12 +76,14 @@ def check_budget(world, name):
     """With both epochs loaded. A worker holds a layer once for each precision, and a cache for each range."""
     machine, weights, caches = world.machines[name], set(), set()
     for shard in (shard for plan in world.status.plans for shard in plan.shards if shard.node == name):
-        weights |= {(shard.worker, layer, shard.weights) for layer in shard.layers}
-        caches.add((shard.worker, shard.layers, shard.weights))
-    held = sum(world.profile.layers[layer].weights[precision] for _, layer, precision in weights)
-    held += sum(len(layers) * GIB // 16 for _, layers, _ in caches)
+        shares = (shard.slice.heads, shard.slice.feed) if shard.slice else ()
+        least = min(((share.end - share.start) / share.of for share in shares), default=1)
+        weights |= {(shard.worker, layer, shard.weights, least) for layer in shard.layers}
+        caches.add((shard.worker, shard.layers, shard.weights, least))
+    held = sum(world.profile.layers[layer].weights[precision] * share for _, layer, precision, share in weights)
+    held += sum(len(layers) * GIB // 16 * share for _, layers, _, share in caches)
     assert held <= machine.gib * GIB
-    assert not machine.gpu or len({worker for worker, _, _ in weights}) == 1
+    assert not machine.gpu or len({worker for worker, *_ in weights}) == 1
 
 
 def simulate(seed):
@@ -92,6 +94,10 @@ def simulate(seed):
     count = {"shardCount": draw.randint(1, min(len(machines), 4))} if draw.random() < 0.5 else {}
     count |= {"replicas": 2} if scales else {}
     world = World(machines, draw.randint(4, 12), seed, minimum=draw.choice(["Full", "Int4"]), **count)
+    if seed % 7 == 0:
+        world.profile = profile([GIB] * len(world.profile.layers), cache_per_token=GIB // 65536, key_heads=8)
+        is_even = count.get("shardCount", 2) % 2 == 0
+        world.spec_fields["parallelism"] = {"mode": draw.choice(["Tensor", "Hybrid"]) if is_even else "Tensor"}
     for _ in range(draw.randint(3, 8)):
         for _ in range(draw.randint(1, 4)):
             checked_tick(world, draw.choice([1, 3, 8]))
