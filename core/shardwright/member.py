@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, drain_seconds: int = 1, **options: Any) -> None:
+    def __init__(self, app: ASGIApp, **options: Any) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -37,7 +37,7 @@ class HttpServer(uvicorn.Server):
                 access_log=False,
                 lifespan="off",
                 timeout_keep_alive=75,
-                timeout_graceful_shutdown=drain_seconds,
+                timeout_graceful_shutdown=1,
                 **options,
             )
         )

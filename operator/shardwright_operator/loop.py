@@ -86,6 +86,7 @@ class Loop:
             pods_digest=scene.pods_digest,
             endpoint=scene.endpoint,
             restarting=self._restarting,
+            name=scene.name,
         )
         # Planning a large fleet takes long enough to make health checks late.
         return scene, await asyncio.to_thread(decide, seen, self._planner)

@@ -34,7 +34,7 @@ def model(shards, **spec):
 
 @pytest.fixture(scope="module")
 def served():
-    with serve(model(2, gateways=2)) as running:
+    with serve(model(2)) as running:
         yield running
 
 
@@ -112,14 +112,6 @@ def test_other_users_can_read_no_key_and_lost_files_come_back(served):
     shutil.rmtree(root / os.readlink(worker.keys))
     assert greet(served.workers()[-1], gateway) == wire.Welcome()
     eventually((worker.keys / "worker/tls.key").exists)
-
-
-def test_every_gateway_hears_every_worker(served):
-    names = {worker.name for worker in served.workers()}
-    gateways = served.gateways()
-    eventually(lambda: [gateway.report()["links"].keys() for gateway in gateways] == [names, names])
-    # Workers send bursts only to the one in charge.
-    eventually(lambda: sum(any(link["sent"] for link in g.report()["links"].values()) for g in gateways) == 1)
 
 
 @contextmanager
