@@ -85,6 +85,7 @@ def pods_come_back_without_an_operator(lab):
     lab.helm("uninstall", "shardwright", "--wait")
     eventually(lambda: not lab.get("pods", "-n", "shardwright")["items"], every=0.5)
     assert lab.condition("Ready")  # so the CRD is kept
+    lab.operator("delete", "lease", "--all")  # its rights went before it could let go, and the next would wait
     with lab.client() as client:
         with eight_streams(client):
             lab.signal(shards[0], signal.SIGKILL)

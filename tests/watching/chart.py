@@ -25,9 +25,9 @@ def tool(name, *arguments, stdin=None, check=True):
     return done
 
 
-def render(*values):
+def render(*values, chart=CHART):
     flags = [flag for value in values for flag in ("--set", value)]
-    text = tool("helm", "template", "sw", CHART, "--namespace", "ops", "--set", "crd.install=false", *flags).stdout
+    text = tool("helm", "template", "sw", chart, "--namespace", "ops", "--set", "crd.install=false", *flags).stdout
     return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(text) if item}
 
 

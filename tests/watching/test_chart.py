@@ -1,14 +1,27 @@
-"""The chart's values for monitoring and logs."""
+"""The chart, as helm renders it."""
 
+import json
 import re
+import shutil
+import subprocess
+from importlib.metadata import version
 
 import pytest
+import yaml
 
 from shardwright.control import CONTROL_PORT
+from shardwright_operator.kube.installation import Installation
 from shardwright_operator.kube.metrics import METRICS_PORT
+from shardwright_operator.kube.policy import Policy
 from shardwright_operator.kube.templates import Owner, Settings, gateway_template, worker_template
+from tests.support.manifests import ROOT
 from tests.support.planning import make_spec
 from tests.watching.chart import ALL_ON, CHART, render, tool
+
+
+def enter_operator(objects, monkeypatch):
+    for variable in objects["Deployment", "sw-operator"]["spec"]["template"]["spec"]["containers"][0]["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
 
 
 def test_each_pod_monitor_finds_its_own_pods_and_their_port(chart):
@@ -54,7 +67,9 @@ def test_monitoring_has_the_labels_that_select_it(chart):
     assert objects["PodMonitor", "sw-workers"]["spec"]["podMetricsEndpoints"][0]["interval"] == "5s"
 
 
-@pytest.mark.parametrize("value", ["logs.format=xml", "monitoring.podMonitor.enabled=true"])
+@pytest.mark.parametrize(
+    "value", ["logs.format=xml", "monitoring.podMonitor.enabled=true", "namespace=a", "policy.sources={hf://org*}"]
+)
 def test_a_wrong_value_is_refused(value):
     assert "schema" in tool("helm", "template", CHART, "--set", value, check=False).stderr
 
@@ -70,9 +85,61 @@ def test_a_wrong_value_is_refused(value):
     ],
 )
 def test_log_values_reach_the_pods_and_the_defaults_change_none(values, expected, monkeypatch):
-    for variable in render(*values)["Deployment", "sw-operator"]["spec"]["template"]["spec"]["containers"][0]["env"]:
-        monkeypatch.setenv(variable["name"], variable["value"])
+    enter_operator(render(*values), monkeypatch)
     owner = Owner("m", "ai", "uid", make_spec(), Settings.from_environment())
     for pod in (gateway_template(owner), worker_template(owner, "w", "a", "memory", 1)):
         variables = pod["spec"]["containers"][0]["env"]
         assert {item["name"]: item["value"] for item in variables if "_LOG_" in item["name"]} == expected
+
+
+def test_the_schema_names_every_value_and_no_other():
+    def check(values, schema):
+        if "properties" in schema:
+            assert schema["additionalProperties"] is False
+            for key, value in values.items():
+                check(value, schema["properties"][key])
+
+    check(yaml.safe_load((CHART / "values.yaml").read_text()), json.loads((CHART / "values.schema.json").read_text()))
+
+
+def test_values_that_an_older_release_lacks_have_their_defaults(tmp_path, monkeypatch):
+    """With --reuse-values helm reads that release's values in place of values.yaml."""
+    older, values = shutil.copytree(CHART, tmp_path / "chart"), yaml.safe_load((CHART / "values.yaml").read_text())
+    newer = ("namespaces", "policy", "rbac", "networkPolicy", "certificates", "replicas")
+    (older / "values.yaml").write_text(json.dumps({key: values[key] for key in values.keys() - newer}))
+    found = []
+    for objects in (render(), render(chart=older)):
+        enter_operator(objects, monkeypatch)
+        del objects["Deployment", "sw-operator"]["spec"]["template"]["spec"]["containers"][0]["env"]
+        found.append((objects, Settings.from_environment(), Installation.from_environment().namespaces))
+    assert found[0] == found[1]
+
+
+def test_a_confined_operator_has_only_nodes_outside_its_namespaces_and_no_wildcard(monkeypatch):
+    objects = render("namespaces={ai}", "policy.sources={hf://org}", "policy.configMaps={a-*}", "replicas=1")
+    assert objects["ClusterRole", "sw-operator"]["rules"] == [
+        {"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "watch"]}
+    ]
+    assert {objects[kind, "sw-operator"]["metadata"]["namespace"] for kind in ("Role", "RoleBinding")} == {"ai"}
+    assert "*" not in json.dumps([item["rules"] for (kind, _), item in objects.items() if kind.endswith("Role")])
+    assert objects["Deployment", "sw-operator"]["spec"]["replicas"] == 1
+    enter_operator(objects, monkeypatch)
+    assert Installation.from_environment().namespaces == ("ai",)
+    assert Settings.from_environment().policy == Policy(sources=["hf://org"], config_maps=["a-*"])
+
+
+def test_images_that_the_policy_would_refuse_are_not_installed():
+    refusal = tool("helm", "template", CHART, "--set", "policy.images={localhost/shard}", check=False).stderr
+    assert "policy.images does not cover localhost/shardwright:" in refusal
+
+
+def test_a_release_has_one_version(tmp_path):
+    def release(*arguments):
+        return subprocess.run([ROOT / "tools/release", *arguments], capture_output=True, text=True)
+
+    assert "the tag is v0.0.1, but version in pyproject.toml is" in release("chart", "v0.0.1", "r", tmp_path).stderr
+    number = version("shardwright")
+    assert not release("chart", f"v{number}", "r.example:5000/sw", tmp_path).returncode
+    objects = render(chart=tmp_path / f"shardwright-{number}.tgz")
+    images = set(re.findall(r"r\.example:5000/sw:([-.\w]+)", json.dumps(objects["Deployment", "sw-operator"])))
+    assert images == {number, f"{number}-cuda", f"{number}-vulkan"}
