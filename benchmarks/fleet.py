@@ -7,6 +7,7 @@ import asyncio
 import json
 import re
 import time
+from collections import Counter
 from itertools import cycle
 from pathlib import Path
 
@@ -38,8 +39,8 @@ async def await_settled(api, check=lambda status: True):
         statuses = [Status.read(item.get("status", {})) for item in await api.list(CLUSTERS)]
         if all(status.holds("Ready") and not status.holds("Reconciling") and check(status) for status in statuses):
             return statuses, time.monotonic() - began
-        assert time.monotonic() - began < 300, [status.conditions for status in statuses if not status.holds("Ready")]
-        await asyncio.sleep(1)
+        assert time.monotonic() - began < 300, Counter(item.reason for each in statuses for item in each.conditions)
+        await asyncio.sleep(1 + (time.monotonic() - began) / 20)
 
 
 async def beat(api, nodes):

@@ -15,6 +15,7 @@ from shardwright.planning.fleet import read_fleet
 from shardwright.planning.planner import make_plan
 from shardwright.quantity import GIB
 from shardwright.status import Status
+from shardwright_operator.kube import fleets
 from shardwright_operator.kube.api import CLUSTERS, NODES, PODS, ApiError
 from shardwright_operator.kube.fleets import FleetReader
 from shardwright_operator.kube.health import why_stuck
@@ -181,7 +182,8 @@ def test_liveness_fails_for_a_stuck_turn_but_not_while_the_api_server_is_away():
     asyncio.run(scenario())
 
 
-def test_a_fleet_that_is_read_node_by_node_is_the_one_read_whole():
+def test_a_fleet_that_is_read_node_by_node_is_the_one_read_whole(monkeypatch):
+    monkeypatch.setattr(fleets, "_REST_SECONDS", 0)
     draw, spec = random.Random(0), make_spec(shardCount=2)
 
     def some_node(name):
@@ -216,6 +218,29 @@ def test_a_fleet_that_is_read_node_by_node_is_the_one_read_whole():
             for own, reader in readers.items():
                 fleet = await reader.read(own, spec, await lists.clusters.items(), fresh=False)
                 assert fleet == read_fleet(nodes, read_claims(pods, clusters, own), spec)
+
+    asyncio.run(scenario())
+
+
+def test_news_of_other_nodes_may_wait_but_not_of_its_own_nor_for_a_new_plan(monkeypatch):
+    monkeypatch.setattr(fleets, "_REST_SECONDS", 600)
+    plan = make_plan(request(profile([GIB]), [node("a")]))
+    server, clusters = Server(), [cluster("m", Status(plan=plan).to_json())]
+    lists = Lists(server)
+    reader = FleetReader(lists)
+
+    async def usable(cordoned, fresh=False, names="abc"):
+        server.objects["nodes"] = [node(name, unschedulable=name in cordoned) for name in names]
+        lists.expire()
+        return "".join(pool.node for pool in (await reader.read(("default", "m"), make_spec(), clusters, fresh)).pools)
+
+    async def scenario():
+        assert await usable("") == "abc"
+        assert await usable("b") == "abc"
+        assert await usable("b", fresh=True) == "ac"
+        assert await usable("ab") == "c"
+        assert await usable("") == "abc"
+        assert await usable("", names="bc") == "bc"
 
     asyncio.run(scenario())
 

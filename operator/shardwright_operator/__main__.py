@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 
 from shardwright import logs
 from shardwright_operator.kube import health
@@ -37,4 +38,6 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
+    # After each system call the event loop waits this long for a thread that plans. By default it is 5 ms.
+    sys.setswitchinterval(0.0002)
     asyncio.run(main())

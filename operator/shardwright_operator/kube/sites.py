@@ -19,7 +19,7 @@ class Site:
     clusters: list[Json]  # whose plans use it
 
     def claims(self, own: Name) -> dict[str, Claims]:
-        return read_claims(self.pods, self.clusters, own) if own in self._tenants else self._all_claims
+        return read_claims(self.pods, self.clusters, own) if own in self.tenants else self._all_claims
 
     @cached_property
     def _all_claims(self) -> dict[str, Claims]:
@@ -27,7 +27,7 @@ class Site:
         return {name: read_claims(self.pods, self.clusters, _NOBODY).get(name, Claims())}
 
     @cached_property
-    def _tenants(self) -> set[Name]:
+    def tenants(self) -> set[Name]:
         planned = {(item["metadata"]["namespace"], item["metadata"]["name"]) for item in self.clusters}
         tagged = (pod["metadata"] for pod in self.pods)
         return planned | {(item["namespace"], item["labels"].get(labels.CLUSTER, "")) for item in tagged}
