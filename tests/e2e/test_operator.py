@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.e2e.identity import check_identity, member_secrets
 from tests.support import models
 from tests.support.clients import eventually
 from tests.support.cluster import HEADER_BYTES, OPERATOR, eight_streams, lab_hub, nodes_of
@@ -21,16 +22,18 @@ def images(pods):
 
 
 def the_other_replica_finishes_a_rebalance(lab, leaving):
-    leader = lab.leader()
+    leader, secrets = lab.leader(), member_secrets(lab)
     lab.kubectl("cordon", leaving)
     eventually(lambda: lab.status()["plan"]["epoch"] == 2, every=0)
     assert lab.kill(leader, signal.SIGSTOP)  # so that it cannot hand over
     assert "previousPlan" in lab.status()
+    lab.kubectl("delete", "secrets", "--all")
     lab.operator("delete", "pod", leader["metadata"]["name"], "--force", "--wait=false")
     lab.kill(leader, signal.SIGKILL)
     assert "Succeeded" in lab.helm("test", "shardwright")  # it waits for a leader
     assert nodes_of(lab.await_settled()) == set(lab.workers) - {leaving}
     eventually(lambda: len(lab.pods()) == 2)
+    assert member_secrets(lab) == secrets
 
 
 def objects_are_repaired_after_the_api_server_restarts(lab):
@@ -108,6 +111,7 @@ def test_no_request_fails_while_the_operator_is_killed_cut_off_upgraded_and_remo
             lab.apply(lab.guarded_model(placement={"shardCount": 2}, pods={"env": hub.env}, maxConcurrency=12))
             spare = lab.await_settled()[0]["node"]
             assert (images(lab.pods()), images(lab.pods("gateway"))) == ({cuda}, {lab.image})
+            check_identity(lab)
             with lab.load(clients=2) as load:
                 with lab.client() as client:
                     (stream,) = client.start_counting()

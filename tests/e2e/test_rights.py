@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from tests.support.cluster import OPERATOR
 from tests.support.manifests import manifest
 
@@ -50,9 +48,7 @@ def test_the_operator_may_write_only_its_own_objects(cluster):
     assert "only the pods of InferenceClusters" in refusal(*gone)
 
 
-@pytest.mark.parametrize(
-    ("role", "allowed"), [("edit", ["list ic"]), ("shardwright-operator-edit", ["list ic", "create ic"])]
-)
-def test_a_user_writes_models_only_by_choice_and_never_their_status(cluster, role, allowed):
-    cluster.kubectl("create", "rolebinding", "ann", f"--clusterrole={role}", "--user=ann")
-    assert cluster.may("ann", "list ic", "create ic", "update ic --subresource=status", "list ic -A") == allowed
+def test_a_user_writes_models_only_by_choice_and_never_their_status(cluster):
+    for role, allowed in {"edit": ["list ic"], "shardwright-operator-edit": ["list ic", "create ic"]}.items():
+        cluster.kubectl("create", "rolebinding", role, f"--clusterrole={role}", f"--user={role}")
+        assert cluster.may(role, "list ic", "create ic", "update ic --subresource=status", "list ic -A") == allowed
