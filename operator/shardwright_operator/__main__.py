@@ -1,6 +1,7 @@
 """The operator's process."""
 
 import asyncio
+import gc
 import signal
 import sys
 
@@ -40,4 +41,7 @@ async def main() -> None:
 if __name__ == "__main__":
     # After each system call the event loop waits this long for a thread that plans. By default it is 5 ms.
     sys.setswitchinterval(0.0002)
+    # Parsing a list makes many objects and no cycle, and each collection would go through all the libraries' objects.
+    gc.freeze()
+    gc.set_threshold(20_000, 5, 5)
     asyncio.run(main())
