@@ -60,6 +60,7 @@ class Loop:
         if decision.status.epoch == scene.status.epoch:
             await self._platform.record(decision)
         else:
+            monitor.hurry = False  # many may be queueing, and their checks would starve the one that plans
             async with self._platform.planning_lock():
                 scene, decision = await self._decide(monitor, fresh=True)
                 await self._platform.record(decision)
