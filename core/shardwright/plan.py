@@ -104,7 +104,9 @@ class Plan(Terms):
 
     format_version: int = Field(FORMAT_VERSION, description="The version of this structure.")
     pipelines: list[Pipeline] = Field(description="Each holds the whole model once.")
-    excluded: list[Exclusion] = Field([], description="The nodes that were left out.")
+    excluded: list[Exclusion] = Field(
+        [], description="The nodes that were left out. In status up to 32, and a count of the rest."
+    )
 
     @classmethod
     def joined(cls, parts: "Iterable[Plan]") -> "Plan | None":

@@ -91,7 +91,9 @@ class Status(Record):
     previous_plan: Plan | None = Field(
         None, description="The pipelines that serve until their heirs are loaded, or that drain."
     )
-    excluded: list[Exclusion] | None = Field(None, description="While nothing fits: the nodes that cannot be used.")
+    excluded: list[Exclusion] | None = Field(
+        None, description="While nothing fits: the nodes that cannot be used, likewise."
+    )
     measurements: Measurements = Field(Measurements(), description="What workers measured, for Fastest.")
     lossy_links: list[LossyLink] = Field([], description="Pairs of nodes with a delivery ratio below a threshold.")
     suspects: list[Suspect] = Field([], description="Nodes that failed or lost packets lately.")

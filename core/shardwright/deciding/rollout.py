@@ -14,6 +14,7 @@ from shardwright.planning import replicas
 from shardwright.planning.planner import left_out, overlap
 from shardwright.planning.replicas import Hands, Planner
 from shardwright.planning.request import Request
+from shardwright.planning.shortlist import shortlist
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,7 @@ class Rollout:
         if any(heir is None or not self._has_failed(heir) for heir in heirs):  # nodes may be free soon
             to.waiting.add(number)
             return
-        to.unplaced[number], to.excluded = problem, to.excluded or left_out(request, [])
+        to.unplaced[number], to.excluded = problem, to.excluded or shortlist(left_out(request, []))
         if old and serving and _is_outdated(old, planning.base):
             to.problem = to.problem or problem
 

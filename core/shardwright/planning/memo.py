@@ -6,6 +6,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.plan import Plan
 from shardwright.planning.planner import make_plan
 from shardwright.planning.request import Request
+from shardwright.planning.shortlist import shortlist
 
 _KEPT_PER_REPLICA = 8
 
@@ -21,7 +22,8 @@ class RememberingPlanner:
             answer = self._answers.pop(at)[1]
         else:
             try:
-                answer = make_plan(request)
+                plan = make_plan(request)
+                answer = plan.model_copy(update={"excluded": shortlist(plan.excluded)})
             except ShardwrightError as error:
                 answer = error.with_traceback(None)
         self._answers.insert(0, (replace(request), answer))  # a copy, without the tables that planning made
