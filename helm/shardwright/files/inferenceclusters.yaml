@@ -898,7 +898,7 @@ spec:
                     type: array
                   excluded:
                     default: []
-                    description: The nodes that were left out.
+                    description: The nodes that were left out. In status up to 32, and a count of the rest.
                     items:
                       properties:
                         node:
@@ -1186,7 +1186,7 @@ spec:
                     type: array
                   excluded:
                     default: []
-                    description: The nodes that were left out.
+                    description: The nodes that were left out. In status up to 32, and a count of the rest.
                     items:
                       properties:
                         node:
@@ -1221,7 +1221,7 @@ spec:
                   - reason
                   type: object
                 type: array
-                description: 'While nothing fits: the nodes that cannot be used.'
+                description: 'While nothing fits: the nodes that cannot be used, likewise.'
               measurements:
                 properties:
                   speeds:
