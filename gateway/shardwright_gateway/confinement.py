@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from typing import Any
 # Not the hub's token, nor anything else that the gateway was given.
 _PASSED_ON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "TZ")
 _STARVED_SECONDS = 60  # its limit is on processor time, which a busy machine does not use up
+SPARE_SECONDS = 10
 _LENGTH_BYTES = 4
 
 
@@ -26,12 +28,13 @@ class OverLimitError(Exception):
 
 
 class Confined:
-    """Processes that each run `module`, which calls `serve`. One is started whenever none is idle."""
+    """Processes that each run `module`, which calls `serve`. One is started whenever none is idle, and one is kept."""
 
     def __init__(self, module: str, memory_bytes: int, result_bytes: int) -> None:
         self._command = [sys.executable, "-P", "-m", module, str(memory_bytes)]
         self._result_bytes = result_bytes
         self._idle: list[_Process] = []
+        self._lock, self._is_trim_due = threading.Lock(), False
 
     def run(self, job: object, seconds: float) -> Any:
         process = self._take()
@@ -45,11 +48,22 @@ class Confined:
             is_slow = isinstance(error, TimeoutError) or process.child.returncode == -signal.SIGPROF
             process.end()
             raise OverLimitError("time" if is_slow else "memory") from None
-        self._idle.append(process)
+        with self._lock:
+            self._idle.append(process)
+            if len(self._idle) > 1 and not self._is_trim_due:
+                timer = threading.Timer(SPARE_SECONDS, self._trim)
+                self._is_trim_due = timer.daemon = True
+                timer.start()
         return result
 
+    def _trim(self) -> None:
+        with self._lock:
+            spare, self._idle, self._is_trim_due = self._idle[1:], self._idle[:1], False
+        for process in spare:
+            process.end()
+
     def _take(self) -> "_Process":
-        with suppress(IndexError):
+        with self._lock, suppress(IndexError):
             while (process := self._idle.pop()).child.poll() is not None:
                 process.end()
             return process

@@ -5,8 +5,10 @@ import json
 import os
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 import uvloop
 from hypothesis import given, settings
@@ -20,7 +22,7 @@ from shardwright.errors import ModelError
 from shardwright.model import sources
 from shardwright.plan import ModelRef
 from shardwright.quantity import MIB
-from shardwright_gateway import bodies, server, templates
+from shardwright_gateway import bodies, confinement, rendering, server, templates
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.keys import MAX_FILE_BYTES, KeyGuard, read_keys
 from shardwright_gateway.model import load_model
@@ -138,6 +140,26 @@ def test_compiling_a_template_is_bounded_and_so_are_its_size_and_its_text(monkey
     with pytest.raises(ModelError, match="too much time to compile"):
         ChatTemplate("{{ 9 | round(-999999999) }}", {})  # Jinja folds constants
     assert repeating.render([], None, {"size": 2}) == "aa"
+
+
+def test_a_slow_template_holds_up_no_other_and_its_process_has_no_token_and_does_not_stay(monkeypatch):
+    def started():
+        return set(psutil.Process().children()) - before
+
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    monkeypatch.setattr(confinement, "SPARE_SECONDS", 0.1)
+    before, renderers = set(psutil.Process().children()), confinement.Confined(rendering.__name__, 256 * MIB, 100)
+    renderers.run(["", None], 9)
+    (first,) = started()
+    assert "HF_TOKEN" not in first.environ()
+    first.suspend()
+    with ThreadPoolExecutor(2) as pool:
+        jobs = [pool.submit(renderers.run, ["{{ a }}", {"a": 1}], 9) for _ in range(2)]
+        eventually(lambda: any(job.done() for job in jobs), every=0.01)
+        assert len(started()) == 2
+        first.resume()
+    assert [job.result() for job in jobs] == [{"text": "1"}] * 2
+    eventually(lambda: len(started()) == 1)
 
 
 @pytest.fixture
