@@ -1,4 +1,4 @@
-"""Each worker's peak resident memory over its memoryBytes. Arguments: the context (2048) and the shards (3)."""
+"""Each worker's peak resident memory over its memoryBytes. Arguments: context (2048), shards (3), mode (Pipeline)."""
 
 import re
 import sys
@@ -24,10 +24,11 @@ def fill(served, tokens):
     assert answer.usage.total_tokens == tokens
 
 
-def main(context=2048, count=3):
+def main(context=2048, count=3, mode="Pipeline"):
     for repository in (models.SMOLLM, models.SMOLLM_360):
         for precision in ("Full", "Int8", "Int4"):
             spec = {"placement": {"shardCount": count}, "quantization": {"preferred": precision}}
+            spec |= {"parallelism": {"mode": mode}}
             with serve(manifest(models.download(repository), model={"maxSeqLen": context}, **spec)) as served:
                 shards = served.shards()
                 loaded = list(map(peak, shards))
@@ -41,4 +42,4 @@ def main(context=2048, count=3):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), *sys.argv[3:])

@@ -33,7 +33,7 @@ _SCORE = struct.Struct("<BBf")  # part, alternatives, log-probability
 _ALTERNATIVE = struct.Struct("<If")
 _RELEASE = struct.Struct("<Q?")
 _SHARE = struct.Struct("<QQI")
-_ORDER = struct.Struct("<HIB?HI")  # rows, columns, type, alone, places, swaps
+_ORDER = struct.Struct("<HIB??HI")  # rows, columns, type, alone, greedy, places, swaps
 _PLACE = struct.Struct("<III")  # position, tokens, slot; its pages follow
 _SWAP = struct.Struct("<II")
 _TYPES = (None, Precision.FULL, Precision.INT8, Precision.INT4)  # token ids, or activations at a precision
@@ -158,6 +158,7 @@ class Order:
     places: tuple[Place, ...] = ()
     swaps: tuple[tuple[int, int], ...] = ()  # pages whose contents first change places
     alone: bool = True
+    greedy: bool = False  # only the best of each row's logits is wanted
 
 
 @dataclass(frozen=True)
@@ -190,9 +191,9 @@ def encode(frame: Frame, epoch: int, precision: Precision = Precision.FULL) -> b
                 s, seat = p.sampling, (p.request, p.position, p.tokens, p.wanted, p.fault, len(p.steering))
                 body += [_PART.pack(*seat, s.temperature, s.top_p, s.seed, s.top_k, s.min_p), p.steering]
             body.append(payload)
-        case Order(data, places, swaps, alone):
+        case Order(data, places, swaps, alone, greedy):
             dtype, payload = _encode_rows(data, precision)
-            body = [_ORDER.pack(*data.shape, dtype, alone, len(places), len(swaps))]
+            body = [_ORDER.pack(*data.shape, dtype, alone, greedy, len(places), len(swaps))]
             for position, count, slot, pages in places:
                 body += [_PLACE.pack(position, count, slot), struct.pack(f"<{len(pages)}I", *pages)]
             body += [*(_SWAP.pack(*pair) for pair in swaps), payload]
@@ -281,7 +282,7 @@ def _decode_step(body: bytes) -> Step:
 
 
 def _decode_order(body: bytes) -> Order:
-    rows, columns, dtype, alone, count, swaps = _ORDER.unpack_from(body)
+    rows, columns, dtype, alone, greedy, count, swaps = _ORDER.unpack_from(body)
     if not (0 < rows <= STEP_TOKENS and columns and count <= rows):
         raise ValueError
     places, end = [], _ORDER.size
@@ -294,7 +295,7 @@ def _decode_order(body: bytes) -> Order:
     if sum(sizes) != rows or not all(sizes) or swaps > sum(len(place.pages) for place in places):
         raise ValueError
     pairs = tuple(_SWAP.iter_unpack(body[end : (end := end + swaps * _SWAP.size)]))
-    return Order(_decode_rows(memoryview(body)[end:], rows, columns, dtype), tuple(places), pairs, alone)
+    return Order(_decode_rows(memoryview(body)[end:], rows, columns, dtype), tuple(places), pairs, alone, greedy)
 
 
 def _decode_rows(payload: memoryview, rows: int, columns: int, dtype: int) -> NDArray[Any]:

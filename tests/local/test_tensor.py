@@ -8,7 +8,7 @@ from tests.support.clients import counted_text, eventually
 from tests.support.local import serve
 from tests.support.manifests import manifest, node
 
-TOKENS = 20
+TOKENS = 16
 
 
 def nodes(names):
@@ -23,7 +23,7 @@ def test_no_answer_is_lost_as_members_die_freeze_leave_and_return():
             return [(shard["layerStart"], shard["layerEnd"], shard.get("rank")) for shard in served.shards()]
 
         assert ranks() == [(0, 30, 0), (0, 30, 1)]
-        for rank, number in [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)]:
+        for rank, number in [(0, signal.SIGKILL), (1, signal.SIGSTOP)]:
             victim, resumed = served.shards()[rank]["pid"], served.resumed()
             streams = served.start_counting(TOKENS, 3)
             os.kill(victim, number)

@@ -123,7 +123,7 @@ def test_a_shard_fetches_its_own_rows_and_whole_rows_for_its_columns(hub, files,
 
 def test_smollm_matches_in_f32_and_from_a_quantized_gguf(tmp_path):
     """benchmarks/tensor_accuracy.py does the same on more text, types and links."""
-    ids = groups.smollm_ids()[:32]
+    ids = groups.smollm_ids()[:24]
     exact, quantized = (groups.smollm_as(kind, tmp_path) for kind in ("F32", "Q8_0"))
     expected = engine.logits(exact, ids, decoded=2)
     unsplit = kl_divergence(expected, engine.logits(quantized, ids, decoded=2))

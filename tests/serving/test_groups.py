@@ -17,12 +17,14 @@ from shardwright.control import Address, Assignment
 from shardwright.plan import ModelRef, Pipeline, Plan
 from shardwright.planning.shares import Parts, for_time
 from shardwright.spec import Timeouts
+from shardwright.steering import Steering
 from shardwright.wire import Hello, LinkError, Order, Part, Place, Release, Role, Share, Step
 from shardwright_worker import groups as worker_groups
 from shardwright_worker import sums
 from shardwright_worker.holding import Holder
 from shardwright_worker.link import Link
 from shardwright_worker.sessions import Sessions
+from shardwright_worker.steps import Requests
 from shardwright_worker.threads import Threads
 from tests.support import engine
 from tests.support.clients import eventually
@@ -144,6 +146,17 @@ def test_gateways_share_a_group_and_those_that_die_leave_nothing_and_break_nothi
         for future in [*(pool.submit(steady, number) for number in range(3)), pool.submit(dying)]:
             future.result()
     eventually(lambda: workers.pages() == 0, every=0.01)
+
+
+def test_sampling_and_scores_see_every_rank_s_logits(workers):
+    scored = Steering(20, 0, (1,) * 20, alternatives=20).pack()
+    with engine.pipeline(workers.folder) as ((stage,), _), closing(workers.gateway()) as gateway:
+        for part in (Part(1, 0, 20, 20, wire.Sampling(3, seed=4)), Part(2, 0, 20, 1, steering=scored)):
+            step = Step((part,), np.ones((20, 1), np.int32))
+            gateway.steps.send(step)
+            found, expected = gateway.results.receive(), Requests(stage).run(step)
+            assert found.tokens == expected.tokens
+    assert np.allclose(found.scores[0][0].alternatives, expected.scores[0][0].alternatives, atol=0.01)
 
 
 def test_pages_that_rank_0_moves_or_takes_back_do_so_on_every_rank(workers, answers):

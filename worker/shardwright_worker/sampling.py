@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from shardwright.wire import NOT_FINITE, Sampling
 
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 _HEAT = 256  # ids that race each other, after their heats have raced
 _TRIES = 4
 Odds = NDArray[np.float32]
@@ -16,7 +16,7 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
     best = int(logits.argmax())  # a NaN wins
     if not np.isfinite(logits[best]):
         return NOT_FINITE
-    if sampling.temperature < _GREEDY_BELOW:
+    if sampling.temperature < GREEDY_BELOW:
         return best
     odds = logits - logits[best]
     odds /= np.float32(sampling.temperature)

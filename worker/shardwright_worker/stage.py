@@ -94,18 +94,19 @@ class Stage:
         choose: Callable[[int, Logits], T],
         alone: bool = True,
         peers: Peers | None = None,
+        greedy: bool = False,
     ) -> list[T]:
-        """What `choose` makes of each row's logits, which last only while it runs."""
+        """What `choose` makes of each row's logits, which last only while it runs. If `greedy`, of the best alone."""
         chosen, logits = list[T](), np.empty(self.model.vocab_size, np.float32)
         own = logits[: len(self._ids)]
         for start in range(0, len(hidden), HEAD_TOKENS):
             rows, others = hidden[start : start + HEAD_TOKENS], []
             with self._taking_turn(peers):
                 if peers:
-                    rows = self._waiting(peers.give, Order(rows)).data
+                    rows = self._waiting(peers.give, Order(rows, greedy=greedy)).data
                 program = self._run_head(rows, alone)
                 if peers:
-                    others = self._waiting(sums.collect, peers, len(rows), self.model.vocab_size)
+                    others = self._waiting(sums.collect, peers, len(rows), self.model.vocab_size, greedy)
                 for row in range(len(rows)):
                     ggml.read(program.output, own, row * own.nbytes)
                     if others:
@@ -128,7 +129,7 @@ class Stage:
         logits = np.empty((len(data), len(self._ids)), np.float32)
         with self._taking_turn(peers):
             ggml.read(self._run_head(data, order.alone).output, logits)
-        sums.hand_in(peers, logits)
+        sums.hand_in(peers, logits, order.greedy)
 
     def ping(self, peers: Peers | None) -> None:
         if peers:

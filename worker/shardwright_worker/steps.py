@@ -9,7 +9,7 @@ from shardwright.wire import NO_ROOM, NOT_FINITE, LinkError, Part, Release, Resu
 from shardwright_worker.cache import CacheFullError, Lease, Seat
 from shardwright_worker.choosing import Chooser, Logits
 from shardwright_worker.peers import Peers
-from shardwright_worker.sampling import sample
+from shardwright_worker.sampling import GREEDY_BELOW, sample
 from shardwright_worker.stage import Stage
 
 
@@ -90,6 +90,7 @@ class Requests:
             return token
 
         hidden = step.data if len(rows) == len(step.data) else step.data[rows]
-        tokens = iter(self._stage.pick(hidden, choose, step.alone, self._peers))
+        greedy = all(p.sampling.temperature < GREEDY_BELOW and not p.steering for p in step.parts if p.wanted)
+        tokens = iter(self._stage.pick(hidden, choose, step.alone, self._peers, greedy))
         chosen = ((p.fault,) if p.fault else tuple(next(tokens) for _ in range(p.wanted)) for p in step.parts)
         return Result(tuple(chosen), scores)

@@ -60,14 +60,25 @@ def add_up(peers: Peers, own: Floats) -> Floats:
     return once.total
 
 
-def hand_in(peers: Peers, logits: Floats) -> None:
-    """To rank 0, and exactly: rounding would change which token wins."""
+def hand_in(peers: Peers, logits: Floats, greedy: bool) -> None:
+    """To rank 0, and exactly: rounding would change which token wins. If `greedy`, each row's best and its place."""
+    if greedy:
+        logits = np.array([(row[best := row.argmax()], best) for row in logits], np.float32)
     peers.send(0, wire.Summand(codecs.pack(logits, Precision.FULL)))
 
 
-def collect(peers: Peers, rows: int, vocab_size: int) -> list[Floats]:
+def collect(peers: Peers, rows: int, vocab_size: int, greedy: bool) -> list[Floats]:
     """On rank 0: the logits of the others, by rank."""
-    widths = (len(token_ids(shard.slice.vocabulary, vocab_size)) for shard in peers.group[1:] if shard.slice)
-    frames = [_Frame(peers.epoch, rows, width, Precision.FULL) for width in widths]
+    widths = [len(token_ids(shard.slice.vocabulary, vocab_size)) for shard in peers.group[1:] if shard.slice]
+    frames = [_Frame(peers.epoch, rows, 2 if greedy else width, Precision.FULL) for width in widths]
     peers.move([peers.receiving(rank, frame.data) for rank, frame in enumerate(frames, start=1)])
-    return [frame.open() for frame in frames]
+    return [_spread(f.open(), width) if greedy else f.open() for f, width in zip(frames, widths, strict=True)]
+
+
+def _spread(bests: Floats, width: int) -> Floats:
+    logits = np.full((len(bests), width), -np.inf, np.float32)
+    for row, (value, place) in zip(logits, bests.tolist(), strict=True):
+        if not 0 <= place < width:
+            raise LinkError("a Summand frame is damaged")
+        row[int(place)] = value
+    return logits
