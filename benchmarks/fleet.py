@@ -55,7 +55,7 @@ async def beat(api, nodes):
 
 
 async def window(plane, operator, title, during):
-    """Gives the operator's reads, without those of its Lease and of the pods, which go by the clock."""
+    """Gives how often the operator read the nodes."""
     before, spent, began = plane.requests(), sum(operator.cpu_times()[:2]), time.monotonic()
     beats = await during or 0
     share = (sum(operator.cpu_times()[:2]) - spent) / (time.monotonic() - began)
@@ -64,7 +64,7 @@ async def window(plane, operator, title, during):
     shown = ", ".join(f"{count} {verb} {kind}" for (verb, kind), count in sorted(requests.items()))
     report(f"{title}: {WINDOW_SECONDS} s, {beats} heartbeats", f"{share:.2f} cores; {shown}")
     report(f"{title}: writes, without the Lease", writes, not writes)
-    return sum(n for (verb, kind), n in requests.items() if verb in READS and kind not in ("leases", "secrets", "pods"))
+    return requests["list", "nodes"] / (NODE_COUNT / NODES.page) + requests["get", "nodes"]
 
 
 async def measure(plane, api):
@@ -84,11 +84,12 @@ async def measure(plane, api):
     used = [shard.node for status in statuses for shard in status.plan.shards]
     figure = f"{seconds:.0f} s, {len(used)} shards on {len(set(used))} GPUs"
     report(f"{MODELS} InferenceClusters at once, until all are Ready", figure, len(used) == len(set(used)))
-    await asyncio.sleep(10)
+    await asyncio.sleep(35)  # until each has heard, late, which nodes the others took
 
     still = await window(plane, operator, "Nothing changes", asyncio.sleep(WINDOW_SECONDS))
     beaten = await window(plane, operator, "Nodes beat", beat(api, nodes))
-    report("Reads that the clock does not explain: still, and with heartbeats", f"{still}, {beaten}", beaten <= still)
+    # They are also read every five minutes, which may fall in either window.
+    report("Lists of the nodes: without heartbeats, and with", f"{still:g}, {beaten:g}", still + beaten <= 1)
 
     await asyncio.to_thread(plane.kubectl, "cordon", used[0])
     _, seconds = await await_settled(api, lambda status: all(shard.node != used[0] for shard in status.plan.shards))

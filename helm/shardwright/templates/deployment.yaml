@@ -36,6 +36,9 @@ spec:
           command: [python, -m, shardwright_operator]
           env:
             {{- include "shardwright.installation" . | nindent 12 }}
+            # Or glibc keeps the memory of each thread's largest list.
+            - {name: MALLOC_ARENA_MAX, value: "2"}
+            - {name: MALLOC_MMAP_THRESHOLD_, value: "131072"}
             - name: SHARDWRIGHT_IMAGE
               value: {{ include "shardwright.image" . | quote }}
             - name: SHARDWRIGHT_GPU_IMAGES

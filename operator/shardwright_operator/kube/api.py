@@ -22,7 +22,6 @@ from shardwright_operator.kube.kubeconfig import KubeconfigError, read_kubeconfi
 
 FIELD_MANAGER = "shardwright"
 _TIMEOUT_SECONDS = 10
-PAGE = 200  # objects, which are whole until they are trimmed
 _PING_SECONDS = 20
 
 
@@ -38,6 +37,7 @@ class ApiError(ShardwrightError):
 class Kind:
     api_version: str
     plural: str
+    page: int = 200  # objects are whole until they are trimmed, and a process keeps what memory it once took
 
     def path(self, namespace: str | None = None, name: str | None = None) -> str:
         root = "apis" if "/" in self.api_version else "api"
@@ -46,7 +46,7 @@ class Kind:
 
 
 CLUSTERS = Kind(API_VERSION, PLURAL)
-NODES, PODS, EVENTS = Kind("v1", "nodes"), Kind("v1", "pods"), Kind("v1", "events")
+NODES, PODS, EVENTS = Kind("v1", "nodes", page=50), Kind("v1", "pods"), Kind("v1", "events")
 CLAIMS, SECRETS = Kind("v1", "persistentvolumeclaims"), Kind("v1", "secrets")
 LEASES = Kind("coordination.k8s.io/v1", "leases")
 OWNED = {
@@ -131,7 +131,7 @@ class Api:
         items: list[Json] = []
         token = None
         while True:
-            page = await self._request("get", kind.path(namespace), None, limit=PAGE, _continue=token, **selectors)
+            page = await self._request("get", kind.path(namespace), None, limit=kind.page, _continue=token, **selectors)
             items += map(trim, page.pop("items"))
             if not (token := page["metadata"].get("continue")):
                 return items

@@ -18,7 +18,7 @@ class Applier:
     async def existing(self) -> dict[Key, Json]:
         found: dict[Key, Json] = {}
         for kind, listing in self._lists.owned.items():
-            found |= {(kind, item["metadata"]["name"]): item for item in await listing.items() if self._owns(item)}
+            found |= {(kind, item["metadata"]["name"]): item for item in await listing.owned_by(self._uid)}
         return found
 
     def _owns(self, item: Json) -> bool:

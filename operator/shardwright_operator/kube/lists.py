@@ -50,6 +50,7 @@ class Listing:
         self._items: list[Json] = []
         self._began, self._took, self._is_stale = 0.0, 0.0, True
         self._lock = asyncio.Lock()
+        self._by_owner: dict[str, list[Json]] | None = None
 
     def expire(self, before: float = math.inf) -> None:
         """If reading it began before that time."""
@@ -68,8 +69,18 @@ class Listing:
                     self.expire()
                     raise
                 self._took = time.monotonic() - self._began
-                self._items = self._items if items == self._items else items
+                if items != self._items:
+                    self._items, self._by_owner = items, None
             return self._items
+
+    async def owned_by(self, uid: str) -> list[Json]:
+        items = await self.items()
+        if self._by_owner is None:
+            self._by_owner = {}
+            for item in items:
+                for owner in item["metadata"].get("ownerReferences", []):
+                    self._by_owner.setdefault(owner["uid"], []).append(item)
+        return self._by_owner.get(uid, [])
 
     async def _read(self) -> list[Json]:
         if not self._namespaces:

@@ -12,7 +12,7 @@ import kopf
 
 from shardwright.records import Json
 from shardwright.spec import GROUP
-from shardwright_operator.kube.api import CLUSTERS, NODES, OWNED, PAGE, PODS, Api, ApiError
+from shardwright_operator.kube.api import CLUSTERS, NODES, OWNED, PODS, Api, ApiError
 from shardwright_operator.kube.lists import OURS, Listing
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ async def _watch(notice: Notice, namespaces: Sequence[str]) -> None:
     settings.scanning.disabled = True  # which would need the right to list CRDs and namespaces
     settings.persistence.finalizer = f"{GROUP}/unused"  # or kopf strips other kopf operators' finalizers
     settings.watching.server_timeout, settings.watching.client_timeout = 240, 270  # or a watch can go silent
-    settings.watching.connect_timeout, settings.watching.chunk_size = 10, PAGE
+    settings.watching.connect_timeout, settings.watching.chunk_size = 10, NODES.page // 2
     settings.queueing.idle_timeout = 0.1  # for so long it holds each object
     settings.networking.error_backoffs = _ForEver()
     settings.process.ultimate_exiting_timeout = None  # or it kills the process ten minutes after it ends
