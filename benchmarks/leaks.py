@@ -85,6 +85,12 @@ async def load(url, count, draw):
     return outcomes
 
 
+def own_bytes(process):
+    """Without the pages of libraries, which the kernel takes back when it likes: that could hide a leak."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
 def measure(served):
     """For each member, with its own children: resident bytes, open files and threads."""
     eventually(lambda: served.status()["requests"] == {"running": 0, "waiting": 0})
@@ -94,7 +100,7 @@ def measure(served):
     found = {}
     for name, pid in members.items():
         family = [process := psutil.Process(pid), *process.children()]
-        figures = [(each.memory_info().rss, each.num_fds(), each.num_threads()) for each in family]
+        figures = [(own_bytes(each), each.num_fds(), each.num_threads()) for each in family]
         found[name] = pid, *map(sum, zip(*figures, strict=True))
     return found
 

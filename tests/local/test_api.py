@@ -212,8 +212,9 @@ def test_r8_a_client_that_hangs_up_stops_its_work_and_frees_its_cache(served, st
 
 
 def test_a_cache_too_small_for_all_makes_requests_take_turns():
-    spec = manifest(models.download(), model={"maxSeqLen": 192}, placement={"shardCount": 2})
+    spec = manifest(models.download(), model={"maxSeqLen": 128}, placement={"shardCount": 2})
     with serve(spec) as small, ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(small.count, [100] * 4)) == [counted_text(100)] * 4
-        answer = small.complete([5] * 191, max_tokens=50, extra_body={"ignore_eos": True})
-        assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (192, "length")
+        # Two begin, with a page each, and both come to need the other's.
+        assert list(pool.map(small.count, [40] * 4)) == [counted_text(40)] * 4
+        answer = small.complete([5] * 127, max_tokens=50, extra_body={"ignore_eos": True})
+        assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (128, "length")

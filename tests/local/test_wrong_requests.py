@@ -34,7 +34,7 @@ KEY, CONTEXT, CONCURRENCY = "the-first-key", 256, 16
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hi"}]
 # It knows tools, and leaves them out, so that many fit in the context.
-TEMPLATE = "{# <tool_call> #}{% if tools %}{% endif %}" + tiny.TEMPLATE
+TEMPLATE = "{# <tool_call> #}{% if tools %}{% endif %}" + tiny.TEMPLATE + "{{ '>' * add_generation_prompt }}"
 EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "20")  # for each route
 
 
@@ -285,7 +285,7 @@ ODD = [
 ]
 WRONG_CHATS = [
     {"messages": [{"role": "user", "content": "\udc00"}]},
-    {"messages": [{"role": "user", "content": ""}]},
+    {"messages": [{"role": "user", "content": ""}], "add_generation_prompt": False},
     {"messages": []},
     calls("[1]"),
     {"tools": [{"function": {"name": "f", "parameters": {"maximum": float("nan")}, "strict": True}}]},
