@@ -272,6 +272,21 @@ def test_those_that_plan_in_turn_share_one_fresh_read_and_a_heartbeat_causes_non
     asyncio.run(scenario())
 
 
+def test_it_notices_that_the_last_of_a_kind_went_during_a_gap_in_the_watches(monkeypatch):
+    monkeypatch.setattr("shardwright_operator.kube.supervisor._REWATCH_SECONDS", 0)
+
+    async def scenario():
+        server = Server(deployments=[cluster("d")])
+        supervisor = Supervisor(server, Settings("image"))
+        assert await supervisor.lists.owned["Deployment"].items()
+        server.objects.clear()
+        supervisor.notice(node("a"), False, relisted=True)
+        await asyncio.sleep(0.01)
+        assert not await supervisor.lists.owned["Deployment"].items()
+
+    asyncio.run(scenario())
+
+
 def test_a_confined_operator_reads_its_namespaces_and_outlasts_one_that_is_gone():
     server = Server(inferenceclusters=[cluster(name, namespace=name) for name in ("ours", "gone", "theirs")])
     server.forbidden = {"gone"}

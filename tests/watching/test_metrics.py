@@ -62,6 +62,8 @@ class Operator:
     async def create(self, kind, body):
         return body
 
+    replace = create
+
     async def replace_status(self, kind, body):
         self.clusters[body["metadata"]["name"]] = body
         self._supervisor.notice(body, False)

@@ -18,6 +18,7 @@ from shardwright_operator.waiting import nap
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 2
+_REWATCH_SECONDS = 4  # within which watches that expired together have all started again
 
 
 class Supervisor:
@@ -30,7 +31,7 @@ class Supervisor:
         self._loops: dict[str, tuple[tuple[str, str], Loop, asyncio.Task[None]]] = {}
         self._clusters: dict[str, Json] = {}
         self._nodes: dict[str, str] = {}
-        self._listed = 0.0
+        self._listed = self._doubt_at = 0.0
 
     def supervised(self) -> list[tuple[Json, Loop]]:
         """Each InferenceCluster as it was last listed, with its loop."""
@@ -85,8 +86,12 @@ class Supervisor:
     def notice(self, body: Json, deleted: bool, relisted: bool = False) -> None:
         """Mark what an event makes stale, and wake the loops that it concerns.
 
-        A watch that expired lists its objects again, and says nothing of those that went meanwhile.
+        A watch that expired lists its objects again, and says nothing of those that went meanwhile. If none is
+        left it says nothing at all, so one that lists again casts doubt on every kind.
         """
+        if relisted and time.monotonic() > self._doubt_at:
+            self._doubt_at = time.monotonic() + _REWATCH_SECONDS
+            asyncio.get_running_loop().call_later(_REWATCH_SECONDS, self.doubt)
         kind, metadata = body["kind"], body["metadata"]
         concerned = (metadata.get("namespace"), metadata.get("labels", {}).get(labels.CLUSTER))
         if kind == "Node":
