@@ -159,6 +159,7 @@ class Gateway:
         wanted, plans = (self.assignment.model, self.assignment.plans) if self.assignment else (None, [])
         model, serving = self._models.get(wanted) if wanted else None, [plan.epoch for plan in self.serving()]
         sessions = {p.session.plan.epoch: p for p in self.pipelines if p.session}
+        used = (p for p in self.pipelines if p.scheduler.load or (p.session and p.is_open))
         has_requests, now = any(self.load()), time.monotonic()
         if has_requests or not serving:  # the time that loading takes is not idle time
             self._last_busy = now
@@ -167,7 +168,7 @@ class Gateway:
             profile=model.profile if isinstance(model, Model) else None,
             problem=model if isinstance(model, Problem) else None,
             connected=sorted(epoch for epoch, p in sessions.items() if isinstance(self._models.get(p.model), Model)),
-            in_use=sorted(epoch for epoch, p in sessions.items() if p.is_open or p.scheduler.load),
+            in_use=sorted(p.last_plan.epoch for p in used if p.last_plan),
             draining=[plan.epoch for plan in plans if plan.draining_since is not None],
             has_requests=has_requests,
             idle_seconds=now - max([self._last_busy, *(router.last_ended for router in self.routers.values())]),

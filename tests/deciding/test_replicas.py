@@ -106,6 +106,61 @@ def test_with_no_room_for_two_models_answers_end_before_the_old_one_goes():
     assert [plan.model.revision for plan in world.open] == ["next"]
 
 
+@pytest.mark.parametrize("trouble", ["too large", "unreadable"])
+def test_the_old_model_serves_again_if_the_one_that_it_drained_for_cannot_come(trouble):
+    world = started([8, 8], minimum="Full")
+    world.answering, world.revision = {1}, "next"
+    world.run(5)
+    assert world.open == []
+    world.revision = trouble
+    world.profile, world.unread = World({}, 24).profile, {"unreadable"}
+    world.run(5)
+    assert [plan.epoch for plan in world.open] == [1]
+
+
+def test_an_update_waits_until_a_gateway_has_reached_the_last_pipeline_that_it_changed():
+    world = started([8] * 4, replicas=2, minimum="Full")
+    world.image, world.unlinked = "next", {3}
+    assert least_open(world, 30) == 1
+    world.unlinked = set()
+    assert least_open(world, 30) == 1
+    assert [plan.pods_digest for plan in world.open] == ["next", "next"]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_models_that_crash_their_workers_cost_one_pipeline_until_a_good_one_comes(replicas):
+    world = started([8] * 2 * replicas, replicas=replicas, minimum="Full")
+    world.fatal = {"bad", "worse"}
+    for world.revision in ("bad", "worse"):
+        assert least_open(world, 60) == replicas - 1
+        assert "Stalled" in holding(world)
+    world.revision = "good"
+    assert least_open(world, 120) == replicas - 1
+    assert [plan.model.revision for plan in world.open] == ["good"] * replicas
+
+
+def test_a_larger_model_starts_on_the_nodes_of_surplus_replicas_while_the_last_one_serves():
+    world = started([8] * 6, replicas=3, minimum="Full")
+    world.revision, world.profile = "large", World({}, 18).profile
+    assert least_open(world, 60) == 1
+    assert [plan.model.revision for plan in world.open] == ["large", "large"]
+
+
+def test_scaling_to_zero_during_an_update_lets_the_answers_of_both_models_end():
+    world = started([32])
+    world.answering, world.revision = {1, 2}, "next"
+    world.run(10)
+    world.spec_fields["replicas"] = 0
+    world.run(10)
+    assert world.connected == [1, 2]
+    world.answering = {2}
+    world.run(10)
+    assert (world.connected, world.open) == ([2], [])
+    world.answering = set()
+    world.run(5)
+    assert world.processes == {}
+
+
 def test_scaling_in_lets_answers_end_and_scaling_out_takes_a_draining_replica_back():
     world = started([8] * 4, replicas=2)
     world.answering, world.spec_fields["replicas"] = {2}, 1

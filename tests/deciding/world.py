@@ -51,6 +51,9 @@ class World:
         self.revision, self.requests, self.busy_at = MODEL.revision, False, self.now
         self.connected, self.open = [], []
         self.answering = set()  # epochs on which an answer goes on
+        self.fatal = set()  # revisions that crash any worker which loads them
+        self.unread = set()  # revisions that the gateway cannot read
+        self.unlinked = set()  # epochs that the gateway cannot connect to
         self.random = random.Random(seed)
         self.restart_operator()
 
@@ -123,8 +126,10 @@ class World:
             machine.losses = (machine.losses + [machine.loss] * seconds)[-WINDOW:]
         for worker, process in self.processes.items():
             machine = self.machines[process.node]
-            if machine.down_since or machine.crashing:
-                crashes = process.crashes + machine.crashing
+            given = {plan.model.revision for plan in self.status.plans if plan.shard(worker)}
+            crashing = machine.crashing or bool(given & self.fatal)
+            if machine.down_since or crashing:
+                crashes = process.crashes + crashing
                 self.processes[worker] = Process(process.node, self.now, crashes=crashes)
             elif self.is_up(worker):
                 epochs = [plan.epoch for plan in self.status.plans if plan.shard(worker)]
@@ -135,7 +140,7 @@ class World:
                 }
                 process.crashes *= not process.loaded_at
         # As a gateway: links to each replica's newest plan of each model, and new requests for the newest of those.
-        held = [plan for plan in self.status.plans if self.holds(plan)]
+        held = [plan for plan in self.status.plans if self.holds(plan) and plan.epoch not in self.unlinked]
         self.connected = [plan.epoch for plan in {(p.replica, p.model): p for p in held}.values()]
         self.open = [plan for plan in {p.replica: p for p in held}.values() if plan.draining_since is None]
         self.serving = max((plan.epoch for plan in self.open), default=None)
@@ -183,7 +188,7 @@ class World:
         else:
             self._reports[name] = GatewayReport(
                 model=MODEL.model_copy(update={"revision": self.revision}),
-                profile=self.profile,
+                profile=None if self.revision in self.unread else self.profile,
                 serving=self.serving,
                 connected=self.connected,
                 in_use=[*(plan.epoch for plan in self.open), *self.answering.intersection(self.connected)],

@@ -54,7 +54,7 @@ def decide(seen: Observation, planner: Planner = make_plan) -> Decision:
         model, known = report.model, [gpu for gpu in gpus if gpu.pods_digest == seen.pods_digest]
         fleet = seen.fleet.corrected(known, spec.placement.headroom_percent)
         request = Request(spec, model, report.profile, fleet, measurements, pods_digest=seen.pods_digest)
-        planning = Planning(request, planner, suspect_policy.avoidances(suspects, verdicts), links)
+        planning = Planning(request, planner, suspect_policy.avoidances(seen, suspects, verdicts, model), links)
     outcome = rollout.advance(planning)
     outcome.problem = outcome.problem or (report.problem if report else None)
     verdicts |= {

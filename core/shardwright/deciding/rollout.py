@@ -49,6 +49,8 @@ class Rollout:
         )
         self._loaded = {plan.epoch for plan in status.plans if is_loaded(seen, plan, verdicts)}
         self._settled = {n for n, plan in current.items() if plan.epoch in self._loaded and n not in previous}
+        self._connected = {epoch for report in gateways.living(seen) for epoch in report.connected}
+        self._draining: set[int] = set()  # replicas that still have to, to make room for another model
         self._to = Outcome(current, previous, status.epoch)
         self._to.previous = {number: plan for number, plan in previous.items() if self._is_needed(plan)}
 
@@ -63,6 +65,10 @@ class Rollout:
             self._retire(number, "fewer are wanted")
         if planning and self._wanted:
             self._plan_all(planning)
+        for number in to.current.keys() - self._draining:
+            for plans in (to.current, to.previous):
+                if number in plans and plans[number].draining_since is not None:
+                    plans[number] = plans[number].with_pipeline(draining_since=None)
         return to
 
     def _is_needed(self, plan: Plan) -> bool:
@@ -100,9 +106,14 @@ class Rollout:
 
     def _retire(self, number: int, why: str) -> None:
         to, serving = self._to, self._serving(number)
-        del to.current[number]
         # Answers of an earlier model may still be ending, and can go nowhere else.
-        if last := to.previous.get(number) or serving:
+        last = to.previous.get(number) or serving
+        if last and serving and last.model != serving.model and serving.epoch in self._connected:
+            to.waiting.add(number)  # since only one of the two can drain
+            return
+        del to.current[number]
+        if last:
+            last = last.with_shards([shard.model_copy(update={"shared_bytes": None}) for shard in last.shards])
             to.previous[number] = last.with_pipeline(draining_since=int(self._seen.now))
         to.events.append(Event("Draining", f"replica {number} takes no more requests, because {why}"))
 
@@ -115,6 +126,8 @@ class Rollout:
         hands = self._hands(planning)
         for number in to.current.keys() - (hands or to.current).keys():
             self._retire(number, "its nodes are of more use to the others")
+        if hands and to.current.keys() - hands.keys():  # one cannot go yet
+            hands = None
         for number in sorted(to.current, key=lambda number: (self._serving(number) is not None, number)):
             self._plan(number, planning, hands)
         fresh = replicas.free_numbers([*to.current, *to.previous], self._wanted - len(to.current))
@@ -125,6 +138,7 @@ class Rollout:
             self._plan(number, planning, hands)
             if number not in to.current:
                 break
+            self._draining.clear()  # they can serve until this one does
         if not (to.current.keys() - to.unplaced.keys() or to.waiting):
             to.problem = to.problem or next(iter(to.unplaced.values()), None)
         if to.problem is None:
@@ -193,22 +207,26 @@ class Rollout:
         """One pipeline changes at a time. An update that fails on one goes no further."""
         to = self._to
         for other, plan in to.current.items() if is_update or interrupts else ():
-            if other == number or (other in self._settled and plan.draining_since is None):
+            if other == number or (self._is_steady(other) and plan.draining_since is None):
                 continue
             if other not in to.unplaced:
                 # Of two that are both in the middle of a change, one has to go on.
-                if number in self._settled or (other < number and not _is_outdated(plan, base)):
+                if self._is_steady(number) or (other < number and not _is_outdated(plan, base)):
                     return to.current[number].draining_since is None
             elif is_update and not _is_outdated(plan, base):
                 to.problem = to.problem or to.unplaced[other]
                 return True
         return False
 
+    def _is_steady(self, number: int) -> bool:
+        return number in self._settled and self._to.current[number].epoch in self._connected
+
     def _drain(self, serving: Plan) -> bool:
         """Whether it may go. Its answers cannot move to another model, and there is no room to load that beside it."""
         to, number, now = self._to, serving.replica, self._seen.now
         if self._can_hand_over(serving):
             return True
+        self._draining.add(number)
         if serving.draining_since is None:
             holder = to.current if to.current[number] is serving else to.previous
             holder[number] = serving.with_pipeline(draining_since=int(now))

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from shardwright.deciding.health import Verdict
 from shardwright.deciding.links import Links, blame
-from shardwright.deciding.observation import Event, Observation
-from shardwright.plan import Shard, ShardState
+from shardwright.deciding.observation import Contact, Event, Observation
+from shardwright.plan import ModelRef, Shard, ShardState
 from shardwright.spec import Precision
 from shardwright.status import Suspect
 
@@ -74,10 +74,16 @@ def _watch(seen: Observation, suspect: Suspect, verdict: Verdict, links: Links) 
     return suspect.model_copy(update={"left_out": False, "good_since": int(seen.now)})
 
 
-def avoidances(suspects: list[Suspect], verdicts: Mapping[str, Verdict]) -> list[dict[str, str]]:
+def avoidances(
+    seen: Observation, suspects: list[Suspect], verdicts: Mapping[str, Verdict], model: ModelRef
+) -> list[dict[str, str]]:
     """The sets of nodes to plan without, most first. A suspect that works at all is better than no plan."""
     active = [suspect for suspect in suspects if suspect.left_out]
-    optional = [suspect for suspect in active if verdicts[suspect.worker].works]
+    # The fault may have been that of the model which it was given, so another deserves a try.
+    plans = seen.status.plan.apart() if seen.status.plan else []
+    others = {shard.worker for plan in plans if plan.model != model for shard in plan.shards}
+    untried = {worker for worker in others if seen.member(worker).contact is not Contact.UNREACHABLE}
+    optional = [suspect for suspect in active if verdicts[suspect.worker].works or suspect.worker in untried]
     optional.sort(key=lambda suspect: (suspect.lossy, suspect.strikes))
     allowed = [[], *([suspect] for suspect in optional), *(optional[:count] for count in range(2, len(optional) + 1))]
     return [{suspect.node: suspect.reason for suspect in active if suspect not in group} for group in allowed]
