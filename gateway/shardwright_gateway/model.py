@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 from tokenizers import Tokenizer
+from tokenizers.models import BPE, Unigram
 
 from shardwright.errors import ModelError
 from shardwright.model.checkpoint import MAX_CONFIG_BYTES, open_checkpoint, read_json
@@ -41,6 +42,9 @@ def load_model(ref: ModelRef) -> Model:
         checkpoint = open_checkpoint(source, vocabulary=True)
         tokenizer, template, stop_ids, draw = (_from_gguf if source.file else _from_files)(source, checkpoint.settings)
         ref, profile = ref.model_copy(update={"commit": source.commit}), checkpoint.profile()
+    if isinstance(tokenizer.model, BPE | Unigram):
+        # Its cache of clients' words grows to 3 MiB in each thread, and saves only a seventh of the time.
+        tokenizer.model._resize_cache(0)
     spelling = Spelling(tokenizer, template.markers if template else "")
     grammars = Grammars(tokenizer, profile.vocab_size, stop_ids)
     return Model(ref, profile, tokenizer, template, stop_ids, _defaults(draw), spelling, grammars)
