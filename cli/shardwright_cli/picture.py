@@ -127,7 +127,7 @@ def _pipeline(output: Console, shards: list[Shard], limits: Quantization) -> Ite
             yield below + "loading " + filled + f" {progress.percent}%, {sizes}"
         carries = f"link at {shard.link}" if following else "tokens to the gateway"
         if following and following.rank:
-            carries = f"sums with its group at {shard.link}"
+            carries = f"sums with its group at {shard.group_link}"
         ratio = "" if shard.delivery_ratio is None else f", delivers {shard.delivery_ratio:.1%}"
         yield line((f"{wire if following else arrow}   {carries}{ratio}", _link_style(shard.delivery_ratio, limits)))
 

@@ -51,6 +51,7 @@ class Shard(Record):
     slice: Slice | None = Field(None, description="In such a group: its part of each layer.")
     weights: Precision = Field(description="The precision of its weights.")
     link: Precision = Field(Precision.FULL, description="The precision of the activations that it sends on.")
+    sums: Precision | None = Field(None, description="That of what it sends within its group, if better than link.")
     memory_bytes: int = Field(description="The most memory that its worker takes.")
     budget_bytes: int = Field(description="What its device offered when the plan was made, before headroom.")
     shared_bytes: int | None = Field(None, description="In a previous plan: what it shares with the newest.")
@@ -63,6 +64,10 @@ class Shard(Record):
     @property
     def layers(self) -> range:
         return range(self.layer_start, self.layer_end)
+
+    @property
+    def group_link(self) -> Precision:
+        return self.sums or self.link
 
     @property
     def slot(self) -> str:

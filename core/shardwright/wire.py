@@ -34,7 +34,7 @@ _ALTERNATIVE = struct.Struct("<If")
 _RELEASE = struct.Struct("<Q?")
 _SHARE = struct.Struct("<QQI")
 _ORDER = struct.Struct("<HIB??HI")  # rows, columns, type, alone, greedy, places, swaps
-_PLACE = struct.Struct("<III")  # position, tokens, slot; its pages follow
+_PLACE = struct.Struct("<IIII")  # position, tokens, slot, and how many pages follow
 _SWAP = struct.Struct("<II")
 _TYPES = (None, Precision.FULL, Precision.INT8, Precision.INT4)  # token ids, or activations at a precision
 
@@ -147,7 +147,7 @@ class Place(NamedTuple):
     position: int
     tokens: int
     slot: int
-    pages: tuple[int, ...]
+    pages: tuple[int, ...]  # more than it needs, after it has gone back
 
 
 @dataclass(frozen=True)
@@ -195,7 +195,7 @@ def encode(frame: Frame, epoch: int, precision: Precision = Precision.FULL) -> b
             dtype, payload = _encode_rows(data, precision)
             body = [_ORDER.pack(*data.shape, dtype, alone, greedy, len(places), len(swaps))]
             for position, count, slot, pages in places:
-                body += [_PLACE.pack(position, count, slot), struct.pack(f"<{len(pages)}I", *pages)]
+                body += [_PLACE.pack(position, count, slot, len(pages)), struct.pack(f"<{len(pages)}I", *pages)]
             body += [*(_SWAP.pack(*pair) for pair in swaps), payload]
         case Summand():
             body = [frame.payload]
@@ -287,8 +287,10 @@ def _decode_order(body: bytes) -> Order:
         raise ValueError
     places, end = [], _ORDER.size
     for _ in range(count):
-        position, tokens, slot = _PLACE.unpack_from(body, end)
-        pages = struct.unpack_from(f"<{pages_for(position + tokens)}I", body, end + _PLACE.size)
+        position, tokens, slot, held = _PLACE.unpack_from(body, end)
+        if held < pages_for(position + tokens):
+            raise ValueError
+        pages = struct.unpack_from(f"<{held}I", body, end + _PLACE.size)
         places.append(Place(position, tokens, slot, pages))
         end += _PLACE.size + 4 * len(pages)
     sizes = [place.tokens for place in places] or [rows]

@@ -78,3 +78,14 @@ def test_in_a_tensor_group_both_ends_of_a_lossy_link_send_less_until_a_spare_com
     world.machines["c"] = Machine(5)
     world.run(30)
     assert (world.nodes_in_use, {shard.link for shard in world.open[0].shards}) == (["a", "c"], {"Full"})
+
+
+def test_a_lossy_link_between_groups_does_not_round_the_sums_within_them():
+    world = World({name: Machine(8, gpu=False) for name in "ab"}, parallelism={"mode": "Hybrid"}, shardCount=4)
+    world.spec_fields["minimum"], world.profile = "Int8", profile([GIB] * 20, key_heads=8)
+    world.run(30)
+    world.machines["b"].loss = 0.1
+    world.run(40)
+    shards = world.open[0].shards
+    assert [shard.link for shard in shards] == ["Int8", "Full", "Full", "Full"]
+    assert {shard.group_link for shard in shards} == {"Full"}

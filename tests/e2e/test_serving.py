@@ -86,13 +86,31 @@ def test_an_edited_spec_moves_layers_mid_answer_without_restarting_a_pod(cluster
     assert all(pod["metadata"]["labels"]["team"] == "a" for pod in cluster.pods())
 
 
-def test_a_model_is_served_from_a_volume(lab, folder):
+def test_a_model_is_served_from_a_volume_to_those_who_have_a_current_key(lab, folder):
+    def set_keys(**keys):
+        lab.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": keys})
+
+    def admitted():
+        answers = {key: client.http.get("/status", headers={"Api-Key": key}) for key in ("", "old", "new", "unused")}
+        return [key for key, answer in answers.items() if answer.status_code == 200]
+
     shutil.copytree(models.download(), folder / "smollm", copy_function=shutil.copyfile)
     lab.claim("models", "ReadOnlyMany", folder)
-    lab.apply(manifest("pvc://models/smollm", placement={"shardCount": 2}, quantization={"preferred": "Int8"}))
+    set_keys(first="old", second="unused")
+    spec = {"placement": {"shardCount": 2}, "quantization": {"preferred": "Int8"}, "apiKeySecretRef": {"name": "keys"}}
+    lab.apply(manifest("pvc://models/smollm", **spec))
     assert {shard["weights"] for shard in lab.await_settled()} == {"Int8"}
     with lab.client() as client:
+        assert admitted() == ["old", "unused"]
         assert client.count(12) == counted_text(12)
+        # The template and the schema each need a child process, under a read-only root.
+        form = {"type": "json_schema", "json_schema": {"name": "city", "schema": {"enum": ["Paris", "Rome"]}}}
+        assert client.chat("The capital of France?", response_format=form).choices[0].message.content == '"Paris"'
+
+        set_keys(first="new", second="unused")
+        (gateway,) = lab.pods("gateway")
+        lab.kubectl("annotate", "pod", gateway["metadata"]["name"], "hurry=kubelet")
+        eventually(lambda: admitted() == ["new", "unused"], 120, 0.5)  # through the same pod's port-forward
 
 
 def test_m6_a_read_write_once_claim_serves_from_one_node_or_says_why_not(lab, folder):

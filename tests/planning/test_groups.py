@@ -138,6 +138,33 @@ def test_a_spare_takes_the_lost_rank_and_the_others_keep_their_weights():
     assert overlap(first, make_plan(asked), asked) is None
 
 
+def test_survivors_that_were_measured_keep_their_slices_too():
+    speeds = zip("abc", (10, 10.3, 9.8), strict=True)
+    speeds = [Speed(node=name, resource="memory", bytes_per_second=int(n * GIB)) for name, n in speeds]
+    first = plan(nodes("abcd", 9), shardCount=3)
+    second = plan(nodes("bcd", 9), shardCount=3, current=first, measurements=Measurements(speeds=speeds))
+    assert [shard.slice for shard in second.shards] == [shard.slice for shard in first.shards]
+
+
+@pytest.mark.parametrize("strategy", ["Fastest", "Pack"])
+@pytest.mark.parametrize("lost", "abcd")
+def test_in_a_hybrid_a_spare_takes_the_lost_rank_and_no_other_shard_moves(strategy, lost):
+    first = plan(nodes("abcde", 7), "Hybrid", shardCount=4, strategy=strategy)
+    second = plan(nodes("abcde".replace(lost, ""), 7), "Hybrid", shardCount=4, strategy=strategy, current=first)
+    assert placed(second) == [group.replace(lost, "e") for group in placed(first)]
+    assert [shard.span for shard in second.shards] == [shard.span for shard in first.shards]
+
+
+def test_a_hybrid_that_lost_nothing_gets_no_smaller_group():
+    first = plan(nodes("abc", 7), "Hybrid", minimum="Int4")
+    assert plan(nodes("abc", 7), "Hybrid", minimum="Int4", current=first).epoch == first.epoch
+
+
+def test_shards_that_share_one_processor_get_a_warning():
+    asked = ask(nodes("a"))
+    assert "share the cores of a" in warnings_about(asked, make_plan(asked))[0]
+
+
 def test_only_groups_change_the_digest():
     digests = [ask([], *each).spec_digest for each in [("Pipeline",), ("Tensor",), ("Hybrid",), ("Hybrid", 4)]]
     assert len(set(digests)) == 4

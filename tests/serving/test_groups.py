@@ -71,11 +71,11 @@ class Workers:
             ).start()
             threading.Thread(target=holder.run, daemon=True).start()
 
-    def assign(self, *orders, request_seconds=30):
+    def assign(self, *orders, request_seconds=30, **shards):
         """A new plan for each order of the workers."""
         model, self.plans = ModelRef(source=f"file://{self.folder}"), []
         for order in orders:
-            pairs = zip(shards_of(self.slices, range(2)), order, strict=True)
+            pairs = zip(shards_of(self.slices, range(2), **shards), order, strict=True)
             pipeline = Pipeline(shards=[shard.model_copy(update={"worker": f"r{name}"}) for shard, name in pairs])
             self.epoch += 1
             room = {"max_seq_len": 512, "cache_tokens": CACHE}
@@ -146,6 +146,19 @@ def test_gateways_share_a_group_and_those_that_die_leave_nothing_and_break_nothi
         for future in [*(pool.submit(steady, number) for number in range(3)), pool.submit(dying)]:
             future.result()
     eventually(lambda: workers.pages() == 0, every=0.01)
+
+
+def test_a_request_goes_back_over_the_end_of_a_page_as_after_a_wrong_guess(workers, answers):
+    with closing(workers.gateway()) as gateway:
+        gateway.ask(0, PROMPTS[0][:62] + [0] * 4)
+        gateway.ask(0, PROMPTS[0][62:63], 62)
+        assert gateway.answer(0, PROMPTS[0], known=63) == answers[0]
+
+
+def test_a_group_with_lossy_links_answers_as_the_unsplit_model(workers, answers):
+    workers.assign("012", links=["Int8"] * 3)
+    with closing(workers.gateway()) as gateway:
+        assert [gateway.ask(n, prompt) for n, prompt in enumerate(PROMPTS)] == [answer[0] for answer in answers]
 
 
 def test_sampling_and_scores_see_every_rank_s_logits(workers):

@@ -29,7 +29,7 @@ class Peers:
     def __init__(self, group: Sequence[Shard], rank: int, links: dict[int, Link], patience: float) -> None:
         """`links` are by rank. `patience` is for how many seconds it waits for a peer within a step."""
         self.group, self.rank, self.links, self._patience = group, rank, links, patience
-        self.epoch, self.precision = next(iter(links.values())).epoch, group[rank].link
+        self.epoch, self.precision = next(iter(links.values())).epoch, group[rank].group_link
         for link in links.values():
             link.set_timeout(0)
 
@@ -49,9 +49,10 @@ class Peers:
 
     def give(self, order: Order) -> Order:
         """From rank 0. Returns the order as the others decode it."""
-        frame = wire.encode(order, self.epoch, self.precision)
+        precision = self.precision if order.places else Precision.FULL  # as in a pipeline, the head's rows are exact
+        frame = wire.encode(order, self.epoch, precision)
         self.move([self.sending(rank, frame) for rank in self.links])
-        if self.precision is Precision.FULL:
+        if precision is Precision.FULL:
             return order
         decoded = wire.decode_body(wire.decode_header(frame[: HEADER.size])[0], frame[HEADER.size :])
         assert isinstance(decoded, Order)

@@ -37,7 +37,7 @@ class Sum:
     """Made once for all sums of a step, for each finds the processor's caches cold and every call counts."""
 
     def __init__(self, peers: Peers, rows: int, columns: int) -> None:
-        frames = [_Frame(peers.epoch, rows, columns, shard.link) for shard in peers.group]
+        frames = [_Frame(peers.epoch, rows, columns, shard.group_link) for shard in peers.group]
         self._move, self._sent, (self._first, *self._rest) = peers.move, frames[peers.rank], frames
         self._transfers = [peers.sending(rank, self._sent.data) for rank in peers.links]
         self._transfers += [peers.receiving(rank, frames[rank].data) for rank in peers.links]

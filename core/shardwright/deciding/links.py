@@ -8,7 +8,7 @@ from statistics import fmean
 from shardwright.control import GATEWAY, OTHER_GATEWAY
 from shardwright.deciding.health import is_alive
 from shardwright.deciding.observation import Contact, Observation
-from shardwright.plan import Plan
+from shardwright.plan import Plan, Shard
 from shardwright.planning.request import Request
 from shardwright.spec import Precision, Quantization
 from shardwright.status import LossyLink
@@ -104,17 +104,23 @@ def hops(seen: Observation, plan: Plan) -> list[tuple[str, str]]:
 
 def with_links(request: Request, plan: Plan, links: Links) -> Plan:
     """Give what each shard sends the precision that its worst link calls for. To the gateway goes only a token."""
+
+    def worst(shard: Shard, receivers: list[Shard]) -> tuple[str | None, Precision]:
+        to = max((s.node for s in receivers), key=lambda node: links.precision(shard.node, node).rank, default=None)
+        called_for = links.precision(shard.node, to) if to else Precision.FULL
+        return to, min(called_for, request.spec.quantization.minimum, key=lambda precision: precision.rank)
+
     shards, changes = [], []
     for shard in plan.shards:
-        nodes = [other.node for other in plan.receivers(shard)]
-        to = max(nodes, key=lambda node: links.precision(shard.node, node).rank, default=None)
-        called_for = links.precision(shard.node, to) if to else Precision.FULL
-        precision = min(called_for, request.spec.quantization.minimum, key=lambda precision: precision.rank)
-        shards.append(shard.model_copy(update={"link": precision}))
-        if to and precision is not shard.link:
-            ratio = links.ratios.get(pair(shard.node, to))
+        receivers = plan.receivers(shard)
+        to, link = worst(shard, receivers)
+        peer, sums = worst(shard, [other for other in receivers if other.layers == shard.layers])
+        shards.append(shard.model_copy(update={"link": link, "sums": sums if peer and sums is not link else None}))
+        other, precision, was = (to, link, shard.link) if link is not shard.link else (peer, sums, shard.group_link)
+        if other and precision is not was:
+            ratio = links.ratios.get(pair(shard.node, other))
             figure = "is not measured" if ratio is None else f"delivers {ratio:.2f}"
-            changes.append(f"{shard.node} {figure}: link to {to} now {precision}")
+            changes.append(f"{shard.node} {figure}: link to {other} now {precision}")
     if not changes:
         return plan
     is_new = request.current is None or plan.epoch != request.current.epoch

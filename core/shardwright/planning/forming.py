@@ -1,6 +1,7 @@
 """Which devices make a tensor-parallel group: those on one node, or with the shortest round trips."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from shardwright.planning.devices import Device
 from shardwright.planning.strategies import Task
@@ -20,7 +21,9 @@ def formations(task: Task, count: int, size: int) -> list[tuple[Group, ...]]:
     ]
     # The best few are taken whatever their distance, in case those that are near each other are too small or slow.
     choices = dict.fromkeys(tuple(ranking[:most]) for ranking in rankings for most in (count, MAX_SHARDS))
-    formed = (tuple(_nearest(task, list(devices), count, size)) for devices in choices)
+    formed = [tuple(_nearest(task, list(devices), count, size)) for devices in choices]
+    if mended := _mended(task, count, size):
+        formed.insert(0, mended)
     return list(dict.fromkeys(_as_held(task, groups) for groups in formed))
 
 
@@ -42,6 +45,20 @@ def _nearest(task: Task, left: list[Device], count: int, size: int) -> Iterator[
         members = sorted(near[-1] for near in min(around, key=lambda group: group[-1][:-1]))
         taken.update(members)
         yield tuple(left[index] for index in members)
+
+
+def _mended(task: Task, count: int, size: int) -> tuple[Group, ...] | None:
+    """The running groups, with the nearest idle device in the place of each that is lost."""
+    held = [[shard.slot for shard in group] for _, group in groupby(task.held.values(), lambda shard: shard.layers)]
+    by_name, idle = {d.name: d for d in task.devices}, [d for d in task.devices if d.name not in task.held]
+    if [len(names) for names in held] != [size] * (count // size) or count % size or len(by_name) < count:
+        return None
+    groups = [[by_name[name] for name in names if name in by_name] for names in held]
+    for group in groups:
+        while len(group) < size:
+            group.append(min(idle, key=lambda device: longest_trip(task, [*group, device])))
+            idle.remove(group[-1])
+    return tuple(map(tuple, groups))
 
 
 def _as_held(task: Task, groups: tuple[Group, ...]) -> tuple[Group, ...]:

@@ -84,11 +84,22 @@ class Grouping:
         limits, parts = self.task.limits, shares.Parts.of(self.profile)
         rooms = np.array([max(self._room(device) - limits.footprint.overhead, 1) for device in group], float)
         if self.strategy is Strategy.FASTEST:
+            yield from self._inherited(group)
             speeds = np.array([self.task.timing.speed(device.pool) for device in group])
             for blend in (0, *_BLENDS):
                 yield shares.for_time(parts, list((1 - blend) * speeds / speeds.sum() + blend * rooms / rooms.sum()))
         wanted = [1.0] * len(group) if self.strategy is Strategy.EVEN else list(rooms)
         yield shares.for_memory(parts, self.profile, precision, limits.footprint.cache_bytes, wanted)
+
+    def _inherited(self, group: Group) -> Iterator[Deal]:
+        """Where spares take lost ranks, the others keep their slices. Any gain in speed is a later plan's."""
+        held, present = self.task.held, {device.name for device in self.task.devices}
+        ranges = {held[device.name].layers for device in group if device.name in held}
+        before = [shard for shard in held.values() if {shard.layers} == ranges]
+        if len(before) == len(group):
+            replaced = {shard.slot for shard, device in zip(before, group, strict=True) if shard.slot != device.name}
+            if replaced and not replaced & present:
+                yield tuple(shard.slice for shard in before)
 
     def _room(self, device: Device) -> int:
         return usable(device.budget, self.task.limits.headroom_percent)

@@ -185,7 +185,10 @@ class Request:
         if self.mode is Mode.TENSOR:
             return self.grouping(task).tensor()
         if self.mode is Mode.HYBRID:
-            return self.grouping(task).hybrid(self.group_size, recovering=self.is_unchanged)
+            names = {device.name for device in task.devices}
+            groups = self.current.groups if self.current and self.is_unchanged else []
+            is_short = any(sum(shard.slot in names for shard in group) < self.group_size for group in groups)
+            return self.grouping(task).hybrid(self.group_size, recovering=is_short)
         strategy = strategies.STRATEGIES[self.spec.placement.strategy]
         if self.spec.ranges:
             strategy = partial(strategies.fixed, ranges=self.spec.ranges)

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from shardwright.plan import Plan
+from shardwright.plan import CPU, Plan
 from shardwright.planning.forming import longest_trip
 from shardwright.planning.groups import SUM_SECONDS
 from shardwright.planning.request import Request
@@ -16,6 +16,13 @@ def warnings_about(request: Request, plan: Plan) -> list[str]:
     grouping, warnings = request.grouping(task), []
     for _, members in groupby(request.cuts_of(plan), lambda cut: cut.start):
         group = list(members)
+        if len(group) > 1 and len(pools := {cut.device.pool for cut in group}) == 1 and pools.pop().resource == CPU:
+            warnings.append(
+                f"the {len(group)} shards of layers {group[0].start}-{group[0].end} share the cores of "
+                f"{group[0].device.node}, which one shard would use as well; "
+                "spec.parallelism.mode Pipeline should be faster"
+            )
+            continue
         # In a pipeline the same devices would do about the same work, but one after another.
         saved = sum(grouping.computing([cut]) for cut in group) - grouping.computing(group)
         if len(group) == 1 or saved > (spent := grouping.summing(group)):

@@ -87,7 +87,7 @@ const entrance = () =>
 function link(shard, next, { int8Below, int4Below }) {
   const ratio = shard.deliveryRatio ?? null;
   const tone = ratio === null ? "none" : ratio >= int8Below ? "good" : ratio >= int4Below ? "warn" : "bad";
-  const carried = next?.rank ? `${shard.link} sums` : shard.link;
+  const carried = next?.rank ? `${shard.sums ?? shard.link} sums` : shard.link;
   const [figure, load] = [ratio === null ? "–" : percent(ratio), next ? carried : "tokens"];
   const delivery = ratio === null ? GRADES.none : `${GRADES[tone]}, delivers ${figure}`;
   const words = `Link from ${shard.node} to ${next?.node ?? "the gateway"}: ${delivery}; sends ${load}`;

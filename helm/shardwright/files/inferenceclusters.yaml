@@ -786,6 +786,13 @@ spec:
                                 type: string
                                 default: Full
                                 description: The precision of the activations that it sends on.
+                              sums:
+                                enum:
+                                - Full
+                                - Int8
+                                - Int4
+                                type: string
+                                description: That of what it sends within its group, if better than link.
                               memoryBytes:
                                 description: The most memory that its worker takes.
                                 type: integer
@@ -1074,6 +1081,13 @@ spec:
                                 type: string
                                 default: Full
                                 description: The precision of the activations that it sends on.
+                              sums:
+                                enum:
+                                - Full
+                                - Int8
+                                - Int4
+                                type: string
+                                description: That of what it sends within its group, if better than link.
                               memoryBytes:
                                 description: The most memory that its worker takes.
                                 type: integer
