@@ -95,7 +95,7 @@ def measure(served):
     """For each member, with its own children: resident bytes, open files and threads."""
     eventually(lambda: served.status()["requests"] == {"running": 0, "waiting": 0})
     time.sleep(SPARE_SECONDS + 1)  # after which the gateway ends the child processes that only a burst needed
-    members = {"gateway": next(each.pid for each in served.children() if "shardwright_gateway" in each.cmdline())}
+    members = {"gateway": served.running("gateway")[0].pid}
     members |= {f"worker {number}": shard["pid"] for number, shard in enumerate(served.shards(), 1)}
     found = {}
     for name, pid in members.items():

@@ -15,8 +15,9 @@ from shardwright.planning.fleet import read_fleet
 from shardwright.planning.planner import make_plan
 from shardwright.quantity import GIB
 from shardwright.status import Status
-from shardwright_operator.kube import fleets
+from shardwright_operator.kube import fleets, lists
 from shardwright_operator.kube.api import CLUSTERS, NODES, PODS, ApiError
+from shardwright_operator.kube.applying import Applier
 from shardwright_operator.kube.fleets import FleetReader
 from shardwright_operator.kube.health import why_stuck
 from shardwright_operator.kube.lease import Lease, Pace
@@ -293,3 +294,43 @@ def test_a_confined_operator_reads_its_namespaces_and_outlasts_one_that_is_gone(
     found = asyncio.run(Lists(server, ["gone", "ours"]).clusters.items())
     assert [item["metadata"]["name"] for item in found] == ["ours"]
     assert server.reads == {CLUSTERS: 2}
+
+
+def test_a_refusal_that_passes_takes_no_model_away(monkeypatch):
+    async def scenario():
+        listing = Lists(server, ["ours"]).clusters
+        before = await listing.items()
+        server.forbidden = {"ours"}
+        listing.expire()
+        assert await listing.items() == before != []
+        monkeypatch.setattr(lists, "_PASSING_SECONDS", 0)
+        assert await listing.items() == []
+
+    server = Server(inferenceclusters=[cluster("a", namespace="ours")])
+    monkeypatch.setattr(lists, "_FORBIDDEN_RETRY_SECONDS", 0)
+    asyncio.run(scenario())
+
+
+def test_neither_a_copied_service_nor_a_refused_policy_keeps_a_running_model_from_a_new_worker():
+    def owned(kind, name):
+        metadata = {"name": name, "namespace": "default", "uid": name, "generation": 1}
+        return {"kind": kind, "metadata": metadata | {"ownerReferences": [{"uid": "model"}]}, "spec": {}}
+
+    class Strict(Server):
+        async def get(self, *_):
+            return None
+
+        async def apply(self, _, body):
+            if body["kind"] == "NetworkPolicy":
+                raise ApiError("over quota", 403)
+            done.append(body["metadata"]["name"])
+            return body
+
+        async def delete(self, _, body):
+            done.append(f"no {body['metadata']['name']}")
+
+    server, done = Strict(services=[owned("Service", "copy")], deployments=[owned("Deployment", "lost")]), []
+    wanted = [owned("NetworkPolicy", "policy"), owned("Deployment", "spare")]
+    with pytest.raises(ApiError, match="over quota"):
+        asyncio.run(Applier(server, Lists(server), "model").converge(wanted, set()))
+    assert done == ["no lost", "spare"]

@@ -106,7 +106,11 @@ def test_the_oldest_gateway_that_serves_is_in_charge():
     def pod(name, ready="True", **metadata):
         metadata |= {"name": name, "namespace": "default", "creationTimestamp": name, "labels": {}}
         status = {"conditions": [{"type": "Ready", "status": ready}]}
-        return {"metadata": metadata, "spec": {"containers": [{"args": ["uid"]}]}, "status": status}
+        return {
+            "metadata": metadata,
+            "spec": {"containers": [{"name": "a mesh's proxy"}, {"args": ["uid"]}]},
+            "status": status,
+        }
 
     def in_charge(*pods):
         found = by_member(owner(), pods)

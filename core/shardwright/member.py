@@ -18,7 +18,7 @@ from starlette.types import ASGIApp
 
 from shardwright import logs
 from shardwright.control import CONTROL_PORT, LINK_PORT, OPERATOR_PORT, Assignment, Report, identity
-from shardwright.guarding import operator_only
+from shardwright.guarding import OPEN_TO_ALL, operator_only
 from shardwright.metrics import CONTENT_TYPE, RoundTrip, exposition
 from shardwright.probes import Prober
 from shardwright.records import Json
@@ -118,7 +118,7 @@ class Member:
             take(saved)
         await asyncio.gather(
             HttpServer(guarded, **operator_only(self._credentials)).serve([self._operator]),
-            HttpServer(public).serve([self._control]),
+            HttpServer(public, **OPEN_TO_ALL).serve([self._control]),
         )
 
     def _load(self) -> Assignment | None:

@@ -5,7 +5,7 @@ import json
 import resource
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import cast
 
@@ -27,6 +27,13 @@ ENDPOINT_LAG_SECONDS = 5  # a Service goes on sending connections to a pod for a
 DRAINING_IDLE_SECONDS = 16  # aiohttp uses an idle connection for 15 s, and httpx for 5
 _LINGER_SECONDS = 2
 _OPEN_FILES = 4 * MAX_CONNECTIONS
+
+
+class _Lingering:
+    """A transport for an answer, which may end before its request has arrived."""
+
+    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
+        self.write, self.is_closing, self.close = transport.write, transport.is_closing, close
 
 
 class _Connection(HttpToolsProtocol):
@@ -88,14 +95,14 @@ class _Connection(HttpToolsProtocol):
             self.cycle.disconnected = True
             self.cycle.message_event.set()
 
-    def _refuse(self, error: ApiError) -> None:
+    def _refuse(self, error: ApiError | None) -> None:
         """It stays open for a moment, since closing on unread data would reset it before the refusal is read."""
         self._abandon()
         self._refused_at = time.monotonic()
         if self.transport.is_closing():
             return
         is_begun = self.cycle is not None and self.cycle.response_started and self.cycle.scope is self.scope
-        if not (is_begun and self._is_receiving):
+        if error and not (is_begun and self._is_receiving):
             body = json.dumps(error.to_json())
             headers = {"Content-Type": "application/json", "Content-Length": len(body), "Connection": "close"}
             lines = "".join(f"{name}: {value}\r\n" for name, value in (headers | error.headers()).items())
@@ -113,8 +120,12 @@ class _Connection(HttpToolsProtocol):
             self._head_bytes += len(piece)
             try:
                 self.parser.feed_data(piece)
-            except httptools.HttpParserUpgrade:
-                return  # it is answered as the request that it also is
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._asks_upgrade:
+                    return
+                left = memoryview(self._plain_head() + piece[upgrade.args[0] :] + left)
+                self.parser, self._head_bytes = httptools.HttpRequestParser(self), 0
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
             except httptools.HttpParserError as error:
                 if not self._is_deaf:
                     cause = error.__context__
@@ -122,6 +133,15 @@ class _Connection(HttpToolsProtocol):
                 return
             if self._head_bytes >= MAX_HEAD_BYTES:
                 self._refuse(ApiError(400, f"the headers are larger than the limit of {format_bytes(MAX_HEAD_BYTES)}"))
+
+    @property
+    def _asks_upgrade(self) -> bool:
+        return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
+
+    def _plain_head(self) -> bytes:
+        """Java's client always offers HTTP/2, and the parser would pass over the body of such a request."""
+        first = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        return b"\r\n".join([first, *(b":".join(pair) for pair in self.headers if pair[0] != b"upgrade"), b"", b""])
 
     def on_message_begin(self) -> None:
         if self._is_answering:
@@ -138,7 +158,12 @@ class _Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
-        super().on_headers_complete()
+        if not self._asks_upgrade:
+            super().on_headers_complete()
+            self.cycle.transport = cast(asyncio.Transport, _Lingering(self.transport, self._close))
+
+    def _close(self) -> None:
+        self._refuse(None) if self._is_receiving else self.transport.close()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -146,7 +171,8 @@ class _Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._head_bytes, self._is_receiving = 0, False
-        super().on_message_complete()
+        if not self._asks_upgrade:
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         if not self._is_receiving:

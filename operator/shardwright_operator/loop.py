@@ -14,7 +14,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.planning.memo import RememberingPlanner
 from shardwright.status import Status
 from shardwright_operator.monitor import Monitor
-from shardwright_operator.platform import Platform, Scene
+from shardwright_operator.platform import Platform, RefusedError, Scene
 from shardwright_operator.waiting import nap
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,8 @@ class Loop:
                     log.warning("a turn failed: %s", error, exc_info=not isinstance(error, ShardwrightError))
                     failures, self.failed_turns = failures + 1, self.failed_turns + 1
                     await asyncio.sleep(min(0.05 * 2 ** min(failures, 10), _LONGEST_BACK_OFF))
-                    monitor.forgive()
+                    if not isinstance(error, RefusedError):
+                        monitor.forgive()
                     continue
                 self.busy_since = None
                 await nap(self._woken, monitor.interval)

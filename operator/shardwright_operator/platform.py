@@ -8,9 +8,14 @@ from typing import Protocol
 
 from shardwright.control import Address, Assignment, Problem
 from shardwright.deciding.decision import Decision
+from shardwright.errors import ShardwrightError
 from shardwright.planning.fleet import Fleet
 from shardwright.spec import Spec
 from shardwright.status import Status
+
+
+class RefusedError(ShardwrightError):
+    """The platform answers, and will not do a part of what was asked."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from aiohttp import web
 
 
 @asynccontextmanager
-async def serve(routes: list[web.RouteDef], host: str, port: int) -> AsyncIterator[int]:
+async def serve(routes: list[web.RouteDef], host: str | None, port: int) -> AsyncIterator[int]:
     """Gives its port."""
     app = web.Application()
     app.add_routes(routes)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from shardwright.control import DRAIN_SECONDS
+from shardwright.control import DRAIN_SECONDS, Problem
+from shardwright.deciding.observation import Sighting
 from shardwright.status import Status
 from tests.deciding.world import Machine, World
 
@@ -204,3 +205,13 @@ def test_an_idle_model_sleeps_and_a_request_wakes_it(replicas, awake):
     world.run(30)
     assert (len(world.open), world.status.condition("Ready").reason) == (awake, "Serving")
     assert not [event for event in world.events if event.startswith("Stalled")]
+
+
+def test_a_new_gateway_that_does_not_start_shows_while_the_old_one_serves():
+    world = started([8] * 2)
+    unpulled = Sighting(routable=False, seconds=60, trouble=Problem(reason="ErrImagePull", message="no such image"))
+    for sighting, expected in [(Sighting(routable=False), "Reconciling"), (unpulled, "Stalled")]:
+        world.other_gateways = {"gateway/new": sighting}
+        world.tick()
+        assert holding(world) == {"Ready", expected}
+    assert world.status.condition("Stalled").message == "a new gateway: no such image"

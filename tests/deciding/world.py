@@ -51,6 +51,7 @@ class World:
         self.revision, self.requests, self.busy_at = MODEL.revision, False, self.now
         self.connected, self.open = [], []
         self.answering = set()  # epochs on which an answer goes on
+        self.other_gateways = {}  # sightings
         self.fatal = set()  # revisions that crash any worker which loads them
         self.unread = set()  # revisions that the gateway cannot read
         self.unlinked = set()  # epochs that the gateway cannot connect to
@@ -110,6 +111,7 @@ class World:
         self._advance(seconds)
         spec, nodes = self.spec_and_fleet()
         members = {name: self._sight(name) for name in [GATEWAY, *self.processes]}
+        members |= self.other_gateways
         decision = decide(Observation(spec, 1, self.status, nodes, members, self.now, self.image), self._planner)
         self.status = decision.status
         self.events += [f"{event.reason}: {event.message}" for event in decision.events]

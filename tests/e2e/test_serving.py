@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import signal
+import time
 from pathlib import Path
 
 from tests.support import models
@@ -94,6 +95,16 @@ def test_a_model_is_served_from_a_volume_to_those_who_have_a_current_key(lab, fo
         answers = {key: client.http.get("/status", headers={"Api-Key": key}) for key in ("", "old", "new", "unused")}
         return [key for key, answer in answers.items() if answer.status_code == 200]
 
+    def await_admitted(*keys):
+        (gateway,) = lab.pods("gateway")
+
+        def has_changed():
+            # A change to the pod makes its kubelet look at the Secret at once.
+            lab.kubectl("annotate", "--overwrite", "pod", gateway["metadata"]["name"], f"now={time.time()}")
+            return admitted() == list(keys)
+
+        eventually(has_changed, 120, 1)
+
     shutil.copytree(models.download(), folder / "smollm", copy_function=shutil.copyfile)
     lab.claim("models", "ReadOnlyMany", folder)
     set_keys(first="old", second="unused")
@@ -108,9 +119,9 @@ def test_a_model_is_served_from_a_volume_to_those_who_have_a_current_key(lab, fo
         assert client.chat("The capital of France?", response_format=form).choices[0].message.content == '"Paris"'
 
         set_keys(first="new", second="unused")
-        (gateway,) = lab.pods("gateway")
-        lab.kubectl("annotate", "pod", gateway["metadata"]["name"], "hurry=kubelet")
-        eventually(lambda: admitted() == ["new", "unused"], 120, 0.5)  # through the same pod's port-forward
+        await_admitted("new", "unused")  # through the same pod's port-forward
+        lab.kubectl("delete", "secret", "keys")
+        await_admitted()
 
 
 def test_m6_a_read_write_once_claim_serves_from_one_node_or_says_why_not(lab, folder):

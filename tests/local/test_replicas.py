@@ -29,15 +29,12 @@ def test_two_gateways_wake_a_model_share_its_small_cache_and_one_that_dies_leave
     spec = {"replicas": 0, "idleSeconds": 3, "gateways": 2, "cacheTokens": 256, "prefixReuse": False}
     with serve(manifest(models.download(), placement={"shardCount": 2}, **spec)) as served:
 
-        def running(module):
-            return [child for child in served.children() if f"shardwright_{module}" in child.cmdline()]
-
         def gateway_of(client):
             client.http.get("/health")
             port = client.http.get("/health").extensions["network_stream"].get_extra_info("client_addr")[1]
-            return next(p for p in running("gateway") if any(port in c.raddr for c in p.net_connections()))
+            return next(p for p in served.running("gateway") if any(port in c.raddr for c in p.net_connections()))
 
-        assert (served.http.get("/health").json(), running("worker")) == ({"status": "asleep"}, [])
+        assert (served.http.get("/health").json(), served.running("worker")) == ({"status": "asleep"}, [])
         clients = {}  # a kept connection to each
 
         def reaches_both():
@@ -59,8 +56,9 @@ def test_two_gateways_wake_a_model_share_its_small_cache_and_one_that_dies_leave
         with doomed.http.stream("POST", "/v1/completions", json=body) as response:
             lines = response.iter_lines()
             next(lines)
-            assert all(report["cachePages"] for report in served.worker_reports())
+            workers = served.workers()  # now, since its connection may be to the victim
+            assert all(worker.report()["cachePages"] for worker in workers)
             victim.kill()
-            eventually(lambda: not any(report["cachePages"] for report in served.worker_reports()))
+            eventually(lambda: not any(worker.report()["cachePages"] for worker in workers))
         assert Stream(other, 10).text() == counted_text(10)
-        eventually(lambda: served.status()["asleep"] and not running("worker"))
+        eventually(lambda: other.status()["asleep"] and not served.running("worker"))

@@ -16,11 +16,16 @@ from pathlib import Path
 import psutil
 import pytest
 
+from shardwright.guarding import MAX_OPEN_BYTES, MAX_OPEN_CONNECTIONS
+from shardwright.plan import ModelRef
 from shardwright.quantity import MIB
-from shardwright.steering import MAX_ALTERNATIVES
+from shardwright.steering import MAX_ALTERNATIVES, Steering
 from shardwright_gateway.bodies import MAX_BODY_BYTES, MAX_DEPTH, MAX_OBJECTS, MAX_VALUES
-from shardwright_gateway.grammars import MAX_SCHEMA_BYTES
+from shardwright_gateway.grammars import MAX_REACH, MAX_SCHEMA_BYTES, Form
+from shardwright_gateway.guiding import Guide
 from shardwright_gateway.intake import ROOM_BYTES
+from shardwright_gateway.model import load_model
+from shardwright_gateway.orders import MAX_SCORES
 from shardwright_gateway.pipeline import MAX_WAITING
 from shardwright_gateway.requests import MAX_BIASES, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 from shardwright_gateway.server import MAX_CONNECTIONS, MAX_HEAD_BYTES, MAX_HEADERS
@@ -47,12 +52,8 @@ def served(tmp_path_factory):
     spec["spec"]["faultTolerance"] = {"failureThreshold": 30}
     with serve(spec, env={"SHARDWRIGHT_API_KEYS": str(keys)}, key=KEY) as running:
         running.folder, running.keys, running.port = folder, keys, int(running.url.rpartition(":")[2])
-        (running.gateway,) = gateways(running)
+        (running.gateway,) = running.running("gateway")
         yield running
-
-
-def gateways(served):
-    return [child for child in served.children() if "shardwright_gateway" in child.cmdline()]
 
 
 def story(client):
@@ -144,6 +145,19 @@ def calls(*arguments):
     return {"messages": [*HELLO, {"role": "assistant", "tool_calls": made}]}
 
 
+def references(reach):
+    """Each is mentioned at a depth of 2, and the last at 3 if need be."""
+    properties = {str(number): {"$ref": f"#/$defs/{number}"} for number in range(reach // 2)}
+    properties["0"] = {"items": properties["0"]} if reach % 2 else properties["0"]
+    return schema({"properties": properties, "$defs": {name: {"type": "null"} for name in properties}})
+
+
+def scored(positions):
+    """Of prompts that are echoed, with one token after each."""
+    lengths = [positions // MAX_CHOICES + (number < positions % MAX_CHOICES) for number in range(MAX_CHOICES)]
+    return {"prompt": ["a" * (length - 1) for length in lengths], "echo": True, "logprobs": MAX_ALTERNATIVES}
+
+
 # The route, the limit, a request of a given size, and what the refusal says.
 LIMITS = {
     "body": (TEXT, MAX_BODY_BYTES, lambda n: beside(b'"%b"' % (b"a" * (n - len(beside(b'""'))))), "8.0 MiB"),
@@ -162,6 +176,8 @@ LIMITS = {
     "biases": (TEXT, MAX_BIASES, lambda n: {"logit_bias": {f"{i % 256:0{3 + i // 256}}": 1 for i in range(n)}}, "1024"),
     "alternatives": (TEXT, MAX_ALTERNATIVES, lambda n: {"logprobs": n}, "less than or equal to 20"),
     "schema": (TEXT, MAX_SCHEMA_BYTES, lambda n: schema({"title": "a" * (n - len('[{"title": ""}]'))}), "256.0 KiB"),
+    "references": (TEXT, MAX_REACH, references, "use fewer definitions"),
+    "logprobs": (TEXT, MAX_SCORES // (MAX_ALTERNATIVES + 1), scored, "over 524288 logprobs"),
     "tokenize": ("/tokenize", MAX_TOKENS, lambda n: {"prompt": "a" * n}, "limit of 131072 tokens"),
     "detokenize": ("/detokenize", MAX_TOKENS, lambda n: {"tokens": [1] * n}, "limit of 131072 tokens"),
 }
@@ -193,6 +209,50 @@ def test_what_is_far_past_a_limit_is_refused_as_cheaply(served):
     with capped(served.gateway):  # with no length to go by
         assert served.http.post(TEXT, content=(b" " * MIB for _ in range(200))).status_code == 413
     assert post(served, TEXT, schema({"properties": {str(number): {} for number in range(500)}})).status_code == 200
+
+
+def test_a_schema_is_followed_up_to_the_limit_of_its_lexer(served):
+    """Without a worker, whose context is far too short."""
+    model = load_model(ModelRef(source=f"file://{served.folder}"))
+    guide = Guide(Steering(0, 0, ()), 0, model.grammars.matcher(Form({"type": "string", "maxLength": 10**6})))
+    quote, letter = map(model.tokenizer.token_to_id, '"a')
+    assert not any(map(guide.accept, [quote, *[letter] * 11_000]))
+    with capped(psutil.Process(), 32 * MIB):
+        refusal = next(filter(None, map(guide.accept, [letter] * 200)))
+    assert (refusal.status, "simplify it" in str(refusal.to_json())) == (400, True)
+
+
+def test_an_offer_of_http_2_is_passed_over(served):
+    offer, body = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n", beside(b"0")
+    with connect(served, b"") as connection:
+        for _ in range(2):
+            connection.sendall(head(TEXT, len(body), offer) + body)
+            assert reply(connection)[0] == 200
+
+
+def test_an_early_refusal_reaches_a_client_that_closes_its_connections(served):
+    request = head(TEXT, MAX_BODY_BYTES + 1, b"Connection: close\r\n") + b" " * (MAX_BODY_BYTES + 1)
+    for data, status in [(request, 413), (request.replace(KEY.encode(), b"wrong"), 401)]:
+        with connect(served, data) as connection:
+            assert reply(connection)[0] == status
+
+
+def test_a_worker_s_open_port_holds_little_for_anyone(served):
+    def call(size, end=b"\r\n\r\n"):
+        connection = held.enter_context(socket.create_connection(("127.0.0.1", port), 60))
+        connection.sendall(b"GET /health HTTP/1.1\r\nX: ".ljust(size - len(end), b"a") + end)
+        return connection
+
+    port = served.workers()[0].control_port
+    with ExitStack() as held, capped(psutil.Process(served.shards()[0]["pid"]), 16 * MIB):
+        assert reply(call(MAX_OPEN_BYTES))[0] == 200
+        with pytest.raises(ConnectionError):
+            reply(call(MAX_OPEN_BYTES + 1))
+        oldest, *_, newest = (call(100, b"") for _ in range(MAX_OPEN_CONNECTIONS + 1))
+        with pytest.raises(ConnectionError):
+            reply(oldest)
+        newest.sendall(b"\r\n\r\n")
+        assert reply(newest)[0] == 200
 
 
 def test_the_limits_of_headers(served):
@@ -336,7 +396,7 @@ def test_keys_guard_all_but_health_metrics_and_the_page_and_change_without_a_res
         eventually(lambda: status("third") == 503)
     finally:
         served.keys.write_text(KEY)
-    assert (status(KEY), gateways(served)) == (200, [served.gateway])
+    assert (status(KEY), served.running("gateway")) == (200, [served.gateway])
 
 
 def test_the_commands_work_with_keys(served, tmp_path):

@@ -71,11 +71,18 @@ class Served(Client):
     def children(self):
         return psutil.Process(self.process.pid).children()
 
+    def running(self, role):
+        found = []
+        for child in self.children():
+            with suppress(psutil.NoSuchProcess):
+                found += [child] * (f"shardwright_{role}" in child.cmdline())
+        return found
+
     def workers(self):
         return [Member(shard["pid"]) for pipeline in self.status()["plan"]["pipelines"] for shard in pipeline["shards"]]
 
     def gateways(self):
-        return [Member(child.pid) for child in self.children() if "shardwright_gateway" in child.cmdline()]
+        return [Member(child.pid) for child in self.running("gateway")]
 
     def worker_reports(self):
         return (worker.report() for worker in self.workers())

@@ -133,6 +133,11 @@ def test_images_that_the_policy_would_refuse_are_not_installed():
     assert "policy.images does not cover localhost/shardwright:" in refusal
 
 
+def test_a_tag_may_be_a_number_in_a_file_of_values(tmp_path):
+    (tmp_path / "values.yaml").write_text("image: {tag: 20261225}")
+    assert "shardwright:20261225" in tool("helm", "template", CHART, "--values", tmp_path / "values.yaml").stdout
+
+
 def test_a_release_has_one_version(tmp_path):
     def release(*arguments):
         return subprocess.run([ROOT / "tools/release", *arguments], capture_output=True, text=True)

@@ -37,7 +37,7 @@ def members(served):
 
     eventually(lambda: all("deliveryRatio" in shard for shard in served.shards()))
     processes = {shard["name"]: psutil.Process(shard["pid"]) for shard in served.shards()}
-    (processes["gateway"],) = (child for child in served.children() if "shardwright_gateway" in child.cmdline())
+    (processes["gateway"],) = served.running("gateway")
     return {name: scrape(process) for name, process in processes.items()}
 
 

@@ -293,7 +293,7 @@ def test_it_works_behind_a_path_prefix(page, served):
 def test_a_gateway_that_stops_answering_is_shown_until_it_is_back(page, served):
     page.goto(served.url)
     expect(page.locator("#state")).to_have_text("Serving")
-    (gateway,) = [child for child in served.children() if "shardwright_gateway" in child.cmdline()]
+    (gateway,) = served.running("gateway")
     with frozen(gateway):
         expect(page.get_by_role("alert")).to_contain_text("The gateway does not answer")
         expect(page.locator("#state")).to_have_text("No answer")

@@ -54,7 +54,8 @@ def judge_conditions(
     pending = [plan for plan in placed if plan.epoch not in {each.epoch for each in serving}]
     has_gateway = bool(gateways.living(seen, routable=True))
     switching = outcome.previous.keys() - outcome.unplaced.keys()
-    settled = has_gateway and bool(placed or not wanted) and not (pending or switching or outcome.waiting)
+    settled = has_gateway and bool(placed or not wanted)
+    settled &= not (pending or switching or outcome.waiting or gateways.starting(seen))
     doing = _activity(seen, status, verdicts, pending, wanted)
     findings: dict[str, Finding] = {
         "Ready": (False, *((problem.reason, problem.message) if problem else doing)),
@@ -116,7 +117,8 @@ def _conditions(
 
 
 def _member_problem(seen: Observation, shards: list[Shard]) -> Problem | None:
-    for name, title in [(GATEWAY, "the gateway"), *((shard.worker, f"the worker on {shard.node}") for shard in shards)]:
+    titles = {GATEWAY: "the gateway"} | dict.fromkeys(gateways.starting(seen), "a new gateway")
+    for name, title in (titles | {shard.worker: f"the worker on {shard.node}" for shard in shards}).items():
         sighting = seen.member(name)
         lasting = sighting.seconds > PASSING_SECONDS or sighting.crashes >= seen.spec.fault_tolerance.failure_threshold
         problem = sighting.trouble if lasting and sighting.contact is not Contact.ANSWERED else None
@@ -148,6 +150,8 @@ def _activity(
                 pending.append(f"{shard.node}: {verdict.cause or 'its worker is loading'}")
         if pending:
             return "LoadingShards", f"preparing epoch {plan.epoch}; {'; '.join(pending)}"
+    if gateways.starting(seen) and not plans:
+        return "StartingGateway", "waiting for a new gateway"
     delay = f" ({reports[0].link_error})" if reports[0].link_error else ""
     return "Switching", f"the gateway is moving to epoch {plans[0].epoch if plans else status.epoch}{delay}"
 

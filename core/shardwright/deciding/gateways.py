@@ -1,8 +1,8 @@
 """What the gateways, taken together, say of the plans and of demand."""
 
-from shardwright.control import GatewayReport
+from shardwright.control import OTHER_GATEWAY, GatewayReport
 from shardwright.deciding.health import is_alive
-from shardwright.deciding.observation import Observation
+from shardwright.deciding.observation import Contact, Observation
 from shardwright.plan import Plan
 
 
@@ -13,6 +13,12 @@ def living(seen: Observation, routable: bool = False) -> list[GatewayReport]:
         for name, sighting in seen.members.items()
         if isinstance(sighting.report, GatewayReport) and is_alive(seen, name) and (sighting.routable or not routable)
     ]
+
+
+def starting(seen: Observation) -> list[str]:
+    """Those beside the one in charge that have no address yet, or cannot run."""
+    others = {name: sighting for name, sighting in seen.members.items() if name.startswith(OTHER_GATEWAY)}
+    return [name for name, s in others.items() if not s.routable and (s.contact is Contact.ABSENT or s.trouble)]
 
 
 def has_left(seen: Observation, plan: Plan, heir: Plan) -> bool:

@@ -3,7 +3,7 @@
 {{- end }}
 
 {{- define "shardwright.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion | toJson | trimAll "\"" }}
 {{- end }}
 
 {{- define "shardwright.selector" -}}

@@ -32,6 +32,11 @@ class ApiError(ShardwrightError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def is_refusal(self) -> bool:
+        """Trying again will not help, so the user has to hear of it."""
+        return self.status in (400, 403, 422)
+
 
 @dataclass(frozen=True)
 class Kind:

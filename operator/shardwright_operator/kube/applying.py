@@ -7,6 +7,7 @@ from shardwright_operator.kube.api import FIELD_MANAGER, OWNED, Api, ApiError
 from shardwright_operator.kube.lists import Lists
 
 Key = tuple[str, str]  # kind and name
+_PASSING = ("Deployment", "NetworkPolicy")  # a surplus one of another kind is a user's copy
 _RESTARTED = "kubectl.kubernetes.io/restartedAt"
 
 
@@ -28,14 +29,29 @@ class Applier:
         """Apply `wanted`, and delete what is neither that nor `untouched`."""
         existing = await self.existing()
         bodies = {(body["kind"], body["metadata"]["name"]): body for body in wanted}
-        for key in existing.keys() - bodies.keys() - untouched:
-            await self._api.delete(OWNED[key[0]], existing[key])
+        surplus = [key for key in existing.keys() - bodies.keys() - untouched if key[0] in _PASSING]
+        runs, refusal = any(kind == "Deployment" for kind, _ in existing), None
+        for key in [*surplus, *bodies]:
+            try:
+                await self._converge_one(key, bodies.get(key), existing.get(key))
+            except ApiError as error:
+                # A model that runs must get a worker's replacement, whatever else is refused.
+                if not (runs and error.is_refusal):
+                    raise
+                refusal = refusal or error
+        if refusal:
+            raise refusal
+
+    async def _converge_one(self, key: Key, body: Json | None, found: Json | None) -> None:
+        if body is None:
+            assert found is not None
+            await self._api.delete(OWNED[key[0]], found)
             self._applied.pop(key, None)
-            self._lists.owned[key[0]].expire()
-        for key, body in bodies.items():
-            if key not in existing or self._applied.get(key) != (digest(body), _version(existing[key])):
-                self._applied[key] = (digest(body), _version(await self._write(key, body)))
-                self._lists.owned[key[0]].expire()
+        elif found is None or self._applied.get(key) != (digest(body), _version(found)):
+            self._applied[key] = (digest(body), _version(await self._write(key, body)))
+        else:
+            return
+        self._lists.owned[key[0]].expire()
 
     async def _write(self, key: Key, body: Json) -> Json:
         kind, part = OWNED[key[0]], "spec" if "spec" in body else "data"

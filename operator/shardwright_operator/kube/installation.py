@@ -12,7 +12,7 @@ class Installation:
     lease: tuple[str, str]  # namespace and name
     replica: str
     namespaces: tuple[str, ...]  # none: all
-    host: str  # to listen on
+    host: str | None  # to listen on; none: every address, of IPv4 and IPv6
 
     @classmethod
     def from_environment(cls) -> "Installation":
@@ -24,5 +24,5 @@ class Installation:
             # A pod's name, so that after a crash it leads again at once. Elsewhere two may share a host.
             replica=socket.gethostname() + ("" if in_cluster else f"-{uuid.uuid4().hex[:8]}"),
             namespaces=tuple(filter(None, os.environ.get("SHARDWRIGHT_NAMESPACES", "").split(","))),
-            host=os.environ.get("SHARDWRIGHT_LISTEN", "0.0.0.0"),
+            host=os.environ.get("SHARDWRIGHT_LISTEN"),
         )

@@ -31,6 +31,8 @@ OURS = f"{labels.MANAGED_BY}={FIELD_MANAGER}"
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _RESYNC_SECONDS = 300
 _UNWATCHED_SECONDS = 20
+_PASSING_SECONDS = 60  # an API server that has just started forbids everything, and so does a Role that is made anew
+_FORBIDDEN_RETRY_SECONDS = 3
 _REST = 50  # a list that nothing made stale rests for this many times as long as it took to read
 
 
@@ -49,6 +51,8 @@ class Listing:
         self._max_age, self._selectors = max_age, selectors
         self._items: list[Json] = []
         self._began, self._took, self._is_stale = 0.0, 0.0, True
+        self._forbidden: dict[str, float] = {}  # since when, by namespace
+        self._kept_on = False  # whether some items are from before that
         self._lock = asyncio.Lock()
         self._by_owner: dict[str, list[Json]] | None = None
 
@@ -60,6 +64,8 @@ class Listing:
         """The same list object until something in it changes."""
         async with self._lock:
             max_age = min(max(self._max_age, _REST * self._took), _RESYNC_SECONDS)
+            if self._kept_on:
+                max_age = _FORBIDDEN_RETRY_SECONDS
             if self._is_stale or time.monotonic() - self._began >= max_age:
                 # Set first, so that a change during the request is not lost.
                 self._began, self._is_stale = time.monotonic(), False
@@ -85,13 +91,17 @@ class Listing:
     async def _read(self) -> list[Json]:
         if not self._namespaces:
             return await self._api.list(self._kind, trim=self._trim, **self._selectors)
-        items = []
+        items, self._kept_on = list[Json](), False
         for namespace in self._namespaces:
             try:
                 items += await self._api.list(self._kind, namespace, trim=self._trim, **self._selectors)
+                self._forbidden.pop(namespace, None)
             except ApiError as error:
                 if error.status != HTTPStatus.FORBIDDEN:  # a deleted namespace takes its Role along
                     raise
+                if time.monotonic() - self._forbidden.setdefault(namespace, time.monotonic()) < _PASSING_SECONDS:
+                    items += [item for item in self._items if item["metadata"]["namespace"] == namespace]
+                    self._kept_on = True
                 log.warning("%s; make the namespace and run helm upgrade, or take it out of `namespaces`", error)
         return items
 

@@ -44,7 +44,7 @@ class OperatorMetrics(Collector):
 
 
 @asynccontextmanager
-async def export(supervisor: Supervisor, host: str = "0.0.0.0", port: int = METRICS_PORT) -> AsyncIterator[int]:
+async def export(supervisor: Supervisor, host: str | None = None, port: int = METRICS_PORT) -> AsyncIterator[int]:
     """Serves /metrics meanwhile, and gives its port."""
     registry = CollectorRegistry()
     registry.register(OperatorMetrics(supervisor))

@@ -26,10 +26,9 @@ from shardwright_operator.kube.fleets import FleetReader
 from shardwright_operator.kube.keys import Identities, KeysError, KeyStore
 from shardwright_operator.kube.lists import Lists
 from shardwright_operator.kube.templates import Owner, Settings, worker_template
-from shardwright_operator.platform import Scene
+from shardwright_operator.platform import RefusedError, Scene
 
 log = logging.getLogger(__name__)
-_REFUSALS = (400, 403, 422)  # trying again will not help, so the user has to hear of it
 _CLAIM_SECONDS = 20  # claims are not watched
 
 
@@ -165,11 +164,14 @@ class KubePlatform:
                 raise ApiError(str(refused), refused.status)
             self._refusal = None
         except ApiError as error:
-            self._refusal = error if error.status in _REFUSALS else self._refusal
-            raise
+            if not error.is_refusal:
+                raise
+            self._refusal = error
         for worker in self._pods.keys() & set(decision.restart):
             await self._api.delete(PODS, self._pods[worker])
             self._lists.our_pods.expire()
+        if self._refusal:
+            raise RefusedError(str(self._refusal))
 
 
 def _read_spec(body: Json) -> Spec:

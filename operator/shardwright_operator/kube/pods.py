@@ -20,7 +20,8 @@ def by_member(owner: Owner, pods: Iterable[Json]) -> dict[str, Json]:
         metadata = pod["metadata"]
         tags = metadata["labels"]
         # The uid tells its pods from those of an earlier InferenceCluster of the same name.
-        if metadata["namespace"] != owner.namespace or owner.uid not in pod["spec"]["containers"][0].get("args", []):
+        is_ours = any(owner.uid in container.get("args", []) for container in pod["spec"]["containers"])
+        if metadata["namespace"] != owner.namespace or not is_ours:
             continue
         if labels.WORKER not in tags:
             gateways.append(pod)
@@ -74,7 +75,7 @@ def instance(owner: Owner, member: str, pod: Json | None, deployment: Json | Non
         address=Address(host=pod["status"].get("podIP"), name=name),
         operator_port=OPERATOR_PORT,
         restarts=container.get("restartCount", 0) + is_down,
-        trouble=_trouble(pod, container),
+        trouble=None if "deletionTimestamp" in pod["metadata"] else _trouble(pod, container),
         routable=is_routable(pod),
     )
 

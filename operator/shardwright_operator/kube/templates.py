@@ -139,7 +139,9 @@ def gateway_template(owner: Owner) -> Json:
     template["spec"]["topologySpreadConstraints"] = [] if owner.one_node else [spread | same]
     if keys := owner.spec.api_key_secret_ref:
         entries = {"items": [{"key": keys.key, "path": "keys"}]} if keys.key else {}
-        template["spec"]["volumes"].append({"name": "keys", "secret": {"secretName": keys.name, **entries}})
+        # If it were required, a kubelet would keep deleted keys, and an earlier gateway without any would stay.
+        secret = {"secretName": keys.name, "optional": True, **entries}
+        template["spec"]["volumes"].append({"name": "keys", "secret": secret})
         container = template["spec"]["containers"][0]
         container["volumeMounts"].append({"name": "keys", "mountPath": _KEYS_PATH, "readOnly": True})
         others = [variable for variable in container["env"] if variable["name"] != API_KEYS_VARIABLE]
