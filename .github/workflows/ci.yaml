@@ -24,9 +24,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, test-watching, e2e]
-    env:
-      SIMULATED_RUNS: 2000
+        target: [test, test-simulation, test-watching, e2e]
     steps:
       - uses: actions/checkout@v5
         with:
