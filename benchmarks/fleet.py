@@ -94,6 +94,8 @@ async def measure(plane, api):
     await asyncio.to_thread(plane.kubectl, "cordon", used[0])
     _, seconds = await await_settled(api, lambda status: all(shard.node != used[0] for shard in status.plan.shards))
     report("From cordoning a node until its shard serves elsewhere", f"{seconds:.0f} s")
+    log = next(plane.folder.glob("operator-*.log")).read_text()
+    report("Times that it lost its Lease", lost := log.count("has lost the Lease"), not lost)
     peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{operator.pid}/status").read_text())[1]) * 1024  # noqa: ASYNC240
     figure = f"{peak / 1e6:.0f} MB at most, {operator.memory_info().rss / 1e6:.0f} MB at the end"
     report("The operator's resident memory", figure, peak < 300e6)

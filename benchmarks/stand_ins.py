@@ -78,7 +78,7 @@ class Member:
         if request.method == "PUT":
             self._assignment = Assignment.model_validate_json(await request.read())
             self._digest = self._assignment.digest()
-        return web.json_response(self._report().to_json())
+        return web.json_response(self._report().beyond(request.query["known"]).to_json())
 
     def _report(self):
         told, clean = self._assignment, LinkReport(sent=2000, received=2000, silent_seconds=0.1)
@@ -89,6 +89,7 @@ class Member:
             return WorkerReport(**common, ready=ready, device="GPU", on_gpu=True)
         epochs = [plan.epoch for plan in plans[-1:]]
         model = {"model": told.model.model_copy(update={"commit": "c0ffee"}), "profile": MODEL} if told else {}
+        model |= {"profile_digest": "the only one"} if told else {}
         return GatewayReport(**common, **model, connected=epochs, in_use=epochs, serving=max(epochs, default=None))
 
 

@@ -1,5 +1,7 @@
 """What the operator tells each member (a worker or a gateway), and what members report back."""
 
+from typing import Self
+
 from shardwright.model.profile import ModelProfile
 from shardwright.plan import FORMAT_VERSION, Exclusion, ModelRef, Plan
 from shardwright.records import Record, digest
@@ -81,6 +83,10 @@ class Report(Record):
     problem: Problem | None = None
     links: dict[str, LinkReport] = {}
 
+    def beyond(self, known: str) -> Self:
+        """For a caller that has the profile of this digest."""
+        return self
+
 
 class WorkerReport(Report):
     ready: list[int] = []  # epochs
@@ -98,6 +104,7 @@ class WorkerReport(Report):
 class GatewayReport(Report):
     model: ModelRef | None = None  # what `profile` and `problem` are about
     profile: ModelProfile | None = None
+    profile_digest: str | None = None
     connected: list[int] = []  # the epochs that it has links to
     in_use: list[int] = []  # those that new requests go to, and any on which answers are ending
     draining: list[int] = []  # those that it was told to send no new request to
@@ -105,6 +112,9 @@ class GatewayReport(Report):
     idle_seconds: float = 0
     serving: int | None = None  # the newest epoch that new requests go to
     link_error: str | None = None
+
+    def beyond(self, known: str) -> Self:
+        return self.model_copy(update={"profile": None}) if known == self.profile_digest else self
 
 
 def identity(cluster_uid: str, member: str) -> str:

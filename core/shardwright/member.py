@@ -102,17 +102,17 @@ class Member:
             return Response(exposition(registry), media_type=CONTENT_TYPE)
 
         @guarded.get("/report")
-        async def get_report() -> Json:
+        async def get_report(known: str = "") -> Json:
             common = {"identity": me, "assignment": self._digest, "links": self.prober.reports()}
-            return report().model_copy(update=common).to_json()
+            return report().beyond(known).model_copy(update=common).to_json()
 
         @guarded.put("/assignment")
-        async def put_assignment(assignment: Assignment, to: str) -> Json:
+        async def put_assignment(assignment: Assignment, to: str, known: str = "") -> Json:
             if to != me:
                 raise HTTPException(409, "this assignment is for another member")
             take(assignment)
             self._save(assignment)
-            return await get_report()
+            return await get_report(known)
 
         if saved := self._load():
             take(saved)

@@ -166,6 +166,7 @@ class Gateway:
         return GatewayReport(
             model=model.ref if isinstance(model, Model) else wanted,
             profile=model.profile if isinstance(model, Model) else None,
+            profile_digest=model.profile_digest if isinstance(model, Model) else None,
             problem=model if isinstance(model, Problem) else None,
             connected=sorted(epoch for epoch, p in sessions.items() if isinstance(self._models.get(p.model), Model)),
             in_use=sorted(p.last_plan.epoch for p in used if p.last_plan),

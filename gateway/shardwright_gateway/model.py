@@ -2,6 +2,7 @@
 
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from pydantic import ValidationError
 from tokenizers import Tokenizer
@@ -13,7 +14,7 @@ from shardwright.model.profile import ModelProfile
 from shardwright.model.sources import Source, open_source
 from shardwright.plan import ModelRef
 from shardwright.quantity import MIB
-from shardwright.records import Json
+from shardwright.records import Json, digest
 from shardwright_gateway import mistral_templates, vocabulary
 from shardwright_gateway.grammars import Grammars
 from shardwright_gateway.requests import Draw
@@ -35,6 +36,10 @@ class Model:
     defaults: Draw
     spelling: Spelling
     grammars: Grammars
+
+    @cached_property
+    def profile_digest(self) -> str:
+        return digest(self.profile.to_json())
 
 
 def load_model(ref: ModelRef) -> Model:

@@ -4,14 +4,16 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from shardwright.control import GATEWAY, Assignment, Standing
 from shardwright.deciding.causes import Cause, causes
 from shardwright.deciding.decision import Decision, decide
 from shardwright.deciding.gpus import held_back
-from shardwright.deciding.observation import Observation, Sighting
+from shardwright.deciding.observation import Contact, Observation, Sighting
 from shardwright.errors import ShardwrightError
-from shardwright.planning.memo import RememberingPlanner
+from shardwright.planning.memo import NotAskedYetError, RememberingPlanner
 from shardwright.status import Status
 from shardwright_operator.monitor import Monitor
 from shardwright_operator.platform import Platform, RefusedError, Scene
@@ -19,6 +21,9 @@ from shardwright_operator.waiting import nap
 
 log = logging.getLogger(__name__)
 _LONGEST_BACK_OFF = 5
+# Planning a large fleet would make health checks late, so it has threads. After a node changes all models plan again,
+# and with more threads than these they would starve the checks and the Lease.
+_URGENT, _ROUTINE = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
 
 class Loop:
@@ -90,8 +95,11 @@ class Loop:
             restarting=self._restarting,
             name=scene.name,
         )
-        # Planning a large fleet takes long enough to make health checks late.
-        return scene, await asyncio.to_thread(decide, seen, self._planner)
+        with suppress(NotAskedYetError):
+            return scene, decide(seen, self._planner.recall)
+        is_urgent = fresh or any(sighting.contact is not Contact.ANSWERED for sighting in self.sightings.values())
+        thread = _URGENT if is_urgent else _ROUTINE
+        return scene, await asyncio.get_running_loop().run_in_executor(thread, decide, seen, self._planner)
 
 
 def _assignment(scene: Scene, status: Status) -> Assignment:

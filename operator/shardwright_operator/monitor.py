@@ -79,12 +79,21 @@ class _Checker:
     async def _check(self, line: Connection, tries: int = 2) -> tuple[Contact, Report | None]:
         monitor, assignment = self._monitor, self._monitor.assignment
         assert monitor.tls is not None
-        request = "GET", "/report", b""
+        # A model's profile is most of a report, and would take most of the time that checks take.
+        last = self._report if isinstance(self._report, GatewayReport) else GatewayReport()
+        known = f"known={quote(last.profile_digest or '')}"
+        request = "GET", f"/report?{known}", b""
         if assignment and tries > 1 and (self._report is None or self._report.assignment != monitor.digest):
-            request = "PUT", f"/assignment?to={quote(self._identity)}", json.dumps(assignment.to_json()).encode()
+            request = (
+                "PUT",
+                f"/assignment?to={quote(self._identity)}&{known}",
+                json.dumps(assignment.to_json()).encode(),
+            )
         try:
             answer = await line.call(monitor.tls, monitor.interval, *request)
             report = (GatewayReport if self._is_gateway else WorkerReport).model_validate_json(answer)
+            if isinstance(report, GatewayReport) and last.profile and report.profile_digest == last.profile_digest:
+                report = report.model_copy(update={"profile": last.profile})
             return (Contact.ANSWERED, report) if report.identity == self._identity else (Contact.REFUSED, None)
         except UnreachableError:
             return Contact.UNREACHABLE, self._report

@@ -49,14 +49,19 @@ class Fleet:
     def without(self, reasons: Mapping[str, str]) -> "Fleet":
         """With these nodes left out too."""
         gone = {pool.node for pool in self.pools} & reasons.keys()
+        if not gone:
+            return self
         more = (Exclusion(node=node, reason=reasons[node]) for node in sorted(gone))
         return Fleet(tuple(pool for pool in self.pools if pool.node not in gone), (*self.excluded, *more))
 
     def corrected(self, found: list[Gpu], headroom_percent: int) -> "Fleet":
         """With no more memory than workers found. A pod may get any unit of a pool, so the smallest counts."""
         pools: list[Pool] = []
-        borrowed: Counter[str] = Counter()
+        borrowed, nodes = Counter[str](), {gpu.node for gpu in found}
         for pool in self.pools:  # a node's spare memory comes after its GPUs
+            if pool.node not in nodes:
+                pools.append(pool)
+                continue
             here = [gpu for gpu in found if (gpu.node, gpu.resource) == (pool.node, pool.resource)]
             short = [gpu.memory_bytes or 0 for gpu in here if pool.is_short(gpu, headroom_percent)]
             budget = pool.budget - borrowed[pool.node] if pool.spare else min(short, default=pool.budget)
@@ -64,7 +69,7 @@ class Fleet:
                 borrowed[pool.node] += budget * pool.units
             if budget > 0 or not pool.spare:
                 pools.append(pool if budget == pool.budget else replace(pool, budget=budget))
-        return Fleet(tuple(pools), self.excluded)
+        return self if tuple(pools) == self.pools else Fleet(tuple(pools), self.excluded)
 
     def why_not(self, node: str) -> str | None:
         return next((item.reason for item in self.excluded if item.node == node), None)

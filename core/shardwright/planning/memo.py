@@ -11,15 +11,24 @@ from shardwright.planning.shortlist import shortlist
 _KEPT_PER_REPLICA = 8
 
 
+class NotAskedYetError(Exception):
+    """The answer would have to be planned."""
+
+
 class RememberingPlanner:
     def __init__(self) -> None:
         self._answers: list[tuple[Request, Plan | ShardwrightError]] = []  # the latest to be asked first
 
-    def __call__(self, request: Request) -> Plan:
+    def recall(self, request: Request) -> Plan:
+        return self(request, may_plan=False)
+
+    def __call__(self, request: Request, may_plan: bool = True) -> Plan:
         at = next((at for at, (asked, _) in enumerate(self._answers) if asked == request), None)
         answer: Plan | ShardwrightError
         if at is not None:
             answer = self._answers.pop(at)[1]
+        elif not may_plan:
+            raise NotAskedYetError
         else:
             try:
                 plan = make_plan(request)
