@@ -1,5 +1,6 @@
 """Tensor-parallel groups against the unsplit model. `pytest -s` prints the figures."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -56,6 +57,16 @@ def test_every_architecture_matches_the_unsplit_model(wide, name):
     folder, whole = wide(name)
     for shares, cuts in [((1, 1), ()), ((1, 1, 1), ()), ((1, 2), [2])]:
         assert kl_divergence(whole, groups.logits(folder, IDS, shares, cuts)) < LIMIT
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.in_gguf])
+def test_from_a_quantized_gguf_every_architecture_is_as_near_to_float32_as_unsplit(wide, name, tmp_path):
+    folder, exact = wide(name)
+    spared = re.compile("gate_inp|conv1d|bias")  # as by llama.cpp's quantizer
+    file = ggufs.convert(folder, tmp_path / "q.gguf", lambda tensor: "F32" if spared.search(tensor) else "Q4_0")
+    unsplit = kl_divergence(exact, engine.logits(file, IDS, decoded=2))
+    for shares, cuts in [((1, 1), ()), ((1, 1, 1), ()), ((1, 1), [2])]:
+        assert kl_divergence(exact, groups.logits(file, IDS, shares, cuts)) < 1.2 * unsplit
 
 
 @pytest.mark.parametrize("name", ["llama-yarn", "phi-3", "gpt-oss", "qwen3.5-moe", "gemma-4-moe"])
