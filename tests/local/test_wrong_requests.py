@@ -369,7 +369,14 @@ def test_schemathesis_finds_no_500_and_nothing_that_the_document_denies(served, 
     phases = "coverage,fuzzing" if "FUZZ_EXAMPLES" in os.environ else "fuzzing"
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{served.url}/openapi.json", "--checks", checks]
     command += ["--seed", os.environ.get("FUZZ_SEED", "1"), "--max-examples", EXAMPLES, "--phases", phases]
-    command += ["--header", f"Authorization: Bearer {KEY}", "--suppress-health-check", "all"]
+    command += [
+        "--header",
+        f"Authorization: Bearer {KEY}",
+        "--suppress-health-check",
+        "all",
+        "--request-timeout",
+        "120",
+    ]
     answered = served.metric("first_token_seconds_count")
     with undisturbed(served):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"NO_PROXY": "*"})
