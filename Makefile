@@ -13,7 +13,7 @@ VULKAN := build/vulkan
 LAVAPIPE := share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
 MESA ?= $(firstword $(shell grep -ls '"api_version": "1.[4-9]' /usr/$(LAVAPIPE) /usr/share/vulkan/icd.d/lvp_icd.json) build/mesa/$(LAVAPIPE))
 
-.PHONY: install run test test-simulation test-watching test-vulkan lint e2e image crd format clean
+.PHONY: install run test test-slow test-simulation test-watching test-vulkan lint e2e image crd format clean
 .DEFAULT_GOAL := run
 
 install: $(VENV)/.test $(VENV)/.watching $(VENV)/.e2e
@@ -23,7 +23,10 @@ run: $(VENV)/.runtime
 export PROMPT
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 # Twenty times as many random sequences of faults as `test` has.
 test-simulation: $(VENV)/.test

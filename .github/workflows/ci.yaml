@@ -24,7 +24,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, test-simulation, test-watching, e2e]
+        target: [test, test-slow, test-simulation, test-watching, e2e]
     steps:
       - uses: actions/checkout@v5
         with:

@@ -56,6 +56,7 @@ def test_a_lossy_node_is_routed_around_even_at_the_price_of_precision(lossy):
 
 @pytest.mark.parametrize("spec", [PINNED, {}], ids=["pinned", "free"])
 @pytest.mark.parametrize(("loss", "flaps"), [(0.1, True), (0.25, True), (0.4, True), (0.05, False), (0.2, False)])
+@pytest.mark.slow
 def test_loss_that_comes_and_goes_or_sits_on_a_threshold_changes_little(spec, loss, flaps):
     for seed in range(3):
         world = serving_world(seed=seed, **spec)

@@ -6,6 +6,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
+import pytest
+
 from tests.support.clients import eventually
 from tests.support.keyed import (
     KEY,
@@ -37,6 +39,7 @@ def test_keys_guard_all_but_health_metrics_and_the_page_and_change_without_a_res
     assert (status(KEY), served.running("gateway")) == (200, [served.gateway])
 
 
+@pytest.mark.slow
 def test_the_commands_work_with_keys(served, tmp_path):
     model = save(tmp_path / "m.yaml", manifest(served.folder, model={"maxSeqLen": 16}, apiKeySecretRef={"name": "a"}))
     for arguments, cause in [

@@ -82,6 +82,7 @@ def test_the_prompt_is_what_transformers_makes_of_the_template(served):
     assert answer.choices[0].message.content == served.complete(ids, max_tokens=12).choices[0].text
 
 
+@pytest.mark.slow
 def test_the_tokens_are_the_same_on_any_number_of_shards_and_with_every_shortcut_off(served):
     def answers(server):
         asked = [{"text": QUESTION}, {"text": COPY}, {"text": COPY, "temperature": 0.3, "seed": 1}]

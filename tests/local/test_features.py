@@ -175,6 +175,7 @@ def test_a4_the_model_calls_the_tool_that_is_offered(served):
     assert (choice.message.content, choice.finish_reason) == ("", "tool_calls")
 
 
+@pytest.mark.slow
 def test_100_sampled_answers_follow_their_schema_through_a_worker_s_death(served):
     def ask():
         messages = [{"role": "user", "content": "Make up a pet, in JSON."}]

@@ -151,6 +151,7 @@ def test_a_capture_shows_frames_only_with_encryption_off(served, plain):
         assert set(kinds[1:]) <= {20, 23}
 
 
+@pytest.mark.slow
 def test_renewal_under_load_fails_no_request():
     def authority():
         signed = x509.load_pem_x509_certificate((keys / "worker/tls.crt").read_bytes())

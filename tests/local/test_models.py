@@ -62,6 +62,7 @@ def greedy(case, ids, count):
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma-4-shared"])
+@pytest.mark.slow
 def test_state_that_is_no_plain_cache_is_made_again_after_a_fault(tmp_path, name):
     architectures.save(CASES[name], tmp_path)
     with_words(tmp_path)

@@ -35,7 +35,15 @@ def served():
         yield running
 
 
-@pytest.mark.parametrize(("index", "number"), [(0, "SIGKILL"), (1, "SIGKILL"), (2, "SIGKILL"), (1, "SIGSTOP")])
+@pytest.mark.parametrize(
+    ("index", "number"),
+    [
+        pytest.param(0, "SIGKILL", marks=pytest.mark.slow),
+        (1, "SIGKILL"),
+        pytest.param(2, "SIGKILL", marks=pytest.mark.slow),
+        pytest.param(1, "SIGSTOP", marks=pytest.mark.slow),
+    ],
+)
 def test_eight_streams_outlive_a_worker(served, index, number):
     streams, victim = served.start_counting(TOKENS, 8), served.shards()[index]["pid"]
     os.kill(victim, getattr(signal, number))
@@ -85,6 +93,7 @@ def test_r7_other_versions_and_epochs_are_refused_at_the_handshake(served):
     assert served.count(8) == counted_text(8)
 
 
+@pytest.mark.slow
 def test_a_lost_node_lowers_precision_in_the_same_processes_until_it_returns():
     with serve(three_shards(), nodes("260Mi")) as served:
         before = {shard["node"]: shard["pid"] for shard in served.shards()}
@@ -101,6 +110,7 @@ def test_a_lost_node_lowers_precision_in_the_same_processes_until_it_returns():
         assert served.count(8) == counted_text(8)
 
 
+@pytest.mark.slow
 def test_r2_with_no_plan_requests_wait_and_then_fail_clearly():
     spec = three_shards(quantization={"minimum": "Full"}, faultTolerance={"holdSeconds": 1, "failureThreshold": 1})
     with serve(spec, nodes("260Mi")) as served:

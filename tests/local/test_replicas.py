@@ -4,6 +4,8 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support import models
 from tests.support.clients import COUNTING, Client, Stream, counted_text, eventually
 from tests.support.local import serve
@@ -25,6 +27,7 @@ def test_two_replicas_share_requests_by_load_and_prefix_and_one_takes_over_from_
         eventually(lambda: served.status()["serving"] == [1, 2])
 
 
+@pytest.mark.slow
 def test_two_gateways_wake_a_model_share_its_small_cache_and_one_that_dies_leaves_nothing_held():
     spec = {"replicas": 0, "idleSeconds": 3, "gateways": 2, "cacheTokens": 256, "prefixReuse": False}
     with serve(manifest(models.download(), placement={"shardCount": 2}, **spec)) as served:

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from tests.support import models
 from tests.support.clients import counted_text, eventually
 from tests.support.local import serve
@@ -15,6 +17,7 @@ def nodes(names):
     return [node(name, "1Gi") for name in names]
 
 
+@pytest.mark.slow
 def test_no_answer_is_lost_as_members_die_freeze_leave_and_return():
     spec = {"parallelism": {"mode": "Tensor"}, "placement": {"shardCount": 2, "strategy": "Even"}}
     with serve(manifest(models.download(), model={"maxSeqLen": 1024}, **spec), nodes("ab")) as served:

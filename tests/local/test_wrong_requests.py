@@ -58,6 +58,7 @@ def test_no_wrong_request_ends_a_process_or_disturbs_a_stream(served):
 
 
 @pytest.mark.timeout(0 if "FUZZ_EXAMPLES" in os.environ else 240)
+@pytest.mark.slow
 def test_schemathesis_finds_no_500_and_nothing_that_the_document_denies(served, tmp_path):
     paths = served.http.get("/openapi.json").json()["paths"]
     assert {path for path in paths if "post" in paths[path]} == {CHAT, TEXT, "/tokenize", "/detokenize"}

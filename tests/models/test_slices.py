@@ -132,6 +132,7 @@ def test_a_shard_fetches_its_own_rows_and_whole_rows_for_its_columns(hub, files,
     assert hub.bytes_sent == 2 * (4 * (by_rows // 2 + by_columns + norms) + 2 * 256 * 64 // 2 + 64)
 
 
+@pytest.mark.slow
 def test_smollm_matches_in_f32_and_from_a_quantized_gguf(tmp_path):
     """benchmarks/tensor_accuracy.py does the same on more text, types and links."""
     ids = groups.smollm_ids()[:24]
