@@ -271,6 +271,10 @@ def test_processes_share_a_cache_that_is_too_small_and_clear_up_after_one_that_w
         assert list(cache.rglob("*.draft"))
     assert process.returncode == 0
     assert not list(cache.rglob("*.draft"))
+    assert taken(cache) <= 2 * MIB
+    assert entries(cache)[-1].name.endswith(f"-{len(DATA)}")
+    # Their drafts of one range each took room and became one entry, so how full they left it is chance.
+    assert fetch() == DATA
     assert MIB < taken(cache) <= 2 * MIB
 
 
