@@ -54,6 +54,16 @@ def test_a_lossy_node_is_routed_around_even_at_the_price_of_precision(lossy):
     assert (world.nodes_in_use, world.status.precision) == (["a", "b", "c"], "Full")
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_the_figure_that_a_node_is_left_out_for_is_not_above_the_threshold(seed):
+    world = serving_world(seed=seed)
+    world.machines["b"].loss = 0.1
+    world.run(20)
+    (suspect,) = world.status.suspects
+    assert suspect.node == "b"
+    assert 0.9 <= float(suspect.reason.split()[2]) <= 0.95
+
+
 @pytest.mark.parametrize("spec", [PINNED, {}], ids=["pinned", "free"])
 @pytest.mark.parametrize(("loss", "flaps"), [(0.1, True), (0.25, True), (0.4, True), (0.05, False), (0.2, False)])
 @pytest.mark.slow

@@ -129,7 +129,7 @@ def with_links(request: Request, plan: Plan, links: Links) -> Plan:
 
 
 def blame(seen: Observation, links: Links, plan: Plan, known: set[str]) -> dict[str, float]:
-    """For each bad link in use that `known` does not explain, the end whose other links are worse, and its ratio."""
+    """For each bad link in use that `known` does not explain, the end with worse links, and its lowest ratio."""
     blamed: dict[str, float] = {}
     gateway = seen.member(GATEWAY).node
     for a, b in hops(seen, plan):
@@ -137,5 +137,6 @@ def blame(seen: Observation, links: Links, plan: Plan, known: set[str]) -> dict[
             continue
         if links.precision(a, b) is not Precision.FULL:
             scores = {end: fmean(links.around(end, {a, b}).values() or [1]) for end in (a, b)}
-            blamed[min((a, b), key=lambda end: (round(scores[end], 2), end == gateway))] = links.ratios[pair(a, b)]
+            worse = min((a, b), key=lambda end: (round(scores[end], 2), end == gateway))
+            blamed[worse] = min(links.around(worse, known).values())  # this link may only have gone with another
     return blamed
