@@ -59,7 +59,7 @@ def test_an_unplugged_node_stalls_a_model_that_must_stay_full_until_it_is_plugge
             message = lab.await_condition("Stalled")["message"]
             assert "set spec.quantization.minimum to Int8" in message
             assert f"{lost} (it missed 3 health checks)" in message
-            assert client.http.get("/health").status_code == 503
+            eventually(lambda: client.http.get("/health").status_code == 503, 5)  # the gateway has its own timer
             lab.lab("heal", lost)
     assert len(lab.await_settled()) == 3
     assert lab.status()["plan"]["epoch"] == 1

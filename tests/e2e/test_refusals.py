@@ -2,6 +2,7 @@ import json
 
 from tests.support import models
 from tests.support.bad_specs import BAD_SPECS, GOOD_SOURCES
+from tests.support.clients import eventually
 from tests.support.manifests import ROOT, manifest
 
 SOURCE = f"hf://{models.SMOLLM}"
@@ -47,4 +48,4 @@ def test_what_only_the_operator_can_see_ends_in_a_condition(cluster):
     assert stalled["reason"] == "DoesNotFit"
     assert "short" in stalled["message"]
     assert not cluster.pods()
-    assert any(event.startswith("DoesNotFit") for event in cluster.events())
+    eventually(lambda: any(event.startswith("DoesNotFit") for event in cluster.events()), 10)

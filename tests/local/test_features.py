@@ -215,6 +215,7 @@ def test_every_feature_goes_on_as_it_would_have_after_a_fault(served):
         return text(served, "Once upon a time", max_tokens=30, frequency_penalty=1, repetition_penalty=1.3)
 
     works = scores, reasoning, forced_call, penalized
+    undisturbed = [forced_call(), penalized()]  # first, since a gateway's first grammar is slow to start
     victim = eventually(lambda: served.shards()[2].get("pid"))
     resumed, begun = served.resumed(), served.metric("first_token_seconds_count")
     with ThreadPoolExecutor(4) as pool:
@@ -224,4 +225,4 @@ def test_every_feature_goes_on_as_it_would_have_after_a_fault(served):
         disturbed = [each.result() for each in running]
     assert served.resumed() >= resumed + 3
     assert disturbed[0].expected == scores()
-    assert disturbed[2:] == [forced_call(), penalized()]
+    assert disturbed[2:] == undisturbed

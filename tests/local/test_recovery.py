@@ -18,7 +18,7 @@ from tests.support.clients import Stream, counted_text, eventually
 from tests.support.local import serve
 from tests.support.manifests import manifest, node
 
-TOKENS = 30
+TOKENS = 60
 
 
 def three_shards(**spec):
@@ -45,7 +45,8 @@ def served():
     ],
 )
 def test_eight_streams_outlive_a_worker(served, index, number):
-    streams, victim = served.start_counting(TOKENS, 8), served.shards()[index]["pid"]
+    victim = served.shards()[index]["pid"]
+    streams = served.start_counting(TOKENS, 8)
     os.kill(victim, getattr(signal, number))
     assert all(stream.is_alive() for stream in streams)
     assert [stream.text() for stream in streams] == [counted_text(TOKENS)] * 8
@@ -56,15 +57,16 @@ def test_eight_streams_outlive_a_worker(served, index, number):
 def test_a_sampled_answer_goes_on_as_it_would_have(served):
     def ask(kill):
         pieces, victim = [], eventually(lambda: served.shards()[2].get("pid"))
-        for chunk in served.complete("Once upon a time", temperature=1, seed=9, max_tokens=24, stream=True):
+        options = {"temperature": 1, "seed": 9, "max_tokens": 80 if kill else 24}  # long enough for a late kill
+        for chunk in served.complete("Once upon a time", stream=True, **options):
             pieces.append(chunk.choices[0].text)
             if kill and len(pieces) == 2:
                 os.kill(victim, signal.SIGKILL)
-        return pieces
+        return "".join(pieces)
 
-    # With this seed every draw wins by 0.2 or more, far above what a replay's rounding can move.
+    # With this seed each of the first 24 draws wins by 0.2 or more, far above what a replay's rounding can move.
     resumed = served.resumed()
-    assert ask(kill=True) == ask(kill=False)
+    assert ask(kill=True).startswith(ask(kill=False))
     assert served.resumed() > resumed
 
 
@@ -112,7 +114,9 @@ def test_a_lost_node_lowers_precision_in_the_same_processes_until_it_returns():
 
 @pytest.mark.slow
 def test_r2_with_no_plan_requests_wait_and_then_fail_clearly():
-    spec = three_shards(quantization={"minimum": "Full"}, faultTolerance={"holdSeconds": 1, "failureThreshold": 1})
+    # With a threshold of 1, a worker that is slow for one interval would count as lost.
+    tolerance = {"holdSeconds": 1, "failureThreshold": 1, "healthIntervalSeconds": 5}
+    spec = three_shards(quantization={"minimum": "Full"}, faultTolerance=tolerance)
     with serve(spec, nodes("260Mi")) as served:
         (stream,) = served.start_counting()
         name = served.shards()[1]["worker"]

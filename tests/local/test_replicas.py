@@ -55,11 +55,12 @@ def test_two_gateways_wake_a_model_share_its_small_cache_and_one_that_dies_leave
             assert list(pool.map(ask, clients.values())) == [[counted_text(40)] * 3] * 2
 
         (victim, doomed), (_, other) = clients.items()
-        body = {"prompt": COUNTING, "temperature": 0, "stream": True}
+        body = {"prompt": COUNTING, "temperature": 0, "max_tokens": 190, "stream": True}
         with doomed.http.stream("POST", "/v1/completions", json=body) as response:
             lines = response.iter_lines()
             next(lines)
             workers = served.workers()  # now, since its connection may be to the victim
+            victim.suspend()  # so that only its death can free the pages
             assert all(worker.report()["cachePages"] for worker in workers)
             victim.kill()
             eventually(lambda: not any(worker.report()["cachePages"] for worker in workers))

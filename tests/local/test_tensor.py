@@ -10,7 +10,7 @@ from tests.support.clients import counted_text, eventually
 from tests.support.local import serve
 from tests.support.manifests import manifest, node
 
-TOKENS = 16
+TOKENS = 48
 
 
 def nodes(names):
@@ -49,6 +49,7 @@ def test_two_groups_of_two_make_a_pipeline():
         shards = served.shards()
         assert [shard["rank"] for shard in shards] == [0, 1, 0, 1]
         assert shards[0]["node"] == shards[1]["node"] != shards[2]["node"] == shards[3]["node"]
-        streams = served.start_counting(TOKENS, 3)
+        streams, resumed = served.start_counting(TOKENS, 3), served.resumed()  # a faster plan may have moved them
         os.kill(shards[3]["pid"], signal.SIGKILL)
         assert [stream.text() for stream in streams] == [counted_text(TOKENS)] * 3
+        assert served.resumed() > resumed
