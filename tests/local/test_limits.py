@@ -5,6 +5,7 @@ import resource
 import socket
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPResponse
+from pathlib import Path
 
 import psutil
 import pytest
@@ -75,6 +76,13 @@ def reply(connection):
     response = HTTPResponse(connection)
     response.begin()
     return response.status, response.read().decode()
+
+
+def is_read(connection):
+    """Nothing waits in the kernel at either end."""
+    ends = {f"{port:04X}" for _, port in (connection.getsockname(), connection.getpeername())}
+    rows = (line.split()[1:5] for line in Path("/proc/net/tcp").read_text().splitlines()[1:])
+    return {queues for near, far, _, queues in rows if {near[-4:], far[-4:]} == ends} == {"00000000:00000000"}
 
 
 def tools(count):
@@ -226,7 +234,10 @@ def test_half_sent_requests_take_bounded_memory_and_shut_nobody_out(served):
     large = beside(b'"%b"' % (b"a" * 2 * MIB))
     with undisturbed(served), ExitStack() as held, capped(served.gateway, seconds=30):
         half = head(length=MAX_BODY_BYTES) + b" " * (MAX_BODY_BYTES - 1)
-        uploads = [held.enter_context(connect(served, half)) for _ in range(3 * ROOM_BYTES // MAX_BODY_BYTES)]
+        uploads = [held.enter_context(connect(served, half)) for _ in range(ROOM_BYTES // MAX_BODY_BYTES)]
+        # These fill the room first. Uploads that race for the last place can all be refused, and leave it free.
+        eventually(lambda: all(map(is_read, uploads)), every=0.01)
+        uploads += [held.enter_context(connect(served, half)) for _ in range(2 * len(uploads))]
         eventually(lambda: post(served, TEXT, large).status_code == 200)
         assert reply(uploads[0])[0] == 429
     with ExitStack() as held, capped(served.gateway, seconds=30):
