@@ -117,5 +117,9 @@ class GatewayReport(Report):
         return self.model_copy(update={"profile": None}) if known == self.profile_digest else self
 
 
+def is_gateway(member: str) -> bool:
+    return member == GATEWAY or member.startswith(OTHER_GATEWAY)
+
+
 def identity(cluster_uid: str, member: str) -> str:
     return f"{cluster_uid}/{member}"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from urllib.parse import quote
 
-from shardwright.control import GATEWAY, OTHER_GATEWAY, Assignment, GatewayReport, Report, WorkerReport, identity
+from shardwright.control import GATEWAY, Assignment, GatewayReport, Report, WorkerReport, identity, is_gateway
 from shardwright.deciding.observation import Contact, Sighting
 from shardwright.tls import WORKER
 from shardwright_operator.calling import Connection, UnreachableError
@@ -28,7 +28,7 @@ class _Checker:
         self.checked = asyncio.Event()
         self.misses = 0
         self._monitor = monitor
-        self._is_gateway = name == GATEWAY or name.startswith(OTHER_GATEWAY)
+        self._is_gateway = is_gateway(name)
         self._identity = identity(monitor.uid, GATEWAY if self._is_gateway else name)
         self._contact, self._since = Contact.ABSENT, time.monotonic()
         self._report: Report | None = None

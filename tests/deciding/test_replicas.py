@@ -2,8 +2,8 @@
 
 import pytest
 
-from shardwright.control import DRAIN_SECONDS, Problem
-from shardwright.deciding.observation import Sighting
+from shardwright.control import DRAIN_SECONDS, GatewayReport, Problem
+from shardwright.deciding.observation import Contact, Sighting
 from shardwright.status import Status
 from tests.deciding.world import Machine, World
 
@@ -205,6 +205,17 @@ def test_an_idle_model_sleeps_and_a_request_wakes_it(replicas, awake):
     world.run(30)
     assert (len(world.open), world.status.condition("Ready").reason) == (awake, "Serving")
     assert not [event for event in world.events if event.startswith("Stalled")]
+
+
+@pytest.mark.parametrize("contact", [Contact.REFUSED, Contact.ABSENT, Contact.UNREACHABLE])
+def test_requests_to_a_gateway_that_is_lost_keep_the_model_awake_for_its_idle_time(contact):
+    world = started([8] * 2, idleSeconds=40, gateways=2)
+    world.other_gateways = {"gateway/2": Sighting(Contact.ANSWERED, report=GatewayReport(has_requests=True))}
+    world.run(60)
+    for seconds, asleep in [(0, None), (39, None), (40, True), (0, True)]:  # and a loss wakes nothing
+        world.other_gateways = {"gateway/2": Sighting(contact, misses=10, seconds=seconds)}
+        world.tick()
+        assert world.status.asleep is asleep
 
 
 def test_a_new_gateway_that_does_not_start_shows_while_the_old_one_serves():

@@ -1,6 +1,6 @@
 """What the gateways, taken together, say of the plans and of demand."""
 
-from shardwright.control import OTHER_GATEWAY, GatewayReport
+from shardwright.control import OTHER_GATEWAY, GatewayReport, is_gateway
 from shardwright.deciding.health import is_alive
 from shardwright.deciding.observation import Contact, Observation
 from shardwright.plan import Plan
@@ -40,4 +40,6 @@ def is_asleep(seen: Observation) -> bool:
         return False
     if seen.status.asleep or not (spec.replicas or seen.status.plan):
         return True
-    return bool(reports) and all(report.idle_seconds >= spec.idle_seconds for report in reports)
+    # One that is lost, or that a new one replaces, may have had requests until then.
+    silences = [s.seconds for name, s in seen.members.items() if is_gateway(name) and not is_alive(seen, name)]
+    return bool(reports) and min([*(report.idle_seconds for report in reports), *silences]) >= spec.idle_seconds

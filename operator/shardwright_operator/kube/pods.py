@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from shardwright import labels, logs
-from shardwright.control import GATEWAY, OPERATOR_PORT, OTHER_GATEWAY, Address, Problem
+from shardwright.control import GATEWAY, OPERATOR_PORT, OTHER_GATEWAY, Address, Problem, is_gateway
 from shardwright.records import Json
 from shardwright_operator.kube.templates import Owner
 from shardwright_operator.platform import Instance
@@ -54,9 +54,7 @@ def waits_for_room(pod: Json) -> bool:
 
 
 def instance(owner: Owner, member: str, pod: Json | None, deployment: Json | None) -> Instance:
-    name = (
-        None if member.startswith(OTHER_GATEWAY) or member == GATEWAY else f"{member}.{owner.derived_name('workers')}"
-    )
+    name = None if is_gateway(member) else f"{member}.{owner.derived_name('workers')}"
     if pod is None:
         conditions = (deployment or {}).get("status", {}).get("conditions", [])
         refusals = (
