@@ -4,13 +4,14 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn
 
-from shardwright.control import WorkerReport
+from shardwright.control import GatewayReport, WorkerReport, is_gateway
 from shardwright.deciding.decision import Decision
+from shardwright.deciding.observation import Sighting
 from shardwright.errors import ShardwrightError
 from shardwright.manifest import Manifest
 from shardwright.planning.fleet import Fleet
@@ -105,8 +106,8 @@ async def _run(
 async def _until_ready(platform: LocalPlatform, loop: Loop, progress: Progress) -> None:
     reading = progress.add_task("reading the model's headers", total=None)
     bars: dict[str, TaskID] = {}
-    while not (status := platform.status).holds("Ready"):
-        if (stalled := status.condition("Stalled")) and stalled.status == "True":
+    while not (status := platform.status).holds("Ready") or _has_unready_gateway(loop.sightings, bool(status.asleep)):
+        if (stalled := status.condition("Stalled")) and stalled.status == "True" and not status.holds("Ready"):
             raise ShardwrightError(stalled.message)
         for shard in status.plan.shards if status.plan else []:
             progress.update(reading, visible=False)
@@ -116,6 +117,14 @@ async def _until_ready(platform: LocalPlatform, loop: Loop, progress: Progress) 
             if sighting and isinstance(report := sighting.report, WorkerReport) and report.total_bytes:
                 progress.update(bars[shard.worker], completed=report.loaded_bytes, total=report.total_bytes)
         await asyncio.sleep(0.05)
+
+
+def _has_unready_gateway(sightings: Mapping[str, Sighting], is_asleep: bool) -> bool:
+    """One makes the model Ready, but any of them may take the first connection. One that crashes is not waited for."""
+    reports = [each.report for name, each in sightings.items() if is_gateway(name) and not each.crashes]
+    return not all(
+        isinstance(report, GatewayReport) and report.profile and (is_asleep or report.serving) for report in reports
+    )
 
 
 async def _answer(endpoint: str, key: str | None, prompt: str) -> None:

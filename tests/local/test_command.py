@@ -94,6 +94,13 @@ def test_no_replicas_are_nothing_to_run(tmp_path):
     assert (done.returncode, "spec.replicas is 0" in done.stderr) == (1, True)
 
 
+def test_a_model_that_starts_asleep_is_read_before_it_is_offered(tmp_path, other_architecture):
+    body = manifest(other_architecture, replicas=0, idleSeconds=60, gateways=2)
+    done = shardwright("run", save(tmp_path / "m.yaml", body), "--port", 0, timeout=60)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "unsupported architecture: GPT2LMHeadModel" in done.stderr
+
+
 def test_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = shardwright("run", EXAMPLE, "--port", taken.getsockname()[1])

@@ -37,6 +37,7 @@ def test_two_gateways_wake_a_model_share_its_small_cache_and_one_that_dies_leave
             port = client.http.get("/health").extensions["network_stream"].get_extra_info("client_addr")[1]
             return next(p for p in served.running("gateway") if any(port in c.raddr for c in p.net_connections()))
 
+        assert ["profileDigest" in gateway.report() for gateway in served.gateways()] == [True, True]
         assert (served.http.get("/health").json(), served.running("worker")) == ({"status": "asleep"}, [])
         clients = {}  # a kept connection to each
 
