@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import Field
 
+from shardwright.model.room import CPU_STEP_TOKENS, Room
 from shardwright.records import Record
 from shardwright.slices import Slice
 from shardwright.spec import Precision, shown_source
@@ -88,8 +89,17 @@ class Terms(Record):
     max_seq_len: int = Field(description="Longest prompt plus answer, in tokens.")
     cache_tokens: int = Field(description="Tokens that each shard's attention cache holds.")
     slots: int | None = Field(None, description="With windows or recurrent layers: how many requests can run at once.")
+    step_tokens: int = Field(
+        CPU_STEP_TOKENS,
+        exclude_if=lambda tokens: tokens == CPU_STEP_TOKENS,
+        description="The most tokens that its shards run in one step.",
+    )
     spec_digest: str = Field("", description="A fingerprint of the parts of the spec that shaped it.")
     pods_digest: str = Field("", description="A fingerprint of the image and settings that its workers start with.")
+
+    @property
+    def room(self) -> Room:
+        return Room(self.cache_tokens, self.max_seq_len, self.slots or 1, self.step_tokens)
 
 
 class Pipeline(Record):

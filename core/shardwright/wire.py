@@ -20,16 +20,16 @@ from shardwright.quantity import MIB
 from shardwright.records import Record
 from shardwright.spec import Precision
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 MAX_BODY_BYTES = 64 * MIB
-STEP_TOKENS = 128  # the most tokens in one step
+MAX_STEP_TOKENS = 2048  # that a frame can hold; each plan has a limit of its own
 PAGE_TOKENS = 64  # the attention cache is lent to requests in pages of this size
 
 _MAGIC = b"SHWR"
 HEADER = struct.Struct("<4sHHII")  # magic, version, kind, epoch, body length
 _STEP = struct.Struct("<HIB?")  # parts, columns, type, alone
-_PART = struct.Struct("<QIBBhIddQId")  # request, position, tokens, wanted, fault, the steering's length, sampling
-_SCORE = struct.Struct("<BBf")  # part, alternatives, log-probability
+_PART = struct.Struct("<QIHHhIddQId")  # request, position, tokens, wanted, fault, the steering's length, sampling
+_SCORE = struct.Struct("<HBf")  # part, alternatives, log-probability
 _ALTERNATIVE = struct.Struct("<If")
 _RELEASE = struct.Struct("<Q?")
 _SHARE = struct.Struct("<QQI")
@@ -264,7 +264,7 @@ def decode_body(kind: int, body: bytes) -> Frame:
 
 def _decode_step(body: bytes) -> Step:
     count, columns, dtype, alone = _STEP.unpack_from(body)
-    if not (0 < count <= STEP_TOKENS and columns):
+    if not (0 < count <= MAX_STEP_TOKENS and columns):
         raise ValueError
     parts, rows, end = [], 0, _STEP.size
     for _ in range(count):
@@ -276,14 +276,14 @@ def _decode_step(body: bytes) -> Step:
             raise ValueError
         parts.append(Part(request, position, tokens, wanted, s, fault, body[end - length : end]))
         rows += tokens
-    if rows > STEP_TOKENS:
+    if rows > MAX_STEP_TOKENS:
         raise ValueError
     return Step(tuple(parts), _decode_rows(memoryview(body)[end:], rows, columns, dtype), alone)
 
 
 def _decode_order(body: bytes) -> Order:
     rows, columns, dtype, alone, greedy, count, swaps = _ORDER.unpack_from(body)
-    if not (0 < rows <= STEP_TOKENS and columns and count <= rows):
+    if not (0 < rows <= MAX_STEP_TOKENS and columns and count <= rows):
         raise ValueError
     places, end = [], _ORDER.size
     for _ in range(count):
@@ -308,7 +308,7 @@ def _decode_rows(payload: memoryview, rows: int, columns: int, dtype: int) -> ND
 
 
 def _decode_result(body: bytes) -> Result:
-    if len(body) > 256 * STEP_TOKENS:
+    if len(body) > 256 * MAX_STEP_TOKENS:
         raise ValueError
     numbers, parts, at = struct.unpack_from(f"<{int.from_bytes(body[:2], 'little')}i", body, 2), [], 0
     while at < len(numbers):

@@ -130,7 +130,7 @@ class Pipeline:
         log.info("serving epoch %d: %s", plan.epoch, plan.summary())
         self.session, self.last_plan, self._pinged = session, plan, False
         self.resumed += len(self.scheduler.running)
-        self.scheduler.restart(plan.cache_tokens, len(plan.groups), plan.slots)
+        self.scheduler.restart(plan.cache_tokens, len(plan.groups), plan.slots, plan.step_tokens)
         for sequence in self.scheduler.sequences:
             self._fit(sequence, plan)
         self._reading = [asyncio.create_task(self._read(session, results)) for results in (True, False)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.wire import PAGE_TOKENS, STEP_TOKENS, Release, Share, pages_for
+from shardwright.wire import PAGE_TOKENS, Release, Share, pages_for
 
 MAX_KEPT = 256  # requests; each new prompt is compared with all of them
 
@@ -38,7 +38,8 @@ def _common(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
 class Pool:
     """Pages are shared whole. With slots they are not all that a request has, so a kept one is taken over instead."""
 
-    def __init__(self, cache_tokens: int = 0, slots: int | None = None) -> None:
+    def __init__(self, cache_tokens: int = 0, slots: int | None = None, step_tokens: int = 0) -> None:
+        self._step_tokens = step_tokens  # how far a ring can go back
         self.total, self.slots = pages_for(cache_tokens), slots
         self.held = self.working = 0  # pages
         self.notices: list[Release | Share] = []  # for the workers, before any later step
@@ -53,7 +54,7 @@ class Pool:
             length = _common(holding.tokens, prompt[:-1]) if holding.scope == scope else 0
             if not self.slots:
                 length -= length % PAGE_TOKENS
-            elif holding.reach - length > STEP_TOKENS * rewinds or length < PAGE_TOKENS:
+            elif holding.reach - length > self._step_tokens * rewinds or length < PAGE_TOKENS:
                 continue
             if length > best[1]:
                 best = holding, length

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwright.model.room import CPU_STEP_TOKENS
 from shardwright.plan import Plan
-from shardwright.wire import NO_ROOM, STEP_TOKENS, LinkError, Part, Release, Result, Sampling, Score, Share, Step
+from shardwright.wire import NO_ROOM, LinkError, Part, Release, Result, Sampling, Score, Share, Step
 from shardwright_gateway.guessing import Lookup, Pace
 from shardwright_gateway.guiding import Guide
 from shardwright_gateway.pool import Holding, Pool
-
-_BESIDE_STREAMS = STEP_TOKENS // 2  # tokens in a step that a stream has to wait for
 
 
 @dataclass(eq=False)
@@ -80,7 +79,7 @@ class Scheduler:
         self._clock = clock
         self._flying: deque[_Flight] = deque()
         self._pace = Pace()
-        self._depth, self._turn = 1, 0
+        self._depth, self._turn, self._step_tokens = 1, 0, CPU_STEP_TOKENS
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -96,12 +95,15 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def restart(self, cache_tokens: int, shards: int, slots: int | None = None) -> None:
+    def restart(
+        self, cache_tokens: int, shards: int, slots: int | None = None, step_tokens: int = CPU_STEP_TOKENS
+    ) -> None:
         """The caches are gone. Whatever ran goes back to the front, to be replayed."""
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
         self._flying.clear()
-        self.pool, self._depth, self._pace = Pool(cache_tokens, slots), shards, Pace()
+        self.pool, self._depth, self._pace = Pool(cache_tokens, slots, step_tokens), shards, Pace()
+        self._step_tokens = step_tokens
 
     def take(self, result: Result) -> None:
         """Results come in the order of their steps."""
@@ -194,11 +196,12 @@ class Scheduler:
             return None
         readers = [run for run in self.running.values() if run.unsent > 1]
         flight, self._turn = _Flight(self._clock()), self._turn + 1
+        beside_streams = self._step_tokens // 2  # tokens in a step that a stream has to wait for
         ready = sorted((run for run in streams if run.unsent), key=lambda run: run.turn)
-        for run in ready[: min(-(-len(streams) // self._depth), STEP_TOKENS - _BESIDE_STREAMS * bool(readers))]:
+        for run in ready[: min(-(-len(streams) // self._depth), self._step_tokens - beside_streams * bool(readers))]:
             # With more streams than shards, no shard has time to spare for guesses.
             self._board(flight, run, 1, self._guesses(run) if len(streams) <= self._depth and not readers else [])
-        room = _BESIDE_STREAMS if streams else STEP_TOKENS
+        room = beside_streams if streams else self._step_tokens
         if self._turn % 2:  # short prompts pass long ones, but only every other step
             readers.sort(key=lambda run: run.unsent)
         for run in readers:

@@ -14,7 +14,6 @@ from shardwright.model.room import Room
 from shardwright.model.storage import WEIGHT_TYPES
 from shardwright.planning.memory import footprint
 from shardwright.spec import Precision
-from shardwright.wire import STEP_TOKENS
 from shardwright_worker.cache import CacheFullError, Lease
 from tests.support import architectures, engine, ggufs
 from tests.support.architectures import CASES, IDS, Case, assert_matches, errors, reconfigured
@@ -62,7 +61,7 @@ def test_the_planner_counts_what_the_device_holds(saved, name, precision):
     with pipeline(folder, (), precision) as (stages, (weights,)):
         assert 0 <= weights.size - counted.weights[Precision(precision)][0, layers] <= 256 * 32 * layers  # alignment
         masks = 2 * 2 * ROOM.cache_tokens
-        assert 0 < stages[0].size - counted.cache_bytes <= STEP_TOKENS * (profile.working_bytes_per_token + masks)
+        assert 0 < stages[0].size - counted.cache_bytes <= ROOM.step_tokens * (profile.working_bytes_per_token + masks)
         found = np.concatenate(list(steps(stages, IDS)))
     # Random weights are far touchier than trained ones. Unrelated logits would differ by 1.4.
     assert np.median(errors(expected, found)) < {"Int8": 0.1, "Int4": 0.7}[precision]

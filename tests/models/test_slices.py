@@ -13,7 +13,6 @@ from shardwright.model.checkpoint import open_checkpoint
 from shardwright.planning.memory import footprint
 from shardwright.planning.shares import Parts, for_time
 from shardwright.spec import Precision
-from shardwright.wire import STEP_TOKENS
 from shardwright_worker import ggml
 from shardwright_worker.threads import Threads
 from shardwright_worker.weights import Weights
@@ -80,7 +79,7 @@ def test_so_do_the_layouts_of_a_gguf_and_each_slice_takes_what_the_planner_count
             profile = describe(file).sliced(stage.slice)
             counted, masks = footprint(profile, ROOM, overhead=0), 2 * 2 * ROOM.cache_tokens
             assert held.size == pytest.approx(counted.weights[Precision.INT4][0, -1], rel=0.04)
-            assert 0 < stage.size - counted.cache_bytes <= STEP_TOKENS * (profile.working_bytes_per_token + masks)
+            assert 0 < stage.size - counted.cache_bytes <= ROOM.step_tokens * (profile.working_bytes_per_token + masks)
 
 
 @pytest.mark.parametrize("name", ["gemma-4-shared", "qwen3.5-moe"])

@@ -6,7 +6,8 @@ from collections import defaultdict, deque
 import numpy as np
 import pytest
 
-from shardwright.wire import NO_ROOM, PAGE_TOKENS, STEP_TOKENS, Release, Result, Sampling, Share, Step
+from shardwright.model.room import CPU_STEP_TOKENS
+from shardwright.wire import NO_ROOM, PAGE_TOKENS, Release, Result, Sampling, Share, Step
 from shardwright_gateway.scheduler import Scheduler, Sequence
 from shardwright_worker.cache import Lease, Pages
 
@@ -62,7 +63,7 @@ class Rig:
             case Share(request, source, count):
                 self.pages.share(self._leases[request], self._leases[source], count)
             case Step():
-                assert len(frame.data) <= STEP_TOKENS
+                assert len(frame.data) <= CPU_STEP_TOKENS
                 self.steps.append(frame)
                 self.now += 1 + self._row_cost * len(frame.data)
                 self.scheduler.take(Result(tuple(self._run(p, frame.data[rows, 0]) for p, rows in frame.rows())))
@@ -81,7 +82,7 @@ class Rig:
         if lease.fault or self.refusing():  # another gateway has the pages
             lease.fault = NO_ROOM
             return (NO_ROOM,)
-        assert not self._shape[2] or lease.reach - part.position <= STEP_TOKENS * self._rewinds
+        assert not self._shape[2] or lease.reach - part.position <= CPU_STEP_TOKENS * self._rewinds
         self.pages.seat(lease, part.position, part.tokens)
         self.cells[lease.cells()[part.position :]] = ids
         seen = self.cells[lease.cells()].tolist()

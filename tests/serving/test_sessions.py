@@ -9,6 +9,7 @@ import pytest
 
 from shardwright import wire
 from shardwright.control import Address, Assignment
+from shardwright.model.room import CPU_STEP_TOKENS
 from shardwright.plan import ModelRef, Pipeline, Plan, Shard
 from shardwright_worker.holding import Holder
 from shardwright_worker.link import Link
@@ -20,7 +21,7 @@ from tests.support.frames import credentials_in
 from tests.support.models import TINY, write_checkpoint
 
 CACHE = 8192
-TOKENS = np.ones((wire.STEP_TOKENS, 1), np.int32)
+TOKENS = np.ones((CPU_STEP_TOKENS, 1), np.int32)
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def test_a_damaged_frame_is_a_link_error_and_nothing_worse(data):
         kind, _, length = wire.decode_header(data[: wire.HEADER.size])
         match frame := wire.decode_body(kind, data[wire.HEADER.size :][:length]):
             case wire.Step():
-                assert len(frame.data) == sum(part.tokens for part in frame.parts) <= wire.STEP_TOKENS
+                assert len(frame.data) == sum(part.tokens for part in frame.parts) <= wire.MAX_STEP_TOKENS
                 assert all(part.sampling.temperature >= 0 for part in frame.parts)
             case wire.Order():
                 assert all(len(it.pages) == wire.pages_for(it.position + it.tokens) for it in frame.places)

@@ -76,7 +76,7 @@ def pipeline(path, cuts=(), weights="Full", room=ROOM):
             loaded.keep_only(set())
 
 
-def steps(stages, ids, links="Full", decoded=16, step=wire.STEP_TOKENS):
+def steps(stages, ids, links="Full", decoded=16, step=ROOM.step_tokens):
     """One request's logits, step by step. The last `decoded` tokens go one at a time, and those before in chunks."""
     leases, prompt = [Lease() for _ in stages], len(ids) - decoded
     starts = [*range(0, prompt, step), *range(prompt, len(ids))]
@@ -90,7 +90,7 @@ def steps(stages, ids, links="Full", decoded=16, step=wire.STEP_TOKENS):
         stage.pages.release(lease)
 
 
-def logits(path, ids, cuts=(), weights="Full", links="Full", decoded=16, room=ROOM, step=wire.STEP_TOKENS):
+def logits(path, ids, cuts=(), weights="Full", links="Full", decoded=16, room=ROOM, step=ROOM.step_tokens):
     """For every position."""
     with pipeline(path, cuts, weights, room) as (stages, _):
         return np.concatenate(list(steps(stages, ids, links, decoded, step)))

@@ -163,6 +163,5 @@ class Holder:
 
 
 def _need(plan: Plan, shard: Shard) -> _Need:
-    room = Room(plan.cache_tokens, plan.max_seq_len, plan.slots or 1)
     epoch = plan.epoch if shard.slice else None
-    return _Need(plan.model, shard.layers, shard.weights, room, shard.resource != CPU, shard.slice, epoch)
+    return _Need(plan.model, shard.layers, shard.weights, plan.room, shard.resource != CPU, shard.slice, epoch)

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.model.room import HEAD_TOKENS, Room
+from shardwright.model.room import Room
 from shardwright.model.storage import F32
 from shardwright.slices import Slice, token_ids
 from shardwright.spec import Precision
-from shardwright.wire import STEP_TOKENS, LinkError, Order, Place
+from shardwright.wire import LinkError, Order, Place
 from shardwright_worker import ggml, sums
 from shardwright_worker.cache import Seat
 from shardwright_worker.layers.block import Block
@@ -45,7 +45,7 @@ class Stage:
         self._turn = threading.Lock()  # for a whole step, whereas the device's is given up at each sum
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(checkpoint.layers)
         self.busy_since: float | None = None
-        self._weights, self._precision, self._range = weights, precision, layers
+        self._weights, self._precision, self._range, self._room = weights, precision, layers, room
         self._layers = {index: weights.tensors(checkpoint.layers[index], precision) for index in layers}
         self._embedding = weights.tensors(checkpoint.embedding, precision) if self.is_first else None
         self._head = weights.tensors(checkpoint.head, precision) if self.is_last else {}
@@ -60,9 +60,9 @@ class Stage:
         self._programs: Programs | None = Programs(weights.device, self._build)
         try:
             # The largest graph comes first, so that a lack of memory shows now and not in the middle of an answer.
-            self._programs.get((STEP_TOKENS, *self._state.widest))
+            self._programs.get((self._room.step_tokens, *self._state.widest))
             if self.is_last:
-                self._programs.get((HEAD_TOKENS, _HEAD))
+                self._programs.get((self._room.head_rows, _HEAD))
         except ggml.EngineError:
             self.free()
             raise
@@ -99,8 +99,8 @@ class Stage:
         """What `choose` makes of each row's logits, which last only while it runs. If `greedy`, of the best alone."""
         chosen, logits = list[T](), np.empty(self.model.vocab_size, np.float32)
         own = logits[: len(self._ids)]
-        for start in range(0, len(hidden), HEAD_TOKENS):
-            rows, others = hidden[start : start + HEAD_TOKENS], []
+        for start in range(0, len(hidden), self._room.head_rows):
+            rows, others = hidden[start : start + self._room.head_rows], []
             with self._taking_turn(peers):
                 if peers:
                     rows = self._waiting(peers.give, Order(rows, greedy=greedy)).data
@@ -124,7 +124,7 @@ class Stage:
                 self._run_layers(self._state.seats_of(order), order.swaps, data, output, order.alone, peers)
             return
         is_hidden = (data.dtype.name, data.shape[1]) == ("float32", self.model.width)
-        if not (self.is_last and is_hidden and len(data) <= HEAD_TOKENS):
+        if not (self.is_last and is_hidden and len(data) <= self._room.head_rows):
             raise LinkError(f"rows of shape {data.shape} and type {data.dtype} do not suit this shard's head")
         logits = np.empty((len(data), len(self._ids)), np.float32)
         with self._taking_turn(peers):
@@ -145,7 +145,7 @@ class Stage:
 
     def _check(self, data: NDArray[Any]) -> None:
         expected = ("int32", 1) if self.is_first else ("float32", self.model.link_width(self._range.start))
-        if (data.dtype.name, data.shape[1]) != expected or not 0 < len(data) <= STEP_TOKENS:
+        if (data.dtype.name, data.shape[1]) != expected or not 0 < len(data) <= self._room.step_tokens:
             raise LinkError(f"a step of shape {data.shape} and type {data.dtype} does not suit this shard")
         if self.is_first and not 0 <= data.min() <= data.max() < self.model.vocab_size:
             raise LinkError(f"a token id is outside the vocabulary of {self.model.vocab_size}")

@@ -7,7 +7,7 @@ import numpy as np
 from shardwright.model.blueprint import Attention, Blueprint, DeltaNet, Rope
 from shardwright.model.room import Room
 from shardwright.model.storage import F16, F32, I32, TensorType
-from shardwright.wire import PAGE_TOKENS, STEP_TOKENS, LinkError, Order
+from shardwright.wire import PAGE_TOKENS, LinkError, Order
 from shardwright_worker import ggml
 from shardwright_worker.cache import Lease, Page, Pages, Seat
 from shardwright_worker.layers.attention import attend
@@ -29,7 +29,7 @@ class State:
         slotted = self.recurrent or any(map(room.ring, windows))
         self.pages = Pages(room.cache_tokens, room.slots if slotted else None)
         # How far back a request may start again. A ring holds a step more than its window.
-        self._rewind = 0 if self.recurrent else STEP_TOKENS if slotted else room.cache_tokens
+        self._rewind = 0 if self.recurrent else self._room.step_tokens if slotted else room.cache_tokens
         self._attends = bool(attentions)
         self._sights: Masks | Tables = Masks(self.pages, room, windows)
         if attentions and device.kernels and all(map(device.kernels.can_attend, attentions.values())):
@@ -58,7 +58,8 @@ class State:
     def batches(self, seats: list[Seat]) -> Iterator[list[Seat]]:
         """Recurrent layers take one request's tokens, or one token each of as many as there is room to compute for."""
         most = min(
-            (STEP_TOKENS * n.working_values // 3 // sum(n.state_values) for n in self.recurrent.values()), default=0
+            (self._room.step_tokens * n.working_values // 3 // sum(n.state_values) for n in self.recurrent.values()),
+            default=0,
         )
         batch: list[Seat] = []
         for seat in seats:

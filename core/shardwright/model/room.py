@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardwright.wire import STEP_TOKENS
-
-HEAD_TOKENS = 16  # the most whose logits are there at once
+CPU_STEP_TOKENS = 128
 SPAN_CELLS = 256  # attention looks at whole spans, so that a graph serves many steps and GPUs' kernels accept it
 
 
@@ -17,12 +15,19 @@ class Room:
     cache_tokens: int
     max_seq_len: int
     slots: int = 1  # how many requests may each have a recurrent state and a ring
+    step_tokens: int = CPU_STEP_TOKENS  # the most in one step
+
+    @property
+    def head_rows(self) -> int:
+        """The most tokens whose logits are there at once."""
+        return min(max(self.step_tokens // 8, 16), 64)
 
     def ring(self, window: int | None) -> int | None:
         """The cells that each request cycles through in a layer with a window, if that takes less than pages do."""
-        if window is None or whole_spans(self.slots * (window + STEP_TOKENS)) >= whole_spans(self.cache_tokens):
+        if window is None:
             return None
-        return window + STEP_TOKENS
+        ring = window + self.step_tokens
+        return ring if whole_spans(self.slots * ring) < whole_spans(self.cache_tokens) else None
 
     def cells(self, window: int | None = None) -> int:
         ring = self.ring(window)

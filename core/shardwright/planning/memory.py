@@ -7,14 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.model.profile import ModelProfile
-from shardwright.model.room import HEAD_TOKENS, Room
+from shardwright.model.room import Room
 from shardwright.quantity import MIB
 from shardwright.spec import Precision
-from shardwright.wire import STEP_TOKENS
 
 # Python, ggml, cached graphs and download buffers. benchmarks/memory.py checks it.
 RUNTIME_BYTES = 92 * MIB
-_SAMPLING_BYTES_PER_ID = 32 + 4 * HEAD_TOKENS
+_SAMPLING_BYTES_PER_ID = 32  # beside the logits
 
 Table = NDArray[np.int64]  # indexed by [layer_start, layer_end]
 
@@ -56,7 +55,7 @@ def footprint(profile: ModelProfile, room: Room, overhead: int | None = None) ->
         mask = (
             2 * 2 * sum(map(room.cells, {layer.window for layer in layers}))
         )  # float16, once in numpy and once in ggml
-        overhead = RUNTIME_BYTES + STEP_TOKENS * (profile.working_bytes_per_token + mask)
+        overhead = RUNTIME_BYTES + room.step_tokens * (profile.working_bytes_per_token + mask)
     memory, weights, work = {}, {}, {}
     for precision in Precision:
         work[precision] = _over_ranges([layer.work(precision) for layer in layers])
@@ -67,7 +66,7 @@ def footprint(profile: ModelProfile, room: Room, overhead: int | None = None) ->
         weights[precision][0, -1] -= profile.tied[precision]
         # The cache is made after the weights are in, so it takes the room that loading needed.
         memory[precision] = weights[precision] + np.maximum(cache, profile.staging[precision]) + overhead
-        memory[precision][:, -1] += _SAMPLING_BYTES_PER_ID * profile.vocab_size
+        memory[precision][:, -1] += (_SAMPLING_BYTES_PER_ID + 4 * room.head_rows) * profile.vocab_size
     sums = 1 + _over_ranges([layer.sums for layer in layers])  # one more for handing the step round
     sums[0, :] += 1
     sums[:, -1] += 2

@@ -666,6 +666,10 @@ spec:
                   slots:
                     type: integer
                     description: 'With windows or recurrent layers: how many requests can run at once.'
+                  stepTokens:
+                    default: 128
+                    description: The most tokens that its shards run in one step.
+                    type: integer
                   specDigest:
                     default: ''
                     description: A fingerprint of the parts of the spec that shaped it.
@@ -882,6 +886,10 @@ spec:
                             slots:
                               type: integer
                               description: 'With windows or recurrent layers: how many requests can run at once.'
+                            stepTokens:
+                              default: 128
+                              description: The most tokens that its shards run in one step.
+                              type: integer
                             specDigest:
                               default: ''
                               description: A fingerprint of the parts of the spec that shaped it.
@@ -961,6 +969,10 @@ spec:
                   slots:
                     type: integer
                     description: 'With windows or recurrent layers: how many requests can run at once.'
+                  stepTokens:
+                    default: 128
+                    description: The most tokens that its shards run in one step.
+                    type: integer
                   specDigest:
                     default: ''
                     description: A fingerprint of the parts of the spec that shaped it.
@@ -1177,6 +1189,10 @@ spec:
                             slots:
                               type: integer
                               description: 'With windows or recurrent layers: how many requests can run at once.'
+                            stepTokens:
+                              default: 128
+                              description: The most tokens that its shards run in one step.
+                              type: integer
                             specDigest:
                               default: ''
                               description: A fingerprint of the parts of the spec that shaped it.
