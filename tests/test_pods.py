@@ -2,13 +2,17 @@
 
 import pytest
 
+from shardwright.planning.planner import make_plan
+from shardwright.quantity import GIB
+from shardwright.status import Status
 from shardwright_operator.kube.objects import network_policy
+from shardwright_operator.kube.platform import _memory_requests
 from shardwright_operator.kube.pods import by_member
 from shardwright_operator.kube.policy import NotAllowedError, Policy
 from shardwright_operator.kube.templates import Owner, Settings, gateway_template, worker_template
 from shardwright_operator.kube.volumes import VolumeError, check_one_node, is_for_one_node
 from tests.support.manifests import gpu_node, node
-from tests.support.planning import fleet, make_spec
+from tests.support.planning import fleet, make_spec, profile, request
 
 BOTH = {"cuda": "c", "vulkan": "v"}
 ON_CLAIM = {"source": "pvc://models/m.gguf"}
@@ -32,6 +36,16 @@ def owner(spec=None, **settings):
 def test_a_worker_gets_the_image_for_its_device(resource, images, expected):
     (container,) = worker_template(owner(gpu_images=images), "w", "a", resource, 1)["spec"]["containers"]
     assert container["image"] == expected
+
+
+def test_a_gpu_worker_s_pod_requests_its_shard_s_host_memory():
+    nodes = [gpu_node("a", 81920)]
+    plan = make_plan(request(profile([GIB] * 4, embedding=2 * GIB), nodes))
+    (shard,) = plan.shards
+    memory = _memory_requests(Status(plan=plan), fleet(nodes))[shard.worker]
+    (container,) = worker_template(owner(), shard.worker, "a", shard.resource, memory)["spec"]["containers"]
+    assert container["resources"]["requests"] == {"memory": str(shard.host_memory_bytes), "nvidia.com/gpu": "1"}
+    assert memory > 2 * GIB
 
 
 def test_a_gpu_image_replaces_only_the_workers_of_models_that_use_gpus():

@@ -268,8 +268,8 @@ class Timeouts(Section):
         30,
         ge=1,
         le=3600,
-        description="How long one step, of up to 128 tokens, may take on one shard. "
-        "Raise it for large shards on slow CPUs.",
+        description="How long one step may take on one shard before its worker counts as frozen. "
+        "Steps are sized to take a third of it at most.",
     )
 
 

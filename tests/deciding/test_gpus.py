@@ -1,6 +1,7 @@
 """GPUs that are not what their labels promise."""
 
 from shardwright.deciding.gpus import FIRST_WAIT_SECONDS, RETRY_SECONDS
+from shardwright.model.room import CPU_STEP_TOKENS
 from shardwright.planning.claims import read_claims
 from shardwright.quantity import GIB
 from tests.deciding.world import Machine, World
@@ -69,7 +70,8 @@ def test_precision_climbs_when_a_neighbour_leaves_but_ever_later_if_it_keeps_com
 def test_without_a_gpu_a_worker_uses_the_cpu_and_says_so_until_the_pods_change():
     world = World({"a": Machine(16, driver=False, host="32Gi")})
     world.run(20)
-    assert (world.status.holds("Ready"), world.status.plan.epoch) == (True, 1)
+    assert (world.status.holds("Ready"), world.status.plan.epoch) == (True, 2)
+    assert world.status.plan.step_tokens == CPU_STEP_TOKENS
     degraded = world.status.condition("Degraded")
     assert warnings(world, "GpuUnused") == [f"GpuUnused: {degraded.message}"]
     assert all(words in degraded.message for words in ("no GPU on a,", "runtime class", "gpuImages.cuda"))

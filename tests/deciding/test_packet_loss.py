@@ -42,7 +42,7 @@ def test_a_link_is_never_worse_than_the_minimum():
 
 @pytest.mark.parametrize("lossy", "abc")
 def test_a_lossy_node_is_routed_around_even_at_the_price_of_precision(lossy):
-    world = serving_world((5, 5, 5))
+    world = serving_world((6, 6, 6))
     world.machines[lossy].loss = 0.1
     world.run(30)
     assert world.nodes_in_use == sorted(set("abc") - {lossy})

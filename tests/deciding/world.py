@@ -23,7 +23,7 @@ class Machine:
     gpu: bool = True
     taken: float = 0  # GiB of its GPU that something unknown to Kubernetes holds
     driver: bool = True  # whether a worker finds its GPU
-    host: str = "512Mi"
+    host: str = "600Mi"  # enough for its GPU's worker, and too little for a shard beside that
     down_since: float | None = None
     cordoned: bool = False
     crashing: bool = False

@@ -129,7 +129,7 @@ def test_the_70b_example_fits_its_four_unequal_gpus(tmp_path):
 
 def test_plan_shows_bars_and_reasons_and_reads_node_files_as_people_save_them(tmp_path):
     model = save(tmp_path / "m.yaml", manifest(models.download()))
-    items = [gpu_node("a", 500), gpu_node("b", 400), gpu_node("held", 9000), node("[red]c", unschedulable=True)]
+    items = [gpu_node("a", 1500), gpu_node("b", 1400), gpu_node("held", 9000), node("[red]c", unschedulable=True)]
     items.append(pod("held", {"nvidia.com/gpu": "1"}))
     table = shardwright("plan", model, "--nodes", save(tmp_path / "nodes.yaml", *items)).stdout
     assert table.count("█░") == 2

@@ -17,18 +17,18 @@ HAS_GPU = os.environ.get("SHARDWRIGHT_TEST_DEVICE") == "gpu"
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a ggml that finds no GPU")
 def test_a_worker_that_finds_no_gpu_loads_only_what_its_nodes_memory_allows():
-    nodes = [gpu_node("a", 8192, memory="600Mi"), node("b", "600Mi")]
+    nodes = [gpu_node("a", 8192, memory="660Mi"), node("b", "600Mi")]
     body = manifest(models.download(), cacheTokens=16384, quantization={"minimum": "Full"})
     with serve(body, nodes) as served:
         shards = {shard["node"]: shard for shard in served.shards()}
-        assert (shards["a"]["resource"], shards["a"]["budgetBytes"]) == ("nvidia.com/gpu", 600 * MIB)
+        assert (shards["a"]["resource"], shards["a"]["budgetBytes"]) == ("nvidia.com/gpu", 660 * MIB)
         assert shards["a"]["device"].startswith("CPU")
         assert served.count(4) == counted_text(4)
         assert "GpuUnused: a worker finds no GPU on a" in served.log()
         assert "runtime class" in served.log()
         # The first plan had it all on a, which would have taken more than that at the peak.
         status = Path(f"/proc/{shards['a']['pid']}/status")
-        assert not status.exists() or int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) * 1024 < 600 * MIB
+        assert not status.exists() or int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) * 1024 < 660 * MIB
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="make test-vulkan runs it")

@@ -4,6 +4,7 @@ import pytest
 
 from shardwright.errors import NoFitError, SpecError
 from shardwright.planning.planner import make_plan
+from shardwright.planning.steps import GPU_STEP_TOKENS
 from shardwright.quantity import GIB, MIB
 from shardwright.spec import Precision
 from tests.support.manifests import gpu_node
@@ -45,7 +46,7 @@ def test_a_cut_between_them_is_refused():
 def test_a_window_takes_a_ring_for_each_request_unless_pages_take_less():
     long = {"cache_per_token": 1024, "context": 131072}
     assert total(model(**long)) == 8 * 128 * MIB
-    assert total(model(window=896, **long), maxConcurrency=4) == 8 * 4 * MIB
+    assert total(model(window=1024, **long), maxConcurrency=4) == 8 * 4 * (1024 + GPU_STEP_TOKENS[0]) * 1024
     assert total(model(window=896, **long), maxConcurrency=1000) == 8 * 128 * MIB
 
 

@@ -9,10 +9,11 @@ from shardwright.errors import NoFitError
 from shardwright.planning.planner import make_plan
 from shardwright.quantity import MIB
 from shardwright.status import Measurements, RoundTrip, Speed
-from tests.support.manifests import gpu_node
+from tests.support.manifests import gpu_node, node
 from tests.support.planning import make_spec, profile, request
 
 OVERHEAD, CACHE, HANDOVER = 50 * MIB, 16 * MIB, 200e-6
+GPU = "nvidia.com/gpu"
 DIVISORS = {"Full": 1, "Int8": 2, "Int4": 4}
 
 
@@ -29,12 +30,21 @@ class Case:
         self.trips = {pair: draw.choice([100, 1000, 30_000]) for pair in combinations(names, 2)}
         self.allowed = list(DIVISORS)[: draw.randint(1, 3)]
         self.count = draw.choice([None, None, draw.randint(1, min(len(names), len(self.layers)))])
-        # The nodes have no memory to spare for shards beside their GPUs.
-        self.nodes = [gpu_node(name, mib, memory="512Mi") for name, mib in self.budgets.items()]
+        self.gpus = {name for name in names if seed % 3 == 1 or (seed % 3 == 2 and draw.random() < 0.5)}
+        # No node has room for a second pod, so shards cannot double up.
+        self.nodes = [
+            gpu_node(name, mib, offers={GPU: "1", "pods": "1"})
+            if name in self.gpus
+            else node(name, f"{mib}Mi", offers={"pods": "1"})
+            for name, mib in self.budgets.items()
+        ]
 
     def plan(self, strategy="Fastest", nodes=None):
         measured = Measurements(
-            speeds=[Speed(node=n, resource="nvidia.com/gpu", bytes_per_second=s) for n, s in self.speeds.items()],
+            speeds=[
+                Speed(node=n, resource=GPU if n in self.gpus else "memory", bytes_per_second=s)
+                for n, s in self.speeds.items()
+            ],
             round_trips=[RoundTrip(nodes=list(pair), microseconds=trip) for pair, trip in self.trips.items()],
         )
         count = {"shardCount": self.count} if self.count else {}
@@ -48,12 +58,12 @@ class Case:
     def read(self, start, end, precision):
         return (sum(self.layers[start:end]) + self.head * (end == len(self.layers))) // DIVISORS[precision]
 
-    def memory(self, start, end, precision):
-        embedding = self.embedding * (start == 0) // DIVISORS[precision]
+    def memory(self, node, start, end, precision):
+        embedding = self.embedding * (start == 0 and node not in self.gpus) // DIVISORS[precision]
         return self.read(start, end, precision) + embedding + CACHE * (end - start) + OVERHEAD
 
     def fits(self, node, start, end, precision):
-        return self.memory(start, end, precision) <= self.budgets[node] * MIB * 9 // 10
+        return self.memory(node, start, end, precision) <= self.budgets[node] * MIB * 9 // 10
 
     def score(self, shards):
         """The precision that is lost, then the seconds for a token."""
@@ -82,7 +92,7 @@ class Case:
         assert [layer for shard in plan.shards for layer in shard.layers] == list(range(len(self.layers)))
         assert self.count in (None, len(plan.shards))
         for shard in plan.shards:
-            assert shard.memory_bytes == self.memory(shard.layer_start, shard.layer_end, shard.weights)
+            assert shard.memory_bytes == self.memory(shard.node, shard.layer_start, shard.layer_end, shard.weights)
             fitting = [p for p in self.allowed if self.fits(shard.node, shard.layer_start, shard.layer_end, p)]
             assert fitting[:1] == [shard.weights]
         assert sorted(item.node for item in [*plan.shards, *plan.excluded]) == list(self.budgets)

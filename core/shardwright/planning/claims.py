@@ -13,7 +13,7 @@ from shardwright.quantity import MIB, parse_quantity
 from shardwright.records import Json
 from shardwright.status import Status
 
-GPU_WORKER_HOST_BYTES = 512 * MIB
+GPU_WORKER_HOST_BYTES: int = 512 * MIB  # the process and its GPU's libraries, with no model
 Amounts = Counter[str]  # by resource; CPUs in thousandths
 
 
@@ -71,7 +71,7 @@ def read_claims(pods: Iterable[Json], clusters: Iterable[Json], own: tuple[str, 
                     claims[shard.node].shard_memory += memory
                 else:
                     on_cpu = (gpu := status.gpu(shard.worker)) is not None and not gpu.found
-                    memory = max(GPU_WORKER_HOST_BYTES, shard.memory_bytes * on_cpu)
+                    memory = max(shard.host_memory_bytes or GPU_WORKER_HOST_BYTES, shard.memory_bytes * on_cpu)
                     held[key] |= Counter({shard.resource: 1, CPU: memory})
                 held[key]["pods"] = 1
     for pod in pods:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from shardwright import labels
 from shardwright.plan import CPU, Exclusion
@@ -31,6 +32,11 @@ class Pool:
     spare: bool = False  # a GPU node's own memory, only for shards that outnumber the devices
     schedulable: int | None = None  # the memory request that the scheduler would still accept
     host_budget: int | None = None  # each GPU's share of the node's own memory, for a worker that finds no GPU
+    gpu_missing: bool = False  # its workers find none, and compute on the CPU
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.resource != CPU and not self.gpu_missing
 
     def is_short(self, gpu: Gpu, headroom_percent: int) -> bool:
         """A driver always takes some of a card. That is what the first half of the headroom is for."""
@@ -68,8 +74,31 @@ class Fleet:
             if not all(gpu.found for gpu in here):
                 borrowed[pool.node] += budget * pool.units
             if budget > 0 or not pool.spare:
-                pools.append(pool if budget == pool.budget else replace(pool, budget=budget))
+                pools.append(replace(pool, budget=budget, gpu_missing=bool(here) and not any(g.found for g in here)))
         return self if tuple(pools) == self.pools else Fleet(tuple(pools), self.excluded)
+
+    def with_gpu_workers_of(self, host_bytes: int) -> "Fleet":
+        """With only the GPUs whose workers can each have this much host RAM, and the spare memory that they leave."""
+        pools: list[Pool] = []
+        excluded = list(self.excluded)
+        for node, group in groupby(self.pools, lambda pool: pool.node):
+            here = list(group)
+            gpu_pools = [pool for pool in here if pool.host_budget is not None]
+            units = sum(pool.units for pool in gpu_pools)
+            free = sum((pool.host_budget or 0) * pool.units for pool in gpu_pools)
+            if units * host_bytes <= free:
+                more = units * (host_bytes - GPU_WORKER_HOST_BYTES)  # reading the node set the rest aside
+                here = [replace(pool, budget=pool.budget - more) if pool.spare else pool for pool in here]
+                pools += [pool for pool in here if pool.budget > 0 or not pool.spare]
+            elif workers := free // host_bytes:
+                for pool in sorted(gpu_pools, key=lambda pool: -pool.budget):
+                    if taken := min(pool.units, workers):
+                        pools.append(replace(pool, units=taken, max_workers=taken))
+                        workers -= taken
+            else:
+                asked = f"a GPU worker of this model asks {format_bytes(host_bytes)}"
+                excluded.append(Exclusion(node=node, reason=f"has {format_bytes(free)} of memory free, and {asked}"))
+        return Fleet(tuple(pools), tuple(excluded))
 
     def why_not(self, node: str) -> str | None:
         return next((item.reason for item in self.excluded if item.node == node), None)

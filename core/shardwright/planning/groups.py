@@ -35,7 +35,7 @@ class _Fitting(Limits):
 class Grouping:
     task: Task
     profile: ModelProfile
-    footprint_of: Callable[[Slice | None], Footprint]
+    footprint_of: Callable[[Slice | None, bool], Footprint]  # of a slice, on a GPU or not
     strategy: Strategy
 
     def tensor(self) -> Layout | None:
@@ -68,8 +68,11 @@ class Grouping:
     def summing(self, group: Sequence[Cut]) -> float:
         return float(self._summing([cut.device for cut in group])[group[0].start, group[0].end])
 
+    def _footprint(self, device: Device, own: Slice | None) -> Footprint:
+        return self.footprint_of(own, device.pool.is_gpu)
+
     def _computing(self, group: Group, deal: Deal, precision: Precision) -> Seconds:
-        works = (self.footprint_of(own).work[precision] for own in deal)
+        works = (self._footprint(device, own).work[precision] for device, own in zip(group, deal, strict=True))
         slowest: Seconds = np.max([w / self.task.timing.speed(d.pool) for w, d in zip(works, group, strict=True)], 0)
         return slowest
 
@@ -82,14 +85,14 @@ class Grouping:
             yield (None,)
             return
         limits, parts = self.task.limits, shares.Parts.of(self.profile)
-        rooms = np.array([max(self._room(device) - limits.footprint.overhead, 1) for device in group], float)
+        rooms = np.array([max(self._room(device) - limits.on(device.pool).overhead, 1) for device in group], float)
         if self.strategy is Strategy.FASTEST:
             yield from self._inherited(group)
             speeds = np.array([self.task.timing.speed(device.pool) for device in group])
             for blend in (0, *_BLENDS):
                 yield shares.for_time(parts, list((1 - blend) * speeds / speeds.sum() + blend * rooms / rooms.sum()))
         wanted = [1.0] * len(group) if self.strategy is Strategy.EVEN else list(rooms)
-        yield shares.for_memory(parts, self.profile, precision, limits.footprint.cache_bytes, wanted)
+        yield shares.for_memory(parts, self.profile, precision, limits.on(group[0].pool), wanted)
 
     def _inherited(self, group: Group) -> Iterator[Deal]:
         """Where spares take lost ranks, the others keep their slices. Any gain in speed is a later plan's."""
@@ -109,7 +112,7 @@ class Grouping:
         allowed, deals = self.task.limits.footprint.allowed, list[Deal]()
         first = np.full(allowed.shape, -1)
         for deal in self._deals(group, precision):
-            needs = (self.footprint_of(own).memory[precision] for own in deal)
+            needs = (self._footprint(device, own).memory[precision] for device, own in zip(group, deal, strict=True))
             fits = np.all([need <= self._room(device) for need, device in zip(needs, group, strict=True)], axis=0)
             first[allowed & fits & (first < 0)] = len(deals)
             deals.append(deal)
@@ -118,8 +121,7 @@ class Grouping:
         return deals, first
 
     def _layouts(self, count: int, size: int) -> Iterator[Layout]:
-        limits = self.task.limits
-        if limits.footprint.weights[limits.precisions[-1]][0, -1] <= sum(d.budget for d in self.task.devices[:count]):
+        if self.task.limits.may_hold(self.task.devices[:count]):
             yield from filter(None, map(self._cut, formations(self.task, count, size)))
 
     def _cut(self, groups: tuple[Group, ...]) -> Layout | None:
@@ -141,7 +143,9 @@ class Grouping:
                 return share * groups.index(group) / MAX_SHARDS
             return share**2 * sum(d.budget for each in groups for d in each) / sum(d.budget for d in group)
 
-        fitting = _Fitting(limits.footprint, limits.precisions, 0, lambda leader, p: dealt[leader, p][1] >= 0)
+        fitting = _Fitting(
+            limits.footprint, limits.gpu_footprint, limits.precisions, 0, lambda leader, p: dealt[leader, p][1] >= 0
+        )
         found = Search(fitting, aim).sequence(list(led))
         if found is None:
             return None

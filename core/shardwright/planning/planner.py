@@ -1,18 +1,23 @@
 """From a request to a plan: the current one while it is good enough, else a new epoch with its reason."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from shardwright.errors import NoFitError
+from shardwright.model.room import CPU_STEP_TOKENS
 from shardwright.plan import CPU, Exclusion, Pipeline, Plan, Shard
 from shardwright.planning import shortfall
 from shardwright.planning.devices import Device, usable
 from shardwright.planning.fleet import Fleet
 from shardwright.planning.request import Request
 from shardwright.planning.search import Layout
+from shardwright.planning.steps import gpu_steps
 from shardwright.planning.strategies import WORTH_MOVING, Task
 from shardwright.quantity import format_bytes
 from shardwright.records import digest
 from shardwright.spec import Mode, Precision, Strategy
+
+_WORTH_A_LARGER_STEP = 0.02  # the share of a token's time that moving a cut for it may cost
 
 
 def make_plan(request: Request) -> Plan:
@@ -35,7 +40,8 @@ def make_plan(request: Request) -> Plan:
     if current and not (layout and reason):
         return current.model_copy(update={"excluded": left_out(request, current.shards)})
     assert layout is not None
-    shards = _shards(request, layout)
+    step_tokens, layout = _largest_step(request, task, layout)
+    shards = _shards(replace(request, step_tokens=step_tokens), layout)
     return Plan(
         epoch=current.epoch + 1 if current else 1,
         reason=reason or "",
@@ -43,11 +49,37 @@ def make_plan(request: Request) -> Plan:
         max_seq_len=request.max_seq_len,
         cache_tokens=request.cache_tokens,
         slots=request.slots,
+        step_tokens=step_tokens,
         spec_digest=request.spec_digest,
         pods_digest=request.pods_digest,
         pipelines=[Pipeline(shards=shards)],
         excluded=left_out(request, shards),
     )
+
+
+def _largest_step(request: Request, task: Task, layout: Layout) -> tuple[int, Layout]:
+    """The step takes the memory that the layout leaves. A cut may move for it, if that costs next to nothing."""
+    if not any(device.pool.is_gpu for device in layout.devices):
+        return CPU_STEP_TOKENS, layout
+    headroom, seconds = request.limits.headroom_percent, request.grouping(task).seconds
+    for tokens in gpu_steps(request.profile):
+        larger = replace(request, step_tokens=tokens)
+        if all(larger.memory_of(cut) <= usable(cut.device.budget, headroom) for cut in layout.cuts):
+            return tokens, layout
+        count = len(layout.cuts)
+        in_place = replace(
+            task, limits=larger.limits, devices=layout.devices, count=count, pinned=frozenset(range(count))
+        )
+        recut = larger.layout(in_place)
+        if (
+            recut
+            and sorted(cut.precision for cut in recut.cuts) == sorted(cut.precision for cut in layout.cuts)
+            and recut.loss <= layout.loss
+            and seconds(recut.cuts) <= seconds(layout.cuts) * (1 + _WORTH_A_LARGER_STEP)
+            and (not task.held or task.moved(recut) <= task.moved(layout))
+        ):
+            return tokens, recut
+    return CPU_STEP_TOKENS, layout  # a CPU shard among the GPUs has no room for more
 
 
 def left_out(request: Request, shards: list[Shard]) -> list[Exclusion]:
@@ -62,13 +94,13 @@ def left_out(request: Request, shards: list[Shard]) -> list[Exclusion]:
     else:
         unneeded = "not needed: the model fits without it"
     least = "one layer" if request.mode is Mode.PIPELINE else "the thinnest slice"
-    reasons = {item.node: item.reason for item in request.fleet.excluded}
-    for pool in sorted((pool for pool in request.fleet.pools if not pool.spare), key=lambda pool: pool.budget):
+    reasons = {item.node: item.reason for item in request.offered.excluded}
+    for pool in sorted((pool for pool in request.offered.pools if not pool.spare), key=lambda pool: pool.budget):
         reasons[pool.node] = unneeded if shards else ""
         if request.is_too_small(pool):
             reasons[pool.node] = (
                 f"too small: it offers {format_bytes(pool.budget)}, and {least} takes "
-                f"{format_bytes(request.smallest_shard)} before headroom"
+                f"{format_bytes(request.smallest_shard(pool.is_gpu))} before headroom"
             )
     used = {shard.node for shard in shards}
     return [Exclusion(node=node, reason=why) for node, why in sorted(reasons.items()) if why and node not in used]
@@ -79,23 +111,27 @@ def overlap(old: Plan, new: Plan, request: Request) -> Plan | None:
     shards = []
     for shard in old.shards:
         shared, heir = 0, new.shard(shard.worker)
+        pool = request.fleet.pool(shard.node, shard.resource)
+        gpu = pool is not None and pool.is_gpu
+        if heir and gpu:
+            shared = request.limits.gpu_footprint.runtime
         if heir and (old.model, shard.weights, shard.slice) == (new.model, heir.weights, heir.slice):
             start, end = max(shard.layer_start, heir.layer_start), min(shard.layer_end, heir.layer_end)
             # Each epoch of a group has a cache of its own, since its rank 0 lends the pages.
             if (_room(old), shard.layers) == (_room(new), heir.layers) and not shard.slice:
                 shared = shard.memory_bytes
             elif start < end:
-                shared = int(request.footprint_of(shard.slice).weights[shard.weights][start, end])
-        shards.append(shard.model_copy(update={"shared_bytes": shared}))
+                shared += int(request.footprint_of(shard.slice, gpu).weights[shard.weights][start, end])
+        shards.append(shard.model_copy(update={"shared_bytes": min(shared, shard.memory_bytes)}))
     pools = {(shard.node, shard.resource) for shard in new.shards}
     in_the_way = [shard for shard in shards if (shard.node, shard.resource) in pools]
-    if _overdrawn([*in_the_way, *new.shards], request.fleet, request.limits.headroom_percent):
+    if _overdrawn([*in_the_way, *new.shards], request.offered, request.limits.headroom_percent):
         return None
     return old.with_shards(shards).model_copy(update={"excluded": []})
 
 
-def _room(plan: Plan) -> tuple[int, int, int | None]:
-    return plan.cache_tokens, plan.max_seq_len, plan.slots
+def _room(plan: Plan) -> tuple[int, int, int | None, int]:
+    return plan.cache_tokens, plan.max_seq_len, plan.slots, plan.step_tokens
 
 
 def _overdrawn(shards: list[Shard], fleet: Fleet, headroom_percent: int) -> str | None:
@@ -125,7 +161,16 @@ def _why_broken(request: Request) -> str | None:
         return "the spec changed"
     if current.pods_digest != request.pods_digest:
         return "the workers' image or settings changed"
-    return _overdrawn(current.shards, request.fleet, 0)
+    return _overdrawn(current.shards, request.offered, 0) or _miscounted(request, current)
+
+
+def _miscounted(request: Request, plan: Plan) -> str | None:
+    """A shard takes other amounts on a GPU than on a CPU, and a worker may not find the device that was planned on."""
+    counted = replace(request, step_tokens=plan.step_tokens)
+    for shard, cut in zip(plan.shards, request.cuts_of(plan), strict=True):
+        if shard.host_memory_bytes and counted.memory_of(cut) != shard.memory_bytes:
+            return f"the worker on {shard.node} computes on {'its GPU' if cut.device.pool.is_gpu else 'the CPU'}"
+    return None
 
 
 def _lowered(precisions: list[Precision]) -> tuple[int, int]:
@@ -140,7 +185,7 @@ def _why_better(request: Request, task: Task, layout: Layout) -> str | None:
         return None
     if would_be < was and any(shard.weights is not request.spec.quantization.preferred for shard in shards):
         return "there is room for a better precision"
-    if tight := _overdrawn(shards, request.fleet, request.limits.headroom_percent):
+    if tight := _overdrawn(shards, request.offered, request.limits.headroom_percent):
         return tight
     if len(shards) < len(layout.cuts) <= (request.shard_count or 0):
         return "there is room for more of the shards asked for"
@@ -179,7 +224,8 @@ def _shards(request: Request, layout: Layout) -> list[Shard]:
             rank=cut.rank,
             slice=cut.slice,
             weights=cut.precision,
-            memory_bytes=int(request.footprint_of(cut.slice).memory[cut.precision][cut.start, cut.end]),
+            memory_bytes=request.memory_of(cut),
+            host_memory_bytes=None if cut.device.pool.resource == CPU else request.gpu_host_bytes,
             budget_bytes=cut.device.budget,
         )
         for name, cut in zip(names, layout.cuts, strict=True)

@@ -90,7 +90,7 @@ def _in_turn(base: Request, current: Plans, numbers: list[int], hands: Hands | N
 
 def _sizes(base: Request) -> Counter[str]:
     sizes: Counter[str] = Counter()
-    for pool in base.fleet.pools:
+    for pool in base.offered.pools:
         if not (pool.spare or base.is_too_small(pool)):
             sizes[pool.node] += pool.units * pool.budget
     return sizes

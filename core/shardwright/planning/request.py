@@ -8,15 +8,16 @@ from itertools import pairwise
 
 from shardwright.errors import NoFitError, SpecError
 from shardwright.model.profile import ModelProfile
-from shardwright.model.room import Room
+from shardwright.model.room import CPU_STEP_TOKENS, Room
 from shardwright.plan import ModelRef, Plan, Shard
 from shardwright.planning import strategies
 from shardwright.planning.devices import Device, double_up, name_devices, usable
 from shardwright.planning.fleet import Fleet, Pool
 from shardwright.planning.groups import Grouping
-from shardwright.planning.memory import Footprint, footprint
+from shardwright.planning.memory import Footprint, footprint, gpu_host_bytes
 from shardwright.planning.search import Cut, Layout, Limits
 from shardwright.planning.shares import Parts
+from shardwright.planning.steps import gpu_steps
 from shardwright.planning.strategies import Task
 from shardwright.planning.timing import Timing
 from shardwright.quantity import counted, format_bytes
@@ -37,6 +38,7 @@ class Request:
     settled: bool = True  # if not, the current plan is still loading, and only a need replaces it
     pods_digest: str = ""
     overhead: int | None = None  # in place of a worker's real share of memory
+    step_tokens: int | None = None  # if None, each device is counted for the least step that suits it
 
     @property
     def max_seq_len(self) -> int:
@@ -80,27 +82,53 @@ class Request:
     def is_unchanged(self) -> bool:
         return self.current is not None and self.current.spec_digest == self.spec_digest
 
+    def _room(self, step_tokens: int) -> Room:
+        return Room(self.cache_tokens, self.max_seq_len, self.slots or 1, step_tokens)
+
     @cached_property
-    def footprint_of(self) -> Callable[[Slice | None], Footprint]:
-        profile, room, overhead = (
-            self.profile,
-            Room(self.cache_tokens, self.max_seq_len, self.slots or 1),
-            self.overhead,
+    def footprint_of(self) -> Callable[[Slice | None, bool], Footprint]:
+        """Of a slice or the whole, on a GPU or not."""
+        profile, overhead = self.profile, self.overhead
+        on_cpu, on_gpu = (self._room(self.step_tokens or least) for least in (CPU_STEP_TOKENS, gpu_steps(profile)[-1]))
+        return cache(
+            lambda own, gpu: footprint(
+                profile.sliced(own) if own else profile, on_gpu if gpu else on_cpu, overhead, gpu
+            )
         )
-        return cache(lambda own: footprint(profile.sliced(own) if own else profile, room, overhead))
+
+    def memory_of(self, cut: Cut) -> int:
+        return int(self.footprint_of(cut.slice, cut.device.pool.is_gpu).memory[cut.precision][cut.start, cut.end])
+
+    @cached_property
+    def gpu_host_bytes(self) -> int:
+        """For the largest step and the best precision, since a later plan may give the same pod either."""
+        room = self._room(gpu_steps(self.profile)[0])
+        return gpu_host_bytes(self.profile, room, self.spec.quantization.preferred, self.group_size)
+
+    @cached_property
+    def offered(self) -> Fleet:
+        """The fleet, as far as this model's workers can use it."""
+        return self.fleet.with_gpu_workers_of(self.gpu_host_bytes)
 
     @cached_property
     def limits(self) -> Limits:
-        return Limits(self.footprint_of(None), self.spec.quantization.allowed, self.spec.placement.headroom_percent)
+        on_cpu, on_gpu = self.footprint_of(None, False), self.footprint_of(None, True)
+        return Limits(on_cpu, on_gpu, self.spec.quantization.allowed, self.spec.placement.headroom_percent)
 
     @cached_property
-    def smallest_shard(self) -> int:
-        sizes = self.footprint_of(None if self.mode is Mode.PIPELINE else Parts.of(self.profile).thinnest)
-        memory = sizes.memory[self.limits.precisions[-1]]
-        return int(memory[0, -1] if self.mode is Mode.TENSOR else memory[sizes.allowed].min())
+    def _smallest_shards(self) -> dict[bool, int]:
+        own, smallest = None if self.mode is Mode.PIPELINE else Parts.of(self.profile).thinnest, {}
+        for gpu in (False, True):
+            sizes = self.footprint_of(own, gpu)
+            memory = sizes.memory[self.limits.precisions[-1]]
+            smallest[gpu] = int(memory[0, -1] if self.mode is Mode.TENSOR else memory[sizes.allowed].min())
+        return smallest
+
+    def smallest_shard(self, gpu: bool) -> int:
+        return self._smallest_shards[gpu]
 
     def is_too_small(self, pool: Pool) -> bool:
-        return usable(pool.budget, self.limits.headroom_percent) < self.smallest_shard
+        return usable(pool.budget, self.limits.headroom_percent) < self.smallest_shard(pool.is_gpu)
 
     def check_against_model(self) -> None:
         layers, spec = len(self.profile.layers), self.spec
@@ -128,13 +156,13 @@ class Request:
     def task(self) -> Task:
         """Raises NoFitError if there are not even enough devices."""
         spec, count = self.spec, self.shard_count
-        pools = [pool for pool in self.fleet.pools if not self.is_too_small(pool)]
+        pools = [pool for pool in self.offered.pools if not self.is_too_small(pool)]
         slots = {pool: 0 if pool.spare else pool.units for pool in pools}
-        least = -(-self.smallest_shard * 100 // (100 - self.limits.headroom_percent))
+        least = -(-self.smallest_shard(gpu=False) * 100 // (100 - self.limits.headroom_percent))
         each = f"each takes a GPU of its own or {format_bytes(least)} of memory at the least"
         for node, wanted in Counter(shard.node for shard in spec.shards if shard.node).items():
-            if not any(pool.node == node for pool in self.fleet.pools):
-                reason = self.fleet.why_not(node) or "there is no such node"
+            if not any(pool.node == node for pool in self.offered.pools):
+                reason = self.offered.why_not(node) or "there is no such node"
                 raise NoFitError(f"spec.shards names the node {node}, which cannot be used: {reason}")
             if not double_up(slots, [pool for pool in pools if pool.node == node], wanted, least):
                 raise NoFitError(f"{node} has no room for {counted(wanted, 'shard')}: {each}; choose another node")
@@ -176,7 +204,7 @@ class Request:
         return [
             Cut(Device(s.slot, pool, s.budget_bytes), s.layer_start, s.layer_end, s.weights, s.rank, s.slice)
             for s in plan.shards
-            if (pool := self.fleet.pool(s.node, s.resource))
+            if (pool := self.offered.pool(s.node, s.resource))
         ]
 
     def layout(self, task: Task) -> Layout | None:

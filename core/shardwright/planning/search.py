@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.planning.devices import Device, usable
+from shardwright.planning.fleet import Pool
 from shardwright.planning.memory import Footprint, Table
 from shardwright.slices import Slice
 from shardwright.spec import MAX_SHARDS, Precision
@@ -51,13 +52,22 @@ def cheapest(*layouts: Layout | None) -> Layout | None:
 
 @dataclass(frozen=True)
 class Limits:
-    footprint: Footprint
+    footprint: Footprint  # on a CPU, which holds every weight in one memory
+    gpu_footprint: Footprint
     precisions: Sequence[Precision]  # best first
     headroom_percent: int
 
+    def on(self, pool: Pool) -> Footprint:
+        return self.gpu_footprint if pool.is_gpu else self.footprint
+
+    def may_hold(self, devices: Sequence[Device]) -> bool:
+        """False if the weights alone rule these devices out, which saves a search."""
+        least = self.gpu_footprint.weights[self.precisions[-1]][0, -1]
+        return bool(least <= sum(device.budget for device in devices))
+
     def fits(self, device: Device, precision: Precision) -> NDArray[np.bool_]:
         room = usable(device.budget, self.headroom_percent)
-        return self.footprint.allowed & (self.footprint.memory[precision] <= room)
+        return self.footprint.allowed & (self.on(device.pool).memory[precision] <= room)
 
     def widths(self) -> Table:
         edges = np.arange(self.footprint.layer_count + 1, dtype=np.int64)

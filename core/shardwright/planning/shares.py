@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 
 from shardwright.errors import SpecError
 from shardwright.model.profile import ModelProfile
+from shardwright.planning.memory import Footprint
 from shardwright.slices import Share, Slice, vocabulary_units
 from shardwright.spec import MAX_SHARDS, Precision
 
@@ -60,13 +61,13 @@ def for_time(parts: Parts, speeds: Sequence[float]) -> tuple[Slice, ...]:
 
 
 def for_memory(
-    parts: Parts, profile: ModelProfile, precision: Precision, cache_bytes: int, rooms: Sequence[float]
+    parts: Parts, profile: ModelProfile, precision: Precision, whole: Footprint, rooms: Sequence[float]
 ) -> tuple[Slice, ...]:
     """Bytes in proportion to `rooms`. The width evens out what the heads, being few, leave uneven."""
     sizes = (
-        cache_bytes + sum(layer.heads.weights[precision] for layer in profile.layers),
+        whole.cache_bytes + sum(layer.heads.weights[precision] for layer in profile.layers),
         sum(block.weights[precision] for layer in profile.layers for block in layer.feed),
-        profile.embedding[precision] + profile.head[precision] - profile.tied[precision],
+        int(whole.weights[precision][0, -1]) - sum(layer.weights[precision] for layer in profile.layers),
     )
     loads = [0.0] * len(rooms)
     counts = vars(parts).values()

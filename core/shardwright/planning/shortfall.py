@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from shardwright.errors import NoFitError
 from shardwright.planning.devices import usable
+from shardwright.planning.fleet import Pool
 from shardwright.planning.request import Request
+from shardwright.planning.search import Limits
 from shardwright.planning.shares import Parts
 from shardwright.planning.strategies import Task, even_ranges
 from shardwright.quantity import MIB, counted, format_bytes
@@ -14,13 +16,13 @@ _SHORTEST_CONTEXT = 256
 
 
 def explain(request: Request, task: Task) -> str:
-    sizes = request.limits.footprint
     precision, headroom = request.limits.precisions[-1], request.limits.headroom_percent
     most = Parts.of(request.profile).largest_group if request.mode is Mode.TENSOR else MAX_SHARDS
     devices, wanted = task.devices[: task.count or most], task.count or request.group_size
-    budgets = [d.budget for d in devices] or [p.budget for p in request.fleet.pools for _ in range(p.units)]
-    nodes = len({d.node for d in devices} or {p.node for p in request.fleet.pools})
-    needs = sizes.whole(precision, task.count or len(devices) or 1)
+    pools = [d.pool for d in devices] or list(request.offered.pools)
+    budgets = [d.budget for d in devices] or [pool.budget for pool in pools for _ in range(pool.units)]
+    nodes = len({pool.node for pool in pools})
+    needs = _needs(request.limits, pools, task.count or len(devices) or 1)
     offered = sum(usable(budget, headroom) for budget in budgets)
     offer = f"{counted(nodes, 'node')} offer{'s' * (nodes == 1)} {format_bytes(offered)}"
     offer += f" after {headroom}% headroom" * bool(headroom)
@@ -31,7 +33,7 @@ def explain(request: Request, task: Task) -> str:
     elif len(devices) < wanted:
         problem = (
             f"there is room for only {len(devices)} of {counted(wanted, 'shard')}, each of which takes a GPU "
-            f"of its own or {format_bytes(request.smallest_shard)} at the least"
+            f"of its own or {format_bytes(request.smallest_shard(gpu=False))} at the least"
         )
     else:
         problem = f"though {offer}, {_why_no_cut(request, task)}"
@@ -40,10 +42,17 @@ def explain(request: Request, task: Task) -> str:
     return message + ", or ".join(cures) + _absentees(request)
 
 
+def _needs(limits: Limits, pools: list[Pool], shards: int) -> int:
+    """What the model takes on so many shards. Any beyond the pools are taken to be like the last."""
+    kinds = [limits.on(pool) for pool in pools[:shards]] or [limits.footprint]
+    first, *others = kinds + kinds[-1:] * (shards - len(kinds))
+    return int(first.memory[limits.precisions[-1]][0, -1]) + sum(sizes.overhead for sizes in others)
+
+
 def _absentees(request: Request) -> str:
     # The nodes that the current plan has lost explain the most.
     used = {shard.node for shard in request.current.shards} if request.current else set()
-    excluded = sorted(request.fleet.excluded, key=lambda item: item.node not in used)
+    excluded = sorted(request.offered.excluded, key=lambda item: item.node not in used)
     shown = [f"{item.node} ({item.reason})" for item in excluded[:3]]
     shown += [f"{len(excluded) - 3} more"] * (len(excluded) > 3)
     return f". Left out: {', '.join(shown)}" if shown else ""
@@ -53,13 +62,14 @@ def _why_no_cut(request: Request, task: Task) -> str:
     ranges = request.spec.ranges
     if not ranges and request.spec.placement.strategy is Strategy.EVEN and task.count and request.mode is Mode.PIPELINE:
         ranges = even_ranges(request.limits.footprint.cuts, task.count)
-    memory, headroom = request.limits.footprint.memory[request.limits.precisions[-1]], request.limits.headroom_percent
+    limits = request.limits
+    memory = limits.on(task.devices[0].pool).memory[limits.precisions[-1]]
     if ranges and not task.pinned:
         ranges = sorted(ranges, key=lambda span: -memory[span])
     for (start, end), device in zip(ranges, task.devices, strict=False):
-        if (short := int(memory[start, end]) - usable(device.budget, headroom)) > 0:
-            needed = format_bytes(int(memory[start, end]))
-            return f"layers {start}-{end} need {needed} and {device.node} is {format_bytes(short)} short"
+        needed = int(limits.on(device.pool).memory[limits.precisions[-1]][start, end])
+        if (short := needed - usable(device.budget, limits.headroom_percent)) > 0:
+            return f"layers {start}-{end} need {format_bytes(needed)} and {device.node} is {format_bytes(short)} short"
     # Bisect for the least that every device would have to grow by.
     request, low, high = _quick(request, request.spec), 0, 10 * int(memory[0, -1])
     while high - low > max(high // 16, MIB):

@@ -76,11 +76,14 @@ def fixed(task: Task, ranges: Ranges) -> Layout | None:
         return found
     movable = [index for index in range(len(ranges)) if index not in task.pinned]
     by_size = sorted((devices[index] for index in movable), key=lambda device: -device.budget)
+    kinds = {device.pool.is_gpu: task.limits.on(device.pool) for device in devices}.values()
     for precision in task.limits.precisions:
-        needs = task.limits.footprint.memory[precision]
-        matched = dict(zip(sorted(movable, key=lambda index: -needs[ranges[index]]), by_size, strict=True))
-        order = [matched.get(index, device) for index, device in enumerate(devices)]
-        found = cheapest(found, search.sequence(_shared_by_need(order, ranges, needs)))
+        for sizes in kinds:  # the first range is among the largest on a CPU, but not on a GPU
+            needs = sizes.memory[precision]
+            matched = dict(zip(sorted(movable, key=lambda index: -needs[ranges[index]]), by_size, strict=True))
+            order = [matched.get(index, device) for index, device in enumerate(devices)]
+            shared = _shared_by_need(order, ranges, task.limits.footprint.memory[precision])
+            found = cheapest(found, search.sequence(shared))
     return found
 
 
@@ -105,7 +108,7 @@ def even(task: Task) -> Layout | None:
     for count in (
         [task.count] if task.count else range(1, min(len(task.devices), len(footprint.cuts) - 1, MAX_SHARDS) + 1)
     ):
-        if footprint.whole(task.limits.precisions[-1], count) <= sum(d.budget for d in task.devices[:count]):
+        if task.limits.may_hold(task.devices[:count]):
             found = cheapest(found, fixed(task, even_ranges(footprint.cuts, count)))
         if found and not found.loss:
             break

@@ -365,8 +365,8 @@ spec:
                     type: integer
                   requestSeconds:
                     default: 30
-                    description: How long one step, of up to 128 tokens, may take on one shard. Raise it for large shards
-                      on slow CPUs.
+                    description: How long one step may take on one shard before its worker counts as frozen. Steps are sized
+                      to take a third of it at most.
                     maximum: 3600
                     minimum: 1
                     type: integer
@@ -798,8 +798,11 @@ spec:
                                 type: string
                                 description: That of what it sends within its group, if better than link.
                               memoryBytes:
-                                description: The most memory that its worker takes.
+                                description: The most of its device's memory that its worker takes.
                                 type: integer
+                              hostMemoryBytes:
+                                type: integer
+                                description: 'On a GPU: the most host RAM that its worker may take.'
                               budgetBytes:
                                 description: What its device offered when the plan was made, before headroom.
                                 type: integer
@@ -1101,8 +1104,11 @@ spec:
                                 type: string
                                 description: That of what it sends within its group, if better than link.
                               memoryBytes:
-                                description: The most memory that its worker takes.
+                                description: The most of its device's memory that its worker takes.
                                 type: integer
+                              hostMemoryBytes:
+                                type: integer
+                                description: 'On a GPU: the most host RAM that its worker may take.'
                               budgetBytes:
                                 description: What its device offered when the plan was made, before headroom.
                                 type: integer

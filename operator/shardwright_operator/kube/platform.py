@@ -13,7 +13,7 @@ from shardwright.deciding.observation import Event
 from shardwright.errors import ShardwrightError, SpecError
 from shardwright.manifest import parse_spec
 from shardwright.plan import CPU, Shard
-from shardwright.planning.claims import amounts
+from shardwright.planning.claims import GPU_WORKER_HOST_BYTES, amounts
 from shardwright.planning.fleet import Fleet
 from shardwright.planning.memory import RUNTIME_BYTES
 from shardwright.records import Json
@@ -150,7 +150,8 @@ class KubePlatform:
         seats |= shards
         crowded = {seats[name][0] for name in seats.keys() & self._pods.keys() if pods.waits_for_room(self._pods[name])}
         for worker, (node, resource, shard) in seats.items():
-            memory, deployment = requests.get(worker, RUNTIME_BYTES), existing.get(self._key(worker))
+            memory = requests.get(worker, RUNTIME_BYTES if resource == CPU else GPU_WORKER_HOST_BYTES)
+            deployment = existing.get(self._key(worker))
             # A new request restarts the pod, so the first one stays unless it is too large and a worker lacks room.
             # Resizing in place is no way out: it crashes a 1.34 kubelet that runs without cgroupsPerQOS.
             if deployment and (asked := _memory_of(deployment["spec"]["template"])):
@@ -186,12 +187,14 @@ def _memory_of(pod: Json) -> int:
 
 
 def _memory_requests(status: Status, fleet: Fleet) -> dict[str, int]:
-    """For each CPU worker, its shard's memory. A label may promise more than the scheduler sees, so that is a cap."""
+    """For each worker, its shard's host RAM. A label may promise more than the scheduler sees, so that is a cap."""
     requests: dict[str, int] = {}
     for plan in status.plans:
-        for shard in (shard for shard in plan.shards if shard.resource == CPU):
+        for shard in plan.shards:
             pool, memory = fleet.pool(shard.node, CPU), shard.memory_bytes
-            if pool and pool.schedulable is not None and pool.schedulable < pool.budget:
+            if shard.resource != CPU:
+                memory = shard.host_memory_bytes or GPU_WORKER_HOST_BYTES
+            elif pool and pool.schedulable is not None and pool.schedulable < pool.budget:
                 memory = max(memory * pool.schedulable // pool.budget, 1)
             requests[shard.worker] = max(requests.get(shard.worker, 0), memory)
     return requests

@@ -17,7 +17,6 @@ from shardwright.control import (
 )
 from shardwright.logs import Options
 from shardwright.plan import CPU
-from shardwright.planning.claims import GPU_WORKER_HOST_BYTES
 from shardwright.planning.gpus import back_end
 from shardwright.records import Json, digest
 from shardwright.spec import Spec
@@ -103,11 +102,11 @@ def secret_name(cluster: str, uid: str, role: str) -> str:
 
 
 def worker_template(owner: Owner, worker: str, node: str, resource: str, memory: int) -> Json:
-    """Nothing here depends on its layers, so a new range never restarts it."""
+    """Nothing here depends on its layers, so a new range never restarts it. `memory` is host RAM, on a GPU too."""
     pods = owner.spec.pods
     resources: Json = {"requests": {CPU: str(memory)}}
     if resource != CPU:
-        resources = {"requests": {CPU: str(GPU_WORKER_HOST_BYTES), resource: "1"}, "limits": {resource: "1"}}
+        resources = {"requests": {CPU: str(memory), resource: "1"}, "limits": {resource: "1"}}
     if pods.cpu is not None:
         resources["requests"]["cpu"] = str(pods.cpu)
     cache = None if owner.spec.model.claim else owner.settings.cache_volume
