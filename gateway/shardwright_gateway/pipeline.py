@@ -69,6 +69,7 @@ class Pipeline:
         self._assignment = assignment
         self._plans = {p.epoch: p for p in assignment.plans if (p.model, p.replica) == (self.model, self.replica)}
         self.scheduler.max_concurrency = assignment.max_concurrency
+        self.scheduler.timeout_seconds = assignment.timeouts.request_seconds
         self.scheduler.prefix_reuse, self.scheduler.speculation = assignment.prefix_reuse, assignment.speculation
 
     def follow(self) -> None:

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from shardwright.model.room import CPU_STEP_TOKENS
 from shardwright.plan import Plan
+from shardwright.spec import Timeouts
 from shardwright.wire import NO_ROOM, LinkError, Part, Release, Result, Sampling, Score, Share, Step
 from shardwright_gateway.guessing import Lookup, Pace
 from shardwright_gateway.guiding import Guide
 from shardwright_gateway.pool import Holding, Pool
+from shardwright_gateway.step_budget import Departure, StepBudget, overlapping_chunk
 
 
 @dataclass(eq=False)
@@ -48,6 +50,7 @@ class _Run:
     sequence: Sequence
     holding: Holding
     lookup: Lookup
+    prefill: int  # how many tokens it began with that were not cached
     turn: int = 0  # the last step that it was in
     told: int = 0  # how many of its tokens the last worker knows, if it has a guide
 
@@ -65,6 +68,7 @@ class _Flight:
     runs: list[tuple[_Run, list[int]]] = field(default_factory=list)  # each with its guesses
     parts: list[Part] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
+    departures: list[Departure] = field(default_factory=list)  # of the steps in flight when it left, and its own
 
 
 class Scheduler:
@@ -72,6 +76,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, _Run] = {}  # oldest first
         self.max_concurrency, self.prefix_reuse, self.speculation = 1, False, False
+        self.timeout_seconds = Timeouts().request_seconds  # for one step
         self.crowded = False  # nothing starts until its owner clears this, so that a full cache is not hammered
         self.expects_prefix = False  # the first that waits does so only for another's prompt
         self.pool = Pool()
@@ -80,6 +85,7 @@ class Scheduler:
         self._flying: deque[_Flight] = deque()
         self._pace = Pace()
         self._depth, self._turn, self._step_tokens = 1, 0, CPU_STEP_TOKENS
+        self._budget = StepBudget(self._step_tokens, self._depth)
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -103,15 +109,17 @@ class Scheduler:
         self.running.clear()
         self._flying.clear()
         self.pool, self._depth, self._pace = Pool(cache_tokens, slots, step_tokens), shards, Pace()
-        self._step_tokens = step_tokens
+        self._step_tokens, self._budget = step_tokens, StepBudget(step_tokens, shards)
 
     def take(self, result: Result) -> None:
         """Results come in the order of their steps."""
         if not self._flying or len(result.tokens) != len(self._flying[0].parts):
             raise LinkError("a result does not match its step")
-        flight = self._flying.popleft()
+        flight, now = self._flying.popleft(), self._clock()
+        if not any(tokens and tokens[0] < 0 for tokens in result.tokens):  # what was refused took no time
+            self._budget.note(flight.departures, now)
         if len(flight.parts) == 1 and flight.parts[0].wanted == len(flight.ids):
-            self._pace.note(len(flight.ids), self._clock() - flight.began)
+            self._pace.note(len(flight.ids), now - flight.began)
         for index, ((run, guesses), tokens) in enumerate(zip(flight.runs, result.tokens, strict=True)):
             if tokens and tokens[0] < 0:  # what is kept may be at fault too, or lost to another gateway
                 self.pool.forget()
@@ -185,40 +193,54 @@ class Scheduler:
                 return
             del self.waiting[at]
             sequence.is_adopted = False
-            self.running[sequence] = _Run(sequence, holding, Lookup(self._pace.odds))
+            self.running[sequence] = _Run(sequence, holding, Lookup(self._pace.odds), len(prompt) - length)
             sequence.reused = length if sequence.reused is None else sequence.reused
             self.reused += length
 
     def _next_flight(self) -> _Flight | None:
         """A step for each shard keeps all busy, so each step takes its share of the streams, and then of prompts."""
         streams = [run for run in self.running.values() if run.unsent <= 1]
-        if len(self._flying) >= self._depth + (not streams):
+        # The first step is small and goes alone: those behind it can then be as large as its time allows.
+        if len(self._flying) >= (self._depth + (not streams) if self._budget.is_measured else 1):
             return None
         readers = [run for run in self.running.values() if run.unsent > 1]
         flight, self._turn = _Flight(self._clock()), self._turn + 1
-        beside_streams = self._step_tokens // 2  # tokens in a step that a stream has to wait for
+        most = min(self._budget.tokens(self.timeout_seconds), self._step_tokens // (2 if readers else 1))
         ready = sorted((run for run in streams if run.unsent), key=lambda run: run.turn)
-        for run in ready[: min(-(-len(streams) // self._depth), self._step_tokens - beside_streams * bool(readers))]:
+        for run in ready[: min(-(-len(streams) // self._depth), most)]:
             # With more streams than shards, no shard has time to spare for guesses.
-            self._board(flight, run, 1, self._guesses(run) if len(streams) <= self._depth and not readers else [])
-        room = beside_streams if streams else self._step_tokens
-        if self._turn % 2:  # short prompts pass long ones, but only every other step
-            readers.sort(key=lambda run: run.unsent)
-        for run in readers:
-            if count := min(run.unsent, room):
-                self._board(flight, run, count, [])
-                room -= count
+            may_guess = len(streams) <= self._depth and not readers
+            self._board(flight, run, 1, self._guesses(run, most - 1) if may_guess else [])
+        prefilled = self._board_prefill(flight, readers, bool(streams)) if readers else 0
         if not flight.parts:
             return None
+        positions = sum(part.position * part.tokens for part in flight.parts)
+        own = Departure(flight.began, len(flight.ids), positions, has_prefill=prefilled > 0)
+        flight.departures = [*(ahead.departures[-1] for ahead in self._flying), own]
         self._flying.append(flight)
         return flight
 
-    def _guesses(self, run: _Run) -> list[int]:
+    def _board_prefill(self, flight: _Flight, readers: list[_Run], has_streams: bool) -> int:
+        """Returns how many tokens it added."""
+        budget = self._budget.beside_streams if has_streams else self._budget.tokens
+        room, added = overlapping_chunk(sum(run.prefill for run in readers), self._depth), 0
+        if self._turn % 2:  # short prompts pass long ones, but only every other step
+            readers.sort(key=lambda run: run.unsent)
+        for run in readers:
+            room = min(room, budget(self.timeout_seconds, run.holding.sent))
+            if added >= room:
+                break
+            count = min(run.unsent, room - added)
+            self._board(flight, run, count, [])
+            added += count
+        return added
+
+    def _guesses(self, run: _Run, most: int) -> list[int]:
         sequence = run.sequence
         if not (self.speculation and sequence.rewinds) or (sequence.guide and sequence.guide.matcher):
             return []
         run.lookup.follow(sequence.tokens)
-        count = min(self._pace.worth(run.lookup.matched), sequence.max_length - len(sequence.tokens) - 1)
+        count = min(self._pace.worth(run.lookup.matched), sequence.max_length - len(sequence.tokens) - 1, most)
         if count <= 0 or not self.pool.extend(run.holding, len(sequence.tokens) + count):
             return []
         self.guessed += count
