@@ -1,21 +1,20 @@
 # Three images: --target cuda, --target vulkan, and by default the last stage, for CPUs.
 # Any Debian-based image with Python 3.11 or later. The vulkan target needs Debian 13 or later.
 ARG BASE_IMAGE=docker.io/library/python:3.11-slim-trixie
-# Its glibc must be no newer than BASE_IMAGE's. CUDA 13 would drop cards older than Turing.
-ARG CUDA_IMAGE=docker.io/nvidia/cuda:12.8.1-devel-ubuntu22.04
+# Its glibc must be no newer than BASE_IMAGE's. CUDA 13 would drop cards older than Turing,
+# and 12.8 lacks sm_121a, which a DGX Spark needs.
+ARG CUDA_IMAGE=docker.io/nvidia/cuda:12.9.1-devel-ubuntu22.04
 
-# Splitting the lists here keeps the slow layers cached until their own lines change.
+# Taking the list out of pyproject.toml keeps the slow layer cached until a dependency changes.
 FROM ${BASE_IMAGE} AS lists
 COPY pyproject.toml constraints.txt /lists/
 RUN cd /lists \
- && python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" >all.txt \
- && grep ^ggml-python all.txt >ggml.txt \
- && grep -v ^ggml-python all.txt >others.txt
+ && python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" >dependencies.txt
 
 FROM ${BASE_IMAGE} AS compiler
 RUN apt-get update && apt-get install -y --no-install-recommends g++ cmake ninja-build
-COPY --from=lists /lists/ggml.txt /lists/
-RUN pip download --no-cache-dir --no-deps --no-binary ggml-python --dest /ggml -r /lists/ggml.txt
+COPY tools/ggml/fetch.py tools/ggml/source.txt /ggml/
+RUN PIP_NO_CACHE_DIR=1 python /ggml/fetch.py /ggml
 COPY tools/ggml/build /ggml/
 
 FROM compiler AS ggml-cpu
@@ -30,21 +29,22 @@ RUN /ggml/build /ggml/*.tar.gz /opt/ggml vulkan
 FROM ${CUDA_IMAGE} AS ggml-cuda
 RUN apt-get update && apt-get install -y --no-install-recommends cmake ninja-build
 COPY --from=compiler /ggml /ggml
-# Empty: ggml's list, from Maxwell to Blackwell. One card's number, such as 89, compiles several times faster.
+# Empty: machine code for cards from Pascal to Blackwell. One card's number, such as 89, compiles several times faster.
 ARG CUDA_ARCHITECTURES=
 RUN /ggml/build /ggml/*.tar.gz /opt/ggml cuda \
  && cp -L /usr/local/cuda/lib64/libcudart.so.?? /usr/local/cuda/lib64/libcublas.so.?? \
           /usr/local/cuda/lib64/libcublasLt.so.?? /opt/ggml/
 
 FROM ${BASE_IMAGE} AS dependencies
-COPY --from=lists /lists/others.txt /lists/constraints.txt /lists/
+COPY --from=lists /lists/dependencies.txt /lists/constraints.txt /lists/
 RUN python -m venv /opt/shardwright \
- && /opt/shardwright/bin/pip install --no-cache-dir -c /lists/constraints.txt -r /lists/others.txt
+ && /opt/shardwright/bin/pip install --no-cache-dir -c /lists/constraints.txt -r /lists/dependencies.txt
 
 FROM compiler AS project
 RUN python -m venv /opt/shardwright
 COPY . /source
-RUN /opt/shardwright/bin/pip install --no-cache-dir --no-deps --prefix /project /source
+# With SHARDWRIGHT_GGML set, the package is built without a ggml of its own.
+RUN SHARDWRIGHT_GGML=/opt/ggml /opt/shardwright/bin/pip install --no-cache-dir --no-deps --prefix /project /source
 
 FROM ${BASE_IMAGE} AS runtime
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 libstdc++6 && rm -rf /var/lib/apt/lists/*

@@ -4,7 +4,7 @@ CXX := c++
 endif
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := CMAKE_ARGS="-DGGML_LLAMAFILE=ON $(CMAKE_ARGS)" $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PROMPT ?= In two sentences, why is the sky blue?
 IMAGE ?= localhost/shardwright:dev
 CRD := crds/inferenceclusters.yaml
@@ -65,22 +65,21 @@ format: $(VENV)/.test
 	$(BIN)/ruff check --fix
 
 clean:
-	rm -rf $(VENV) build dist .*_cache .hypothesis
+	rm -rf $(VENV) build dist worker/shardwright_worker/ggml/lib .*_cache .hypothesis
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	  { echo "Shardwright needs Python 3.11 or later. Name one with: make PYTHON=python3.11" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
-# Not from pip's cache, which would hand back a build made with other flags.
-$(VENV)/.ggml: | $(BIN)/pip
+# The package's build hook compiles ggml, and keeps it in build/ggml. pip hides what a hook prints, so it is said here.
+$(VENV)/.ggml: tools/ggml/build tools/ggml/source.txt | $(BIN)/pip
 	@command -v $(firstword $(CXX)) >/dev/null || \
 	  { echo "ggml is compiled from source, and there is no C++ compiler ($(CXX)). Install one: apt install g++, dnf install gcc-c++ or xcode-select --install" >&2; exit 1; }
-	@echo "Compiling ggml for this processor. It takes about a minute, once."
-	@$(PIP) --no-cache-dir --no-deps ggml-python
+	@[ -n "$$SHARDWRIGHT_GGML" ] || $(BIN)/python tools/ggml/toolkits.py
 	@touch $@
 
-$(VENV)/.runtime: pyproject.toml constraints.txt $(wildcard worker/kernels/*.*) $(VENV)/.ggml
+$(VENV)/.runtime: pyproject.toml constraints.txt hatch_build.py $(wildcard worker/kernels/*.*) $(VENV)/.ggml
 	@echo "Installing Shardwright in $(VENV)."
 	@$(PIP) --editable .
 	@touch $@
@@ -90,17 +89,15 @@ $(VENV)/.test $(VENV)/.watching $(VENV)/.e2e: $(VENV)/.%: $(VENV)/.runtime
 	@$(PIP) --editable '.[$*]'
 	@touch $@
 
-$(VULKAN)/libggml-vulkan.so: | $(BIN)/pip
+$(VULKAN)/libggml-vulkan.so: tools/ggml/source.txt | $(BIN)/pip
 	@echo "Compiling ggml with its Vulkan back end. It takes ten minutes or more, once."
-	@rm -rf build/source
-	@$(BIN)/pip download --quiet --disable-pip-version-check --constraint constraints.txt --no-deps \
-	  --no-binary ggml-python --dest build/source ggml-python
+	@rm -rf $(VULKAN)
 	@# Debian 12's headers are too old for ggml.
 	@if [ -z "$$VULKAN_HEADERS" ] && ! grep -qs VK_EXT_layer_settings /usr/include/vulkan/vulkan_core.h && command -v micromamba >/dev/null; then \
 	  micromamba create --quiet --yes --prefix $(abspath build/headers) --channel conda-forge --no-deps libvulkan-headers=1.4 || exit; \
 	  export VULKAN_HEADERS=$(abspath build/headers/include); \
 	fi; \
-	CPU_VARIANTS="x64 haswell armv8.0_1" tools/ggml/build build/source/*.tar.gz $(VULKAN) cpu vulkan
+	archive=$$($(BIN)/python tools/ggml/fetch.py build/ggml) && CPU_VARIANTS=native tools/ggml/build "$$archive" $(VULKAN) cpu vulkan
 
 build/mesa/$(LAVAPIPE):
 	@command -v micromamba >/dev/null || \

@@ -65,15 +65,18 @@ jobs:
           echo "version=$version" >>"$GITHUB_OUTPUT"
           echo "repository=$REGISTRY/${GITHUB_REPOSITORY,,}" >>"$GITHUB_OUTPUT"
 
+  # Each on a machine of its own architecture, since compiling ggml under emulation would take too long.
   images:
     needs: [test, version]
-    runs-on: ubuntu-24.04
-    timeout-minutes: 240
+    runs-on: ${{ matrix.arch == 'arm64' && 'ubuntu-24.04-arm' || 'ubuntu-24.04' }}
+    timeout-minutes: 360
     permissions:
       contents: read
       packages: write
     strategy:
       matrix:
+        arch: [amd64, arm64]
+        target: [cpu, cuda, vulkan]
         include:
           - {target: cpu, suffix: ""}
           - {target: cuda, suffix: -cuda}
@@ -97,15 +100,35 @@ jobs:
           context: .
           target: ${{ matrix.target }}
           push: true
-          tags: ${{ needs.version.outputs.repository }}:${{ needs.version.outputs.version }}${{ matrix.suffix }}
+          tags: ${{ needs.version.outputs.repository }}:${{ needs.version.outputs.version }}${{ matrix.suffix }}-${{ matrix.arch }}
           labels: |
             org.opencontainers.image.source=${{ github.server_url }}/${{ github.repository }}
             org.opencontainers.image.version=${{ needs.version.outputs.version }}
             org.opencontainers.image.revision=${{ github.sha }}
 
+  # One tag for both architectures, from which a node takes its own.
+  manifests:
+    needs: [version, images]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    permissions:
+      packages: write
+    steps:
+      - uses: docker/login-action@v3
+        with:
+          registry: ${{ vars.REGISTRY }}
+          username: ${{ secrets.REGISTRY_USER || github.actor }}
+          password: ${{ secrets.REGISTRY_PASSWORD || github.token }}
+      - env:
+          IMAGE: ${{ needs.version.outputs.repository }}:${{ needs.version.outputs.version }}
+        run: |
+          for tag in "$IMAGE" "$IMAGE-cuda" "$IMAGE-vulkan"; do
+            docker buildx imagetools create --tag "$tag" "$tag-amd64" "$tag-arm64"
+          done
+
   # Last, so that no chart names an image that is missing.
   chart:
-    needs: [version, images]
+    needs: [version, manifests]
     runs-on: ubuntu-24.04
     timeout-minutes: 10
     permissions:

@@ -10,7 +10,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-// How a tensor begins in the ggml version that pyproject.toml pins. Python checks `data_of` before it uses any kernel.
+// How a tensor begins in the ggml version that tools/ggml/source.txt pins. Python checks `data_of` before any use.
 struct Tensor {
     int32_t type;
     void *buffer;

@@ -28,7 +28,7 @@ class Device:
         self._cpu_backend = cpu and start(cpu, None)
         self._backend = start(gpu, None) if gpu else self._cpu_backend
         if not (self._backend and self._cpu_backend):
-            raise EngineError("ggml finds no device that it can start; install ggml-python again on this machine")
+            raise EngineError("ggml finds no device that it can start; install Shardwright again on this machine")
         self.is_gpu = bool(gpu)
         description = c()["backend_dev_description"](self._device).decode().strip()
         self.description: str = description if gpu else f"CPU ({description})"

@@ -79,7 +79,7 @@ class Graph:
     def multiply(self, matrix: Tensor, x: Tensor) -> Tensor:
         product = self._op("mul_mat", matrix, x)
         if self._sums_in_f32:
-            c()["mul_mat_set_prec"](product, _PRECISION_F32)
+            c()["prec_set_acc"](product, _PRECISION_F32)
         return product
 
     def multiply_chosen(self, matrices: Tensor, x: Tensor, chosen: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ class Graph:
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
         attended = self._op("flash_attn_ext", q, k, v, mask, scale, 0.0, 0.0)
-        c()["flash_attn_ext_set_prec"](attended, _PRECISION_F32)
+        c()["prec_set_acc"](attended, _PRECISION_F32)
         c()["flash_attn_ext_add_sinks"](attended, sinks)
         return attended
 

@@ -1,12 +1,11 @@
-"""Loading ggml's libraries, which are all that we take from the ggml-python package."""
+"""Loading ggml's libraries, which are compiled with the package."""
 
 import ctypes
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NewType
 
@@ -42,31 +41,55 @@ def _log(level: int, text: bytes, _: object) -> None:
 _LOG_CALLBACK = _LOGGER(_log)
 
 
-def _folders() -> tuple[Path, Path]:
-    """Where libggml is, and where its back ends are."""
-    if given := os.environ.get("SHARDWRIGHT_GGML"):
-        return Path(given), Path(given)
-    root = Path(str(metadata.distribution("ggml-python").locate_file("")))
-    return root / "ggml" / "lib", root / "bin"
+def folder() -> Path:
+    """Where libggml and its back ends are."""
+    return Path(os.environ.get("SHARDWRIGHT_GGML") or Path(__file__).with_name("lib"))
+
+
+def _cure() -> str:
+    if os.environ.get("SHARDWRIGHT_GGML"):
+        return "SHARDWRIGHT_GGML must name a folder that this version's tools/ggml/build has made"
+    return "install Shardwright again on this machine"
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    # By default idle threads spin for milliseconds, and starve the next worker if it shares their cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    path = min(folder().glob("libggml.*"), default=None)
+    if path is None:
+        raise EngineError(f"ggml's library is not in {folder()}; {_cure()}")
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise EngineError(f"ggml's library cannot be loaded ({error}); {_cure()}") from None
+
+
+def bind(signatures: Mapping[str, str]) -> dict[str, Callable[..., Any]]:
+    """ggml's functions of these names, written as in `signatures.py`. This alone loads no back end."""
+    functions: dict[str, Callable[..., Any]] = {}
+    for name, signature in signatures.items():
+        arguments, result = signature.split(">")
+        try:
+            function = functions[name] = _library()[f"ggml_{name}"]
+        except AttributeError:
+            raise EngineError(f"the ggml in {folder()} is of a version without ggml_{name}; {_cure()}") from None
+        function.argtypes, function.restype = [_C_TYPES[letter] for letter in arguments], _C_TYPES.get(result)
+    return functions
+
+
+def version() -> str:
+    """The version that the library gives for itself, such as 1.0.0."""
+    return str(bind({"version": ">s"})["version"]().decode())
 
 
 @functools.cache
 def c() -> dict[str, Callable[..., Any]]:
-    # By default idle threads spin for milliseconds, and starve the next worker if it shares their cores.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    libraries, back_ends = _folders()
-    try:
-        library = ctypes.CDLL(str(next(libraries.glob("libggml.*"))))
-    except (OSError, StopIteration) as error:
-        raise EngineError(f"ggml's library cannot be loaded ({error}); install ggml-python again") from None
-    functions: dict[str, Callable[..., Any]] = {}
-    for name, signature in SIGNATURES.items():
-        arguments, result = signature.split(">")
-        function = functions[name] = library[f"ggml_{name}"]
-        function.argtypes, function.restype = [_C_TYPES[letter] for letter in arguments], _C_TYPES.get(result)
+    """The functions that we call, with ggml's back ends loaded."""
+    functions = bind(SIGNATURES)
     functions["log_set"](_LOG_CALLBACK, None)
-    if not functions["backend_dev_by_type"](CPU):  # a portable build keeps its back ends apart
-        functions["backend_load_all_from_path"](bytes(back_ends))
+    if not functions["backend_dev_by_type"](CPU):  # otherwise they are linked into the library
+        functions["backend_load_all_from_path"](bytes(folder()))
     return functions
 
 
