@@ -63,6 +63,12 @@ def _examples(*examples: tuple[str, str]) -> str:
 def _show_version(asked: bool) -> None:
     if asked:
         print(f"shardwright {metadata.version('shardwright')}")
+        from shardwright_worker.ggml.library import EngineError, version
+
+        try:
+            print(f"ggml {version()}")
+        except EngineError as error:  # the verbs that talk to a cluster work without it
+            print(f"no ggml: {error}")
         raise typer.Exit
 
 
@@ -80,7 +86,7 @@ def _options(
     kubeconfig: Kubeconfig = None,
     output: Form = Output.TABLE,
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show our version and ggml's.")
     ] = False,
 ) -> None:
     """Serve one language model across mismatched machines."""

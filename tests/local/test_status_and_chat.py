@@ -330,7 +330,7 @@ def test_a_shell_is_offered_names_from_the_cluster(api, command, monkeypatch, ty
 
 
 def test_the_version(command):
-    assert re.fullmatch(r"shardwright \d+\.\d+\S*\n", command("--version").out)
+    assert re.fullmatch(r"shardwright \d+\.\d+\S*\nggml 1\.\d+\.\d+\n", command("--version").out)
 
 
 def test_a_model_that_run_serves_is_drawn_talked_to_and_watched(command):
