@@ -12,6 +12,8 @@ def _environment(tmp_path_factory):
         patch.setenv("SHARDWRIGHT_CACHE", str(folder))
         patch.setenv("SHARDWRIGHT_CACHE_RESERVE", "0")
         patch.delenv("SHARDWRIGHT_CACHE_SIZE", raising=False)
+        if os.environ.get("SHARDWRIGHT_TEST_DEVICE") != "gpu":  # the same results, whether or not this machine has one
+            patch.setenv("SHARDWRIGHT_GPU", "off")
         if "PYTEST_XDIST_WORKER" in os.environ:  # threads that share cores with another test wait for each other
             patch.setenv("SHARDWRIGHT_THREADS", "1")
         yield

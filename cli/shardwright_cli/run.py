@@ -4,27 +4,38 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn
 
+from shardwright.cards import Cards
 from shardwright.control import GatewayReport, WorkerReport, is_gateway
 from shardwright.deciding.decision import Decision
 from shardwright.deciding.observation import Sighting
-from shardwright.errors import ShardwrightError
+from shardwright.errors import NoFitError, ShardwrightError
 from shardwright.manifest import Manifest
 from shardwright.planning.fleet import Fleet
+from shardwright.quantity import format_bytes
 from shardwright_cli import tables, terminal
 from shardwright_cli.answers import ShownAnswer
 from shardwright_cli.endpoint import Endpoint, read_url
 from shardwright_cli.inputs import Inventory, read_inventory, read_local_manifest
 from shardwright_cli.keys import guarded
-from shardwright_operator.local.machine import local_nodes
+from shardwright_operator.local.gpus import find_cards, gpu_fleet
+from shardwright_operator.local.machine import free_memory, local_nodes, member_environment
 from shardwright_operator.local.platform import LocalPlatform
 from shardwright_operator.loop import Loop
 
 _PROMPT_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class _Devices:
+    fleet: Callable[[], Fleet]
+    notes: Sequence[str] = ()  # which they are and why, shown above the first plan
+    has_cards: bool = False  # whether they are this machine's own GPUs
 
 
 def run_locally(path: str, port: int, prompt: str | None, nodes: str | None, keys: str | None, verbose: bool) -> None:
@@ -33,7 +44,38 @@ def run_locally(path: str, port: int, prompt: str | None, nodes: str | None, key
         raise ShardwrightError("spec.replicas is 0, so there is nothing to run; set it to 1, or set spec.idleSeconds")
     is_private = prompt is not None and (not port or given.spec.api_key_secret_ref is not None)
     with guarded(given, keys, is_private) as (manifest, key), suppress(asyncio.CancelledError):
-        asyncio.run(_run(manifest, _fleet_reader(manifest, nodes), port, prompt, key, verbose))
+
+        def run_on(devices: _Devices) -> None:
+            asyncio.run(_run(manifest, devices, port, prompt, key, verbose))
+
+        if nodes:
+            run_on(_Devices(_fleet_reader(manifest, nodes)))
+        else:
+            _run_on_this_machine(manifest, run_on)
+
+
+def _run_on_this_machine(manifest: Manifest, run_on: Callable[[_Devices], None]) -> None:
+    """On its GPUs, or on its CPU if it has none or they have no room for the model."""
+
+    def cpu(why: str | None) -> _Devices:
+        return _Devices(_fleet_reader(manifest, None), [f"Using the CPU: {why}"])
+
+    spec = manifest.spec
+    cards = find_cards(member_environment(spec)) if spec.use_gpu else Cards(why_none="spec.useGpu is false")
+    if not cards.found:
+        run_on(cpu(cards.why_none))
+        return
+    fleet = gpu_fleet(spec, cards.found, free_memory())
+    notes = [
+        f"Using {card.name}: {card.description}, with {format_bytes(card.free_bytes)} free" for card in cards.found
+    ]
+    try:
+        run_on(_Devices(lambda: fleet, notes, has_cards=True))
+    except NoFitError as on_gpu:
+        try:
+            run_on(cpu(f"on the GPU, {on_gpu}"))
+        except NoFitError as on_cpu:
+            raise NoFitError(f"on the GPU, {on_gpu}. On the CPU, {on_cpu}") from None
 
 
 def _fleet_reader(manifest: Manifest, path: str | None) -> Callable[[], Fleet]:
@@ -55,7 +97,7 @@ def _fleet_reader(manifest: Manifest, path: str | None) -> Callable[[], Fleet]:
 
 
 async def _run(
-    manifest: Manifest, fleet: Callable[[], Fleet], port: int, prompt: str | None, key: str | None, verbose: bool
+    manifest: Manifest, devices: _Devices, port: int, prompt: str | None, key: str | None, verbose: bool
 ) -> None:
     output, notes = terminal.console(), terminal.console(stderr=True)
     progress = Progress(
@@ -74,7 +116,10 @@ async def _run(
         is_first_plan = plan is not None and not shown
         if plan and is_first_plan:
             shown.add(plan.epoch)
-            tables.print_plan(notes if progress.live.is_started and output.is_terminal else output, plan)
+            console = notes if progress.live.is_started and output.is_terminal else output
+            for note in devices.notes:
+                console.print(note, soft_wrap=True)
+            tables.print_plan(console, plan)
         for event in decision.events:
             is_in_table = event.reason == "Planned" and is_first_plan
             ends_start = decision.status.holds("Stalled") and not started.is_set()
@@ -85,7 +130,7 @@ async def _run(
     assert me is not None
     for number in (signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, me.cancel)
-    with closing(LocalPlatform(manifest, fleet, port, tell, verbose)) as platform:
+    with closing(LocalPlatform(manifest, devices.fleet, port, tell, verbose, devices.has_cards)) as platform:
         loop = Loop(platform)
         platform.on_change = loop.wake
         running = asyncio.create_task(loop.run())
@@ -108,7 +153,7 @@ async def _until_ready(platform: LocalPlatform, loop: Loop, progress: Progress) 
     bars: dict[str, TaskID] = {}
     while not (status := platform.status).holds("Ready") or _has_unready_gateway(loop.sightings, bool(status.asleep)):
         if (stalled := status.condition("Stalled")) and stalled.status == "True" and not status.holds("Ready"):
-            raise ShardwrightError(stalled.message)
+            raise (NoFitError if stalled.reason == NoFitError.reason else ShardwrightError)(stalled.message)
         for shard in status.plan.shards if status.plan else []:
             progress.update(reading, visible=False)
             if shard.worker not in bars:

@@ -95,6 +95,7 @@ class WorkerReport(Report):
     total_bytes: int = 0
     device: str | None = None
     on_gpu: bool = False
+    why_no_gpu: str | None = None  # if its shard was planned for one
     gpu_bytes: int | None = None  # what is free on its GPU, with what its own shards take
     bytes_per_second: int | None = None
     step_seconds: float = 0  # how long the step under way has taken

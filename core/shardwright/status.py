@@ -61,6 +61,7 @@ class Gpu(Record):
     resource: str = Field(description="What it is requested as.")
     pods_digest: str = Field("", description="A fingerprint of the image and settings that the worker started with.")
     found: bool = Field(description="Whether the worker found it. Otherwise the worker has the CPU.")
+    why_not_found: str | None = Field(None, description="The cause, as the worker tells it.")
     memory_bytes: int | None = Field(
         None, description="What is free on it, with what the worker holds; if not found, its share of the node's."
     )

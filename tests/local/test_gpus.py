@@ -24,7 +24,7 @@ def test_a_worker_that_finds_no_gpu_loads_only_what_its_nodes_memory_allows():
         assert (shards["a"]["resource"], shards["a"]["budgetBytes"]) == ("nvidia.com/gpu", 660 * MIB)
         assert shards["a"]["device"].startswith("CPU")
         assert served.count(4) == counted_text(4)
-        assert "GpuUnused: a worker finds no GPU on a" in served.log()
+        assert "GpuUnused: a worker finds no GPU on a (a: SHARDWRIGHT_GPU is off)" in served.log()
         assert "runtime class" in served.log()
         # The first plan had it all on a, which would have taken more than that at the peak.
         status = Path(f"/proc/{shards['a']['pid']}/status")

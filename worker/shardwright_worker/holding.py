@@ -91,6 +91,7 @@ class Holder:
             total_bytes=self._progress[1],
             device=self._device.description if self._device else None,
             on_gpu=bool(self._device and self._device.is_gpu),
+            why_no_gpu=self._device.why_no_gpu if self._device else None,
             gpu_bytes=self._gpu_bytes,
             bytes_per_second=ready[max(ready)].bytes_per_second if ready else None,
             step_seconds=max((now - (stage.busy_since or now) for stage in stages), default=0),

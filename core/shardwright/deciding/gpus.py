@@ -11,6 +11,7 @@ LONGEST_WAIT_SECONDS = 3600
 RETRY_SECONDS = 600
 _NOTABLE = 0.02  # a smaller change is not worth a write to status
 _NODES_NAMED = 5
+_LONGEST_CAUSE = 400
 
 
 def review(seen: Observation) -> tuple[list[Gpu], list[Event]]:
@@ -48,6 +49,7 @@ def _look(seen: Observation, shard: Shard, before: Gpu | None) -> Gpu | None:
             resource=shard.resource,
             pods_digest=next(plan.pods_digest for plan in seen.status.plans if plan.shard(shard.worker)),
             found=report.on_gpu,
+            why_not_found=report.why_no_gpu and report.why_no_gpu[:_LONGEST_CAUSE],
             memory_bytes=size,
         )
     known = before.memory_bytes
@@ -80,8 +82,9 @@ def unused(status: Status) -> str | None:
     nodes = sorted({gpu.node for gpu in missing})
     named = ", ".join(nodes[:_NODES_NAMED]) + f" and {len(nodes) - _NODES_NAMED} more" * (len(nodes) > _NODES_NAMED)
     images = " and ".join(sorted({f"gpuImages.{back_end(gpu.resource)}" for gpu in missing}))
+    cause = next((f" ({gpu.node}: {gpu.why_not_found})" for gpu in missing if gpu.why_not_found), "")
     return (
-        f"a worker finds no GPU on {named}, so only the CPU and the node's own memory can be used there; check the "
-        f"runtime class (spec.pods.runtimeClassName; k3s needs nvidia), the driver and the chart's {images}, "
+        f"a worker finds no GPU on {named}{cause}, so only the CPU and the node's own memory can be used there; check "
+        f"the runtime class (spec.pods.runtimeClassName; k3s needs nvidia), the driver and the chart's {images}, "
         "or set spec.useGpu to false"
     )

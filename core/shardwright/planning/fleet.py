@@ -185,9 +185,7 @@ def _read_pools(name: str, status: Json, tags: dict[str, str], claims: Claims, s
             reasons.append(f"other pods hold all of its {resource} ({offered[resource]})")
             continue
         workers -= units
-        # Labels give no speed, but a card's bandwidth roughly follows its memory.
-        speed = max(25e9 * gpu.memory / GIB, 100e9)
-        pools.append(Pool(name, resource, units, gpu.memory // gpu.replicas, speed, place, units))
+        pools.append(Pool(name, resource, units, gpu.memory // gpu.replicas, gpu_speed(gpu.memory), place, units))
     if not pools:
         plugin = "has a GPU, but none is allocatable; check its device plugin, or set spec.useGpu to false"
         raise UnusableError(reasons[0] if reasons else plugin)
@@ -195,6 +193,11 @@ def _read_pools(name: str, status: Json, tags: dict[str, str], claims: Claims, s
         pools = [replace(pool, host_budget=free[CPU] // sum(pool.units for pool in pools)) for pool in pools]
     left = free.get(CPU, 0) - GPU_WORKER_HOST_BYTES * sum(pool.units for pool in pools)
     return [*pools, cpu_pool(left, workers, spare=True)] if left > 0 and workers else pools
+
+
+def gpu_speed(memory: int) -> float:
+    """Labels give no speed, but a card's bandwidth roughly follows its memory."""
+    return max(25e9 * memory / GIB, 100e9)
 
 
 def _worker_limit(free: Mapping[str, int], spec: Spec) -> int:

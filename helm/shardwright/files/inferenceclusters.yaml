@@ -1390,6 +1390,9 @@ spec:
                     found:
                       description: Whether the worker found it. Otherwise the worker has the CPU.
                       type: boolean
+                    whyNotFound:
+                      type: string
+                      description: The cause, as the worker tells it.
                     memoryBytes:
                       type: integer
                       description: What is free on it, with what the worker holds; if not found, its share of the node's.

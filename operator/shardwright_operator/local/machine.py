@@ -12,18 +12,23 @@ from shardwright.spec import Spec
 LOCAL = "local"
 
 
-def local_nodes(spec: Spec) -> list[Json]:
-    """One for each replica, or for each that spec.shards names. They share the memory and match the nodeSelector."""
+def node_names(spec: Spec) -> list[str]:
+    """One for each replica, or for each that spec.shards names."""
     own = [LOCAL, *(f"{LOCAL}{number + 1}" for number in range(1, spec.replicas))]
-    names = sorted({shard.node for shard in spec.shards if shard.node}) or own
-    offered = {"memory": str(_free_memory() // len(names))}
+    return sorted({shard.node for shard in spec.shards if shard.node}) or own
+
+
+def local_nodes(spec: Spec) -> list[Json]:
+    """Nodes without GPUs, which share the memory and match the nodeSelector."""
+    names = node_names(spec)
+    offered = {"memory": str(free_memory() // len(names))}
     return [
         {"metadata": {"name": name, "labels": spec.placement.node_selector}, "status": {"allocatable": offered}}
         for name in names
     ]
 
 
-def _free_memory() -> int:
+def free_memory() -> int:
     free: int = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # inside a container, its limit is what counts
         return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))

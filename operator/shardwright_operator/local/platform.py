@@ -14,6 +14,7 @@ from shardwright.manifest import Manifest
 from shardwright.planning.fleet import Fleet
 from shardwright.status import Status
 from shardwright.tls import WORKER
+from shardwright_operator.local.gpus import card_environment
 from shardwright_operator.local.keys import KeyFolder
 from shardwright_operator.local.machine import member_environment
 from shardwright_operator.local.processes import HOST, Child
@@ -22,8 +23,15 @@ from shardwright_operator.platform import Scene
 
 class LocalPlatform:
     def __init__(
-        self, manifest: Manifest, fleet: Callable[[], Fleet], port: int, tell: Callable[[Decision], None], verbose: bool
+        self,
+        manifest: Manifest,
+        fleet: Callable[[], Fleet],
+        port: int,
+        tell: Callable[[Decision], None],
+        verbose: bool,
+        has_cards: bool = False,
     ) -> None:
+        """`has_cards` says that the fleet's pools are this machine's own GPUs, and not those of a nodes file."""
         environment = member_environment(manifest.spec)
         logs.Options.read(environment)  # so that a wrong value is told once, and not by members that crash
         verbose = verbose or any(environment.get(name) for name in (logs.FORMAT_VARIABLE, logs.LEVEL_VARIABLE))
@@ -39,6 +47,7 @@ class LocalPlatform:
         self.status = Status()
         self.on_change: Callable[[], None] = lambda: None
         self._manifest, self._fleet, self._tell, self._verbose = manifest, fleet, tell, verbose
+        self._has_cards = has_cards
         self._lock = asyncio.Lock()
         self._children: dict[str, Child] = {}
         self._flags = ["--cluster", self._uid, "--log-level", "INFO" if verbose else "WARNING"]
@@ -70,12 +79,20 @@ class LocalPlatform:
             self._children[name] = Child(
                 f"shardwright_{role}",
                 [*self._flags, "--name", GATEWAY if name in gateways else name, "--tls", str(self._keys.of(role))],
-                member_environment(self._manifest.spec),
+                self._environment(name, decision.status),
                 self.on_change,
                 self._listener if name in gateways else None,
                 self._verbose,
             )
             self.on_change()
+
+    def _environment(self, member: str, status: Status) -> dict[str, str]:
+        environment = member_environment(self._manifest.spec)
+        resources = {suspect.worker: suspect.resource for suspect in status.suspects}
+        resources |= {shard.worker: shard.resource for plan in status.plans for shard in plan.shards}
+        if self._has_cards and member in resources:
+            environment |= card_environment(resources[member], environment)
+        return environment
 
     def close(self) -> None:
         while self._children:

@@ -7,9 +7,10 @@ from ctypes import c_int, c_size_t, c_void_p
 from itertools import zip_longest
 
 from shardwright.model.storage import F32, I32
+from shardwright_worker.ggml.backends import gpus, why_no_gpu
 from shardwright_worker.ggml.graph import Graph
 from shardwright_worker.ggml.kernels import load_kernels
-from shardwright_worker.ggml.library import CPU, GPU, INTEGRATED_GPU, WATCHER, BufferType, EngineError, Tensor, c
+from shardwright_worker.ggml.library import CPU, WATCHER, BufferType, EngineError, Tensor, c
 from shardwright_worker.ggml.tensors import Shape
 from shardwright_worker.threads import Threads
 
@@ -23,13 +24,16 @@ class Device:
 
     def __init__(self, want_gpu: bool, threads: Threads) -> None:
         by_type, start = c()["backend_dev_by_type"], c()["backend_dev_init"]
-        cpu, gpu = by_type(CPU), want_gpu and (by_type(GPU) or by_type(INTEGRATED_GPU))
+        cpu, gpu = by_type(CPU), want_gpu and next(iter(gpus()), None)
         self._device = gpu or cpu
         self._cpu_backend = cpu and start(cpu, None)
         self._backend = start(gpu, None) if gpu else self._cpu_backend
         if not (self._backend and self._cpu_backend):
             raise EngineError("ggml finds no device that it can start; install Shardwright again on this machine")
         self.is_gpu = bool(gpu)
+        self.why_no_gpu = why_no_gpu() if want_gpu and not gpu else None
+        if self.why_no_gpu:
+            log.warning("no GPU, so this worker computes on the CPU: %s", self.why_no_gpu)
         description = c()["backend_dev_description"](self._device).decode().strip()
         self.description: str = description if gpu else f"CPU ({description})"
         self.buffer_type = BufferType(c()["backend_dev_buffer_type"](self._device))

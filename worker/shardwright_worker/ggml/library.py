@@ -4,6 +4,7 @@ import ctypes
 import functools
 import logging
 import os
+from collections import deque
 from collections.abc import Callable, Mapping
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -17,7 +18,8 @@ Tensor = NewType("Tensor", int)
 BufferType = NewType("BufferType", int)
 
 CPU, GPU, INTEGRATED_GPU = 0, 1, 2
-_LOG_WARNING = 3
+_LOG_WARNING, _LOG_ERROR = 3, 4
+logged_errors = deque[str](maxlen=16)  # the latest; a back end that cannot start tells why in no other way
 
 
 class EngineError(ShardwrightError):
@@ -35,7 +37,10 @@ _C_TYPES |= {"s": c_char_p, "I": _InitParams, "L": _LOGGER, "W": WATCHER}
 
 
 def _log(level: int, text: bytes, _: object) -> None:
-    log.log(logging.WARNING if level in (_LOG_WARNING, _LOG_WARNING + 1) else logging.DEBUG, "%s", text.strip())
+    line = text.decode(errors="replace").strip()
+    log.log(logging.WARNING if level in (_LOG_WARNING, _LOG_ERROR) else logging.DEBUG, "%s", line)
+    if level == _LOG_ERROR:
+        logged_errors.append(line)
 
 
 _LOG_CALLBACK = _LOGGER(_log)

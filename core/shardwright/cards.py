@@ -1,0 +1,19 @@
+"""The GPUs of one machine, as ggml lists them for `shardwright run`."""
+
+from shardwright.records import Record
+
+# Which GPU a worker takes, by ggml's name for it, or OFF for none. Unset, it takes the first.
+GPU_VARIABLE = "SHARDWRIGHT_GPU"
+OFF = "off"
+
+
+class Card(Record):
+    name: str  # ggml's: CUDA0, Vulkan1, MTL0
+    description: str
+    free_bytes: int
+    shares_host_memory: bool = False
+
+
+class Cards(Record):
+    found: list[Card] = []
+    why_none: str | None = None

@@ -1,0 +1,78 @@
+"""This machine's GPUs, as the pools of a fleet. A pool's resource is ggml's name for its card, such as CUDA0."""
+
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from itertools import cycle, islice
+
+from shardwright import logs
+from shardwright.cards import GPU_VARIABLE, OFF, Card, Cards
+from shardwright.plan import CPU
+from shardwright.planning.fleet import Fleet, Pool, gpu_speed
+from shardwright.quantity import MIB
+from shardwright.spec import Mode, Spec
+from shardwright_operator.local.machine import node_names
+
+_LISTING_SECONDS = 60
+_CUDA = "CUDA"
+_CUDA_CONTEXT_BYTES = 512 * MIB  # about what a process takes of a card before it allocates anything
+
+
+def find_cards(environment: Mapping[str, str]) -> Cards:
+    """What a worker with this environment would find."""
+    if environment.get(GPU_VARIABLE, "").lower() == OFF:
+        return Cards(why_none=f"{GPU_VARIABLE} is {OFF}")
+    command = [sys.executable, "-P", "-m", "shardwright_worker.cards"]
+    try:
+        listing = subprocess.run(
+            command, env=environment, capture_output=True, text=True, errors="replace", timeout=_LISTING_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return Cards(why_none=f"the GPU's driver did not answer in {_LISTING_SECONDS} s; check it")
+    # A driver may print lines of its own.
+    if answers := [line for line in listing.stdout.splitlines() if line.startswith('{"found"')]:
+        return Cards.model_validate_json(answers[-1])
+    failure = f"exit code {listing.returncode} {logs.last_words(listing.stderr)}".strip()
+    return Cards(why_none=f"listing the GPUs failed ({failure}); check the driver")
+
+
+def gpu_fleet(spec: Spec, cards: list[Card], host_bytes: int) -> Fleet:
+    """One worker for each card. If the manifest asks for more, they divide the memory of the cards that have most."""
+    free = {
+        card.name: min(card.free_bytes, host_bytes) if card.shares_host_memory else card.free_bytes for card in cards
+    }
+    nodes = _node_of_each_worker(spec, len(cards))
+    workers, units = Counter[str](), Counter[tuple[str, str]]()
+    for node in nodes:
+        name = max(free, key=lambda name: (not workers[name], free[name] // (workers[name] + 1)))
+        workers[name] += 1
+        units[node, name] += 1
+
+    pools = []
+    for (node, name), count in sorted(units.items()):
+        # What is free was measured beside one context, that of the process that listed the cards.
+        contexts = (workers[name] - 1) * _CUDA_CONTEXT_BYTES if name.startswith(_CUDA) else 0
+        budget, speed = max(free[name] - contexts, 0) // workers[name], gpu_speed(free[name])
+        pools.append(Pool(node, name, count, budget, speed, max_workers=count, host_budget=host_bytes // len(nodes)))
+    return Fleet(tuple(pools))
+
+
+def _node_of_each_worker(spec: Spec, cards: int) -> list[str]:
+    names = node_names(spec)
+    if named := [shard.node for shard in spec.shards if shard.node]:
+        return named + list(islice(cycle(names), len(spec.shards) - len(named)))
+    fewest = 1 if spec.parallelism.mode is Mode.PIPELINE else spec.parallelism.group_size or 2
+    return list(islice(cycle(names), max((spec.shard_count or fewest) * len(names), cards)))
+
+
+def card_environment(resource: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that give a worker the card of its pool, and no other."""
+    if resource == CPU:
+        return {}
+    if not resource.startswith(_CUDA):
+        # Vulkan's own variable counts devices that ggml leaves out, so its numbers are not those in ggml's names.
+        return {GPU_VARIABLE: resource}
+    number, visible = int(resource.removeprefix(_CUDA)), environment.get("CUDA_VISIBLE_DEVICES")
+    own = visible.split(",")[number].strip() if visible else str(number)
+    return {"CUDA_VISIBLE_DEVICES": own, GPU_VARIABLE: f"{_CUDA}0"}
