@@ -1,11 +1,11 @@
 """Speculation: guessing that the text goes on as it did the last time, where that is likely enough to pay."""
 
 import math
-import sys
 from collections import defaultdict, deque
 
+from shardwright_gateway.ngram_index import NgramIndex
+
 MAX_GUESSES = 15
-_LOOKED_FOR = (8, 4, 3, 2)  # how many of the last tokens, longest first
 _LONGEST_MATCH = 12  # longer ones are no surer
 _ROWS = (1, 2, 4, 8, MAX_GUESSES + 1)  # few sizes, since each needs a graph and a measurement
 _MEMORY_STEPS = 500
@@ -32,20 +32,19 @@ class Lookup:
     def __init__(self, odds: Odds) -> None:
         self.matched = 0
         self._odds = odds
-        self._text = ""  # a character for each token, because searching a string is quick
-        self._next = 0
+        self._index = NgramIndex()
+        self._followed = self._next = 0
 
     def follow(self, tokens: list[int]) -> None:
-        new = "".join([chr(token % sys.maxunicode) for token in tokens[len(self._text) :]])
-        self._text += new
-        for character in new:
+        for at in range(self._followed, len(tokens)):
             if not self.matched:
                 break
-            self._odds.note(self.matched, hit := self._text[self._next] == character)
+            self._odds.note(self.matched, hit := tokens[self._next] == tokens[at])
             self.matched, self._next = (self.matched + 1) * hit, self._next + 1
-        for length in _LOOKED_FOR:
-            if self.matched < length and (at := self._text.rfind(self._text[-length:], 0, -1)) >= 0:
-                self.matched, self._next = length, at + length
+        self._followed = len(tokens)
+        length, end = self._index.longest_match(tokens)
+        if length > self.matched:
+            self.matched, self._next = length, end
 
     def guesses(self, tokens: list[int], count: int) -> list[int]:
         found = tokens[self._next : self._next + count]
