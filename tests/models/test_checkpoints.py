@@ -162,7 +162,7 @@ def test_a_config_as_transformers_4_wrote_it_means_the_same(tmp_path, name, olde
 
 def test_gemma_4_may_give_its_full_layers_sizes_by_name(tmp_path):
     architectures.save(CASES["gemma-4-moe"], tmp_path / "new")
-    older = {"per_layer_config": None, "global_head_dim": 32, "num_global_key_value_heads": 1}
+    older = {"per_layer_config": None, "global_head_dim": 128, "num_global_key_value_heads": 1}
     assert describe(architectures.reconfigured(tmp_path / "new", tmp_path / "old", older)) == describe(tmp_path / "new")
 
 

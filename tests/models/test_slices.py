@@ -33,6 +33,7 @@ IF_THERE |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
 def in_thirds(name):
     settings = CASES[name].settings
     wider = settings | THIRDS | {key: value for key, value in IF_THERE.items() if key in settings}
+    wider |= {"hidden_size": 384} if name.startswith("phi") else {}
     return replace(CASES[name], settings=wider | ({"num_key_value_heads": 6} if name == "llama-2" else {}))
 
 

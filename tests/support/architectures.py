@@ -10,10 +10,12 @@ import transformers
 
 VOCABULARY = 320
 IDS = np.random.default_rng(0).integers(3, VOCABULARY, 200).tolist()  # beyond a step, and once around a ring
+# Heads, widths and counts of experts are the smallest that CUDA's own kernels take.
 SMALL = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
-    "intermediate_size": 96,
+    "intermediate_size": 128,
+    "head_dim": 64,
     "num_hidden_layers": 4,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -28,12 +30,13 @@ LINEAR = PLAIN | {"rope_type": "linear", "factor": 4.0}
 YARN = PLAIN | {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG = PLAIN | {"rope_type": "longrope", "partial_rotary_factor": 0.75}
-LONG |= {"short_factor": [1.0, 1.1, 1.2, 1.5, 2.0, 2.5], "long_factor": [1.0, 1.5, 3.0, 5.0, 7.0, 8.0]}
-EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
-RECURRENT = {"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32, "full_attention_interval": 2}
+LONG |= {"short_factor": np.linspace(1, 2.5, 24).tolist(), "long_factor": np.linspace(1, 8, 24).tolist()}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+RECURRENT = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "full_attention_interval": 2}
 RECURRENT |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-GEMMA3 = {"head_dim": 32, "sliding_window": 24, "num_hidden_layers": 6, "query_pre_attn_scalar": 32}
-GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 24, "final_logit_softcapping": 4.0}
+GEMMA3 = {"sliding_window": 24, "num_hidden_layers": 6, "query_pre_attn_scalar": 64}
+GEMMA4 = {"global_head_dim": 128, "sliding_window": 24, "final_logit_softcapping": 4.0}
+PHI = {"hidden_size": 256}  # its heads are always a share of that
 NO_WINDOW, ONE_MORE = {"sliding_window": 512}, {"sliding_window": 25}
 NO_SCALING = {"rope_parameters": PLAIN}
 
@@ -50,18 +53,18 @@ class Case:
 
 CASES = {
     "llama-2": Case("llama", {"num_key_value_heads": 4, "rope_parameters": LINEAR}, [NO_SCALING]),
-    "llama-3": Case("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True, "head_dim": 32}, [NO_SCALING]),
+    "llama-3": Case("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}, [NO_SCALING]),
     "llama-yarn": Case(
         "llama",
         {"rope_parameters": YARN, "attention_bias": True, "mlp_bias": True},
         [NO_SCALING, {"rope_parameters": YARN | {"attention_factor": 1}}, {"rope_parameters": YARN | {"truncate": 0}}],
         dtype=torch.float16,
     ),
-    "mistral": Case("mistral", {"sliding_window": None, "head_dim": 32}, [{"rms_norm_eps": 0.1}], outer="mistral3"),
+    "mistral": Case("mistral", {"sliding_window": None}, [{"rms_norm_eps": 0.1}], outer="mistral3"),
     "mistral-window": Case("mistral", {"sliding_window": 24}, [NO_WINDOW, ONE_MORE], in_gguf=False),
     "ministral": Case(
         "ministral",
-        {"sliding_window": 24, "head_dim": 16, "layer_types": [FULL, SLIDING] * 2},
+        {"sliding_window": 24, "layer_types": [FULL, SLIDING] * 2},
         [{"layer_types": None}],
         in_gguf=False,
     ),
@@ -72,7 +75,7 @@ CASES = {
         [{"use_sliding_window": False}],
         in_gguf=False,
     ),
-    "qwen3": Case("qwen3", {"head_dim": 32, "tie_word_embeddings": True}, [NO_SCALING]),
+    "qwen3": Case("qwen3", {"tie_word_embeddings": True}, [NO_SCALING]),
     "qwen3-moe": Case("qwen3_moe", EXPERTS | {"norm_topk_prob": True}, [{"norm_topk_prob": False}]),
     "qwen3-moe-mixed": Case("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}, [{"norm_topk_prob": True}], in_gguf=False),
     "gemma-3": Case(
@@ -83,15 +86,15 @@ CASES = {
     ),
     "gemma-3-scaled": Case(
         "gemma3_text",
-        GEMMA3 | {"query_pre_attn_scalar": 16, "final_logit_softcapping": 4.0},
-        [{"query_pre_attn_scalar": 32}, {"final_logit_softcapping": None}],
+        GEMMA3 | {"query_pre_attn_scalar": 32, "final_logit_softcapping": 4.0},
+        [{"query_pre_attn_scalar": 64}, {"final_logit_softcapping": None}],
         in_gguf=False,
     ),
-    "phi-3": Case("phi3", {"sliding_window": 24}, [NO_WINDOW]),
-    "phi-3-long": Case("phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 64}, [NO_SCALING]),
+    "phi-3": Case("phi3", PHI | {"sliding_window": 24}, [NO_WINDOW]),
+    "phi-3-long": Case("phi3", PHI | {"rope_parameters": LONG, "original_max_position_embeddings": 64}, [NO_SCALING]),
     "gpt-oss": Case(
         "gpt_oss",
-        {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 32, "sliding_window": 24}
+        {"num_local_experts": 8, "num_experts_per_tok": 3, "sliding_window": 24}
         | {"rope_parameters": YARN | {"truncate": False}},
         [ONE_MORE, NO_SCALING, {"swiglu_limit": 1}, {"num_experts_per_tok": 2}],
     ),
@@ -103,8 +106,8 @@ CASES = {
         "gemma4_text",
         GEMMA4
         | {"layer_types": [SLIDING, FULL] * 2, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
-        | {"num_global_key_value_heads": 1, "enable_moe_block": True, "num_experts": 6, "top_k_experts": 3}
-        | {"moe_intermediate_size": 32},
+        | {"num_global_key_value_heads": 1, "enable_moe_block": True, "num_experts": 8, "top_k_experts": 3}
+        | {"moe_intermediate_size": 64},
         [ONE_MORE, {"top_k_experts": 2}, {"rope_parameters": {FULL: {"rope_theta": 1e6}}}],
         outer="gemma4",
     ),
@@ -137,11 +140,12 @@ def build(case):
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.ndim > 1:
-            tensor.copy_(noise * (0.4 if "conv1d" in name else 0.15))
+            is_wide = "o_proj" in name or case.model_type == "phi3"
+            tensor.copy_(noise * (0.4 if "conv1d" in name else 0.075 if is_wide else 0.15))
         elif "norm" in name or "scal" in name:
             # Gemma 4 leaves it to these norms to scale attention's scores.
             small = case.model_type == "gemma4_text" and name.endswith("q_norm.weight")
-            tensor.copy_((tensor + 0.15 * noise) * (0.3 if small else 1))
+            tensor.copy_((tensor + 0.15 * noise) * (0.15 if small else 1))
         else:
             tensor.copy_(noise * 0.5 - 2 * name.endswith("A_log"))
         tensor.copy_(tensor.to(case.dtype))

@@ -5,8 +5,10 @@ import os
 from contextlib import closing, contextmanager
 
 import numpy as np
+import pytest
 
 from shardwright import wire
+from shardwright.model.blueprint import Attention, Rope
 from shardwright.model.checkpoint import open_checkpoint
 from shardwright.model.room import Room
 from shardwright.model.sources import open_source
@@ -14,6 +16,7 @@ from shardwright.plan import ModelRef
 from shardwright.spec import Precision
 from shardwright_worker import ggml
 from shardwright_worker.cache import Lease
+from shardwright_worker.ggml.kernels import load_kernels
 from shardwright_worker.stage import Stage
 from shardwright_worker.threads import Threads
 from shardwright_worker.weights import Weights
@@ -38,6 +41,19 @@ def device():
     return found
 
 
+def use_backend(monkeypatch, name):
+    """Have the device choose this attention back end, or skip the test if it cannot."""
+    device()  # which is made once, and must not be made under this setting
+    monkeypatch.setenv("SHARDWRIGHT_KERNELS", "on" if name == "PageTables" and not ON_GPU else "off")
+    monkeypatch.setattr(device(), "kernels", load_kernels())
+    if name == "Spans":
+        monkeypatch.setattr(device(), "has_paged_attention", lambda _: False)
+    elif name == "PageTables" and not device().kernels:
+        pytest.skip("our kernels are not for this device")
+    elif not device().has_paged_attention(Attention(4, 2, 64, 1.0, Rope(1.0, ()))):
+        pytest.skip("ggml has no paged attention on this device")
+
+
 def through_link(frame, precision=Precision.FULL):
     data = wire.encode(frame, 1, precision)
     return wire.decode_body(wire.decode_header(data[: wire.HEADER.size])[0], data[wire.HEADER.size :])
@@ -48,7 +64,10 @@ def step_of(data, request=1, position=0):
 
 
 def head(stage, hidden):
-    return np.array(stage.pick(hidden, lambda _, logits: logits.copy()))
+    logits, most = np.empty((len(hidden), stage.model.vocab_size), np.float32), stage.room.head_rows
+    for start in range(0, len(hidden), most):
+        stage.logits(hidden[start : start + most], logits[start : start + most])
+    return logits
 
 
 def describe(source):

@@ -40,8 +40,8 @@ class Group:
     def forward(self, seats, data):
         return self.stages[0].forward(seats, data, peers=self.peers)
 
-    def pick(self, hidden, choose):
-        return self.stages[0].pick(hidden, choose, peers=self.peers)
+    def logits(self, hidden, into):
+        return self.stages[0].logits(hidden, into, peers=self.peers)
 
 
 def linked(shards, patience=60):

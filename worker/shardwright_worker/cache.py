@@ -28,11 +28,7 @@ class Lease:
     slot: int = 0  # its ring and its recurrent state, while it has pages
     pages: list[Page] = field(default_factory=list)
     fault: int = 0  # why it can take no more tokens
-
-    def cells(self) -> NDArray[np.int64]:
-        """Where each of its positions is."""
-        cells = np.array(self.indices(), np.int64)[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)
-        return cells.ravel()[: self.length]
+    known_cells: tuple[tuple[int, int], NDArray[np.int32]] | None = None  # see Pages.cells
 
     def indices(self) -> list[int]:
         return [page.index for page in self.pages]
@@ -49,23 +45,27 @@ class Seat:
 
 class Pages:
     def __init__(self, tokens: int, slots: int | None = None) -> None:
-        self._slots, self._taken = slots, set[int]()
+        self.slots, self._taken = slots, set[int]()
         self.total = pages_for(tokens)
         self._pages = [Page(index) for index in range(self.total)]
         self._holders = np.zeros(self.total, np.int32)
         self._workers = np.zeros(self.total, np.int32)  # the holders that do not rest
         self._resting: dict[Lease, None] = {}  # the longest at rest first
+        self._moves = 0
         self._lock = threading.RLock()
 
     @property
     def lent(self) -> int:
         return int(np.count_nonzero(self._holders))
 
-    @property
-    def slots_reach(self) -> int:
-        """One more than the highest slot that is lent."""
-        with self._lock:
-            return max(self._taken, default=0) + 1
+    def cells(self, lease: Lease) -> NDArray[np.int32]:
+        """Where each position of its pages is. Every step asks, so it is kept until it gains a page or any moves."""
+        now = len(lease.pages), self._moves
+        if not lease.known_cells or lease.known_cells[0] != now:
+            starts = np.array(lease.indices(), np.int32) * PAGE_TOKENS
+            cells = np.add.outer(starts, np.arange(PAGE_TOKENS, dtype=np.int32))
+            lease.known_cells = now, cells.reshape(-1)
+        return lease.known_cells[1]
 
     def seat(self, lease: Lease, position: int, tokens: int) -> Seat:
         """Whatever the lease held from `position` on is forgotten."""
@@ -80,8 +80,8 @@ class Pages:
             if (wanted := pages_for(position + tokens) - len(lease.pages)) > 0:
                 self._make_room(wanted, slot=not lease.pages)
                 free = np.flatnonzero(self._holders == 0)[:wanted]
-                if self._slots and not lease.pages:
-                    lease.slot = next(slot for slot in range(self._slots) if slot not in self._taken)
+                if self.slots and not lease.pages:
+                    lease.slot = next(slot for slot in range(self.slots) if slot not in self._taken)
                     self._taken.add(lease.slot)
                 self._hold(lease, [self._pages[index] for index in free])
         lease.length = position + tokens
@@ -90,7 +90,7 @@ class Pages:
 
     def share(self, lease: Lease, source: Lease, pages: int) -> None:
         """Begin a lease with the first pages of another."""
-        if self._slots or lease.pages:
+        if self.slots or lease.pages:
             raise LinkError("only a new request can share pages, and not in layers with slots")
         with self._lock:
             if source.fault or source.length < pages * PAGE_TOKENS:
@@ -102,6 +102,7 @@ class Pages:
         """For a later request that begins the same."""
         with self._lock:
             self._rest(lease, True)
+            lease.known_cells = None
 
     def release(self, lease: Lease) -> None:
         with self._lock:
@@ -110,7 +111,7 @@ class Pages:
                 self._taken.discard(lease.slot)
                 self._holders[lease.indices()] -= 1
                 self._workers[lease.indices()] -= 1
-            lease.pages, lease.length, lease.reach = [], 0, 0
+            lease.pages, lease.length, lease.reach, lease.known_cells = [], 0, 0, None
 
     def gather(self, lease: Lease) -> list[tuple[int, int]]:
         """Bring its pages down among those at work. Returns the pairs whose contents must change places, in order."""
@@ -124,11 +125,12 @@ class Pages:
                     counts[[page.index, other.index]] = counts[[other.index, page.index]]
                 page.index, other.index = other.index, page.index
                 self._pages[page.index], self._pages[other.index] = page, other
+            self._moves += bool(swaps)
         return swaps
 
     def _make_room(self, pages: int, slot: bool) -> None:
         """What another gateway only keeps must not stop a request. It hears of the loss if it tries to use it."""
-        while self.total - self.lent < pages or (slot and len(self._taken) == self._slots):
+        while self.total - self.lent < pages or (slot and len(self._taken) == self.slots):
             if not self._resting:
                 raise CacheFullError
             self.release(evicted := next(iter(self._resting)))

@@ -5,9 +5,9 @@ from numpy.typing import NDArray
 
 from shardwright.steering import NO_SCORES, Penalties, Steering
 from shardwright.wire import NOT_FINITE, LinkError, Part, Sampling, Score
-from shardwright_worker.sampling import sample
+from shardwright_worker.sampling import Logits, sample
 
-Logits = NDArray[np.float32]
+Row = NDArray[np.float32]
 
 
 class Chooser:
@@ -29,13 +29,15 @@ class Chooser:
         if has_gap or len(self._tokens) < steering.prompt or max(ids, default=0) >= self._vocab_size:
             raise LinkError("a step's steering does not suit its request")
 
-    def choose(self, logits: Logits, sampling: Sampling, position: int) -> tuple[int, Score | None]:
+    def choose(self, logits: Row, sampling: Sampling, position: int) -> tuple[int, Score | None]:
         """The score is the model's own, before any steering or temperature."""
         steering, best = self._steering, logits.max()
         if not np.isfinite(best):
             return NOT_FINITE, None
-        is_given = position < steering.prompt
-        token = int(self._tokens[position]) if is_given else sample(self._steer(logits, position), sampling, position)
+        if position < steering.prompt:
+            token = int(self._tokens[position])
+        else:
+            token = sample(Logits(self._steer(logits, position)), sampling, position)
         if token < 0 or steering.alternatives == NO_SCORES:
             return token, None
         logprobs = logits - best
@@ -45,7 +47,7 @@ class Chooser:
         others = sorted(((other, float(logprobs[other])) for other in likeliest), key=lambda pair: -pair[1])
         return token, Score(float(logprobs[token]), tuple(others))
 
-    def _steer(self, given: Logits, position: int) -> Logits:
+    def _steer(self, given: Row, position: int) -> Row:
         steering, logits = self._steering, given.copy()
         for token, bias in steering.bias:
             logits[token] += bias

@@ -18,6 +18,7 @@ from shardwright.wire import LinkError
 from shardwright_worker import ggml
 from shardwright_worker.stage import Stage
 from shardwright_worker.threads import Threads
+from shardwright_worker.warm_up import warm_up
 from shardwright_worker.weights import Key, Weights
 
 log = logging.getLogger(__name__)
@@ -94,7 +95,7 @@ class Holder:
             why_no_gpu=self._device.why_no_gpu if self._device else None,
             gpu_bytes=self._gpu_bytes,
             bytes_per_second=ready[max(ready)].bytes_per_second if ready else None,
-            step_seconds=max((now - (stage.busy_since or now) for stage in stages), default=0),
+            step_seconds=max((now - (stage.runner.busy_since or now) for stage in stages), default=0),
             cache_pages=sum(stage.pages.lent for stage in stages),
         )
 
@@ -146,7 +147,14 @@ class Holder:
                 began, self._progress = time.monotonic(), (0, 0)
                 weights = self._open(need)
                 weights.load(weights.keys(need.layers, need.precision, need.slice), self._note_progress)
-                self._stages[need] = Stage(weights, need.layers, need.precision, need.room, need.slice)
+                stage = Stage(weights, need.layers, need.precision, need.room, need.slice)
+                try:
+                    if weights.device.is_gpu:
+                        warm_up(stage)
+                except ggml.EngineError:
+                    stage.free()
+                    raise
+                self._stages[need] = stage
                 self._progress = (0, 0)
                 span = f"{need.layers.start}-{need.layers.stop}" + (f" ({need.slice})" if need.slice else "")
                 log.info("loaded layers %s at %s in %.1f s", span, need.precision, time.monotonic() - began)

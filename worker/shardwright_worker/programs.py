@@ -1,54 +1,82 @@
 """Graphs are kept for the shapes that have run, because building one takes longer than a small step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from shardwright_worker import ggml
 
-_KEPT = 16
-Shape = tuple[int, ...]  # tokens, and then the layout of its state
+Outputs = dict[str, ggml.Tensor]
+Build = Callable[[ggml.Graph, ggml.InputTensors], Outputs]
+Key = tuple[Hashable, ...]  # what kind of graph it is, and then its shape
 
 
-@dataclass(frozen=True)
+@dataclass
 class Program:
     graph: ggml.Graph
-    inputs: list[ggml.Tensor]
-    output: ggml.Tensor
-    is_head: bool = False
+    tensors: ggml.InputTensors
+    shapes: ggml.InputShapes
+    inputs: ggml.InputArrays
+    input_bytes: int
+    outputs: Outputs
 
 
 class Programs:
-    def __init__(self, device: ggml.Device, build: Callable[[Shape], Program]) -> None:
-        self._device, self._build = device, build
-        self._kept: dict[Shape, Program] = {}
-        self.scratch = ggml.Scratch(device)
+    def __init__(self, device: ggml.Device, capacity: int, input_bytes: int, pauses: bool, kept: int) -> None:
+        """`capacity` counts the tensors of the largest graph."""
+        self._device, self._capacity, self._most_kept = device, capacity, kept
+        self._kept: dict[Key, Program] = {}  # the least recently used first
+        self.inputs = ggml.InputBuffer(device, input_bytes)
+        self._scratch = ggml.Scratch(device) if pauses else ggml.OptimizingScratch(device, capacity)
+        self._scratch_size = 0
+        self.built = 0
 
-    def get(self, shape: Shape) -> Program:
-        program = self._kept.pop(shape, None) or self._new(shape)
-        self._kept[shape] = program
+    @property
+    def size(self) -> int:
+        """On the device."""
+        return self._scratch_size + self.inputs.size
+
+    def get(self, key: Key, shapes: ggml.InputShapes, build: Build) -> Program:
+        """A graph that is kept serves for inputs of any length."""
+        program = self._kept.pop(key, None)
+        if program and program.shapes != shapes:
+            if program.graph.scheduler:  # its copies between devices have the old lengths
+                program.graph.free()
+                program = None
+            else:
+                program.shapes, program.input_bytes = shapes, self.inputs.needed(shapes)
+                program.inputs = self.inputs.place(program.tensors, shapes)
+                self._device.note_resizing(program.graph)
+        self._kept[key] = program = program or self._new(key, shapes, build)
         return program
 
     def free(self) -> None:
         self._forget(list(self._kept))
-        self.scratch.free()
+        self._scratch.free()
+        self.inputs.free()
 
-    def _new(self, shape: Shape) -> Program:
-        program = self._build(shape)
+    def _new(self, key: Key, shapes: ggml.InputShapes, build: Build) -> Program:
+        self.built += 1
+        graph = self._device.new_graph(self._capacity)
         try:
-            if not self._device.runs_alone(program.graph):
-                # It has memory of its own, so only one such is kept for the layers, and one for the head.
-                alike = {old: kept for old, kept in self._kept.items() if kept.is_head == program.is_head}
-                self._forget([old for old, kept in alike.items() if kept.graph.scheduler])
-                self._device.share_with_cpu(program.graph)
-            elif self.scratch.place(program.graph):
-                self._forget(list(self._kept))
+            tensors = {name: graph.input(kind, *shape) for name, (kind, shape) in shapes.items()}
+            inputs = self.inputs.place(tensors, shapes)
+            outputs = build(graph, tensors)
+            if self._device.runs_alone(graph):
+                self._scratch.place(graph)
+                if self._scratch.size != self._scratch_size:
+                    self._scratch_size = self._scratch.size
+                    self._forget(list(self._kept))
+            else:
+                # It has memory of its own, so only one such is kept of each kind.
+                self._forget([old for old, kept in self._kept.items() if kept.graph.scheduler and old[0] == key[0]])
+                self._device.share_with_cpu(graph)
         except ggml.EngineError:
-            program.graph.free()
+            graph.free()
             self._forget(list(self._kept))
             raise
-        self._forget(list(self._kept)[: 1 - _KEPT])
-        return program
+        self._forget(list(self._kept)[: 1 - self._most_kept])
+        return Program(graph, tensors, shapes, inputs, self.inputs.needed(shapes), outputs)
 
-    def _forget(self, shapes: list[Shape]) -> None:
-        for shape in shapes:
-            self._kept.pop(shape).graph.free()
+    def _forget(self, keys: list[Key]) -> None:
+        for key in keys:
+            self._kept.pop(key).graph.free()

@@ -1,4 +1,4 @@
-"""A loaded shard: it runs steps through its layers, and notes how fast."""
+"""A loaded shard: it takes turns on the device, keeps in step with its group, and notes how fast it is."""
 
 import threading
 import time
@@ -12,24 +12,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.model.room import Room
-from shardwright.model.storage import F32
-from shardwright.slices import Slice, token_ids
+from shardwright.model.storage import weights_of
+from shardwright.slices import Slice
 from shardwright.spec import Precision
 from shardwright.wire import LinkError, Order, Place
 from shardwright_worker import ggml, sums
 from shardwright_worker.cache import Seat
-from shardwright_worker.layers.block import Block
-from shardwright_worker.layers.stack import graph_tensors, run_head, run_layers
+from shardwright_worker.head import Wanted, read_head
+from shardwright_worker.padding import Batch
 from shardwright_worker.peers import Peers
-from shardwright_worker.programs import Program, Programs, Shape
-from shardwright_worker.state import State, Swaps
+from shardwright_worker.runner import Runner
+from shardwright_worker.state import Swaps
 from shardwright_worker.weights import Weights
 
 _STEPS_PER_SPEED = 48
-_END_TENSORS = 64  # that a graph has beside those of its layers
-_HEAD = 0  # in place of a layout
 _DEVICE_LOCK = threading.Lock()
-Logits = NDArray[np.float32]
+Floats = NDArray[np.float32]
 T = TypeVar("T")
 
 
@@ -39,33 +37,21 @@ class Stage:
     ) -> None:
         """`weights` must hold these layers."""
         checkpoint = weights.seen_by(own)
-        self.model, self.slice = checkpoint.blueprint, own
-        self._ids = token_ids(own.vocabulary, self.model.vocab_size) if own else range(self.model.vocab_size)
-        self._tables = checkpoint.embedding
-        self._turn = threading.Lock()  # for a whole step, whereas the device's is given up at each sum
+        self.model, self.slice, self.room, self._range = checkpoint.blueprint, own, room, layers
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(checkpoint.layers)
-        self.busy_since: float | None = None
-        self._weights, self._precision, self._range, self._room = weights, precision, layers, room
-        self._layers = {index: weights.tensors(checkpoint.layers[index], precision) for index in layers}
-        self._embedding = weights.tensors(checkpoint.embedding, precision) if self.is_first else None
-        self._head = weights.tensors(checkpoint.head, precision) if self.is_last else {}
+        self.input_width = 1 if self.is_first else self.model.link_width(layers.start)
+        self._turn = threading.Lock()  # for a whole step, whereas the device's is given up at each sum
         self._work, self._cached = 0, Counter[int | None]()  # bytes for a token, and for each that it sees by window
         for layer in map(checkpoint.layer_profile, layers):
             self._work += layer.work(precision)
             self._cached[layer.window] += layer.cache_bytes_per_token
+        self._head_work = sum(weight.size(precision) for weight in weights_of(checkpoint.head))
         self._timings: list[float] = []
         self._speeds: deque[float] = deque(maxlen=3)
-        self._state = State(weights.device, self.model, layers, room)
+        with _DEVICE_LOCK:
+            self.runner = Runner(weights, layers, precision, room, own)
+        self._state, self._is_freed = self.runner.state, False
         self.pages, self.seat = self._state.pages, self._state.seat
-        self._programs: Programs | None = Programs(weights.device, self._build)
-        try:
-            # The largest graph comes first, so that a lack of memory shows now and not in the middle of an answer.
-            self._programs.get((self._room.step_tokens, *self._state.widest))
-            if self.is_last:
-                self._programs.get((self._room.head_rows, _HEAD))
-        except ggml.EngineError:
-            self.free()
-            raise
 
     @property
     def bytes_per_second(self) -> int | None:
@@ -74,62 +60,68 @@ class Stage:
     @property
     def size(self) -> int:
         """Of its cache and the memory that it computes in."""
-        return self._state.storage.size + self._programs.scratch.size if self._programs else 0
+        return 0 if self._is_freed else self._state.storage.size + self.runner.programs.size
 
     def forward(
-        self, seats: list[Seat], data: NDArray[Any], alone: bool = True, peers: Peers | None = None
-    ) -> NDArray[np.float32]:
-        """Run the seats' tokens (ids on the first shard, activations on the others) through the layers."""
-        self._check(data)
-        output, row = np.empty((len(data), self.model.link_width(self._range.stop)), np.float32), 0
-        with self._taking_turn(peers):
-            for batch in self._state.batches(seats):
-                rows = slice(row, row := row + sum(seat.tokens for seat in batch))
-                self._run_batch(batch, data[rows], output[rows], alone, peers)
-        return output
-
-    def pick(
         self,
-        hidden: NDArray[np.float32],
-        choose: Callable[[int, Logits], T],
+        seats: list[Seat],
+        data: NDArray[Any],
         alone: bool = True,
         peers: Peers | None = None,
-        greedy: bool = False,
-    ) -> list[T]:
-        """What `choose` makes of each row's logits, which last only while it runs. If `greedy`, of the best alone."""
-        chosen, logits = list[T](), np.empty(self.model.vocab_size, np.float32)
-        own = logits[: len(self._ids)]
-        for start in range(0, len(hidden), self._room.head_rows):
-            rows, others = hidden[start : start + self._room.head_rows], []
-            with self._taking_turn(peers):
-                if peers:
-                    rows = self._waiting(peers.give, Order(rows, greedy=greedy)).data
-                program = self._run_head(rows, alone)
-                if peers:
-                    others = self._waiting(sums.collect, peers, len(rows), self.model.vocab_size, greedy)
-                for row in range(len(rows)):
-                    ggml.read(program.output, own, row * own.nbytes)
-                    if others:
-                        np.concatenate([each[row] for each in others], out=logits[len(own) :])
-                    chosen.append(choose(start + row, logits))
-        return chosen
+        wanted: Wanted | None = None,
+    ) -> Floats:
+        """Run the seats' tokens (ids on the first shard, activations on the others) through the layers.
+
+        With `wanted`, which is for up to `room.head_rows` tokens and not for groups, the head runs in the same graph.
+        The activations then stay on the device, and only each token's sum comes back, to show whether it is finite.
+        """
+        self._check(data)
+        output = np.empty((len(data), 1 if wanted else self.model.link_width(self._range.stop)), np.float32)
+        with self._taking_turn(peers):
+            self._run_seats(seats, 0, data, output, alone, peers, wanted)
+        return output
+
+    def logits(
+        self, hidden: Floats, into: Floats, alone: bool = True, peers: Peers | None = None, greedy: bool = False
+    ) -> None:
+        """Of up to `room.head_rows` rows. If `greedy`, only the largest of each need be right."""
+        with self._taking_turn(peers):
+            if not peers:
+                ggml.read(self.runner.run_head(hidden, alone), into)
+                return
+            logits = self.runner.run_head(self._waiting(peers.give, Order(hidden, greedy=greedy)).data, alone)
+            own = len(self.runner.ids)
+            for number, row in enumerate(into[:, :own]):
+                ggml.read(logits, row, number * row.nbytes)
+            others = self._waiting(sums.collect, peers, len(hidden), self.model.vocab_size, greedy)
+        np.concatenate(others, axis=1, out=into[:, own:])
 
     def obey(self, order: Order, peers: Peers) -> None:
-        """Do its part of what rank 0 does in `forward` or `pick`."""
+        """Do its part of what rank 0 does in `forward` or `logits`."""
         data = order.data
         if order.places:
             self._check(data)
             output = np.empty((len(data), self.model.link_width(self._range.stop)), np.float32)
             with self._taking_turn(peers):
-                self._run_layers(self._state.seats_of(order), order.swaps, data, output, order.alone, peers)
+                seats = self._state.seats_of(order)
+                self.runner.swap(order.swaps)
+                (batch, shapes), *more = self.runner.batches(seats)
+                if more:
+                    raise LinkError("an order does not suit this shard's cache")
+                self._run_batch(batch, shapes, range(len(data)), data, output, order.alone, peers, None)
             return
         is_hidden = (data.dtype.name, data.shape[1]) == ("float32", self.model.width)
-        if not (self.is_last and is_hidden and len(data) <= self._room.head_rows):
+        if not (self.is_last and is_hidden and len(data) <= self.room.head_rows):
             raise LinkError(f"rows of shape {data.shape} and type {data.dtype} do not suit this shard's head")
-        logits = np.empty((len(data), len(self._ids)), np.float32)
+        logits = np.empty((len(data), len(self.runner.ids)), np.float32)
         with self._taking_turn(peers):
-            ggml.read(self._run_head(data, order.alone).output, logits)
+            ggml.read(self.runner.run_head(data, order.alone), logits)
         sums.hand_in(peers, logits, order.greedy)
+
+    def build_ahead(self, sizes: list[int]) -> None:
+        """The graph for a step whose requests have so many tokens each."""
+        with self._taking_turn(None):
+            self.runner.build_ahead(sizes, len(sizes))
 
     def ping(self, peers: Peers | None) -> None:
         if peers:
@@ -138,16 +130,15 @@ class Stage:
 
     def free(self) -> None:
         with self._turn, _DEVICE_LOCK:
-            if self._programs:
-                self._programs.free()
-                self._state.storage.free()
-                self._programs = None
+            if not self._is_freed:
+                self._is_freed = True
+                self.runner.free()
 
     def _check(self, data: NDArray[Any]) -> None:
-        expected = ("int32", 1) if self.is_first else ("float32", self.model.link_width(self._range.start))
-        if (data.dtype.name, data.shape[1]) != expected or not 0 < len(data) <= self._room.step_tokens:
+        expected = np.dtype(np.int32 if self.is_first else np.float32), self.input_width
+        if (data.dtype, data.shape[1]) != expected or not 0 < len(data) <= self.room.step_tokens:
             raise LinkError(f"a step of shape {data.shape} and type {data.dtype} does not suit this shard")
-        if self.is_first and not 0 <= data.min() <= data.max() < self.model.vocab_size:
+        if self.is_first and data.view(np.uint32).max() >= self.model.vocab_size:
             raise LinkError(f"a token id is outside the vocabulary of {self.model.vocab_size}")
 
     def _note(self, seconds_per_byte: float) -> None:
@@ -156,77 +147,86 @@ class Stage:
             self._speeds.append(len(self._timings) / sum(self._timings))
             self._timings.clear()
 
-    def _embed(self, ids: list[int]) -> NDArray[np.float32]:
-        """A slice has zeros for the ids that it lacks."""
-        scales = {"table": self.model.embedding_scale, "layer_table": self.model.layer_inputs**0.5}
-        own = [token - self._ids.start if token in self._ids else None for token in ids]
-        rows = [
-            self._weights.look_up(self._tables[name][0], self._precision, own) * np.float32(scale)
-            for name, scale in scales.items()
-            if name in self._tables
-        ]
-        return np.concatenate(rows, axis=1)
-
-    def _programs_or_end(self) -> Programs:
-        if self._programs is None:
-            raise LinkError("this epoch has ended")
-        return self._programs
-
     @contextmanager
     def _taking_turn(self, peers: Peers | None) -> Iterator[None]:
         with self._turn, _DEVICE_LOCK, peers.in_step() if peers else nullcontext():
-            self._programs_or_end()
+            if self._is_freed:
+                raise LinkError("this epoch has ended")
             yield
 
     def _waiting(self, exchange: Callable[..., T], *arguments: object) -> T:
         """For its peers. Meanwhile the device is free for another epoch, and the time is not counted as its own."""
-        since, self.busy_since, began = self.busy_since, None, time.monotonic()
+        runner = self.runner
+        since, runner.busy_since, began = runner.busy_since, None, time.monotonic()
         _DEVICE_LOCK.release()
         try:
             return exchange(*arguments)
         finally:
             _DEVICE_LOCK.acquire()
-            self.busy_since = since and since + time.monotonic() - began
+            runner.busy_since = since and since + time.monotonic() - began
 
-    def _run_batch(
-        self, seats: list[Seat], data: NDArray[Any], output: NDArray[np.float32], alone: bool, peers: Peers | None
-    ) -> None:
-        swaps, given = self._state.gather(seats, for_others=bool(peers)), data
-        if peers:
-            places = (Place(s.position, s.tokens, s.lease.slot, tuple(s.lease.indices())) for s in seats)
-            given = self._waiting(peers.give, Order(data, tuple(places), swaps, alone)).data
-        if self._run_layers(seats, swaps, given, output, alone, peers) and len(seats) > 1 and not self._state.recurrent:
-            row = 0
-            for seat in seats:  # apart, so that only the one at fault fails
-                rows = slice(row, row := row + seat.tokens)
-                self._run_batch([seat], data[rows], output[rows], False, peers)
-
-    def _run_layers(
+    def _run_seats(
         self,
         seats: list[Seat],
-        swaps: Swaps,
+        first: int,
         data: NDArray[Any],
-        output: NDArray[np.float32],
+        output: Floats,
         alone: bool,
         peers: Peers | None,
+        wanted: Wanted | None,
+    ) -> None:
+        """Their tokens begin at row `first` of `data` and `output`."""
+        swaps: Swaps = self._state.gather(seats, for_others=bool(peers))
+        self.runner.swap(swaps)
+        for batch, shapes in self.runner.batches(seats):
+            tokens = range(first, first := first + sum(seat.tokens for seat in batch.seats))
+            given, own = data[tokens.start : tokens.stop], output[tokens.start : tokens.stop]
+            if peers:
+                places = (Place(s.position, s.tokens, s.lease.slot, tuple(s.lease.indices())) for s in batch.seats)
+                given, swaps = self._waiting(peers.give, Order(given, tuple(places), swaps, alone)).data, ()
+            if self._run_batch(batch, shapes, tokens, given, own, alone, peers, wanted):
+                row = tokens.start
+                for seat in batch.seats:  # apart, so that only the one at fault fails
+                    self._run_seats([seat], row, data, output, False, peers, wanted)
+                    row += seat.tokens
+
+    def _run_batch(
+        self,
+        batch: Batch,
+        shapes: ggml.InputShapes,
+        tokens: range,
+        data: NDArray[Any],
+        output: Floats,
+        alone: bool,
+        peers: Peers | None,
+        wanted: Wanted | None,
     ) -> bool:
-        """Returns whether values that are not finite may have spread from one request to another."""
-        given = self._embed(data[:, 0].tolist()) if self.is_first else data
+        """Returns whether to run its seats again, because values that are not finite may have spread among them."""
+        given = self.runner.embed(data[:, 0]) if self.is_first else data
         if peers and self.is_first:
             given = self._waiting(sums.add_up, peers, given)
-        layout, inputs = self._state.prepare(seats, swaps)
-        program = self._programs_or_end().get((len(given), *layout))
-        seconds = self._run(program, [given, *inputs], alone, self._adding(peers, len(data)) if peers else None)
-        ggml.read(program.output, output)
+        head, whole = wanted.among(tokens) if wanted else ([], 0)
+        program, rows = self.runner.prepare(
+            batch, shapes, given, [at - tokens.start for at in head] if wanted else None
+        )
+        seconds = self.runner.run(program, alone, self._adding(peers, rows, len(data)) if peers else None)
+        ggml.row_reader(rows, output)(program.outputs["sums" if wanted else "hidden"])
         # Only a request that runs alone says what a token takes; others would add their own waiting.
         if len(given) == 1 and alone:
-            at = seats[0].position
-            self._note(seconds / (self._work + sum(size * min(at, w or at) for w, size in self._cached.items())))
-        return not np.isfinite(output).all() and (self._state.wipe(seats) or bool(peers))
+            at = batch.seats[0].position
+            work = self._work + self._head_work * bool(head)
+            self._note(seconds / (work + sum(size * min(at, w or at) for w, size in self._cached.items())))
+        may_have_spread = not np.isfinite(output).all() and (self._state.wipe(batch.seats) or bool(peers))
+        if may_have_spread and len(batch.seats) > 1 and not self._state.recurrent:
+            return True
+        if wanted and head:
+            read_head(program.outputs, wanted, head, whole)
+        return False
 
-    def _adding(self, peers: Peers, rows: int) -> ggml.Pause:
-        each = sums.Sum(peers, rows, self.model.width)
-        read, write = ggml.reader(each.own), ggml.writer(each.total)
+    def _adding(self, peers: Peers, rows: list[int] | slice, tokens: int) -> ggml.Pause:
+        """Only tokens are added up, since each rank pads as its own device needs."""
+        each = sums.Sum(peers, tokens, self.model.width)
+        read, write = ggml.row_reader(rows, each.own), ggml.row_writer(rows, each.total)
 
         def add_up(tensor: ggml.Tensor) -> None:
             read(tensor)
@@ -234,32 +234,3 @@ class Stage:
             write(tensor)
 
         return add_up
-
-    def _run_head(self, rows: NDArray[np.float32], alone: bool) -> Program:
-        program = self._programs_or_end().get((len(rows), _HEAD))
-        self._run(program, [rows], alone)
-        return program
-
-    def _run(self, program: Program, inputs: list[NDArray[Any]], alone: bool, pause: ggml.Pause | None = None) -> float:
-        """Returns the seconds that it took, without those of waiting."""
-        self.busy_since = time.monotonic()
-        try:
-            for tensor, values in zip(program.inputs, inputs, strict=True):
-                ggml.write(tensor, values)
-            self._weights.device.compute(program.graph, alone and not self.slice, pause)
-            return time.monotonic() - self.busy_since
-        finally:
-            self.busy_since = None
-
-    def _build(self, shape: Shape) -> Program:
-        model, tokens, new_graph = self.model, shape[0], self._weights.device.new_graph
-        if shape[1:] == (_HEAD,):
-            g = new_graph(_END_TENSORS)
-            given = g.input(F32, model.width, tokens)
-            return Program(g, [given], g.output(run_head(Block(g, model, self._head, tokens), given)), is_head=True)
-        g = new_graph(_END_TENSORS + sum(graph_tensors(model.layers[index]) for index in self._range))
-        given = g.input(F32, model.link_width(self._range.start), tokens)
-        inputs, mix = self._state.mixing(g, tokens, shape[1:])
-        blocks = {index: Block(g, model, weights, tokens, bool(self.slice)) for index, weights in self._layers.items()}
-        embedding = Block(g, model, self._embedding, tokens) if self._embedding else None
-        return Program(g, [given, *inputs], g.output(run_layers(blocks, embedding, mix, given)))

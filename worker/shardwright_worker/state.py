@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwright.model.blueprint import Attention, Blueprint, DeltaNet, Rope
 from shardwright.model.room import Room
-from shardwright.model.storage import F16, F32, I32, TensorType
+from shardwright.model.storage import F16, F32, I32, I64, TensorType
 from shardwright.wire import PAGE_TOKENS, LinkError, Order
-from shardwright_worker import ggml
+from shardwright_worker import attention_backends, ggml
 from shardwright_worker.cache import Lease, Page, Pages, Seat
 from shardwright_worker.layers.attention import attend
 from shardwright_worker.layers.block import Block
 from shardwright_worker.layers.recurrent import recur
 from shardwright_worker.layers.stack import Mix
-from shardwright_worker.sights import Masks, Tables, Values
+from shardwright_worker.padding import Batch, Layout
 
 Swaps = tuple[tuple[int, int], ...]
 
@@ -31,12 +32,11 @@ class State:
         # How far back a request may start again. A ring holds a step more than its window.
         self._rewind = 0 if self.recurrent else self._room.step_tokens if slotted else room.cache_tokens
         self._attends = bool(attentions)
-        self._sights: Masks | Tables = Masks(self.pages, room, windows)
-        if attentions and device.kernels and all(map(device.kernels.can_attend, attentions.values())):
-            self._sights = Tables(device.kernels, room)
+        self._cells = attention_backends.Cells(self.pages, room, windows)
+        self.backend = attention_backends.choose(device, attentions.values(), self._cells, bool(self.recurrent))
         shapes: dict[int | Rope, list[tuple[TensorType, tuple[int, int, int]]]] = {}
         shapes |= {i: [(F32, (values, room.slots, 1)) for values in n.state_values] for i, n in self.recurrent.items()}
-        shapes |= {i: [(F16, (a.key_width, room.cells(a.window), 1))] * 2 for i, a in self._caches.items()}
+        shapes |= {i: [(F16, (a.key_width, self._cells.spare(a.window) + 1, 1))] * 2 for i, a in self._caches.items()}
         shapes |= {a.rope: [(F32, (len(a.rope.slowdowns), 1, 1))] for a in attentions.values()}
         self.storage = ggml.Storage(device.buffer_type, *(shape for group in shapes.values() for shape in group))
         self.storage.clear()  # masked cells still take part in sums, so none may be NaN
@@ -44,10 +44,6 @@ class State:
         self._tensors = {key: [next(made) for _ in group] for key, group in shapes.items()}
         for rope in {attention.rope for attention in attentions.values()}:
             ggml.write(self._tensors[rope][0], np.array(rope.slowdowns_for(room.max_seq_len), np.float32))
-
-    @property
-    def widest(self) -> tuple[int, ...]:
-        return 1, *self._sights.widest
 
     def seat(self, lease: Lease, position: int, tokens: int) -> Seat:
         """Make room for a request's next tokens. Raises CacheFullError."""
@@ -69,24 +65,43 @@ class State:
             batch.append(seat)
         yield batch
 
-    def mixing(self, g: ggml.Graph, tokens: int, layout: tuple[int, ...]) -> tuple[list[ggml.Tensor], Mix]:
-        """A graph's inputs, in the order of `prepare`, and the way to run mixers on them."""
-        requests, (inputs, sight) = layout[0], self._sights.build(g, tokens, layout[1:])
-        positions = [g.input(I32, tokens)] if self._attends else []
-        slots = [g.input(I32, requests)] if self.recurrent else []
+    def input_shapes(self, batch: Batch) -> ggml.InputShapes:
+        shapes = ggml.InputShapes()
+        if self._attends:
+            shapes["positions"] = I32, (batch.layout.rows,)
+        if self.recurrent:
+            shapes["slots"] = I32, (len(batch.seats),)
+        return shapes | self.backend.input_shapes(batch)
+
+    def mixing(self, g: ggml.Graph, layout: Layout, requests: int, inputs: ggml.InputTensors) -> Mix:
+        """The way to run mixers on this state."""
+        access = self.backend.bind(g, layout, inputs)
 
         def mix(b: Block, index: int, x: ggml.Tensor) -> ggml.Tensor:
             mixer = self._model.layers[index].mixer
             if not isinstance(mixer, Attention):
-                return recur(b, mixer, self._tensors[index], slots[0], requests, x)
+                return recur(b, mixer, self._tensors[index], inputs["slots"], requests, x)
             cache = self._tensors[index if mixer.reads is None else mixer.reads]
-            return attend(b, mixer, cache, sight, positions[0], self._tensors[mixer.rope][0], x)
+            return attend(b, mixer, cache, access, inputs["positions"], self._tensors[mixer.rope][0], x)
 
-        return inputs + positions + slots, mix
+        return mix
+
+    def fill(self, batch: Batch, inputs: ggml.InputArrays) -> None:
+        if self._attends:
+            positions = inputs["positions"]
+            positions[:] = 0
+            for seat, row in batch.placed():
+                positions[row : row + seat.tokens] = range(seat.position, seat.position + seat.tokens)
+        if self.recurrent:
+            inputs["slots"][:] = [seat.lease.slot for seat in batch.seats]
+            for seat in batch.seats:
+                if not seat.position:
+                    self._forget(seat.lease.slot)
+        self.backend.fill(batch, inputs)
 
     def gather(self, seats: list[Seat], for_others: bool) -> Swaps:
         """A span costs the same whoever holds its pages, so those that are only kept must not widen it."""
-        wanted = for_others or isinstance(self._sights, Masks)
+        wanted = for_others or self.backend.reads_others_cells
         return tuple(pair for seat in seats for pair in self.pages.gather(seat.lease)) if wanted else ()
 
     def seats_of(self, order: Order) -> list[Seat]:
@@ -97,47 +112,47 @@ class State:
         ]
         highest = max(map(max, [*(place.pages for place in order.places), *order.swaps]))
         beyond = highest >= self.pages.total or max(place.slot for place in order.places) >= self._room.slots
-        if beyond or len(list(self.batches(seats))) > 1:
+        if beyond:
             raise LinkError("an order does not suit this shard's cache")
         return seats
 
-    def prepare(self, seats: list[Seat], swaps: Swaps) -> tuple[tuple[int, ...], Values]:
-        """The layout of a step's graph, and the values of its inputs."""
-        for seat in seats:
-            if not seat.position:
-                self._forget(seat.lease.slot)
-        for pair in swaps:
-            self._swap(pair)
-        spans, values = self._sights.fill(seats)
-        if self._attends:
-            positions = [at for seat in seats for at in range(seat.position, seat.position + seat.tokens)]
-            values.append(np.array(positions, np.int32))
-        if self.recurrent:
-            values.append(np.array([seat.lease.slot for seat in seats], np.int32))
-        return (len(seats) if self.recurrent else 1, *spans), values
+    def moves(self, swaps: Swaps) -> Iterator[tuple[ggml.InputShapes, dict[str, NDArray[np.int64]]]]:
+        """The inputs of `build_move` that carry the swaps out, a step's worth of cells at a time."""
+        pairs = max(self._room.step_tokens // (2 * PAGE_TOKENS), 1)
+        count = 2 * pairs * PAGE_TOKENS
+        for start in range(0, len(swaps) if swaps and self._paged() else 0, pairs):
+            sources = dict[int, int]()  # by the page that they end up in
+            for a, b in swaps[start : start + pairs]:
+                sources[a], sources[b] = sources.get(b, b), sources.get(a, a)
+            cells = np.full((2, count), self._cells.spare(None))
+            pages = np.array([list(sources), list(sources.values())])
+            moved = (pages[:, :, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).reshape(2, -1)
+            cells[:, : moved.shape[1]] = moved
+            yield {"to": (I64, (count,)), "from": (I32, (count,))}, {"to": cells[0], "from": cells[1]}
+
+    def build_move(self, g: ggml.Graph, inputs: ggml.InputTensors) -> dict[str, ggml.Tensor]:
+        """Cells move within the device."""
+        for tensor in self._paged():
+            g.set_rows(tensor, g.get_rows(tensor, inputs["from"]), inputs["to"])
+        return {}
 
     def wipe(self, seats: list[Seat]) -> bool:
         """After a step that was not finite, since a mask does not hide NaN. Returns whether it could have spread."""
-        if not isinstance(self._sights, Masks):
+        if not self.backend.reads_others_cells:
             return False
         for index, attention in self._caches.items():
-            zeros = np.zeros(attention.key_width, np.float16)
-            for cell in (c for seat in seats for c in self._sights.cells(seat, attention.window)[-seat.tokens :]):
+            size = F16.size(attention.key_width)
+            for cell in (c for seat in seats for c in self._cells.of(seat, attention.window)[-seat.tokens :].tolist()):
                 for tensor in self._tensors[index]:
-                    ggml.write(tensor, zeros, int(cell) * zeros.nbytes)
+                    ggml.zero(tensor, cell * size, size)
         return True
 
-    def _swap(self, pair: tuple[int, int]) -> None:
-        for index, attention in self._caches.items():
-            both = np.empty((2, PAGE_TOKENS, attention.key_width), np.float16)
-            for tensor in () if self._room.ring(attention.window) else self._tensors[index]:
-                for contents, page in zip(both, pair, strict=True):
-                    ggml.read(tensor, contents, page * contents.nbytes)
-                for contents, page in zip(both[::-1], pair, strict=True):
-                    ggml.write(tensor, contents, page * contents.nbytes)
+    def _paged(self) -> list[ggml.Tensor]:
+        caches = (index for index, attention in self._caches.items() if not self._room.ring(attention.window))
+        return [tensor for index in caches for tensor in self._tensors[index]]
 
     def _forget(self, slot: int) -> None:
         """What the slot's last request left in recurrent layers."""
         for index, net in self.recurrent.items():
             for tensor, values in zip(self._tensors[index], net.state_values, strict=True):
-                ggml.write(tensor, np.zeros(values, np.float32), F32.size(slot * values))
+                ggml.zero(tensor, F32.size(slot * values), F32.size(values))

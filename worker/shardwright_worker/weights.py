@@ -1,24 +1,31 @@
 """Putting a shard's own tensors on its device, converting a few rows at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.model.checkpoint import Checkpoint
-from shardwright.model.storage import F32, FLOAT_TYPES, Form, Part, Piece, Role, TensorType, Weight
+from shardwright.model.storage import F32, FLOAT_TYPES, Form, Part, Piece, Role, TensorType, Weight, weights_of
 from shardwright.slices import Slice
 from shardwright.spec import Precision
 from shardwright_worker import ggml
 from shardwright_worker.layers.block import Held, Tensors
 from shardwright_worker.reading import Rows, read_rows
 
-Key = tuple[Weight, TensorType]
 Progress = Callable[[int, int], None]  # bytes done and in all; it may raise, to stop the load
+
+
+class Key(NamedTuple):
+    weight: Weight
+    kind: TensorType
+    on_host: bool = False  # beside a GPU
 
 
 class Weights:
@@ -33,51 +40,78 @@ class Weights:
 
     @property
     def size(self) -> int:
-        return sum(storage.size for storage, _ in self._held.values())
+        """On the device."""
+        return sum(storage.size for key, (storage, _) in self._held.items() if not key.on_host)
 
     def keys(self, layers: range, precision: Precision, own: Slice | None = None) -> set[Key]:
-        return {(weight, weight.held_as(precision)) for weight in self.seen_by(own).weights(layers)}
+        checkpoint = self.seen_by(own)
+        head = [checkpoint.head] if layers.stop == len(checkpoint.layers) else []
+        computed = weights_of(*checkpoint.layers[layers.start : layers.stop], *head)
+        keys = {Key(weight, weight.held_as(precision)) for weight in computed}
+        if layers.start == 0:
+            keys |= {self._embedding_key(weight, precision) for weight in weights_of(checkpoint.embedding)}
+        return keys
 
     def tensors(self, part: Part, precision: Precision) -> Tensors:
         return {
-            name: [self._held[weight, weight.held_as(precision)][1] for weight in group] for name, group in part.items()
+            name: [self._held[Key(weight, weight.held_as(precision))][1] for weight in group]
+            for name, group in part.items()
         }
 
-    def look_up(self, table: Weight, precision: Precision, ids: Sequence[int | None]) -> NDArray[np.float32]:
-        """Outside any graph, because GPUs pick rows of only some types, and the CPU would need the whole table."""
-        kind = table.held_as(precision)
-        held, rows = self._held[table, kind][1], np.empty((len(ids), kind.size(table.shape[0])), np.uint8)
-        for row, token in zip(rows, ids, strict=True):
-            if token is None:
-                row[:] = 0  # which is zeros in every type, since the scales are
-            elif held.tiles:
-                held.tiles.read_row(token, row)
-            else:
-                ggml.read(held.tensor, row, token * len(row))
-        return ggml.dequantize(rows, kind).reshape(len(ids), -1)
+    def beside_tables(self, embedding: Part, precision: Precision) -> Tensors:
+        """Those of the embedding's weights that graphs use."""
+        rest = {name: group for name, group in embedding.items() if all(it.role is not Role.TABLE for it in group)}
+        return self.tensors(rest, precision)
+
+    def table(self, weight: Weight, precision: Precision) -> "Table":
+        return Table(*self._held[self._embedding_key(weight, precision)])
+
+    def _embedding_key(self, weight: Weight, precision: Precision) -> Key:
+        """A step reads only a few rows of a table, so a GPU's memory is better spent on anything else."""
+        return Key(weight, weight.held_as(precision), self.device.is_gpu and weight.role is Role.TABLE)
 
     def keep_only(self, keys: set[Key]) -> None:
         for key in self._held.keys() - keys:
             self._held.pop(key)[0].free()
 
     def load(self, keys: set[Key], progress: Progress = lambda done, total: None) -> None:
-        uploads: dict[Piece, tuple[_Upload, int]] = {}
-        for weight, kind in keys - self._held.keys():
-            upload, at = _Upload(self.device, weight, kind), 0
-            for piece in weight.pieces:
-                uploads[piece], at = (upload, at), at + piece.values
+        uploads = defaultdict[Piece, list[tuple[_Upload, int]]](list)  # a tied table is read once, for two
+        for key in keys - self._held.keys():
+            upload, at = _Upload(self.device, key), 0
+            for piece in key.weight.pieces:
+                uploads[piece].append((upload, at))
+                at += piece.values
         done, total = 0, sum(piece.kind.size(piece.values) for piece in uploads)
         try:
             with closing(read_rows(self.checkpoint.source, uploads)) as blocks, _Converter(self.device) as converter:
                 for piece, before, rows in blocks:
-                    upload, at = uploads[piece]
-                    if whole := upload.put(at + before, converter.convert(rows, piece, upload.kind)):
-                        self._held[upload.weight, upload.kind] = whole
+                    kinds = {upload.key.kind for upload, _ in uploads[piece]}
+                    converted = {kind: converter.convert(rows, piece, kind) for kind in kinds}
+                    for upload, at in uploads[piece]:
+                        if whole := upload.put(at + before, converted[upload.key.kind]):
+                            self._held[upload.key] = whole
                     done += rows.size
                     progress(done, total)
         finally:
-            for upload, _ in uploads.values():
-                upload.abandon()
+            for each in uploads.values():
+                for upload, _ in each:
+                    upload.abandon()
+
+
+class Table:
+    """An embedding table in host memory. Its rows are looked up outside any graph."""
+
+    def __init__(self, storage: ggml.Storage, held: Held) -> None:
+        self._held, self._rows = held, storage.raw().reshape(held.rows, -1)
+
+    def look_up(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
+        """An id that it lacks, as a slice does, gets zeros."""
+        rows, lacking = self._rows.take(ids, axis=0, mode="clip"), (ids < 0) | (ids >= len(self._rows))
+        if tiles := self._held.tiles:
+            for row, token in zip(rows, ids.clip(0, len(self._rows) - 1).tolist(), strict=True):
+                tiles.read_row(token, row)
+        rows[lacking] = 0  # which is zeros in every type, since the scales are
+        return ggml.dequantize(rows, self._held.kind).reshape(len(ids), -1)
 
 
 class _Converter(ThreadPoolExecutor):
@@ -102,7 +136,8 @@ class _Converter(ThreadPoolExecutor):
 
 
 class _Upload:
-    def __init__(self, device: ggml.Device, weight: Weight, kind: TensorType) -> None:
+    def __init__(self, device: ggml.Device, key: Key) -> None:
+        weight, kind, _ = self.key = key
         self.weight, self.kind, self._device = weight, kind, device
         self._missing = kind.size(math.prod(weight.shape))
         self._storage: ggml.Storage | None = None
@@ -125,7 +160,7 @@ class _Upload:
             storage.repack()
         self._storage, tensor, shape = None, storage.tensors[0], self.weight.shape
         tiles = self._kernels.tile(tensor, self.kind, shape) if self._kernels else None
-        return storage, Held(tensor, shape[1], tiles)
+        return storage, Held(tensor, shape[1], tiles, self.kind)
 
     def abandon(self) -> None:
         if self._storage:
@@ -134,6 +169,8 @@ class _Upload:
 
     def _allocate(self) -> ggml.Storage:
         device, role, shape = self._device, self.weight.role, (self.kind, self.weight.shape)
+        if self.key.on_host:
+            return ggml.Storage(device.cpu_buffer_type, shape)
         # The CPU multiplies some quantized types much faster with their rows interleaved.
         repacks = role is Role.MATRIX and self.kind.name not in FLOAT_TYPES and not self._kernels
         repacking = device.repacking if repacks else None

@@ -71,7 +71,7 @@ def footprint(profile: ModelProfile, room: Room, overhead: int | None = None, gp
             weights[precision][0, -1] -= profile.tied[precision]
         # The cache is made after the weights are in, so it takes the room that loading needed.
         memory[precision] = weights[precision] + np.maximum(cache, profile.staging[precision]) + overhead
-        memory[precision][:, -1] += _logits_bytes(profile, room) + (0 if gpu else _sampling_bytes(profile))
+        memory[precision][:, -1] += _logits_bytes(profile, room) + (0 if gpu else _sampling_bytes(profile, room))
     sums = 1 + _over_ranges([layer.sums for layer in layers])  # one more for handing the step round
     sums[0, :] += 1
     sums[:, -1] += 2
@@ -86,7 +86,7 @@ def gpu_host_bytes(profile: ModelProfile, room: Room, precision: Precision, grou
     # A step's activations arrive, are decoded, are read from the device and are encoded. A group adds partial sums.
     copies = 4 + (2 + group_size if group_size > 1 else 0)
     step = copies * room.step_tokens * profile.link_bytes_per_token + _mask_bytes(profile, room, gpu=True)
-    head = _logits_bytes(profile, room) + _sampling_bytes(profile)
+    head = _sampling_bytes(profile, room)
     return GPU_WORKER_HOST_BYTES + profile.embedding[precision] + step + head
 
 
@@ -104,5 +104,6 @@ def _logits_bytes(profile: ModelProfile, room: Room) -> int:
     return 4 * room.head_rows * profile.vocab_size
 
 
-def _sampling_bytes(profile: ModelProfile) -> int:
-    return _SAMPLING_BYTES_PER_ID * profile.vocab_size
+def _sampling_bytes(profile: ModelProfile, room: Room) -> int:
+    """It works on a copy of the logits, so that the device is free meanwhile."""
+    return _logits_bytes(profile, room) + _SAMPLING_BYTES_PER_ID * profile.vocab_size

@@ -3,11 +3,13 @@
 A failed assertion in ggml aborts the process, so callers check shapes and indices first.
 """
 
-from shardwright_worker.ggml.device import Device, Pause, Scratch
+from shardwright_worker.ggml.device import Device, Pause
 from shardwright_worker.ggml.graph import Graph
+from shardwright_worker.ggml.inputs import InputArrays, InputBuffer, InputShapes, InputTensors
 from shardwright_worker.ggml.kernels import Kernels
 from shardwright_worker.ggml.library import BufferType, EngineError, Tensor, return_freed_memory
-from shardwright_worker.ggml.tensors import Storage, dequantize, quantize, read, reader, write, writer
+from shardwright_worker.ggml.scratch import OptimizingScratch, Scratch
+from shardwright_worker.ggml.tensors import Storage, dequantize, quantize, read, row_reader, row_writer, write, zero
 from shardwright_worker.ggml.tiles import Tiles, can_tile
 
 __all__ = [
@@ -15,7 +17,12 @@ __all__ = [
     "Device",
     "EngineError",
     "Graph",
+    "InputArrays",
+    "InputBuffer",
+    "InputShapes",
+    "InputTensors",
     "Kernels",
+    "OptimizingScratch",
     "Pause",
     "Scratch",
     "Storage",
@@ -25,8 +32,9 @@ __all__ = [
     "dequantize",
     "quantize",
     "read",
-    "reader",
     "return_freed_memory",
+    "row_reader",
+    "row_writer",
     "write",
-    "writer",
+    "zero",
 ]

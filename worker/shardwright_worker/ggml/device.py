@@ -4,9 +4,12 @@ import ctypes
 import logging
 from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_void_p
+from functools import partial
 from itertools import zip_longest
 
-from shardwright.model.storage import F32, I32
+from shardwright.model.blueprint import Attention
+from shardwright.model.room import SPAN_CELLS
+from shardwright.model.storage import F16, F32, I32
 from shardwright_worker.ggml.backends import gpus, why_no_gpu
 from shardwright_worker.ggml.graph import Graph
 from shardwright_worker.ggml.kernels import load_kernels
@@ -15,7 +18,7 @@ from shardwright_worker.ggml.tensors import Shape
 from shardwright_worker.threads import Threads
 
 log = logging.getLogger(__name__)
-_NO_ROOM = "the device is out of memory for a step; raise spec.placement.headroomPercent"
+NO_ROOM = "the device is out of memory for a step; raise spec.placement.headroomPercent"
 Pause = Callable[[Tensor], None]
 
 
@@ -27,8 +30,8 @@ class Device:
         cpu, gpu = by_type(CPU), want_gpu and next(iter(gpus()), None)
         self._device = gpu or cpu
         self._cpu_backend = cpu and start(cpu, None)
-        self._backend = start(gpu, None) if gpu else self._cpu_backend
-        if not (self._backend and self._cpu_backend):
+        self.backend = start(gpu, None) if gpu else self._cpu_backend
+        if not (self.backend and self._cpu_backend):
             raise EngineError("ggml finds no device that it can start; install Shardwright again on this machine")
         self.is_gpu = bool(gpu)
         self.why_no_gpu = why_no_gpu() if want_gpu and not gpu else None
@@ -38,6 +41,7 @@ class Device:
         self.description: str = description if gpu else f"CPU ({description})"
         self.buffer_type = BufferType(c()["backend_dev_buffer_type"](self._device))
         self.cpu_buffer_type = BufferType(c()["backend_dev_buffer_type"](cpu))
+        self.host_buffer_type = BufferType(c()["backend_dev_host_buffer_type"](self._device) or self.cpu_buffer_type)
         self.repacking = None if gpu else _repacking(cpu)
         self.kernels = None if gpu else load_kernels()
         self.left_to_cpu: set[str] = set()  # the operations that it was found to lack
@@ -57,17 +61,32 @@ class Device:
     def new_graph(self, capacity: int) -> Graph:
         # Vulkan would add up in F16, which loses digits and overflows. Asked the same, CUDA copies F16 weights to F32.
         registry = c()["backend_reg_name"](c()["backend_dev_backend_reg"](self._device))
-        return Graph(capacity, sums_in_f32=registry == b"Vulkan")
+        return Graph(capacity, sums_in_f32=registry == b"Vulkan", fuses_gates=registry == b"CUDA")
 
     def can_multiply(self, matrix: Tensor, shape: Shape) -> bool:
         columns, _, experts = shape
-        g = Graph(4)
+        if experts == 1:
+            return self._supports(lambda g: g.multiply(matrix, g.input(F32, columns, 8)))
+        return self._supports(lambda g: g.multiply_chosen(matrix, g.input(F32, columns, 1, 8), g.input(I32, 1, 8)))
+
+    def has_paged_attention(self, a: Attention) -> bool:
+        def attention(g: Graph, width: int) -> Tensor:
+            queries, cached = g.input(F32, a.head_dim, width, a.heads, 2), g.input(F16, a.head_dim, 1024, a.key_heads)
+            mask, cells = g.input(F16, SPAN_CELLS, width, 1, 2), g.input(I32, SPAN_CELLS, 2)
+            return g.attention(
+                queries, cached, cached, mask, a.scale, g.input(F32, a.heads) if a.sinks else None, cells
+            )
+
+        return all(self._supports(partial(attention, width=width)) for width in (1, 64))
+
+    def has_top_k(self, columns: int, count: int) -> bool:
+        """On a CPU, numpy is faster at it than ggml."""
+        return self.is_gpu and self._supports(lambda g: g.top_k(g.input(F32, columns, 2), count))
+
+    def _supports(self, operation: Callable[[Graph], Tensor]) -> bool:
+        g = Graph(8)
         try:
-            if experts == 1:
-                product = g.multiply(matrix, g.input(F32, columns, 8))
-            else:
-                product = g.multiply_chosen(matrix, g.input(F32, columns, 1, 8), g.input(I32, 1, 8))
-            return bool(c()["backend_dev_supports_op"](self._device, product))
+            return bool(c()["backend_dev_supports_op"](self._device, operation(g)))
         finally:
             g.free()
 
@@ -80,12 +99,28 @@ class Device:
             self.left_to_cpu.add(name)
         return not lacking
 
+    def new_scheduler(self, capacity: int) -> int:
+        backends = list(dict.fromkeys([self.backend, self._cpu_backend]))
+        array = (c_void_p * len(backends))(*backends)
+        return int(c()["backend_sched_new"](array, None, len(backends), 2 * capacity, False, False))
+
+    def note_resizing(self, graph: Graph) -> None:
+        """After its inputs have changed in length.
+
+        CUDA replays a graph unchecked while its id stays the same, and only a scheduler gives out ids. So one is shown
+        the graph, without the nodes, which it would reorder under the memory that they already have.
+        """
+        graph.follow_inputs()
+        scheduler = c()["backend_sched_new"]((c_void_p * 1)(self._cpu_backend), None, 1, 1, False, False)
+        with graph.emptied():
+            c()["backend_sched_split_graph"](scheduler, graph.pointer)
+        c()["backend_sched_free"](scheduler)
+
     def share_with_cpu(self, graph: Graph) -> None:
         """In place of Scratch.place. The graph gets memory of its own, on both."""
-        backends = (c_void_p * 2)(self._backend, self._cpu_backend)
-        graph.scheduler = c()["backend_sched_new"](backends, None, 2, 2 * graph.capacity, False, False)
+        graph.scheduler = self.new_scheduler(graph.capacity)
         if not c()["backend_sched_alloc_graph"](graph.scheduler, graph.pointer):
-            raise EngineError(_NO_ROOM)
+            raise EngineError(NO_ROOM)
 
     def compute(self, graph: Graph, alone: bool, pause: Pause | None = None) -> None:
         """`pause` is called at each of the graph's pauses. Other graphs may run on the device meanwhile."""
@@ -94,10 +129,10 @@ class Device:
         if graph.scheduler:
             self._compute_shared(graph, pause)
         elif not pause:
-            self._check(run(self._backend, graph.pointer))
+            self._check(run(self.backend, graph.pointer))
         else:
             for stretch, tensor in zip_longest(graph.stretches(), graph.pauses):
-                self._check(run(self._backend, stretch))
+                self._check(run(self.backend, stretch))
                 if tensor:
                     pause(tensor)
                     self._use_threads(threads)
@@ -142,21 +177,3 @@ def _repacking(cpu: int) -> BufferType | None:
                 return BufferType(extras[index])
             index += 1
     return None
-
-
-class Scratch:
-    """The memory that graphs compute in. They share it, so one runs at a time."""
-
-    def __init__(self, device: Device) -> None:
-        self._allocator = c()["gallocr_new"](device.buffer_type)
-        self.size = 0
-
-    def place(self, graph: Graph) -> bool:
-        """Returns whether the memory had to grow, which leaves graphs placed earlier invalid."""
-        if not c()["gallocr_alloc_graph"](self._allocator, graph.pointer):
-            raise EngineError(_NO_ROOM)
-        before, self.size = self.size, c()["gallocr_get_buffer_size"](self._allocator, 0)
-        return bool(before != self.size)
-
-    def free(self) -> None:
-        c()["gallocr_free"](self._allocator)

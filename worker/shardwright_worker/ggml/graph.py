@@ -1,13 +1,16 @@
 """Building a graph. Shapes are in ggml's order: the first axis runs along a row."""
 
 import ctypes
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Literal
 
 from shardwright.model.blueprint import Activation, Rope
 from shardwright.model.storage import F32, TensorType
 from shardwright_worker.ggml.library import Tensor, c, new_context
-from shardwright_worker.ggml.tensors import Shape
+from shardwright_worker.ggml.tensors import Header, Shape
 
 _ROPE_NEIGHBOURS, _ROPE_HALVES = 0, 2
 _PRECISION_F32 = 10
@@ -15,8 +18,9 @@ _ALL_THREADS = -1
 
 
 class Graph:
-    def __init__(self, capacity: int, sums_in_f32: bool = False) -> None:
+    def __init__(self, capacity: int, sums_in_f32: bool = False, fuses_gates: bool = False) -> None:
         """`capacity` counts tensors, those that last included."""
+        self.fuses_gates = fuses_gates  # whether its device runs two products and the gate between them as one
         self.capacity, self._sums_in_f32 = capacity, sums_in_f32
         self.scheduler: int | None = None  # if two devices share it
         self._context = new_context(capacity, c()["graph_overhead_custom"](capacity, False))
@@ -24,6 +28,7 @@ class Graph:
         self.pauses: list[Tensor] = []
         self._stretches: list[int] = []
         self._stretch_context: int | None = None
+        self._followers: list[tuple[Header, Header]] = []
 
     def _op(self, name: str, *arguments: object) -> Tensor:
         return Tensor(c()[name](self._context, *arguments))
@@ -31,10 +36,31 @@ class Graph:
     def nodes(self) -> list[Tensor]:
         return [c()["graph_node"](self.pointer, index) for index in range(c()["graph_n_nodes"](self.pointer))]
 
-    def input(self, kind: TensorType, columns: int, rows: int = 1, depth: int = 1) -> Tensor:
-        tensor = self._op("new_tensor_3d", kind.ggml_id, columns, rows, depth)
+    def input(self, kind: TensorType, *shape: int) -> Tensor:
+        tensor = self._op("new_tensor_4d", kind.ggml_id, *(*shape, 1, 1, 1)[:4])
         c()["set_input"](tensor)
         return tensor
+
+    def as_long_as(self, mask: Tensor, view: Tensor) -> Tensor:
+        """Give the view a row for each column of an input, now and at each `follow_inputs`."""
+        self._followers.append((Header.from_address(mask), Header.from_address(view)))
+        self.follow_inputs(first=-1)
+        return view
+
+    def follow_inputs(self, first: int = 0) -> None:
+        for mask, view in self._followers[first:]:
+            view.shape[1] = mask.shape[0]
+
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        spare = Graph(self.capacity)
+        c()["graph_cpy"](self.pointer, spare.pointer)
+        c()["graph_clear"](self.pointer)
+        try:
+            yield
+        finally:
+            c()["graph_cpy"](spare.pointer, self.pointer)
+            spare.free()
 
     def output(self, tensor: Tensor) -> Tensor:
         c()["set_output"](tensor)
@@ -68,6 +94,19 @@ class Graph:
 
     def times(self, a: Tensor, b: Tensor) -> Tensor:
         return self._op("mul", a, b)
+
+    def divide(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._op("div", a, b)
+
+    def at_least(self, x: Tensor, least: float) -> Tensor:
+        return self._op("clamp", x, least, math.inf)
+
+    def sum_rows(self, x: Tensor) -> Tensor:
+        return self._op("sum_rows", x)
+
+    def top_k(self, x: Tensor, count: int) -> Tensor:
+        """The places of the largest in each row, in any order."""
+        return self._op("top_k", x, count)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._op("scale", x, factor)
@@ -121,20 +160,36 @@ class Graph:
     def dense(self, x: Tensor) -> Tensor:
         return self._op("cont", x)
 
-    def join(self, a: Tensor, b: Tensor) -> Tensor:
-        """Each row of `a`, followed by that of `b`."""
-        return self._op("concat", a, b, 0)
+    def join(self, a: Tensor, b: Tensor, axis: int = 0) -> Tensor:
+        return self._op("concat", a, b, axis)
 
-    def view(self, x: Tensor, shape: Shape, steps: tuple[int, int], at: int = 0, kind: TensorType = F32) -> Tensor:
-        """`steps` (of the second and third axes) and `at` are counted in values."""
-        return self._op("view_3d", x, *shape, *(kind.size(values) for values in (*steps, at)))
+    def view(
+        self, x: Tensor, shape: tuple[int, ...], steps: tuple[int, ...], at: int = 0, kind: TensorType = F32
+    ) -> Tensor:
+        """Of three or four axes. `steps` (of all axes but the first) and `at` are counted in values."""
+        if len(shape) == 3:
+            shape, steps = (*shape, 1), (*steps, steps[1] * shape[2])
+        return self._op("view_4d", x, *shape, *(kind.size(values) for values in (*steps, at)))
 
     def rope(self, x: Tensor, positions: Tensor, slowdowns: Tensor, rope: Rope) -> Tensor:
         mode, dims = _ROPE_NEIGHBOURS if rope.neighbours else _ROPE_HALVES, 2 * len(rope.slowdowns)
         return self._op("rope_ext", x, positions, slowdowns, dims, mode, 0, rope.theta, 1.0, 0.0, rope.gain, 0.0, 0.0)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
-        attended = self._op("flash_attn_ext", q, k, v, mask, scale, 0.0, 0.0)
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor,
+        scale: float,
+        sinks: Tensor | None,
+        cells: Tensor | None = None,
+    ) -> Tensor:
+        """For each index of the fourth axis, `cells` has the rows of `k` and `v` behind the mask's columns."""
+        if cells:
+            attended = self._op("flash_attn_ext_rows", q, k, v, mask, cells, scale, 0.0, 0.0)
+        else:
+            attended = self._op("flash_attn_ext", q, k, v, mask, scale, 0.0, 0.0)
         c()["prec_set_acc"](attended, _PRECISION_F32)
         c()["flash_attn_ext_add_sinks"](attended, sinks)
         return attended

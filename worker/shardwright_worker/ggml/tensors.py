@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,27 @@ class _Traits(ctypes.Structure):
         ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
         ("from_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
     )
+
+
+class Header(ctypes.Structure):
+    """The beginning of ggml.h's struct ggml_tensor."""
+
+    _fields_ = (
+        ("type", c_int32),
+        ("buffer", c_void_p),
+        ("shape", c_int64 * 4),
+        ("steps", c_size_t * 4),
+        ("operation", c_int32 * 18),  # with its parameters and the flags
+        ("sources", c_void_p * 11),  # with the tensor that it is a view of
+        ("view_offset", c_size_t),
+        ("data", c_void_p),
+    )
+
+    def reshape(self, kind: TensorType, shape: tuple[int, ...]) -> None:
+        step = kind.size(1)
+        for axis, length in enumerate((*shape, 1, 1, 1)[:4]):
+            self.shape[axis], self.steps[axis] = length, step
+            step *= length
 
 
 def _traits(kind: TensorType) -> _Traits:
@@ -57,16 +78,38 @@ def read(tensor: Tensor, into: NDArray[Any], offset: int = 0) -> None:
     c()["backend_tensor_get"](tensor, into.ctypes.data, offset, into.nbytes)
 
 
-def reader(into: NDArray[Any]) -> Callable[[Tensor], None]:
-    """`read` with less to do at each call. The array must outlive it."""
-    return _bound("backend_tensor_get", into)
+def zero(tensor: Tensor, offset: int, size: int) -> None:
+    c()["backend_tensor_memset"](tensor, 0, offset, size)
 
 
-def writer(values: NDArray[Any]) -> Callable[[Tensor], None]:
-    return _bound("backend_tensor_set", values)
+def row_reader(rows: list[int] | slice, into: NDArray[np.float32]) -> Callable[[Tensor], None]:
+    """Reads these rows of any tensor, with one copy. A slice is of the first rows."""
+    if isinstance(rows, slice):
+        return _bound("backend_tensor_get", into)
+    padded = np.empty((max(rows) + 1, into.shape[1]), np.float32)
+
+    def read_padded(tensor: Tensor) -> None:
+        read(tensor, padded)
+        np.take(padded, rows, axis=0, out=into, mode="clip")  # the default mode would go through a buffer
+
+    return read_padded
+
+
+def row_writer(rows: list[int] | slice, values: NDArray[np.float32]) -> Callable[[Tensor], None]:
+    """The reverse of `row_reader`. Rows between those named become zeros."""
+    if isinstance(rows, slice):
+        return _bound("backend_tensor_set", values)
+    padded = np.zeros((max(rows) + 1, values.shape[1]), np.float32)
+
+    def write_padded(tensor: Tensor) -> None:
+        padded[rows] = values
+        write(tensor, padded)
+
+    return write_padded
 
 
 def _bound(name: str, array: NDArray[Any]) -> Callable[[Tensor], None]:
+    """A copy with little to do at each call. The array must outlive it."""
     copy, address, start, size = c()[name], c_void_p(array.ctypes.data), c_size_t(0), c_size_t(array.nbytes)
     return lambda tensor: copy(tensor, address, start, size)
 

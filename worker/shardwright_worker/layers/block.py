@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shardwright.model.blueprint import Blueprint
+from shardwright.model.storage import TensorType
 from shardwright_worker.ggml import Graph, Tensor, Tiles
 
 
@@ -13,6 +14,7 @@ class Held:
     tensor: Tensor
     rows: int
     tiles: Tiles | None
+    kind: TensorType
 
 
 Tensors = dict[str, list[Held]]  # a part's weights
@@ -72,6 +74,18 @@ class Block:
         for index, bias in enumerate(self.weights[f"{name}.bias"]):
             products[index] = self.g.add(products[index][0], bias.tensor), products[index][1]
         return Product(self.g, products, (self.tokens, 1))
+
+    def project_halves(self, name: str, x: Tensor, columns: int) -> Product:
+        """`project` for a gate's matrix and the one it gates. A device that fuses them must see them as two."""
+        held, *others = self.weights[name]
+        if others or self.weights[f"{name}.bias"] or not self.g.fuses_gates:
+            return self.project(name, x)
+        g, rows = self.g, held.rows // 2
+        size = columns * rows
+        halves = [
+            g.run_now(g.view(held.tensor, (columns, rows, 1), (columns, size), at, held.kind)) for at in (0, size)
+        ]
+        return Product(g, [(g.multiply(half, x), rows) for half in halves], (self.tokens, 1))
 
     def project_chosen(self, name: str, x: Tensor, chosen: Tensor, used: int) -> Product:
         products = [(self.g.multiply_chosen(held.tensor, x, chosen), held.rows) for held in self.weights[name]]

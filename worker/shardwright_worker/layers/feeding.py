@@ -6,6 +6,8 @@ from shardwright.model.blueprint import Experts, Layer
 from shardwright_worker.ggml import Tensor
 from shardwright_worker.layers.block import Block, Product
 
+_LEAST_TOTAL = 2**-14  # the fused router has a floor here; the likeliest expert alone is far above it
+
 
 def feed(b: Block, layer: Layer, x: Tensor) -> Tensor:
     g, normed = b.g, b.norm("feed_norm", x)
@@ -27,7 +29,7 @@ def feed(b: Block, layer: Layer, x: Tensor) -> Tensor:
 
 
 def _mlp(b: Block, width: int, x: Tensor) -> Tensor:
-    gate_up = b.project("gate_up", x)
+    gate_up = b.project_halves("gate_up", x, b.model.width)
     inner = b.g.gated(b.model.activation, gate_up.columns(0, width), gate_up.columns(width, width))
     return b.project("down", inner).whole()
 
@@ -42,22 +44,22 @@ def _experts(b: Block, experts: Experts, for_router: Tensor, x: Tensor) -> Tenso
     gate, up = gate_up.columns(0, experts.width), gate_up.columns(experts.width, experts.width)
     inner = g.gated_with_clamp(gate, up, *experts.clamp) if experts.clamp else g.gated(b.model.activation, gate, up)
     outputs = g.times(b.project_chosen("experts_down", inner, chosen, used).whole(), shares)
-    each = (g.view(outputs, (width, n, 1), (width * used, width * used * n), width * rank) for rank in range(used))
-    return reduce(g.add, each)
+    # With all views before the first addition, GPUs weigh and add up in one kernel.
+    steps = width * used, width * used * n
+    return reduce(g.add, [g.run_now(g.view(outputs, (width, n, 1), steps, width * rank)) for rank in range(used)])
 
 
 def _route(b: Block, experts: Experts, x: Tensor) -> tuple[Tensor, Tensor]:
-    """For each token, its experts and their shares."""
-    g, n = b.g, b.tokens
-    scores = b.project("router", x).whole()
-    chosen = g.largest(scores, experts.used)
-
-    def of_chosen(values: Tensor) -> Tensor:
-        return g.get_rows(g.reshape(values, 1, experts.count, n), chosen)
-
-    if not experts.normalized:
-        return chosen, of_chosen(g.apply("soft_max", scores))
-    shares = g.reshape(g.apply("soft_max", g.reshape(of_chosen(scores), experts.used, n)), 1, experts.used, n)
+    """For each token, its experts and their shares. GPUs fuse just these nodes, in this order, into one kernel."""
+    g, n, used = b.g, b.tokens, experts.used
+    probabilities = g.apply("soft_max", b.project("router", x).whole())
+    chosen = g.largest(probabilities, used)
+    shares = g.get_rows(g.reshape(probabilities, 1, experts.count, n), chosen)
+    if experts.normalized:
+        shares = g.reshape(shares, used, n)
+        shares = g.reshape(g.divide(shares, g.at_least(g.sum_rows(shares), _LEAST_TOTAL)), 1, used, n)
+    g.run_now(shares)
     if "expert_scales" in b.weights:
-        shares = g.times(shares, of_chosen(g.repeat(b.vector("expert_scales"), 1, experts.count, n)))
+        scales = g.get_rows(g.repeat(b.vector("expert_scales"), 1, experts.count, n), chosen)
+        shares = g.run_now(g.times(shares, scales))
     return chosen, shares

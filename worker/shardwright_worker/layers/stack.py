@@ -12,7 +12,7 @@ Mix = Callable[[Block, int, Tensor], Tensor]  # runs the mixer of the layer with
 
 def graph_tensors(layer: Layer) -> int:
     """More than `run_layers` adds to a graph for it, with its weights and state."""
-    return 128 + (64 + 2 * layer.experts.used if layer.experts else 0)
+    return 144 + (64 + 2 * layer.experts.used if layer.experts else 0)
 
 
 def run_layers(blocks: dict[int, Block], embedding: Block | None, mix: Mix, given: Tensor) -> Tensor:
