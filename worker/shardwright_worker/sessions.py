@@ -22,6 +22,7 @@ from shardwright_worker.groups import Groups
 from shardwright_worker.holding import Holder
 from shardwright_worker.link import Link
 from shardwright_worker.metrics import StepTimes
+from shardwright_worker.overlap import Overlap
 from shardwright_worker.peers import Peers
 from shardwright_worker.stage import Stage
 from shardwright_worker.steps import Requests
@@ -107,12 +108,12 @@ class Sessions:
     def _run_session(self, inward: Link, hello: Hello, stage: Stage) -> None:
         peers = self._groups.lead(inward.epoch, stage) if stage.slice else None
         onward, precision = self._onward(hello, inward.epoch)
-        requests = Requests(stage, peers)
+        requests, links = Requests(stage, peers), Overlap(inward, onward)
         try:
             inward.send(wire.Welcome())
             threading.Thread(target=_close_together, args=(onward, inward, peers), daemon=True).start()
             while True:
-                match frame := inward.receive():
+                match frame := links.receive():
                     case Step():
                         step, began = frame, time.monotonic()
                         frame = requests.run(step)
@@ -126,13 +127,14 @@ class Sessions:
                     case _:
                         raise LinkError(f"a {type(frame).__name__} frame has no place on this link")
                 if not (stage.is_last and isinstance(frame, Release | Share)):
-                    onward.send(frame, precision)
+                    links.send(frame, precision)
         except ShardwrightError as error:
             log.warning("ending a session of epoch %d: %s", inward.epoch, error)
             onward.refuse(str(error))
         finally:
             requests.release_all()
             onward.close()
+            links.close()
 
 
 def _close_together(onward: Link, inward: Link, peers: Peers | None) -> None:

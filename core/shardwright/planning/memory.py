@@ -83,8 +83,9 @@ def gpu_host_bytes(profile: ModelProfile, room: Room, precision: Precision, grou
 
     A pod's request cannot grow without a restart, and after a loss any worker may become the first or the last.
     """
-    # A step's activations arrive, are decoded, are read from the device and are encoded. A group adds partial sums.
-    copies = 4 + (2 + group_size if group_size > 1 else 0)
+    # A step's activations arrive, are decoded, are staged, are read from the device and are encoded, while the next
+    # step arrives and the last one leaves. A group adds partial sums.
+    copies = 8 + (2 + group_size if group_size > 1 else 0)
     step = copies * room.step_tokens * profile.link_bytes_per_token + _mask_bytes(profile, room, gpu=True)
     head = _sampling_bytes(profile, room)
     return GPU_WORKER_HOST_BYTES + profile.embedding[precision] + step + head
