@@ -2,19 +2,18 @@
 
 import asyncio
 import functools
+import http.client
 import re
 import socket
 import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+import time
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx2
-
 from benchmarks.llama_cpp import LlamaCpp
 from shardwright_cli.bench import Load, drive, summary
-from tests.support.clients import eventually
 from tests.support.local import serve
 from tests.support.manifests import manifest
 
@@ -26,8 +25,10 @@ class Server:
     url: str
     pids: list[int]  # of the processes that hold layers, in order
 
-    def exchanges(self, **load):
-        return asyncio.run(drive(Load(f"{self.url}/v1", **{"chat": False, "model": "any", **load})))
+    def exchanges(self, seconds=None, **load):
+        """Raises TimeoutError if they take more than `seconds` in all."""
+        load = Load(f"{self.url}/v1", **{"chat": False, "model": "any", **load})
+        return asyncio.run(asyncio.wait_for(drive(load), seconds))
 
     def bench(self, **load):
         found = summary(self.exchanges(**load))
@@ -60,16 +61,30 @@ class Build:
     @contextmanager
     def serve(self, file, shards, threads):
         """With one shard there is no RPC. `threads` is for each RPC server, and for llama-server."""
-        with ExitStack() as stack:
-            start = functools.partial(_started, stack)
-            ports = [_free_port() for _ in range(shards if shards > 1 else 0)]
-            pids = [start(port, self._llama.tools / "ggml-rpc-server", "-t", threads[0], "-p", port) for port in ports]
-            flags = ["-m", file, "-c", CONTEXT, "-np", 8, "-t", threads[1], "--no-cache-prompt", "--cache-ram", 0]
-            flags += ["--rpc", ",".join(f"127.0.0.1:{port}" for port in ports), "-ngl", 99] if ports else []
-            pid = start(port := _free_port(), self._llama.tools / "llama-server", *flags, "--port", port)
-            url = f"http://127.0.0.1:{port}"
-            eventually(lambda: httpx2.get(f"{url}/health", trust_env=False).status_code == 200)
-            yield Server(url, pids or [pid])
+        flags = ["-m", file, "-c", CONTEXT, "-np", 8, "-t", threads[1], "--no-cache-prompt", "--cache-ram", 0]
+        rpc_flags = [["-t", threads[0]]] * shards if shards > 1 else []
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            llama_server(self._llama.tools, flags, rpc_flags, Path(folder, "log")) as server,
+        ):
+            yield server
+
+
+@contextmanager
+def llama_server(tools, flags, rpc_flags, log, seconds=60):
+    """llama-server, over an RPC server for each list in `rpc_flags`. All of them write to the file `log`."""
+    with ExitStack() as stack:
+        addresses, pids = [], []
+        for own in rpc_flags:
+            command = [tools / "ggml-rpc-server", *own, "-p", (port := free_port())]
+            pids.append(stack.enter_context(started(command, log, functools.partial(listens, port), seconds)))
+            addresses.append(f"127.0.0.1:{port}")
+        remote = ["--rpc", ",".join(addresses), "-ngl", 999] if addresses else []
+        # --rpc comes first, because a --device among the flags can name only the servers that are known by then.
+        command = [tools / "llama-server", *remote, *flags, "--port", (port := free_port())]
+        url = f"http://127.0.0.1:{port}"
+        pid = stack.enter_context(started(command, log, functools.partial(is_healthy, url), seconds))
+        yield Server(url, pids or [pid])
 
 
 @contextmanager
@@ -83,20 +98,43 @@ def ours(file, shards, **spec):
         yield server
 
 
-def _free_port():
+@contextmanager
+def started(command, log, is_ready, seconds):
+    """Run a server for the length of the block, which begins once `is_ready()`, and yield its process id."""
+    with log.open("ab") as output:
+        process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    try:
+        deadline = time.monotonic() + seconds
+        while not is_ready():
+            if process.poll() is not None or time.monotonic() > deadline:
+                what = f"was not ready in {seconds} s" if process.poll() is None else f"ended with {process.returncode}"
+                last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-3:])
+                raise RuntimeError(f"{Path(command[0]).name} {what}; its log ends:\n{last_lines}")
+            time.sleep(0.1)
+        yield process.pid
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        process.kill()
+        process.wait()
+
+
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
-def _started(stack, port, *command):
-    log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    process = stack.enter_context(subprocess.Popen(list(map(str, command)), stdout=log, stderr=log))
-    stack.callback(process.kill)
+def is_healthy(url):
+    # Not httpx2, whose every new client loads the system's certificates: polling would slow the start that it times.
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=2)
+    with closing(connection), suppress(OSError, http.client.HTTPException):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
 
-    def listens():
-        assert process.poll() is None, log.seek(0) or log.read()[-2000:]
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
 
-    eventually(listens)
-    return process.pid
+def listens(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False

@@ -21,7 +21,7 @@ from shardwright_cli.flags import Output
 _MOST_RETRIES = 20
 _LONGEST_WAIT = 120
 # Each is one token in common vocabularies.
-_WORDS = """
+WORDS = """
 time year people way day man thing woman life child world school state family student group country problem hand
 part place case week company system program question work night point home water room mother area money story fact
 month book eye job word business side kind head house service friend father power hour game line end city
@@ -68,7 +68,7 @@ def _bodies(load: Load, model: str) -> Iterator[Json]:
     options = {"model": model, "max_tokens": load.max_tokens, "temperature": load.temperature, "ignore_eos": True}
     options |= {"stream": True, "stream_options": {"include_usage": True}}
     for _ in range(load.requests):
-        text = " ".join(draw.choices(_WORDS.split(), k=load.prompt_tokens)) if load.prompt is None else load.prompt
+        text = " ".join(draw.choices(WORDS.split(), k=load.prompt_tokens)) if load.prompt is None else load.prompt
         asked: Json = {"messages": [{"role": "user", "content": text}]} if load.chat else {"prompt": text}
         yield {key: value for key, value in (options | asked | load.extra).items() if value is not None}
 
