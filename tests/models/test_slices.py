@@ -14,6 +14,7 @@ from shardwright.planning.memory import footprint
 from shardwright.planning.shares import Parts, for_time
 from shardwright.spec import Precision
 from shardwright_worker import ggml
+from shardwright_worker.cache import Lease
 from shardwright_worker.threads import Threads
 from shardwright_worker.weights import Weights
 from tests.support import architectures, engine, ggufs, groups, models
@@ -92,6 +93,18 @@ def test_ranks_work_together_on_ggml_s_own_operations_and_under_its_scheduler(wi
     folder, whole = wide(name)
     found = groups.logits(folder, IDS, (1, 1, 1), devices=[scheduled, plain, engine.device()])
     assert kl_divergence(whole, found) < LIMIT
+
+
+def test_ranks_that_pad_differently_agree_on_a_step_of_many_requests(wide, monkeypatch):
+    monkeypatch.setenv("SHARDWRIGHT_KERNELS", "off")
+    lists, spans = ggml.Device(False, Threads()), ggml.Device(False, Threads())
+    spans.has_paged_attention = lambda _: False
+    (folder, whole), sizes = wide("qwen3-moe"), [1, 40, 3, 1, 33, 9]
+    with groups.groups(folder, (1, 1, 1), devices=[spans, lists, engine.device()]) as (group,):
+        seats = [group.seat(Lease(), 0, tokens) for tokens in sizes]
+        ids = np.array([token for tokens in sizes for token in IDS[:tokens]], np.int32)[:, None]
+        found = engine.head(group, group.forward(seats, ids))
+    assert kl_divergence(np.concatenate([whole[:tokens] for tokens in sizes]), found) < LIMIT
 
 
 def test_experts_stored_as_mxfp4(wide, tmp_path, monkeypatch):

@@ -63,8 +63,8 @@ class Runner:
         """The seats in their order, in as few batches as the layers and the room for padding allow."""
         for group in self.state.batches(seats):
             batch = self.state.backend.arrange(group)
-            shapes = self._input_shapes(batch)
-            if batch.layout.rows <= self._room.step_tokens and self.programs.inputs.holds(shapes):
+            shapes = self.input_shapes(batch)
+            if self._fits(batch, shapes) and (not self._is_slice or self.state.suits_any_rank(group)):
                 yield batch, shapes
             elif half := len(group) // 2:
                 yield from self.batches(group[:half])
@@ -72,12 +72,17 @@ class Runner:
             else:
                 raise LinkError(f"a step goes beyond the context of {self._room.max_seq_len} tokens")
 
+    def input_shapes(self, batch: Batch) -> ggml.InputShapes:
+        """Those that graphs take views of come first, since only the lengths of the last ones change."""
+        hidden: ggml.InputShapes = {"hidden": (F32, (self._width, batch.layout.rows))}
+        return hidden | {"head_rows": (I32, (self._room.head_rows,))} | self.state.input_shapes(batch)
+
     def build_ahead(self, sizes: list[int], wanted: int) -> None:
         """The graph for seats of these sizes, of whose tokens so many have their logits wanted."""
         seats = [Seat(Lease(tokens, pages=[Page(0)] * pages_for(tokens)), 0, tokens) for tokens in sizes]
         batch = self.state.backend.arrange(seats)
-        shapes = self._input_shapes(batch)
-        if batch.layout.rows <= self._room.step_tokens and self.programs.inputs.holds(shapes):
+        shapes = self.input_shapes(batch)
+        if self._fits(batch, shapes):
             head_rows = self._head_rows(batch, wanted) if self._head and not self._is_slice else None
             self._program(batch.layout, shapes, len(seats), head_rows)
 
@@ -144,17 +149,15 @@ class Runner:
         if self._head:
             self._head_program(self._room.head_rows)
 
+    def _fits(self, batch: Batch, shapes: ggml.InputShapes) -> bool:
+        return batch.layout.rows <= self._room.step_tokens and self.programs.inputs.holds(shapes)
+
     def _head_rows(self, batch: Batch, wanted: int) -> int:
         if not self.state.backend.pads:
             return wanted
         if batch.layout.rows <= self._room.head_rows and wanted == sum(seat.tokens for seat in batch.seats):
             return batch.layout.rows
         return min(round_up(wanted or 1, _HEAD_UNIT), self._room.head_rows)
-
-    def _input_shapes(self, batch: Batch) -> ggml.InputShapes:
-        """Those that graphs take views of come first, since only the lengths of the last ones change."""
-        hidden: ggml.InputShapes = {"hidden": (F32, (self._width, batch.layout.rows))}
-        return hidden | {"head_rows": (I32, (self._room.head_rows,))} | self.state.input_shapes(batch)
 
     def _program(self, layout: Layout, shapes: ggml.InputShapes, seats: int, head_rows: int | None) -> Program:
         requests = seats if self.state.recurrent else 1

@@ -22,7 +22,6 @@ from shardwright_worker.head import Wanted, read_head
 from shardwright_worker.padding import Batch
 from shardwright_worker.peers import Peers
 from shardwright_worker.runner import Runner
-from shardwright_worker.state import Swaps
 from shardwright_worker.weights import Weights
 
 _STEPS_PER_SPEED = 48
@@ -176,14 +175,15 @@ class Stage:
         wanted: Wanted | None,
     ) -> None:
         """Their tokens begin at row `first` of `data` and `output`."""
-        swaps: Swaps = self._state.gather(seats, for_others=bool(peers))
-        self.runner.swap(swaps)
         for batch, shapes in self.runner.batches(seats):
+            if swaps := self._state.gather(batch.seats, for_others=bool(peers)):
+                self.runner.swap(swaps)
+                shapes = self.runner.input_shapes(batch)
             tokens = range(first, first := first + sum(seat.tokens for seat in batch.seats))
             given, own = data[tokens.start : tokens.stop], output[tokens.start : tokens.stop]
             if peers:
                 places = (Place(s.position, s.tokens, s.lease.slot, tuple(s.lease.indices())) for s in batch.seats)
-                given, swaps = self._waiting(peers.give, Order(given, tuple(places), swaps, alone)).data, ()
+                given = self._waiting(peers.give, Order(given, tuple(places), swaps, alone)).data
             if self._run_batch(batch, shapes, tokens, given, own, alone, peers, wanted):
                 row = tokens.start
                 for seat in batch.seats:  # apart, so that only the one at fault fails

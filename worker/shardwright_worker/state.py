@@ -65,6 +65,15 @@ class State:
             batch.append(seat)
         yield batch
 
+    def suits_any_rank(self, seats: list[Seat]) -> bool:
+        """Whether they are one batch on every attention back end, since a group's ranks may be on unlike devices."""
+        if len(seats) == 1:
+            return True
+        lists = attention_backends.CellLists(self._cells, exact=bool(self.recurrent))
+        batch = lists.arrange(seats)
+        has_room = ggml.InputBuffer.needed(lists.input_shapes(batch)) <= lists.input_bytes or not self._attends
+        return has_room and batch.layout.rows <= self._room.step_tokens and len(seats) <= self._room.head_rows
+
     def input_shapes(self, batch: Batch) -> ggml.InputShapes:
         shapes = ggml.InputShapes()
         if self._attends:
