@@ -4,11 +4,10 @@ import os
 import platform
 import shlex
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.gpu_check import cuda
-from benchmarks.gpu_check.workspace import ROOT, CheckError, cores, output_of, run
+from benchmarks.gpu_check.workspace import ROOT, CheckError, cores, output_of, run, run_together
 
 DEVICES = ["cuda", "vulkan", "metal", "cpu"]
 _SERVERS = ["llama-server", "ggml-rpc-server"]
@@ -71,31 +70,30 @@ def _machine_device():
 def _compile(workspace, device, folder):
     settings = {"CPU_VARIANTS": os.environ.get("CPU_VARIANTS") or "native"}
     if device == "cuda":
-        settings |= cuda.build_settings()
-    command = [ROOT / "tools/ggml/build", workspace.source_archive, folder, *dict.fromkeys(["cpu", "rpc", device])]
+        settings |= cuda.build_settings(workspace.work / "include")
+    objects = _configure_llama_cpp(workspace)
+    ggml = [ROOT / "tools/ggml/build", workspace.source_archive, folder, *dict.fromkeys(["cpu", "rpc", device])]
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or max(cores() // 2, 1)
+    llama_cpp = ["cmake", "--build", objects, "--parallel", jobs, "--target", *_SERVERS]
     # At the same time, because each ends in a few long files that would leave most cores idle.
-    with ThreadPoolExecutor() as threads:
-        llama_cpp = threads.submit(_compile_llama_cpp, workspace, folder)
-        run(*command, env=settings, cure="see its message above")
-        llama_cpp.result()
+    run_together([ggml, llama_cpp], env=settings, cure="the reason is in its output, on the terminal")
+    _copy(_matching(objects / "bin", _LLAMA_FILES), folder)
     return device
 
 
-def _compile_llama_cpp(workspace, folder):
-    """Its objects are kept, so a second try goes on where the first stopped."""
+def _configure_llama_cpp(workspace):
+    """Returns its build folder. That is kept, so a second try goes on where the first stopped."""
     unpacked, objects = workspace.work / "source", workspace.work / "objects"
     _extract(workspace.source_archive, unpacked)
     flags = [f"-D{option}={value}" for value, options in _LLAMA_OPTIONS.items() for option in options]
     flags += ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_BUILD_NUMBER=0", "-DLLAMA_BUILD_COMMIT=packaged"]
     flags += [f"-DCMAKE_INSTALL_RPATH={'@loader_path' if platform.system() == 'Darwin' else '$ORIGIN'}"]
     flags += shlex.split(os.environ.get("LLAMA_CMAKE_ARGS", ""))
-    source, cure = next(unpacked.glob("*/vendor/llama.cpp")), "it needs ninja and a C++ compiler; see its message above"
+    source = next(unpacked.glob("*/vendor/llama.cpp"))
+    command = ["cmake", "-S", source, "-B", objects, "-G", "Ninja", "--log-level=WARNING", *flags]
     # Inside a clone, llama.cpp would take that clone's commit for its own, and compile again whenever it changes.
-    outside_git = {"GIT_CEILING_DIRECTORIES": str(unpacked)}
-    run("cmake", "-S", source, "-B", objects, "-G", "Ninja", "--log-level=WARNING", *flags, env=outside_git, cure=cure)
-    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or max(cores() // 2, 1)  # ggml is compiling beside it
-    run("cmake", "--build", objects, "--parallel", jobs, "--target", *_SERVERS, env=outside_git, cure=cure)
-    _copy(_matching(objects / "bin", _LLAMA_FILES), folder)
+    run(*command, env={"GIT_CEILING_DIRECTORIES": str(unpacked)}, cure="it needs ninja and a C++ compiler")
+    return objects
 
 
 def pack(workspace, folder=None):

@@ -1,7 +1,11 @@
 """Where the check keeps its files, and how it runs other programs."""
 
 import os
+import shutil
+import signal
 import subprocess
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,12 +56,30 @@ def cores():
 
 def run(*command, cure, env=None):
     """Run a program whose output goes to the terminal."""
+    run_together([command], cure=cure, env=env)
+
+
+def run_together(commands, cure, env=None):
+    """Run programs at the same time. The first that fails stops the others, and all that they have started."""
+    running = []
     try:
-        code = subprocess.call(list(map(str, command)), env=os.environ | (env or {}))
-    except FileNotFoundError:
-        raise CheckError(f"{command[0]} is not installed; install it") from None
-    if code:
-        raise CheckError(f"{Path(command[0]).name} ended with {code}; {cure}")
+        for command in commands:
+            if not shutil.which(command[0]):
+                raise CheckError(f"{command[0]} is not installed; install it")
+            running.append(
+                subprocess.Popen(list(map(str, command)), env=os.environ | (env or {}), start_new_session=True)
+            )
+        while running:
+            time.sleep(0.05)
+            for process in [process for process in running if process.poll() is not None]:
+                running.remove(process)
+                if process.returncode:
+                    raise CheckError(f"{process.args[0]} ended with {process.returncode}; {cure}")
+    finally:
+        for process in running:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+            process.wait()
 
 
 def output_of(*command):
