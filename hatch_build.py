@@ -50,7 +50,7 @@ class NativeLibraries(BuildHookInterface):  # type: ignore[type-arg]  # how many
             build_data["force_include"][str(_compile_ggml(_WHEEL_VARIANTS))] = _GGML
         # On other systems a worker uses ggml's kernels.
         if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
-            _compile_kernels()
+            compile_kernels()
             build_data["artifacts"].append(_KERNELS)
 
 
@@ -98,6 +98,6 @@ def _is_loaded_by_name(file: Path) -> bool:
     return True
 
 
-def _compile_kernels() -> None:
+def compile_kernels() -> None:
     compiler, sources = shlex.split(os.environ.get("CXX", "c++")), sorted(_ROOT.glob("worker/kernels/*.cpp"))
     subprocess.run([*compiler, *_FLAGS, *_AVX2, *sources, "-o", _ROOT / _KERNELS], check=True)

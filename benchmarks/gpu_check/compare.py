@@ -19,7 +19,6 @@ from benchmarks.gpu_check.rows import FIRST_REQUEST, PAIRS, SIDES, context_for, 
 from benchmarks.gpu_check.shapes import SHAPES
 from benchmarks.gpu_check.workspace import CheckError
 from shardwright_cli.bench import summary
-from shardwright_worker.ggml.kernels import load_kernels
 
 _GIB = 2**30
 _OVERHEAD_BYTES = 2 * _GIB  # a side's CUDA contexts and compute buffers
@@ -39,10 +38,6 @@ def compare(workspace, report, device, options):
         file, rows = model_file(workspace, name), make_rows(options.rows, options.prompt_tokens, options.depth)
         results = report.new_comparison(name, rounds=options.rounds, memoryMethod=meter.method, changes=changes)
 
-        if not gpus and not load_kernels():
-            results["notes"].append(
-                "Our own CPU kernels are not in use. On x86-64 Linux, `make install` compiles them."
-            )
         fixed_bytes = file.stat().st_size + (_OVERHEAD_BYTES if gpus else 0)
         side_bytes = fixed_bytes + SHAPES[name].kv_cache_bytes(context_for(rows))
         if side_bytes > free_bytes and "deep" in rows and len(rows) > 1:

@@ -5,6 +5,7 @@ that runs the check.
 """
 
 import os
+import platform
 import shutil
 import site
 import sys
@@ -39,6 +40,15 @@ def stage_environment(workspace):
     ours = {"SHARDWRIGHT_GGML": workspace.binaries, "SHARDWRIGHT_CACHE": workspace.work / "cache", "HF_HUB_OFFLINE": 1}
     inherited = {name: value for name, value in os.environ.items() if name != "SHARDWRIGHT_API_KEYS"}
     return inherited | {name: str(value) for name, value in ours.items()}
+
+
+def compile_kernels():
+    """Our own x86-64 kernels, as installing the project would. A GPU has no use for them."""
+    is_compiled = any(ROOT.glob("worker/shardwright_worker/ggml/kernels-*.so"))
+    if (platform.system(), platform.machine()) == ("Linux", "x86_64") and not is_compiled:
+        import hatch_build  # which needs hatchling, so only the prepared Python can import it
+
+        hatch_build.compile_kernels()
 
 
 def _check_version(wheels):

@@ -18,7 +18,7 @@ _NEEDED_SOURCE = re.compile(
     r"|ui/apps/chat/(CMakeLists\.txt|sources\.cmake|ui\.\w+\.in))"
 )
 _UNUSED_PACKAGES = {"kopf", "kubernetes"}  # only the operator on Kubernetes imports them
-_TEST_PACKAGES = ["gguf", "openai", "pytest", "pytest-timeout", "pytest-xdist"]
+_TEST_PACKAGES = ["gguf", "hatchling", "openai", "pytest", "pytest-timeout", "pytest-xdist"]
 # Too large to carry, so the tests use the machine's own. Its transformers may need another version of the hub's client.
 _REFERENCE_PACKAGES = ["torch", "transformers"]
 _HUB_PACKAGES = ["huggingface-hub", "hf-xet", "filelock", "fsspec"]

@@ -8,7 +8,7 @@ import traceback
 from importlib.util import find_spec
 
 from benchmarks.gpu_check import build, gather
-from benchmarks.gpu_check.environment import prepare_python, stage_environment
+from benchmarks.gpu_check.environment import compile_kernels, prepare_python, stage_environment
 from benchmarks.gpu_check.options import STAGES, parse_options
 from benchmarks.gpu_check.report import Report
 from benchmarks.gpu_check.workspace import ROOT, CheckError, Workspace
@@ -86,7 +86,7 @@ def _work(stage, workspace, report, options):
         case "tests":
             from benchmarks.gpu_check.testing import run_tests
 
-            return run_tests(workspace, report, build.built_device(workspace, options.device), options)
+            return run_tests(workspace, report, _prepare_device(workspace, options), options)
         case "models":
             from benchmarks.gpu_check.models import write_models
 
@@ -94,4 +94,10 @@ def _work(stage, workspace, report, options):
         case "compare":
             from benchmarks.gpu_check.compare import compare
 
-            return compare(workspace, report, build.built_device(workspace, options.device), options)
+            return compare(workspace, report, _prepare_device(workspace, options), options)
+
+
+def _prepare_device(workspace, options):
+    if (device := build.built_device(workspace, options.device)) == "cpu":
+        compile_kernels()
+    return device

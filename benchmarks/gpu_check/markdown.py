@@ -34,7 +34,8 @@ def _comparison(comparison):
     figures = [(title, found) for title, found in figures if any(found.values())]
     lines += _table(["", *header], [[title, *(_cell(found, each) for each in columns)] for title, found in figures])
     sampling = ", ".join(f"{name} {value}" for name, value in SAMPLING.items())
-    lines += ["", f"Medians of {comparison['rounds']} round(s), with {sampling}. A ratio is ours over llama.cpp's."]
+    lines += ["", f"Medians of {comparison['rounds']} round(s), with {sampling}. A ratio is ours over llama.cpp's,"]
+    lines += ["so above 1 is better for tokens/s, and worse for times and memory."]
     lines += [f"Memory is measured by {comparison['memoryMethod']}.", ""]
     lines += [f"- {SIDES[side]}: {found['runsOn']}" for side, found in sides.items() if "runsOn" in found]
     if changes := comparison["changes"]:

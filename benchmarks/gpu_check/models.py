@@ -17,6 +17,7 @@ import numpy as np
 from benchmarks.gpu_check.shapes import HEAD_DIM, SHAPES
 from benchmarks.gpu_check.vocabulary import CHAT_TEMPLATE, SPECIAL_TOKENS, make_vocabulary
 from benchmarks.gpu_check.workspace import CheckError
+from shardwright.quantity import format_bytes
 
 F32, Q4_K, Q6_K = (gguf.GGMLQuantizationType[name] for name in ("F32", "Q4_K", "Q6_K"))
 # A prime, so that when a tensor goes round the pool its rows begin at other blocks, and no two are the same.
@@ -48,12 +49,12 @@ def write_models(workspace, names):
     needed = sum(tensor.size for name in missing for tensor in list_tensors(SHAPES[name]))
     if needed > (free := shutil.disk_usage(workspace.models).free):
         raise CheckError(
-            f"the models take {needed / 2**30:.1f} GiB, but {workspace.models} has {free / 2**30:.1f} GiB free; "
+            f"the models take {format_bytes(needed)}, but {workspace.models} has {format_bytes(free)} free; "
             "name another folder with --work, or fewer models with --models"
         )
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda name: write_model(model_file(workspace, name), SHAPES[name]), missing))
-    return ", ".join(f"{name} ({model_file(workspace, name).stat().st_size / 2**30:.2f} GiB)" for name in names)
+    return ", ".join(f"{name} ({format_bytes(model_file(workspace, name).stat().st_size)})" for name in names)
 
 
 def write_model(file, shape):

@@ -46,7 +46,9 @@ def run_tests(workspace, report, device, options):
     outcome = ", ".join(f"{count} {name}" for name, count in counts.items()) or "no test ran"
     if not in_time:
         raise CheckError(f"stopped after {options.tests_timeout} s, with {outcome}; raise --tests-timeout")
-    if counts["failed"] or not counts["passed"]:
+    if counts["failed"]:
+        raise CheckError(f"{outcome}; the report lists them, and the log has their tracebacks")
+    if not counts["passed"]:
         raise CheckError(f"{outcome}; the log ends: {log.read_text(errors='replace')[-300:]}")
     return f"{outcome}, on {gpus[0].description if gpus else 'the CPU'}"
 

@@ -85,7 +85,8 @@ def _keys(architecture, raw, config):
         }
     if architecture == "gemma4":
         layers = [config.per_layer_config[index] for index in range(len(kinds))]
-        doubled = [raw["use_double_wide_mlp"] and mode == "reuse" for mode in config.kv_sharing_modes]
+        first_shared = len(kinds) - raw["num_kv_shared_layers"]
+        doubled = [raw["use_double_wide_mlp"] and index >= first_shared for index in range(len(kinds))]
         keys |= {
             ".feed_forward_length": [raw["intermediate_size"] * (1 + wide) for wide in doubled],
             ".attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
