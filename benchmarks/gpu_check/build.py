@@ -70,7 +70,7 @@ def _machine_device():
 def _compile(workspace, device, folder):
     settings = {"CPU_VARIANTS": os.environ.get("CPU_VARIANTS") or "native"}
     if device == "cuda":
-        settings |= cuda.build_settings(workspace.work / "include")
+        settings |= cuda.build_settings(workspace.work / "include", workspace.nvml_header)
     objects = _configure_llama_cpp(workspace)
     ggml = [ROOT / "tools/ggml/build", workspace.source_archive, folder, *dict.fromkeys(["cpu", "rpc", device])]
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or max(cores() // 2, 1)

@@ -44,7 +44,7 @@ def link_missing_libraries(folder):
             (folder / file.name).symlink_to(file)
 
 
-def build_settings(headers):
+def build_settings(headers, nvml_header):
     """The environment in which tools/ggml/build compiles for this machine's cards alone.
 
     `headers` is a folder for those that the toolkit lacks.
@@ -57,21 +57,25 @@ def build_settings(headers):
         if not capabilities:
             raise CheckError("nvidia-smi names no card to compile for; set CUDA_ARCHITECTURES, such as 89-real")
         settings["CUDA_ARCHITECTURES"] = ";".join(sorted({f"{each.replace('.', '')}-real" for each in capabilities}))
-    flags = _flags_for_missing_parts(compiler, headers)
+    flags = _flags_for_missing_parts(compiler, headers, nvml_header)
     return settings | {"CMAKE_ARGS": f"{shlex.join(flags)} {os.environ.get('CMAKE_ARGS', '')}"}
 
 
-def _flags_for_missing_parts(compiler, headers):
-    toolkit, flags = Path(compiler).resolve().parents[1], []
+def _flags_for_missing_parts(compiler, headers, nvml_header):
+    toolkit, flags = Path(compiler).resolve().parents[1], [f"-DCMAKE_CUDA_FLAGS=-I{headers}"]
+    headers.mkdir(parents=True, exist_ok=True)
+    if not output_of(compiler, "-E", "-x", "cu", "-include", "nvml.h", os.devnull):
+        if not nvml_header.exists():
+            raise CheckError("CUDA's nvml.h is missing; install the whole CUDA toolkit, or run the stage gather")
+        shutil.copy(nvml_header, headers)
     if not output_of(compiler, "-E", "-x", "cu", "-include", "cublas_v2.h", os.devnull):
         major = re.search(r"release (\d+)", output_of(compiler, "--version"))[1]
         if not (cublas := _library(f"libcublas.so.{major}")):
             raise CheckError(f"cuBLAS {major} is missing; install the whole CUDA toolkit, or the package nvidia-cublas")
         # Python's package has the headers too, but among those of another CUDA runtime, which nvcc must not see.
-        headers.mkdir(parents=True, exist_ok=True)
         for header in cublas.parents[1].glob("include/cublas*.h"):
             shutil.copy(header, headers)
-        flags += [f"-DCMAKE_CUDA_FLAGS=-I{headers}", f"-DCUDA_cublas_LIBRARY={cublas}"]
+        flags += [f"-DCUDA_cublas_LIBRARY={cublas}"]
         flags += [f"-DCUDA_cublasLt_LIBRARY={cublas.with_name(f'libcublasLt.so.{major}')}"]
     if not (toolkit / "lib64/stubs/libcuda.so").exists() and (driver := _library("libcuda.so.1")):
         flags += [f"-DCUDA_cuda_driver_LIBRARY={driver}"]

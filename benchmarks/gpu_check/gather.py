@@ -1,11 +1,13 @@
 """The stage `gather`: download all that the other stages need, small enough to carry to a machine with no network."""
 
+import platform
 import re
 import shutil
 import sys
 import tarfile
 import tempfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 from benchmarks.gpu_check.workspace import ROOT, run
@@ -34,6 +36,8 @@ def gather(workspace, python_version=None, installed=None, with_torch=False):
         if not workspace.source_archive.exists():
             trim_source(fetch(draft), draft / "trimmed")
             (draft / "trimmed").replace(workspace.source_archive)
+        if platform.system() == "Linux":
+            _download_nvml_header(draft, workspace.nvml_header)
         _download_wheels(draft / "wheels", python_version, with_torch)
         listed = re.findall(r"^[\w.-]+", installed.read_text(), re.MULTILINE) if installed else []
         _drop_wheels(draft / "wheels", listed if with_torch else listed + _HUB_PACKAGES)
@@ -53,6 +57,13 @@ def trim_source(archive, trimmed):
         for member in old:
             if member.isfile() and _NEEDED_SOURCE.fullmatch(member.name):
                 new.addfile(member, old.extractfile(member))
+
+
+def _download_nvml_header(folder, header):
+    """ggml includes it, and a toolkit that is little more than nvcc lacks it."""
+    run(*_PIP_DOWNLOAD, "--constraint", ROOT / "constraints.txt", "--dest", folder, "nvidia-nvml-dev", cure=_PIP_CURE)
+    with zipfile.ZipFile(next(folder.glob("nvidia_nvml_dev-*.whl"))) as wheel:
+        header.write_bytes(wheel.read(next(name for name in wheel.namelist() if name.endswith("/nvml.h"))))
 
 
 def _download_wheels(folder, python_version, with_torch):

@@ -30,6 +30,10 @@ class Workspace:
         return self.gathered / "binaries.tar.xz"
 
     @property
+    def nvml_header(self):
+        return self.gathered / "nvml.h"
+
+    @property
     def wheels(self):
         return self.gathered / "wheels"
 

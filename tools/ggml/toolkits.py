@@ -30,8 +30,8 @@ def choose(devices: Path = Path("/dev")) -> Choice:
     if cuda is None and cards:
         if not nvcc:
             choice.lacking.append("CUDA needs NVIDIA's toolkit, and its nvcc is not on PATH or under CUDA_HOME")
-        elif _output(nvcc, "-E", "-x", "cu", "-include", "cublas_v2.h", os.devnull) is None:
-            choice.lacking.append(f"CUDA needs cuBLAS, and {nvcc} cannot compile with cublas_v2.h")
+        elif _output(nvcc, "-E", "-x", "cu", "-include", "cublas_v2.h", "-include", "nvml.h", os.devnull) is None:
+            choice.lacking.append(f"CUDA needs cuBLAS and NVML, and {nvcc} lacks cublas_v2.h or nvml.h")
         else:
             cuda = True
     if cuda:
