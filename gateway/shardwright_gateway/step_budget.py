@@ -32,6 +32,10 @@ class _Measurement(NamedTuple):
     seconds_per_token: float
     position: float  # the mean
 
+    def expected_at(self, position: float) -> float:
+        """The seconds for a token there. It errs on the long side."""
+        return self.seconds_per_token * max((_DOUBLING_POSITION + position) / (_DOUBLING_POSITION + self.position), 1)
+
 
 class StepBudget:
     """For one session. A step's time grows at most in proportion to its tokens, so estimates err on the long side."""
@@ -54,7 +58,7 @@ class StepBudget:
         new, last = _Measurement(tokens, seconds / tokens, sum(step.positions for step in steps) / tokens), self._last
         # Few tokens are always dear, so decode, or a quick end of a prompt, is no sign that many have become so.
         is_telling = steps[-1].has_prefill and (seconds > _QUICK_SECONDS or (last and tokens >= last.tokens))
-        if last is None or is_telling or new.seconds_per_token <= last.seconds_per_token:
+        if last is None or is_telling or new.seconds_per_token <= last.expected_at(new.position):
             self._last = new
 
     def tokens(self, timeout_seconds: float, position: int = 0) -> int:
@@ -68,10 +72,7 @@ class StepBudget:
 
     def _within(self, seconds: float, position: int) -> int:
         """A power of two, since workers keep a graph for each size."""
-        each = _UNMEASURED_SECONDS
-        if last := self._last:
-            deeper = (_DOUBLING_POSITION + position) / (_DOUBLING_POSITION + last.position)
-            each = last.seconds_per_token * max(deeper, 1)
+        each = self._last.expected_at(position) if self._last else _UNMEASURED_SECONDS
         if each * self._step_tokens <= seconds:
             return self._step_tokens
         return _power_of_two(int(seconds / each))

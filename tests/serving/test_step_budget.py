@@ -113,6 +113,18 @@ def test_one_stall_leaves_only_a_few_steps_small(stalled):
     assert pipeline.sizes[-15:-1] == [1024] * 14
 
 
+def test_steps_grow_again_after_a_long_cached_prefix_on_a_device_that_it_hardly_slows():
+    pipeline = Pipeline(lambda tokens, position: 0.04 + tokens / 400)
+    pipeline.scheduler.prefix_reuse = True
+    pipeline.first_token([1] * 90_000)
+    pipeline.first_token(600)
+    pipeline.ask(2, more=1000)
+    pipeline.turn()
+    before = len(pipeline.sizes)
+    pipeline.first_token([1] * 90_000 + [2] * 8000)
+    assert len(pipeline.sizes) - before < 8000 / 512 + 6
+
+
 def test_steps_shrink_as_the_context_grows_and_at_once_after_a_cached_prefix():
     pipeline = Pipeline(lambda tokens, position: tokens * (1 + position / 5000) / 200)
     pipeline.scheduler.prefix_reuse = True
