@@ -57,7 +57,7 @@ def test_logits_match_from_a_gguf(saved, name, tmp_path):
 def test_the_planner_counts_what_the_device_holds(saved, name, precision):
     folder, expected = saved(name)
     profile = describe(folder)
-    counted, layers = footprint(profile, ROOM, overhead=0), len(profile.layers)
+    counted, layers = footprint(profile, ROOM, overhead=0, gpu=engine.ON_GPU), len(profile.layers)
     with pipeline(folder, (), precision) as (stages, (weights,)):
         assert 0 <= weights.size - counted.weights[Precision(precision)][0, layers] <= 256 * 32 * layers  # alignment
         masks = 2 * 2 * ROOM.cache_tokens

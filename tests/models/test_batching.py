@@ -8,6 +8,7 @@ import pytest
 
 from shardwright.model.room import Room
 from shardwright.wire import NOT_FINITE, PAGE_TOKENS, Part, Sampling, Step
+from shardwright_worker import padding
 from shardwright_worker.cache import Lease
 from shardwright_worker.sampling import Logits, sample
 from shardwright_worker.steps import Requests
@@ -65,6 +66,25 @@ def test_long_steps_beside_streams_match(saved, backend, name):
         second = run(stage, (a, 130, IDS[130:131]), (b, 1, IDS[1:]), (c, 69, IDS[69:72]))
     for found in map(np.concatenate, zip(first, second, strict=True)):
         assert_matches(expected[: len(found)], found)
+
+
+@pytest.mark.parametrize("name", ["llama-3", "gemma-3", "qwen3.5"])
+def test_a_long_context_among_short_ones_is_attended_apart(saved, name, monkeypatch):
+    engine.use_backend(monkeypatch, "CellLists")
+    monkeypatch.setattr(padding, "_LONG_FROM", 100)
+    (folder, expected), (a, long, b) = saved(name), (Lease(), Lease(), Lease())
+    with pipeline(folder, room=ROOM) as ((stage,), _):
+        run(stage, (long, 0, IDS[:120]))
+        backend, layouts = stage.runner.state.backend, []
+        fill = backend.fill
+        monkeypatch.setattr(backend, "fill", lambda batch, inputs: (layouts.append(batch.layout), fill(batch, inputs)))
+        found = [
+            run(stage, (a, at, [IDS[at]]), (long, 120 + at, [IDS[120 + at]]), (b, b.length, IDS[b.length :][:size]))
+            for at, size in enumerate([1, 1, 9, 1, 1, 20])
+        ]
+    assert {layout.long for layout in layouts if layout.singles} == {1}
+    for start, rows in zip((0, 120, 0), map(np.concatenate, zip(*found, strict=True)), strict=True):
+        assert_matches(expected[start : start + len(rows)], rows)
 
 
 @pytest.mark.parametrize("top_k_in_graph", [False, True])

@@ -126,6 +126,24 @@ def test_without_paged_attention_pages_are_compacted_on_the_device(stage, monkey
     assert (counts.cache_bytes, counts.covered) == (0, 8 * 256)
 
 
+@pytest.mark.parametrize("stage", ["Spans"], indirect=True)
+def test_a_graph_is_built_again_only_if_its_attention_outgrows_its_memory(stage, monkeypatch):
+    requests, ids, programs = Requests(stage), np.ones((256, 1), np.int32), stage.runner.programs
+
+    def builds(position):
+        before = programs.built
+        requests.run(Step((Part(1, position, 256),), ids))
+        return programs.built - before
+
+    builds(0)
+    assert builds(256) == 0 or "Apple" in engine.device().description
+    needs = engine.device().attention_bytes
+    monkeypatch.setattr(
+        engine.device(), "attention_bytes", lambda graph: [size + 1 for size in needs(graph)]
+    )  # as Metal's
+    assert builds(512) == 1
+
+
 def test_attention_never_leaves_the_device(saved):
     """On a GPU, ggml says so. Elsewhere, these are the heads that CUDA's flash attention takes."""
     engine.device().left_to_cpu.clear()

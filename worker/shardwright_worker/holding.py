@@ -151,7 +151,7 @@ class Holder:
                 try:
                     if weights.device.is_gpu:
                         warm_up(stage)
-                except ggml.EngineError:
+                except BaseException:
                     stage.free()
                     raise
                 self._stages[need] = stage

@@ -11,6 +11,7 @@ from shardwright_worker.cache import Seat
 CHUNK_TOKENS = 64  # flash attention works on tiles of at most this many queries
 _EXACT_UP_TO = 8  # for so few rows, each one more slows a GPU's products down
 _BESIDE_CHUNKS = 16
+_LONG_FROM = 8192  # tokens of context; below this, more layouts would cost more than they save
 
 
 class Layout(NamedTuple):
@@ -19,6 +20,7 @@ class Layout(NamedTuple):
     singles: int
     chunks: int = 0
     width: int = 0
+    long: int = 0  # how many of the singles, which come first, have far longer contexts than the rest
 
     @property
     def rows(self) -> int:
@@ -65,22 +67,38 @@ def in_chunks(seats: list[Seat], most_rows: int, exact: bool) -> Batch:
 
     `exact` is for one seat, or for seats of one token each, and leaves out all padding.
     """
-    singles, longest = sum(seat.tokens == 1 for seat in seats), max(seat.tokens for seat in seats)
-    if longest == 1:
-        return in_order(seats, singles if exact else max(min(bucket(singles), most_rows), singles))
-    if exact:
+    single_seats, longest = [seat for seat in seats if seat.tokens == 1], max(seat.tokens for seat in seats)
+    singles = len(single_seats)
+    if exact and longest > 1:
         return Batch(seats, Layout(0, 1, longest), [0])
-    if singles:  # what comes together here varies the most, so its shapes are the coarsest
+    if longest == 1:
+        singles, width = singles if exact else max(min(bucket(singles), most_rows), singles), 0
+    elif singles:  # what comes together here varies the most, so its shapes are the coarsest
         singles, width = round_up(singles, _BESIDE_CHUNKS), _EXACT_UP_TO if longest <= _EXACT_UP_TO else CHUNK_TOKENS
     else:
         width = min(bucket(longest), CHUNK_TOKENS, most_rows)
-    starts, next_single, chunks = [], 0, 0
+    if long := _count_long(single_seats, singles):
+        single_seats.sort(key=lambda seat: -seat.position)
+    starts, chunks = {seat.lease: row for row, seat in enumerate(single_seats)}, 0
     for seat in seats:
-        if seat.tokens == 1:
-            starts.append(next_single)
-            next_single += 1
-        else:
-            starts.append(singles + chunks * width)
+        if seat.tokens > 1:
+            starts[seat.lease] = singles + chunks * width
             chunks += -(-seat.tokens // width)
-    padded = Layout(singles, chunks if chunks <= 2 else round_up(chunks, 2), width)
-    return Batch(seats, padded if padded.rows <= most_rows else Layout(singles, chunks, width), starts)
+    layout = Layout(singles, chunks if chunks <= 2 else round_up(chunks, 2), width, long)
+    if layout.rows > most_rows:
+        layout = layout._replace(chunks=chunks)
+    return Batch(seats, layout, [starts[seat.lease] for seat in seats])
+
+
+def _count_long(seats: list[Seat], rows: int) -> int:
+    """How many single rows are best attended apart, if any.
+
+    CUDA shares out its processors by the padded length of the lists, and only then skips the padding. So one long
+    context among fifteen short ones would get a sixteenth of the card.
+    """
+    if rows == 1 or not seats or max(seat.position for seat in seats) < _LONG_FROM:
+        return 0
+    lengths = [*sorted((seat.position for seat in seats), reverse=True), 0]
+    counts = [count for count in range(1, min(len(seats), rows - 1) + 1) if count == bucket(count)]
+    saved, count = max(((rows - count) * (lengths[0] - lengths[count]), count) for count in counts)
+    return count if saved > rows * lengths[0] // 3 else 0

@@ -1,5 +1,6 @@
 """Graphs are kept for the shapes that have run, because building one takes longer than a small step."""
 
+import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ class Program:
     inputs: ggml.InputArrays
     input_bytes: int
     outputs: Outputs
+    attention_bytes: list[int]  # that it was placed with
 
 
 class Programs:
@@ -38,14 +40,9 @@ class Programs:
     def get(self, key: Key, shapes: ggml.InputShapes, build: Build) -> Program:
         """A graph that is kept serves for inputs of any length."""
         program = self._kept.pop(key, None)
-        if program and program.shapes != shapes:
-            if program.graph.scheduler:  # its copies between devices have the old lengths
-                program.graph.free()
-                program = None
-            else:
-                program.shapes, program.input_bytes = shapes, self.inputs.needed(shapes)
-                program.inputs = self.inputs.place(program.tensors, shapes)
-                self._device.note_resizing(program.graph)
+        if program and program.shapes != shapes and not self._resize(program, shapes):
+            program.graph.free()
+            program = None
         self._kept[key] = program = program or self._new(key, shapes, build)
         return program
 
@@ -53,6 +50,15 @@ class Programs:
         self._forget(list(self._kept))
         self._scratch.free()
         self.inputs.free()
+
+    def _resize(self, program: Program, shapes: ggml.InputShapes) -> bool:
+        """Returns whether the graph is still sound."""
+        if program.graph.scheduler:  # its copies between devices have the old lengths
+            return False
+        program.shapes, program.input_bytes = shapes, self.inputs.needed(shapes)
+        program.inputs = self.inputs.place(program.tensors, shapes)
+        self._device.note_resizing(program.graph)
+        return all(map(operator.le, self._device.attention_bytes(program.graph), program.attention_bytes))
 
     def _new(self, key: Key, shapes: ggml.InputShapes, build: Build) -> Program:
         self.built += 1
@@ -75,7 +81,9 @@ class Programs:
             self._forget(list(self._kept))
             raise
         self._forget(list(self._kept)[: 1 - self._most_kept])
-        return Program(graph, tensors, shapes, inputs, self.inputs.needed(shapes), outputs)
+        return Program(
+            graph, tensors, shapes, inputs, self.inputs.needed(shapes), outputs, self._device.attention_bytes(graph)
+        )
 
     def _forget(self, keys: list[Key]) -> None:
         for key in keys:

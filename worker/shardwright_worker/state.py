@@ -102,8 +102,8 @@ class State:
             for seat, row in batch.placed():
                 positions[row : row + seat.tokens] = range(seat.position, seat.position + seat.tokens)
         if self.recurrent:
-            inputs["slots"][:] = [seat.lease.slot for seat in batch.seats]
-            for seat in batch.seats:
+            for seat, row in batch.placed():  # it is the only seat, or each has one row
+                inputs["slots"][row] = seat.lease.slot
                 if not seat.position:
                     self._forget(seat.lease.slot)
         self.backend.fill(batch, inputs)

@@ -1,10 +1,12 @@
 """Paged attention, by ggml's flash attention over lists of cells.
 
 Each single token, and each chunk of a request's tokens, has a list of that request's own cells. So pages may lie
-anywhere and never move. Lists are as long as the longest; the kernels stop where the mask hides the rest of one.
+anywhere and never move. A group's lists are as long as its longest, and kernels stop where a mask hides the rest.
 """
 
 from dataclasses import dataclass
+from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +20,18 @@ from shardwright_worker.ggml import Graph, InputArrays, InputShapes, InputTensor
 from shardwright_worker.layers.attention import CacheAccess
 from shardwright_worker.padding import CHUNK_TOKENS, Batch, Layout, in_chunks, round_up
 
-_SINGLES, _CHUNKS = "singles", "chunks"
+
+class _Group(NamedTuple):
+    """Rows that are attended by one node."""
+
+    start: int
+    lists: int
+    width: int  # the rows that share a list
+
+    def placed(self, batch: Batch) -> list[tuple[Seat, int]]:
+        """Its seats, each with its first list."""
+        rows = range(self.start, self.start + self.lists * self.width)
+        return [(seat, (row - self.start) // self.width) for seat, row in batch.placed() if row in rows]
 
 
 class CellLists(AttentionBackend):
@@ -41,43 +54,38 @@ class CellLists(AttentionBackend):
         layout, shapes = batch.layout, InputShapes()
         for window in self._cells.windows:
             shapes["written", window] = I64, (layout.rows,)
-            for group, count, width in _groups(layout):
-                seats = (seat for seat, start in batch.placed() if (start < layout.singles) == (group == _SINGLES))
-                length = whole_spans(max(_listed(seat, width, window) for seat in seats))
-                shapes[group, "cells", window] = I32, (length, count)
-                shapes[group, "mask", window] = F16, (length, width, 1, count)
+            for group in _groups(layout):
+                length = whole_spans(
+                    max((_listed(seat, group.width, window) for seat, _ in group.placed(batch)), default=1)
+                )
+                shapes["cells", group.start, window] = I32, (length, group.lists)
+                shapes["mask", group.start, window] = F16, (length, group.width, 1, group.lists)
         return shapes
 
     def bind(self, g: Graph, layout: Layout, inputs: InputTensors) -> CacheAccess:
         return _Access(g, self._cells, layout, inputs)
 
     def fill(self, batch: Batch, inputs: InputArrays) -> None:
-        layout = batch.layout
         for window in self._cells.windows:
             written, spare = inputs["written", window], self._cells.spare(window)
             written[:] = spare
-            used = {_SINGLES: 0, _CHUNKS: 0}
-            for seat, start in batch.placed():
-                cells = self._cells.of(seat, window)
-                written[start : start + seat.tokens] = cells[-seat.tokens :]
-                group, width = (_SINGLES, 1) if start < layout.singles else (_CHUNKS, layout.width)
-                lists, masks = inputs[group, "cells", window], inputs[group, "mask", window]
-                before = len(cells) - seat.tokens
-                for at in range(before, len(cells), width):
-                    first = max(at + 1 - window, 0) if window else 0
-                    _fill_one(lists[used[group]], masks[used[group], 0], cells[first : at + width], at - first, window)
-                    used[group] += 1
-            for group, count, _ in _groups(layout):
-                if used[group] < count:  # padding attends to the spare cell alone
-                    inputs[group, "cells", window][used[group] :] = spare
-                    masks = inputs[group, "mask", window][used[group] :]
-                    masks[...], masks[..., 0] = HIDDEN, SEEN
+            for group in _groups(batch.layout):
+                lists, masks, used = inputs["cells", group.start, window], inputs["mask", group.start, window], 0
+                for seat, first_list in group.placed(batch):
+                    cells, row = self._cells.of(seat, window), group.start + first_list * group.width
+                    written[row : row + seat.tokens] = cells[-seat.tokens :]
+                    for number, at in enumerate(range(len(cells) - seat.tokens, len(cells), group.width), first_list):
+                        first = max(at + 1 - window, 0) if window else 0
+                        _fill_one(lists[number], masks[number, 0], cells[first : at + group.width], at - first, window)
+                        used += 1
+                if used < group.lists:  # padding attends to the spare cell alone
+                    lists[used:], masks[used:], masks[used:, ..., 0] = spare, HIDDEN, SEEN
 
 
-def _groups(layout: Layout) -> list[tuple[str, int, int]]:
-    """Each with how many lists it has, and how many rows share one."""
-    both = (_SINGLES, layout.singles, 1), (_CHUNKS, layout.chunks, layout.width)
-    return [group for group in both if group[1]]
+def _groups(layout: Layout) -> list[_Group]:
+    singles, chunks, width, long = layout
+    groups = _Group(0, long, 1), _Group(long, singles - long, 1), _Group(singles, chunks, width)
+    return [group for group in groups if group.lists]
 
 
 def _listed(seat: Seat, width: int, window: Window) -> int:
@@ -113,12 +121,11 @@ class _Access:
     def attend(self, a: Attention, cache: list[Tensor], queries: Tensor, sinks: Tensor | None) -> Tensor:
         g, shape = self.g, (a.head_dim, self.cells.spare(a.window) + 1, a.key_heads)
         keys, values = (g.view(cached, shape, (a.key_width, a.head_dim), kind=F16) for cached in cache)
-        results, row = [], 0
-        for group, count, width in _groups(self.layout):
+        results = []
+        for start, lists, width in _groups(self.layout):
             steps = a.query_width, a.head_dim, a.query_width * width
-            own = g.view(queries, (a.head_dim, width, a.heads, count), steps, row * a.query_width)
-            mask, cells = (self.inputs[group, name, a.window] for name in ("mask", "cells"))
+            own = g.view(queries, (a.head_dim, width, a.heads, lists), steps, start * a.query_width)
+            mask, cells = (self.inputs[name, start, a.window] for name in ("mask", "cells"))
             attended = g.attention(own, keys, values, mask, a.scale, sinks, cells)
-            results.append(g.reshape(attended, a.head_dim, a.heads, count * width))
-            row += count * width
-        return results[0] if len(results) == 1 else g.join(results[0], results[1], axis=2)
+            results.append(g.reshape(attended, a.head_dim, a.heads, lists * width))
+        return reduce(partial(g.join, axis=2), results)

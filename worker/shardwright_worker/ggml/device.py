@@ -34,6 +34,7 @@ class Device:
         if not (self.backend and self._cpu_backend):
             raise EngineError("ggml finds no device that it can start; install Shardwright again on this machine")
         self.is_gpu = bool(gpu)
+        self._registry: bytes = c()["backend_reg_name"](c()["backend_dev_backend_reg"](self._device))
         self.why_no_gpu = why_no_gpu() if want_gpu and not gpu else None
         if self.why_no_gpu:
             log.warning("no GPU, so this worker computes on the CPU: %s", self.why_no_gpu)
@@ -60,8 +61,7 @@ class Device:
 
     def new_graph(self, capacity: int) -> Graph:
         # Vulkan would add up in F16, which loses digits and overflows. Asked the same, CUDA copies F16 weights to F32.
-        registry = c()["backend_reg_name"](c()["backend_dev_backend_reg"](self._device))
-        return Graph(capacity, sums_in_f32=registry == b"Vulkan", fuses_gates=registry == b"CUDA")
+        return Graph(capacity, sums_in_f32=self._registry == b"Vulkan", fuses_gates=self._registry == b"CUDA")
 
     def can_multiply(self, matrix: Tensor, shape: Shape) -> bool:
         columns, _, experts = shape
@@ -70,6 +70,8 @@ class Device:
         return self._supports(lambda g: g.multiply_chosen(matrix, g.input(F32, columns, 1, 8), g.input(I32, 1, 8)))
 
     def has_paged_attention(self, a: Attention) -> bool:
+        """Metal accepts lists of cells too, but copies each list's keys and values: gigabytes at a long context."""
+
         def attention(g: Graph, width: int) -> Tensor:
             queries, cached = g.input(F32, a.head_dim, width, a.heads, 2), g.input(F16, a.head_dim, 1024, a.key_heads)
             mask, cells = g.input(F16, SPAN_CELLS, width, 1, 2), g.input(I32, SPAN_CELLS, 2)
@@ -77,7 +79,9 @@ class Device:
                 queries, cached, cached, mask, a.scale, g.input(F32, a.heads) if a.sinks else None, cells
             )
 
-        return all(self._supports(partial(attention, width=width)) for width in (1, 64))
+        return self._registry in (b"CPU", b"CUDA") and all(
+            self._supports(partial(attention, width=width)) for width in (1, 64)
+        )
 
     def has_top_k(self, columns: int, count: int) -> bool:
         """On a CPU, numpy is faster at it than ggml."""
@@ -103,6 +107,10 @@ class Device:
         backends = list(dict.fromkeys([self.backend, self._cpu_backend]))
         array = (c_void_p * len(backends))(*backends)
         return int(c()["backend_sched_new"](array, None, len(backends), 2 * capacity, False, False))
+
+    def attention_bytes(self, graph: Graph) -> list[int]:
+        """What each attention node needs. Some back ends add working space that grows with the mask."""
+        return [c()["backend_buft_get_alloc_size"](self.buffer_type, node) for node in graph.attentions]
 
     def note_resizing(self, graph: Graph) -> None:
         """After its inputs have changed in length.

@@ -28,6 +28,7 @@ class Graph:
         self.pauses: list[Tensor] = []
         self._stretches: list[int] = []
         self._stretch_context: int | None = None
+        self.attentions: list[Tensor] = []
         self._followers: list[tuple[Header, Header]] = []
 
     def _op(self, name: str, *arguments: object) -> Tensor:
@@ -192,6 +193,7 @@ class Graph:
             attended = self._op("flash_attn_ext", q, k, v, mask, scale, 0.0, 0.0)
         c()["prec_set_acc"](attended, _PRECISION_F32)
         c()["flash_attn_ext_add_sinks"](attended, sinks)
+        self.attentions.append(attended)
         return attended
 
     def convolve(self, x: Tensor, kernel: Tensor) -> Tensor:

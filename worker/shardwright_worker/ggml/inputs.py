@@ -17,7 +17,7 @@ InputTensors = dict[Hashable, Tensor]
 InputArrays = dict[Hashable, NDArray[Any]]  # in numpy's order of axes; float16 is given as its bits
 
 _ALIGNMENT = 256  # the most that any back end asks for
-_MOST_INPUTS = 16
+_MOST_INPUTS = 24
 _DTYPES = {F32: np.float32, F16: np.uint16, I32: np.int32, I64: np.int64}
 
 
@@ -30,10 +30,11 @@ class InputBuffer:
 
     def __init__(self, device: Device, size: int) -> None:
         self.size = (size // _ALIGNMENT + _MOST_INPUTS) * _ALIGNMENT
-        shape = I32, (self.size // I32.size(1), 1, 1)
-        self._on_device = Storage(device.buffer_type, shape)
+        words = self.size // I32.size(1)
+        # CUDA looks for the end of a mask in whole tiles of rows, and so reads a few rows beyond the last.
+        self._on_device = Storage(device.buffer_type, (I32, (words + words // 16 * device.is_gpu, 1, 1)))
         try:
-            self._on_host = Storage(device.host_buffer_type, shape)
+            self._on_host = Storage(device.host_buffer_type, (I32, (words, 1, 1)))
         except BaseException:
             self._on_device.free()
             raise

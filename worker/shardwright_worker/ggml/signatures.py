@@ -13,6 +13,7 @@ SIGNATURES = {
     "backend_buffer_free": "p>",
     "backend_buffer_get_size": "p>z",
     "backend_buffer_set_usage": "pi>",
+    "backend_buft_get_alloc_size": "pp>z",
     "backend_buft_name": "p>s",
     "backend_dev_backend_reg": "p>p",
     "backend_dev_buffer_type": "p>p",
