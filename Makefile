@@ -39,8 +39,8 @@ test-watching: $(VENV)/.watching
 # The GPU path without a GPU: Mesa's software driver is the only one that Vulkan is shown.
 test-vulkan: $(MESA) $(VULKAN)/libggml-vulkan.so $(VENV)/.test
 	SHARDWRIGHT_GGML=$(abspath $(VULKAN)) SHARDWRIGHT_TEST_DEVICE=gpu GGML_VK_VISIBLE_DEVICES=0 VK_ICD_FILENAMES=$(abspath $(MESA)) \
-	  $(BIN)/pytest tests/models/test_architectures.py tests/models/test_batching.py tests/local/test_gpus.py \
-	  tests/models/test_slices.py::test_every_architecture_matches_the_unsplit_model
+	  $(BIN)/pytest tests/models/test_architectures.py tests/models/test_batching.py tests/models/test_gpu_path.py \
+	  tests/local/test_gpus.py tests/models/test_slices.py::test_every_architecture_matches_the_unsplit_model
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check
