@@ -75,9 +75,11 @@ def test_state_that_is_no_plain_cache_is_made_again_after_a_fault(tmp_path, name
 
 def test_m5_any_of_several_ids_ends_an_answer(tmp_path):
     architectures.save(CASES["llama-3"], tmp_path)
-    prompts = IDS[:10], IDS[10:20]
+    prompts = IDS[10:20], IDS[20:30]
     answers = [greedy(CASES["llama-3"], prompt, 4) for prompt in prompts]
-    with_words(tmp_path, ends=[answer[-1] for answer in answers])
+    ends = [answer[-1] for answer in answers]
+    assert len(set(ends) - {token for answer in answers for token in answer[:-1]}) == 2
+    with_words(tmp_path, ends=ends)
     with serve(manifest(f"file://{tmp_path}")) as served:
         for prompt, answer in zip(prompts, answers, strict=True):
             (choice,) = served.complete(prompt).choices

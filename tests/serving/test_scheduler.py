@@ -84,8 +84,9 @@ class Rig:
             return (NO_ROOM,)
         assert not self._shape[2] or lease.reach - part.position <= CPU_STEP_TOKENS * self._rewinds
         self.pages.seat(lease, part.position, part.tokens)
-        self.cells[lease.cells()[part.position :]] = ids
-        seen = self.cells[lease.cells()].tolist()
+        cells = self.pages.cells(lease)[: lease.length]
+        self.cells[cells[part.position :]] = ids
+        seen = self.cells[cells].tolist()
         return tuple(self._following(seen[: len(seen) - back]) for back in reversed(range(part.wanted)))
 
 
