@@ -99,7 +99,7 @@ def pods_come_back_without_an_operator(lab):
 @pytest.mark.timeout(480)
 def test_no_request_fails_while_the_operator_is_killed_cut_off_upgraded_and_removed(lab, folder):
     for node in lab.workers:
-        lab.set_gpu(node, 512)
+        lab.set_gpu(node, 2048)
     cuda, newer = f"{lab.image}-cuda", f"{lab.image}-newer"
     lab.lab("tag", lab.image, cuda)
     lab.lab("tag", lab.image, newer)

@@ -29,18 +29,18 @@ def hog(lab, node, limits):
 def test_p3_a_time_sliced_gpu_counts_once_and_p6_a_held_one_not_at_all(lab):
     sliced, held, _ = lab.workers
     lab.set_memory("1Mi", "1Mi", "1Mi")
-    lab.set_gpu(sliced, 600, units=4, replicas=4)
+    lab.set_gpu(sliced, 4200, units=4, replicas=4)
     lab.set_gpu(held, 8192)
     lab.apply(hog(lab, held, {"nvidia.com/gpu": 1}))
     lab.kubectl("wait", "--for=condition=Ready", "pod/hog")
 
     lab.apply(small_model(quantization=FULL_ONLY))
-    assert "1 node offers 540.0 MiB" in lab.await_condition("Stalled")["message"]
+    assert "1 node offers 3.7 GiB" in lab.await_condition("Stalled")["message"]
     assert not lab.pods()
 
-    lab.set_gpu(sliced, 900, units=4, replicas=4)
+    lab.set_gpu(sliced, 4400, units=4, replicas=4)
     shards = lab.await_settled()
-    assert {(shard["node"], shard["budgetBytes"]) for shard in shards} == {(sliced, 225 * 2**20)}
+    assert {(shard["node"], shard["budgetBytes"]) for shard in shards} == {(sliced, 1100 * 2**20)}
     assert all(pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "1"} for pod in lab.pods())
     assert [pod["status"]["phase"] for pod in lab.pods()] == ["Running"] * len(shards)
     reasons = {item["node"]: item["reason"] for item in lab.status()["plan"]["excluded"]}
