@@ -22,9 +22,9 @@ def images(pods):
 
 
 def the_other_replica_finishes_a_rebalance(lab, leaving):
-    leader, secrets = lab.leader(), member_secrets(lab)
+    leader, secrets, epoch = lab.leader(), member_secrets(lab), lab.status()["plan"]["epoch"]
     lab.kubectl("cordon", leaving)
-    eventually(lambda: lab.status()["plan"]["epoch"] == 2, every=0)
+    eventually(lambda: lab.status()["plan"]["epoch"] > epoch, every=0)
     assert lab.kill(leader, signal.SIGSTOP)  # so that it cannot hand over
     assert "previousPlan" in lab.status()
     lab.kubectl("delete", "secrets", "--all")
