@@ -90,6 +90,19 @@ def test_an_update_that_fails_on_one_pipeline_goes_no_further():
     assert ([plan.pods_digest for plan in world.open], "Stalled" in holding(world)) == (["first"], True)
 
 
+def test_an_update_whose_only_free_node_is_lost_is_stalled_and_not_switching_for_ever():
+    world = started([9, 8, 8], layers=5, replicas=2, minimum="Full")
+    used = [plan.shards[0].node for plan in sorted(world.open, key=lambda plan: plan.replica)]
+    (spare,) = world.machines.keys() - used
+    world.machines[used[1]].cordoned = True
+    world.tick()
+    world.machines[spare].down_since = world.now
+    world.run(30)
+    world.image = "next"
+    assert least_open(world, 120) == 2
+    assert holding(world) == {"Ready", "Stalled"}
+
+
 def test_a_larger_model_takes_the_nodes_of_two_replicas():
     world = started([8] * 4, replicas=2, minimum="Full")
     world.revision, world.profile = "large", World({}, 24).profile

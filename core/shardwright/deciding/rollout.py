@@ -128,7 +128,7 @@ class Rollout:
             self._retire(number, "its nodes are of more use to the others")
         if hands and to.current.keys() - hands.keys():  # one cannot go yet
             hands = None
-        for number in sorted(to.current, key=lambda number: (self._serving(number) is not None, number)):
+        for number in sorted(to.current, key=self._urgency):
             self._plan(number, planning, hands)
         fresh = replicas.free_numbers([*to.current, *to.previous], self._wanted - len(to.current))
         piles = [hand for number, hand in (hands or {}).items() if number not in to.current]
@@ -143,6 +143,10 @@ class Rollout:
             to.problem = to.problem or next(iter(to.unplaced.values()), None)
         if to.problem is None:
             to.excluded = None
+
+    def _urgency(self, number: int) -> tuple[bool, bool, int]:
+        """A failed plan goes before sound ones, which would otherwise wait for it even if nothing can replace it."""
+        return self._serving(number) is not None, not self._has_failed(self._to.current[number]), number
 
     def _hands(self, planning: Planning) -> Hands | None:
         if self._wanted < 2:
