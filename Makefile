@@ -30,7 +30,7 @@ test-slow: $(VENV)/.test
 
 # Twenty times as many random sequences of faults as `test` has.
 test-simulation: $(VENV)/.test
-	SIMULATED_RUNS=2000 $(BIN)/pytest tests/deciding/test_simulation.py
+	SIMULATED_RUNS=2000 $(BIN)/pytest tests/operator/policy/test_simulation.py
 
 # The page, the metrics and the alerts. It needs chromium, promtool and helm.
 test-watching: $(VENV)/.watching
@@ -39,8 +39,8 @@ test-watching: $(VENV)/.watching
 # The GPU path without a GPU: Mesa's software driver is the only one that Vulkan is shown.
 test-vulkan: $(MESA) $(VULKAN)/libggml-vulkan.so $(VENV)/.test
 	SHARDWRIGHT_GGML=$(abspath $(VULKAN)) SHARDWRIGHT_TEST_DEVICE=gpu GGML_VK_VISIBLE_DEVICES=0 VK_ICD_FILENAMES=$(abspath $(MESA)) \
-	  $(BIN)/pytest tests/models/test_architectures.py tests/models/test_batching.py tests/models/test_gpu_path.py \
-	  tests/local/test_gpus.py tests/models/test_slices.py::test_every_architecture_matches_the_unsplit_model
+	  $(BIN)/pytest tests/worker/test_architectures.py tests/worker/test_batching.py tests/worker/test_gpu_path.py \
+	  tests/local/test_gpus.py tests/worker/tensor_parallel/test_slices.py::test_every_architecture_matches_the_unsplit_model
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check
@@ -56,9 +56,9 @@ image:
 	docker build --tag $(IMAGE) .
 
 crd: $(VENV)/.runtime
-	$(BIN)/python -m shardwright.crd >$(CRD)
+	$(BIN)/python -m shardwright.api.crd >$(CRD)
 	cp $(CRD) helm/shardwright/files/
-	$(BIN)/python -m shardwright.reference
+	$(BIN)/python tools/spec_reference.py
 
 format: $(VENV)/.test
 	$(BIN)/ruff format

@@ -15,12 +15,12 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import finish, report
-from shardwright.control import GATEWAY, Address, WorkerReport, identity
-from shardwright.deciding.observation import Contact
-from shardwright.tls import WORKER, Credentials
+from shardwright.protocol.control import GATEWAY, Address, WorkerReport, identity
+from shardwright.runtime.tls import WORKER, Credentials
 from shardwright_operator.certificates import LIFETIME, Keys, issue, operator_context
-from shardwright_operator.monitor import Monitor
+from shardwright_operator.members.monitor import Monitor
 from shardwright_operator.platform import Instance
+from shardwright_operator.policy.observation import Contact
 
 CLUSTERS, MEMBERS, SECONDS = [f"uid{number}" for number in range(50)], "abcd", 10
 

@@ -16,8 +16,8 @@ import psutil
 from benchmarks import stand_ins
 from benchmarks.common import finish, report
 from benchmarks.control_plane import ControlPlane
-from shardwright.status import Status
-from shardwright_operator.kube.api import CLUSTERS, NODES, PODS, connect
+from shardwright.api.status import Status
+from shardwright_operator.kube.client.api import CLUSTERS, NODES, PODS, connect
 from tests.support.manifests import manifest
 
 NODE_COUNT, MODELS, PODS_ON_EACH = 500, 50, 10

@@ -12,16 +12,16 @@ import transformers
 
 from benchmarks.common import finish, report
 from benchmarks.llama_cpp import LlamaCpp
-from shardwright.model.gguf import read_gguf
-from shardwright.model.sources import open_source
-from shardwright.plan import ModelRef
+from shardwright.api.plan import ModelRef
+from shardwright.model.formats.gguf import read_gguf
+from shardwright.sources import open_source
 from shardwright_gateway.model import load_model
-from shardwright_gateway.vocabulary import tokenizer_from_gguf
-from tests.models.test_accuracy import TEXT, reference
+from shardwright_gateway.tokenizer.gguf.vocabulary import tokenizer_from_gguf
 from tests.support import architectures, models, vocabularies
 from tests.support.engine import kl_divergence, logits
 from tests.support.local import serve
 from tests.support.manifests import manifest
+from tests.worker.test_accuracy import TEXT, reference
 
 NEARNESS = 1.1
 

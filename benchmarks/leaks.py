@@ -11,9 +11,9 @@ import aiohttp
 import psutil
 
 from benchmarks.common import finish, report
+from shardwright.protocol.frames import PAGE_TOKENS
 from shardwright.quantity import MIB
-from shardwright.wire import PAGE_TOKENS
-from shardwright_gateway.confinement import SPARE_SECONDS
+from shardwright_gateway.chat.sandbox import SPARE_SECONDS
 from tests.support import tiny
 from tests.support.clients import eventually
 from tests.support.local import serve

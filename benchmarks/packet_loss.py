@@ -9,7 +9,7 @@ import time
 from contextlib import contextmanager
 
 from benchmarks.common import finish, lab_cluster, report, running
-from shardwright.probes import WINDOW_SECONDS
+from shardwright.runtime.probes import WINDOW_SECONDS
 from tests.support.clients import counted_text, eventually
 
 

@@ -11,8 +11,8 @@ from statistics import median
 
 from benchmarks.common import finish, report
 from shardwright.errors import NoFitError
-from shardwright.planning.planner import make_plan
 from shardwright.quantity import GIB, MIB
+from shardwright_operator.planner.planner import make_plan
 from tests.support import models
 from tests.support.local import COMMAND
 from tests.support.manifests import ROOT, gpu_node, manifest, save

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.llama_cpp import LlamaCpp
-from shardwright_cli.bench import Load, drive, summary
+from shardwright_cli.commands.bench import Load, drive, summary
 from tests.support.local import serve
 from tests.support.manifests import manifest
 

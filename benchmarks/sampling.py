@@ -6,9 +6,9 @@ from statistics import median
 import numpy as np
 
 from benchmarks.common import finish, report
-from shardwright.wire import Sampling
-from shardwright_worker.head import TOP_K
-from shardwright_worker.sampling import Logits, sample
+from shardwright.protocol.frames import Sampling
+from shardwright_worker.runner.lm_head import TOP_K
+from shardwright_worker.sampling.sampler import Logits, sample
 
 VOCABULARY = 262_144
 ROWS = 64  # 64 MiB, so that no row is found in the processor's cache

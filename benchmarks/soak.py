@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 from benchmarks.common import finish, lab_cluster, report
-from shardwright.wire import PAGE_TOKENS
+from shardwright.protocol.frames import PAGE_TOKENS
 from tests.support.clients import Stream, counted_text, eventually
 
 FAULTS, CLIENTS, TOKENS = 30, 3, 40

@@ -20,7 +20,7 @@ from benchmarks import network
 from benchmarks.common import finish, report
 from benchmarks.plot import draw
 from benchmarks.rivals import Build, ours
-from shardwright_cli.bench import summary
+from shardwright_cli.commands.bench import summary
 from tests.support import models
 from tests.support.clients import eventually
 

@@ -12,12 +12,20 @@ from itertools import count
 
 from aiohttp import web
 
-from shardwright import labels
-from shardwright.control import GATEWAY, OPERATOR_PORT, Assignment, GatewayReport, LinkReport, WorkerReport, identity
+from shardwright.api import labels
+from shardwright.protocol.control import (
+    GATEWAY,
+    OPERATOR_PORT,
+    Assignment,
+    GatewayReport,
+    LinkReport,
+    WorkerReport,
+    identity,
+)
 from shardwright.quantity import GIB
-from shardwright.tls import Credentials
-from shardwright_operator.kube.api import OWNED, PODS, SECRETS
-from shardwright_operator.kube.lists import OURS
+from shardwright.runtime.tls import Credentials
+from shardwright_operator.kube.cache.lists import OURS
+from shardwright_operator.kube.client.api import OWNED, PODS, SECRETS
 from tests.support.manifests import gpu_node
 from tests.support.planning import profile
 

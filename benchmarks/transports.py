@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from benchmarks import network
 from benchmarks.common import report
-from shardwright.tcp import tune
+from shardwright.runtime.tcp import tune
 
 SIZE, TRIPS, PORT = 720, 300, 8002  # a token of SmolLM2-135M on an Int8 link
 RESEND_SECONDS = 0.01

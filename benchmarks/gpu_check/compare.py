@@ -18,7 +18,7 @@ from benchmarks.gpu_check.models import model_file
 from benchmarks.gpu_check.rows import FIRST_REQUEST, PAIRS, SIDES, context_for, make_rows
 from benchmarks.gpu_check.shapes import SHAPES
 from benchmarks.gpu_check.workspace import CheckError
-from shardwright_cli.bench import summary
+from shardwright_cli.commands.bench import summary
 
 _GIB = 2**30
 _OVERHEAD_BYTES = 2 * _GIB  # a side's CUDA contexts and compute buffers

@@ -18,10 +18,10 @@ from benchmarks.gpu_check.devices import find_gpus
 from benchmarks.gpu_check.workspace import ROOT, CheckError, cores
 
 _TESTS = [
-    "tests/models/test_gpu_path.py",
-    "tests/models/test_architectures.py",
-    "tests/models/test_batching.py",
-    "tests/models/test_slices.py::test_every_architecture_matches_the_unsplit_model",
+    "tests/worker/test_gpu_path.py",
+    "tests/worker/test_architectures.py",
+    "tests/worker/test_batching.py",
+    "tests/worker/tensor_parallel/test_slices.py::test_every_architecture_matches_the_unsplit_model",
     "tests/local/test_gpus.py",
 ]
 _MOST_JOBS = 8

@@ -7,7 +7,7 @@ by themselves, a server would hold them back, and the client would time them wro
 import itertools
 import string
 
-from shardwright_cli.bench import WORDS
+from shardwright_cli.commands.bench import WORDS
 
 SPACE, NEWLINE = "Ġ", "Ċ"  # as byte-level BPE spells them
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

@@ -3,13 +3,13 @@
 import os
 from dataclasses import dataclass
 
-from shardwright.documents import read_objects
+from shardwright.api.documents import read_objects
+from shardwright.api.manifest import Manifest, read_manifest
+from shardwright.api.spec import KIND
 from shardwright.errors import SpecError
-from shardwright.manifest import Manifest, read_manifest
-from shardwright.planning.claims import read_claims
-from shardwright.planning.fleet import Fleet, read_fleet
 from shardwright.records import Json
-from shardwright.spec import KIND
+from shardwright_operator.planner.inventory.claims import read_claims
+from shardwright_operator.planner.inventory.nodes import Fleet, read_fleet
 
 
 @dataclass(frozen=True)

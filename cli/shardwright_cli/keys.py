@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from shardwright.control import API_KEYS_VARIABLE
+from shardwright.api.manifest import Manifest
 from shardwright.errors import ShardwrightError
-from shardwright.manifest import Manifest
-from shardwright_gateway.keys import read_keys
+from shardwright.protocol.control import API_KEYS_VARIABLE
+from shardwright_gateway.api.auth import read_keys
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from shardwright.errors import ShardwrightError
-from shardwright_cli import completion
+from shardwright_cli.commands import completion
 from shardwright_cli.flags import CALLED_AS, PROGRAM, Output, Target
 
 app = typer.Typer(
@@ -120,7 +120,7 @@ def status(
     output: Form = Output.TABLE,
 ) -> None:
     """Show where a model's layers are, why, and what it waits for."""
-    from shardwright_cli.status import Question, show_status
+    from shardwright_cli.commands.status import Question, show_status
 
     show_status(Question(name, Target(namespace, context, kubeconfig), everywhere, url, api_key), watch, output)
 
@@ -149,7 +149,7 @@ def chat(
     output: Form = Output.TABLE,
 ) -> None:
     """Talk to a model. It needs only a kubeconfig."""
-    from shardwright_cli.chat import chat
+    from shardwright_cli.commands.chat import chat
 
     options = {"max_tokens": max_tokens, "temperature": temperature}
     chat(name, Target(namespace, context, kubeconfig), url, api_key, prompt, system, options, output)
@@ -181,7 +181,7 @@ def run(
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show the logs of workers and gateway.")] = False,
 ) -> None:
     """Serve a manifest on 127.0.0.1, with no cluster."""
-    from shardwright_cli.run import run_locally
+    from shardwright_cli.commands.run import run_locally
 
     port = port if port is not None else 8000 if prompt is None else 0
     run_locally(manifest, port, prompt, nodes, api_keys, verbose)
@@ -206,7 +206,7 @@ def plan(
     output: Form = Output.TABLE,
 ) -> None:
     """Say whether a model fits, and how, from its headers alone. Changes nothing."""
-    from shardwright_cli.plan import show_plan
+    from shardwright_cli.commands.plan import show_plan
 
     show_plan(manifest, nodes, Target(namespace, context, kubeconfig), output)
 
@@ -234,7 +234,7 @@ def bench(
     output: Form = Output.TABLE,
 ) -> None:
     """Put load on an endpoint, and report tokens a second, the time to the first token and the gaps between tokens."""
-    from shardwright_cli.bench import Load, read_extra, show_load
+    from shardwright_cli.commands.bench import Load, read_extra, show_load
 
     asked = prompt_tokens, max_tokens, prompt, chat, model, api_key, temperature, timeout
     show_load(Load(url, concurrency, requests or 4 * concurrency, *asked, extra=read_extra(extra)), output)
@@ -266,7 +266,7 @@ def main() -> None:
     try:
         app(prog_name=PROGRAM)
     except ShardwrightError as error:
-        from shardwright_cli.terminal import plain
+        from shardwright_cli.render.terminal import plain
 
         print(plain(f"error: {error}"), file=sys.stderr)
         sys.exit(1)

@@ -6,14 +6,14 @@ import signal
 
 import uvloop
 
-from shardwright.control import API_KEYS_VARIABLE, API_PORT
-from shardwright.member import Member
-from shardwright_gateway.api import create_app
+from shardwright.protocol.control import API_KEYS_VARIABLE, API_PORT
+from shardwright.runtime.member import Member
+from shardwright_gateway.api.app import create_app
+from shardwright_gateway.api.auth import KeyGuard
+from shardwright_gateway.api.request_log import RequestLog
+from shardwright_gateway.api.server import ApiServer
+from shardwright_gateway.engine.session import Caller
 from shardwright_gateway.gateway import Gateway
-from shardwright_gateway.keys import KeyGuard
-from shardwright_gateway.request_log import RequestLog
-from shardwright_gateway.server import ApiServer
-from shardwright_gateway.session import Caller
 
 
 async def main() -> None:

@@ -5,18 +5,18 @@ import logging
 import time
 from collections.abc import Callable
 
-from shardwright.control import Assignment, GatewayReport, Problem
+from shardwright.api.plan import ModelRef, Plan
+from shardwright.api.spec import FaultTolerance
+from shardwright.api.status import ASLEEP, SCALED_TO_ZERO
 from shardwright.errors import ShardwrightError
-from shardwright.plan import ModelRef, Plan
-from shardwright.spec import FaultTolerance
-from shardwright.status import ASLEEP, SCALED_TO_ZERO
-from shardwright.wire import PAGE_TOKENS
-from shardwright_gateway.history import History
-from shardwright_gateway.meter import Meter
+from shardwright.protocol.control import Assignment, GatewayReport, Problem
+from shardwright.protocol.frames import PAGE_TOKENS
+from shardwright_gateway.engine.balancer import Router
+from shardwright_gateway.engine.replica import MAX_WAITING, Pipeline, unavailable
+from shardwright_gateway.engine.session import Caller
+from shardwright_gateway.metrics.meter import Meter
 from shardwright_gateway.model import Model, load_model
-from shardwright_gateway.pipeline import MAX_WAITING, Pipeline, unavailable
-from shardwright_gateway.routing import Router
-from shardwright_gateway.session import Caller
+from shardwright_gateway.plan_history import History
 
 log = logging.getLogger(__name__)
 _LONGEST_BACK_OFF = 30

@@ -8,18 +8,19 @@ from pydantic import ValidationError
 from tokenizers import Tokenizer
 from tokenizers.models import BPE, Unigram
 
+from shardwright.api.plan import ModelRef
 from shardwright.errors import ModelError
 from shardwright.model.checkpoint import MAX_CONFIG_BYTES, open_checkpoint, read_json
 from shardwright.model.profile import ModelProfile
-from shardwright.model.sources import Source, open_source
-from shardwright.plan import ModelRef
 from shardwright.quantity import MIB
 from shardwright.records import Json, digest
-from shardwright_gateway import mistral_templates, vocabulary
-from shardwright_gateway.grammars import Grammars
-from shardwright_gateway.requests import Draw
-from shardwright_gateway.spelling import Spelling
-from shardwright_gateway.templates import ChatTemplate
+from shardwright.sources import Source, open_source
+from shardwright_gateway.chat import mistral_templates
+from shardwright_gateway.chat.template import ChatTemplate
+from shardwright_gateway.dialects.requests import Draw
+from shardwright_gateway.structured_output.grammar import Grammars
+from shardwright_gateway.tokenizer.gguf import vocabulary
+from shardwright_gateway.tokenizer.token_bytes import Spelling
 
 MAX_TOKENIZER_BYTES = 128 * MIB
 _Language = tuple[Tokenizer, ChatTemplate | None, frozenset[int], Json]

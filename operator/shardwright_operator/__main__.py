@@ -5,16 +5,16 @@ import gc
 import signal
 import sys
 
-from shardwright import logs
+from shardwright.runtime import logs
+from shardwright_operator.http_server import serve
 from shardwright_operator.kube import health
-from shardwright_operator.kube.api import connect
+from shardwright_operator.kube.cache.watching import Watches
+from shardwright_operator.kube.client.api import connect
 from shardwright_operator.kube.installation import Installation
-from shardwright_operator.kube.lease import Lease, Pace
+from shardwright_operator.kube.leader_election import Lease, Pace
+from shardwright_operator.kube.manager import Supervisor
 from shardwright_operator.kube.metrics import export
-from shardwright_operator.kube.supervisor import Supervisor
-from shardwright_operator.kube.templates import Settings
-from shardwright_operator.kube.watching import Watches
-from shardwright_operator.serving import serve
+from shardwright_operator.kube.specs.templates import Settings
 
 
 async def main() -> None:

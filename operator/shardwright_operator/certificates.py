@@ -21,7 +21,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from shardwright.errors import ShardwrightError
-from shardwright.tls import AUTHORITY, CERTIFICATE, KEY, OPERATOR, PROBE_KEYS, WORKER, calling_members
+from shardwright.runtime.tls import AUTHORITY, CERTIFICATE, KEY, OPERATOR, PROBE_KEYS, WORKER, calling_members
 
 LIFETIME_VARIABLE = "SHARDWRIGHT_CERTIFICATE_SECONDS"
 LIFETIME = 365 * 86400

@@ -6,12 +6,12 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from shardwright.control import Address, Assignment, Problem
-from shardwright.deciding.decision import Decision
+from shardwright.api.spec import Spec
+from shardwright.api.status import Status
 from shardwright.errors import ShardwrightError
-from shardwright.planning.fleet import Fleet
-from shardwright.spec import Spec
-from shardwright.status import Status
+from shardwright.protocol.control import Address, Assignment, Problem
+from shardwright_operator.planner.inventory.nodes import Fleet
+from shardwright_operator.policy.decide import Decision
 
 
 class RefusedError(ShardwrightError):

@@ -8,7 +8,7 @@ import openai
 import pytest
 import yaml
 
-from shardwright_gateway.bodies import MAX_BODY_BYTES
+from shardwright_gateway.body_limits import MAX_BODY_BYTES
 from tests.support import models
 from tests.support.clients import counted_text, eventually
 from tests.support.local import serve, shardwright

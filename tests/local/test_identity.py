@@ -13,12 +13,12 @@ from contextlib import closing, contextmanager
 import pytest
 from cryptography import x509
 
-from shardwright import wire
-from shardwright.control import Address, Assignment
-from shardwright.plan import Plan
-from shardwright.tls import Credentials, calling_members
+from shardwright.api.plan import Plan
+from shardwright.protocol import frames
+from shardwright.protocol.control import Address, Assignment
+from shardwright.runtime.tls import Credentials, calling_members
 from shardwright_operator.certificates import LIFETIME_VARIABLE
-from shardwright_worker.link import Link
+from shardwright_worker.transport.link import Link
 from tests.support import models
 from tests.support.clients import counted_text, eventually
 from tests.support.local import serve
@@ -54,7 +54,7 @@ def client(folder=None):
 
 
 def greet(worker, tls, epoch=1):
-    hello = wire.Hello(role=wire.Role.RESULTS, to=f"{worker.uid}/{worker.name}")
+    hello = frames.Hello(role=frames.Role.RESULTS, to=f"{worker.uid}/{worker.name}")
     with closing(Link(socket.create_connection(("127.0.0.1", worker.port), 30), epoch, tls)) as link:
         link.send(hello)
         return link.receive()
@@ -73,7 +73,7 @@ def push(member, tls, assignment):
 
 def test_only_a_member_of_this_cluster_can_send_a_frame(served, plain):
     worker, foreign = served.workers()[-1], plain.workers()[0].keys
-    assert greet(worker, client(worker.keys / "gateway")) == wire.Welcome()
+    assert greet(worker, client(worker.keys / "gateway")) == frames.Welcome()
     for tls in (None, client(), client(foreign / "gateway"), client(foreign / "worker")):
         with pytest.raises(OSError):  # noqa: PT011
             greet(worker, tls)
@@ -110,7 +110,7 @@ def test_other_users_can_read_no_key_and_lost_files_come_back(served):
 
     gateway = client(worker.keys / "gateway")
     shutil.rmtree(root / os.readlink(worker.keys))
-    assert greet(served.workers()[-1], gateway) == wire.Welcome()
+    assert greet(served.workers()[-1], gateway) == frames.Welcome()
     eventually((worker.keys / "worker/tls.key").exists)
 
 
@@ -142,7 +142,7 @@ def test_a_capture_shows_frames_only_with_encryption_off(served, plain):
     streams = capture(served)
     assert max(map(len, streams)) > 40 * 576 * 2  # the prompt's activations are in it
     for stream in streams:
-        assert MAGIC + wire.PROTOCOL_VERSION.to_bytes(2, "little") not in stream
+        assert MAGIC + frames.PROTOCOL_VERSION.to_bytes(2, "little") not in stream
         kinds, at = [], 0
         while at < len(stream):  # nothing but TLS records
             kinds.append(stream[at])
@@ -172,7 +172,7 @@ def test_renewal_under_load_fails_no_request():
             renewing = Credentials(keys / "gateway")
             # New links and calls open throughout, as they would after a fault.
             while len(seen) < 3:
-                assert greet(last, renewing.context(server=False)) == wire.Welcome()
+                assert greet(last, renewing.context(server=False)) == frames.Welcome()
                 assert last.report()["ready"] == [1]
                 seen.add(authority())
                 done.wait(0.1)

@@ -10,20 +10,27 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shardwright.guarding import MAX_OPEN_BYTES, MAX_OPEN_CONNECTIONS
-from shardwright.plan import ModelRef
+from shardwright.api.plan import ModelRef
+from shardwright.protocol.sampling_params import MAX_ALTERNATIVES, Steering
 from shardwright.quantity import MIB
-from shardwright.steering import MAX_ALTERNATIVES, Steering
-from shardwright_gateway.bodies import MAX_BODY_BYTES, MAX_DEPTH, MAX_OBJECTS, MAX_VALUES
-from shardwright_gateway.grammars import MAX_REACH, MAX_SCHEMA_BYTES, Form
-from shardwright_gateway.guiding import Guide
-from shardwright_gateway.intake import ROOM_BYTES
+from shardwright.runtime.http_servers import MAX_OPEN_BYTES, MAX_OPEN_CONNECTIONS
+from shardwright_gateway.api.admission import ROOM_BYTES
+from shardwright_gateway.api.server import MAX_CONNECTIONS, MAX_HEAD_BYTES, MAX_HEADERS
+from shardwright_gateway.api.tokenize import MAX_TOKENS
+from shardwright_gateway.body_limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_OBJECTS, MAX_VALUES
+from shardwright_gateway.dialects.requests import (
+    MAX_BIASES,
+    MAX_CHOICES,
+    MAX_MESSAGES,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TOOLS,
+)
+from shardwright_gateway.engine.replica import MAX_WAITING
 from shardwright_gateway.model import load_model
-from shardwright_gateway.orders import MAX_SCORES
-from shardwright_gateway.pipeline import MAX_WAITING
-from shardwright_gateway.requests import MAX_BIASES, MAX_CHOICES, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
-from shardwright_gateway.server import MAX_CONNECTIONS, MAX_HEAD_BYTES, MAX_HEADERS
-from shardwright_gateway.tokenizing import MAX_TOKENS
+from shardwright_gateway.processing.input import MAX_SCORES
+from shardwright_gateway.structured_output.grammar import MAX_REACH, MAX_SCHEMA_BYTES, Form
+from shardwright_gateway.structured_output.guide import Guide
 from tests.support.clients import eventually
 from tests.support.keyed import (
     CHAT,

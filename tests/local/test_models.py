@@ -11,10 +11,10 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 from tokenizers.processors import TemplateProcessing
 
-from shardwright.plan import ModelRef
+from shardwright.api.plan import ModelRef
+from shardwright_gateway.dialects.requests import ChatRequest, CompletionRequest
 from shardwright_gateway.model import load_model
-from shardwright_gateway.prompts import tokenize
-from shardwright_gateway.requests import ChatRequest, CompletionRequest
+from shardwright_gateway.processing.prompts import tokenize
 from tests.support import architectures, ggufs, models, vocabularies
 from tests.support.architectures import CASES, IDS, VOCABULARY, Case
 from tests.support.hub import Hub

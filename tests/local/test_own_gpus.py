@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from shardwright.cards import Card
+from shardwright.api.spec import Spec
+from shardwright.protocol.local_gpus import Card
 from shardwright.quantity import GIB
-from shardwright.spec import Spec
 from shardwright_operator.local.gpus import card_environment, find_cards, gpu_fleet
 from tests.support import back_ends, models
 from tests.support.clients import counted_text

@@ -10,9 +10,9 @@ import openai
 import psutil
 import pytest
 
-from shardwright import wire
-from shardwright.tls import Credentials
-from shardwright_worker.link import Link
+from shardwright.protocol import frames
+from shardwright.runtime.tls import Credentials
+from shardwright_worker.transport.link import Link
 from tests.support import models
 from tests.support.clients import Stream, counted_text, eventually
 from tests.support.local import serve
@@ -74,22 +74,22 @@ def test_r7_other_versions_and_epochs_are_refused_at_the_handshake(served):
     process = psutil.Process(eventually(lambda: served.shards()[0].get("pid")))
     port = next(item.laddr.port for item in process.net_connections("udp"))
     flags = process.cmdline()
-    hello = wire.Hello(role=0, to=f"{flags[flags.index('--cluster') + 1]}/{flags[flags.index('--name') + 1]}")
+    hello = frames.Hello(role=0, to=f"{flags[flags.index('--cluster') + 1]}/{flags[flags.index('--name') + 1]}")
     tls = Credentials(Path(flags[flags.index("--tls") + 1])).context(server=False)
-    other_version = bytearray(wire.encode(hello, 1))
-    struct.pack_into("<H", other_version, 4, wire.PROTOCOL_VERSION + 1)
+    other_version = bytearray(frames.encode(hello, 1))
+    struct.pack_into("<H", other_version, 4, frames.PROTOCOL_VERSION + 1)
     for data, cause in [
         (
             other_version,
-            f"protocol versions {wire.PROTOCOL_VERSION + 1} and {wire.PROTOCOL_VERSION} cannot work together",
+            f"protocol versions {frames.PROTOCOL_VERSION + 1} and {frames.PROTOCOL_VERSION} cannot work together",
         ),
-        (wire.encode(hello, 99), "epoch 99 is not loaded"),
-        (wire.encode(hello.model_copy(update={"to": "another/worker"}), 1), "another worker"),
+        (frames.encode(hello, 99), "epoch 99 is not loaded"),
+        (frames.encode(hello.model_copy(update={"to": "another/worker"}), 1), "another worker"),
     ]:
         connection = tls.wrap_socket(socket.create_connection(("127.0.0.1", port)))
         connection.sendall(data)
         link = Link(connection)
-        with pytest.raises(wire.LinkError, match=cause):
+        with pytest.raises(frames.LinkError, match=cause):
             link.receive()
         link.close()
     assert served.count(8) == counted_text(8)

@@ -15,10 +15,11 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from shardwright_cli import main, terminal
+from shardwright_cli import main
+from shardwright_cli.client.view import View
 from shardwright_cli.flags import Target
-from shardwright_cli.picture import draw_model
-from shardwright_cli.view import View
+from shardwright_cli.render import terminal
+from shardwright_cli.render.picture import draw_model
 from tests.support import models
 from tests.support.api_server import ApiServer
 from tests.support.clients import eventually

@@ -7,19 +7,19 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 
-from shardwright import wire
+from shardwright.api.capacity import Room
+from shardwright.api.plan import ModelRef
+from shardwright.api.spec import Precision
 from shardwright.model.blueprint import Attention, Rope
 from shardwright.model.checkpoint import open_checkpoint
-from shardwright.model.room import Room
-from shardwright.model.sources import open_source
-from shardwright.plan import ModelRef
-from shardwright.spec import Precision
+from shardwright.protocol import frames
+from shardwright.sources import open_source
 from shardwright_worker import ggml
-from shardwright_worker.cache import Lease
 from shardwright_worker.ggml.kernels import load_kernels
-from shardwright_worker.stage import Stage
-from shardwright_worker.threads import Threads
-from shardwright_worker.weights import Weights
+from shardwright_worker.ggml.threads import Threads
+from shardwright_worker.kv_cache.allocator import Lease
+from shardwright_worker.loading.weights import Weights
+from shardwright_worker.runner.model_runner import Stage
 
 ON_GPU = os.environ.get("SHARDWRIGHT_TEST_DEVICE") == "gpu"
 ROOM = Room(cache_tokens=1024, max_seq_len=512, slots=2)
@@ -55,12 +55,12 @@ def use_backend(monkeypatch, name):
 
 
 def through_link(frame, precision=Precision.FULL):
-    data = wire.encode(frame, 1, precision)
-    return wire.decode_body(wire.decode_header(data[: wire.HEADER.size])[0], data[wire.HEADER.size :])
+    data = frames.encode(frame, 1, precision)
+    return frames.decode_body(frames.decode_header(data[: frames.HEADER.size])[0], data[frames.HEADER.size :])
 
 
 def step_of(data, request=1, position=0):
-    return wire.Step((wire.Part(request, position, len(data)),), data)
+    return frames.Step((frames.Part(request, position, len(data)),), data)
 
 
 def head(stage, hidden):

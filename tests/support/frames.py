@@ -5,10 +5,10 @@ import struct
 import numpy as np
 from hypothesis import strategies as st
 
-from shardwright import wire
-from shardwright.spec import Precision
-from shardwright.steering import Penalties, Steering
-from shardwright.tls import Credentials
+from shardwright.api.spec import Precision
+from shardwright.protocol import frames as wire
+from shardwright.protocol.sampling_params import Penalties, Steering
+from shardwright.runtime.tls import Credentials
 from shardwright_operator.certificates import issue
 
 _ROWS = np.random.default_rng(0).normal(size=(3, 40)).astype(np.float32)

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 import tokenizers
 
-from shardwright import wire
+from shardwright.api.plan import ModelRef, Shard
+from shardwright.api.spec import Precision
 from shardwright.model.checkpoint import open_checkpoint
-from shardwright.model.sources import open_source
-from shardwright.plan import ModelRef, Shard
-from shardwright.planning.shares import Parts, for_time
-from shardwright.spec import Precision
-from shardwright_worker.groups import follow
-from shardwright_worker.link import Link
-from shardwright_worker.peers import Peers
-from shardwright_worker.stage import Stage
-from shardwright_worker.weights import Weights
+from shardwright.protocol import frames
+from shardwright.sources import open_source
+from shardwright_operator.planner.tensor_parallel.shares import Parts, for_time
+from shardwright_worker.loading.weights import Weights
+from shardwright_worker.runner.model_runner import Stage
+from shardwright_worker.tensor_parallel.communicator import Peers
+from shardwright_worker.tensor_parallel.group import follow
+from shardwright_worker.transport.link import Link
 from tests.support import engine, ggufs, models
 from tests.support.engine import ROOM, TEXT
 
@@ -68,7 +68,7 @@ def shards_of(slices, layers=range(1), weights="Full", links="Full"):
 
 
 def _follow(peers, stage):
-    with suppress(wire.LinkError), closing(peers):
+    with suppress(frames.LinkError), closing(peers):
         follow(peers, stage)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from shardwright.tls import calling_members
+from shardwright.runtime.tls import calling_members
 from tests.support.clients import Client, eventually
 from tests.support.manifests import save
 

@@ -1,12 +1,12 @@
 """Asking the planner about models and fleets that are only numbers."""
 
-from shardwright.manifest import parse_spec
+from shardwright.api.manifest import parse_spec
+from shardwright.api.plan import ModelRef
+from shardwright.api.spec import Precision
 from shardwright.model.profile import Divisible, LayerProfile, ModelProfile
-from shardwright.plan import ModelRef
-from shardwright.planning.claims import read_claims
-from shardwright.planning.fleet import read_fleet
-from shardwright.planning.request import Request
-from shardwright.spec import Precision
+from shardwright_operator.planner.inventory.claims import read_claims
+from shardwright_operator.planner.inventory.nodes import read_fleet
+from shardwright_operator.planner.request import Request
 
 MODEL = ModelRef(source="hf://owner/model", commit="c0ffee")
 

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardwright.model.sources import client, open_source
-from shardwright.plan import ModelRef
+from shardwright.api.plan import ModelRef
+from shardwright.sources import open_source
+from shardwright.sources.http import client
 from tests.support.hub import Hub, write_certificate
 
 REPOSITORY, FILE = "hf://owner/tiny", "weights.bin"

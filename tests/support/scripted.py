@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import openai
 from starlette.testclient import TestClient
 
-from shardwright.plan import ModelRef
-from shardwright.spec import Precision
-from shardwright_gateway.api import create_app
+from shardwright.api.plan import ModelRef
+from shardwright.api.spec import Precision
+from shardwright_gateway.api.app import create_app
 from shardwright_gateway.gateway import Gateway
 from shardwright_gateway.model import load_model
 from tests.support import tiny

@@ -9,11 +9,11 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from shardwright.control import CONTROL_PORT
+from shardwright.protocol.control import CONTROL_PORT
 from shardwright_operator.kube.installation import Installation
 from shardwright_operator.kube.metrics import METRICS_PORT
-from shardwright_operator.kube.policy import Policy
-from shardwright_operator.kube.templates import Owner, Settings, gateway_template, worker_template
+from shardwright_operator.kube.specs.restrictions import Policy
+from shardwright_operator.kube.specs.templates import Owner, Settings, gateway_template, worker_template
 from tests.support.manifests import ROOT
 from tests.support.planning import make_spec
 from tests.watching.chart import ALL_ON, CHART, render, tool

@@ -12,10 +12,10 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from shardwright_operator.kube.api import CLUSTERS
+from shardwright_operator.kube.client.api import CLUSTERS
+from shardwright_operator.kube.manager import Supervisor
 from shardwright_operator.kube.metrics import export
-from shardwright_operator.kube.supervisor import Supervisor
-from shardwright_operator.kube.templates import Settings
+from shardwright_operator.kube.specs.templates import Settings
 from tests.support.clients import eventually
 from tests.support.local import Member
 from tests.support.manifests import ROOT, manifest

@@ -10,14 +10,14 @@ from collections.abc import Callable
 import uvloop
 from prometheus_client import CollectorRegistry, Gauge
 
-from shardwright import logs
-from shardwright.control import LINK_PORT
-from shardwright.member import Member
+from shardwright.protocol.control import LINK_PORT
+from shardwright.runtime import logs
+from shardwright.runtime.member import Member
 from shardwright_worker import ggml
-from shardwright_worker.holding import Holder
+from shardwright_worker.ggml.threads import Threads
+from shardwright_worker.loading.shard_manager import Holder
 from shardwright_worker.metrics import StepTimes
-from shardwright_worker.sessions import Sessions
-from shardwright_worker.threads import Threads
+from shardwright_worker.transport.sessions import Sessions
 
 
 def _start_vital(work: Callable[[], None]) -> None:

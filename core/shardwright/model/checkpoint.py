@@ -3,21 +3,22 @@
 import json
 from dataclasses import dataclass, replace
 
+from shardwright.api.slices import Slice, token_ids
+from shardwright.api.spec import Precision
 from shardwright.errors import ModelError
-from shardwright.model import parts, slicing
+from shardwright.model import weight_layout
 from shardwright.model.blueprint import Attention, Blueprint
-from shardwright.model.catalog import Catalog
-from shardwright.model.gguf import read_gguf
+from shardwright.model.formats.catalog import Catalog
+from shardwright.model.formats.gguf import read_gguf
+from shardwright.model.formats.safetensors import find_tensors
+from shardwright.model.formats.safetensors_names import SafetensorsCatalog
 from shardwright.model.profile import Divisible, LayerProfile, ModelProfile, Sizes
-from shardwright.model.recognizing import from_config, from_gguf
-from shardwright.model.safetensors import find_tensors
-from shardwright.model.safetensors_names import SafetensorsCatalog
-from shardwright.model.sources import Source
+from shardwright.model.registry import from_config, from_gguf
 from shardwright.model.storage import F16, F32, FLOAT_TYPES, Form, Part, Role, Weight, weights_of
+from shardwright.model.tensor_parallel import slicing
 from shardwright.quantity import MIB
 from shardwright.records import Json
-from shardwright.slices import Slice, token_ids
-from shardwright.spec import Precision
+from shardwright.sources import Source
 
 MAX_CONFIG_BYTES = 16 * MIB
 
@@ -129,7 +130,10 @@ def open_checkpoint(source: Source, vocabulary: bool = False) -> Checkpoint:
             )
         raw, (settings, model) = config, from_config(source.name, config)
         catalog = SafetensorsCatalog(source.name, find_tensors(source), settings)
-    embedding, head = parts.embedding(model, catalog), parts.head(model, catalog, settings.tie_word_embeddings)
-    layers = [parts.layer(model, catalog, index) for index in range(len(model.layers))]
+    embedding, head = (
+        weight_layout.embedding(model, catalog),
+        weight_layout.head(model, catalog, settings.tie_word_embeddings),
+    )
+    layers = [weight_layout.layer(model, catalog, index) for index in range(len(model.layers))]
     catalog.refuse_leftovers(len(layers))
     return Checkpoint(source, raw, model, embedding, layers, head)

@@ -1,8 +1,8 @@
 """What a model weighs, part by part: all that the planner knows of it."""
 
+from shardwright.api.slices import Slice, token_ids
+from shardwright.api.spec import Precision
 from shardwright.records import Record
-from shardwright.slices import Slice, token_ids
-from shardwright.spec import Precision
 
 Sizes = dict[Precision, int]
 

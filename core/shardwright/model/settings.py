@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from shardwright.model.blueprint import Attention, Blueprint, Experts, Layer, Mlp
-from shardwright.model.gguf_keys import MAX_LAYERS, Keys
+from shardwright.model.formats.gguf_keys import MAX_LAYERS, Keys
 from shardwright.model.rope import Positive, RopeSettings
 from shardwright.records import Json
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import pairwise
 
+from shardwright.api.spec import Precision
 from shardwright.errors import ModelError
-from shardwright.spec import Precision
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import sys
 
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json
-from shardwright_operator.kube.api import CLUSTERS, LEASES, NODES, OWNED, PODS, Api, connect
+from shardwright_operator.kube.cache.lists import OURS
+from shardwright_operator.kube.client.api import CLUSTERS, LEASES, NODES, OWNED, PODS, Api, connect
 from shardwright_operator.kube.installation import Installation
-from shardwright_operator.kube.lease import Pace
-from shardwright_operator.kube.lists import OURS
+from shardwright_operator.kube.leader_election import Pace
 
 
 async def check(api: Api, here: Installation) -> str:

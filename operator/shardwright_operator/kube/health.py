@@ -5,9 +5,9 @@ import time
 
 from aiohttp import web
 
-from shardwright_operator.kube.lease import Lease
-from shardwright_operator.kube.supervisor import Supervisor
-from shardwright_operator.kube.watching import Watches
+from shardwright_operator.kube.cache.watching import Watches
+from shardwright_operator.kube.leader_election import Lease
+from shardwright_operator.kube.manager import Supervisor
 
 log = logging.getLogger(__name__)
 HEALTH_PORT = 8080

@@ -8,10 +8,10 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from shardwright.deciding.causes import Cause
-from shardwright.metrics import CONTENT_TYPE, exposition
-from shardwright_operator.kube.supervisor import Supervisor
-from shardwright_operator.serving import serve
+from shardwright.runtime.metrics import CONTENT_TYPE, exposition
+from shardwright_operator.http_server import serve
+from shardwright_operator.kube.manager import Supervisor
+from shardwright_operator.policy.causes import Cause
 
 METRICS_PORT = 8081
 _MODEL = ["namespace", "model"]

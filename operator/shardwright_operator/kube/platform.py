@@ -6,27 +6,28 @@ import time
 from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
 
-from shardwright.control import API_PORT, GATEWAY, OTHER_GATEWAY, Assignment
-from shardwright.deciding.conditions import MAX_MESSAGE, stalled
-from shardwright.deciding.decision import Decision
-from shardwright.deciding.observation import Event
+from shardwright.api.manifest import parse_spec
+from shardwright.api.plan import CPU, Shard
+from shardwright.api.spec import Spec
+from shardwright.api.status import Status
 from shardwright.errors import ShardwrightError, SpecError
-from shardwright.manifest import parse_spec
-from shardwright.plan import CPU, Shard
-from shardwright.planning.claims import GPU_WORKER_HOST_BYTES, amounts
-from shardwright.planning.fleet import Fleet
-from shardwright.planning.memory import RUNTIME_BYTES
+from shardwright.protocol.control import API_PORT, GATEWAY, OTHER_GATEWAY, Assignment
 from shardwright.records import Json
-from shardwright.spec import Spec
-from shardwright.status import Status
-from shardwright_operator.kube import objects, pods, volumes
-from shardwright_operator.kube.api import CLAIMS, CLUSTERS, EVENTS, FIELD_MANAGER, PODS, Api, ApiError
-from shardwright_operator.kube.applying import Applier, Key
-from shardwright_operator.kube.fleets import FleetReader
-from shardwright_operator.kube.keys import Identities, KeysError, KeyStore
-from shardwright_operator.kube.lists import Lists
-from shardwright_operator.kube.templates import Owner, Settings, worker_template
+from shardwright_operator.kube import pod_status
+from shardwright_operator.kube.apply import Applier, Key
+from shardwright_operator.kube.cache.inventories import FleetReader
+from shardwright_operator.kube.cache.lists import Lists
+from shardwright_operator.kube.certificate_store import Identities, KeysError, KeyStore
+from shardwright_operator.kube.client.api import CLAIMS, CLUSTERS, EVENTS, FIELD_MANAGER, PODS, Api, ApiError
+from shardwright_operator.kube.specs import objects, volumes
+from shardwright_operator.kube.specs.templates import Owner, Settings, worker_template
+from shardwright_operator.planner.cost.memory import RUNTIME_BYTES
+from shardwright_operator.planner.inventory.claims import GPU_WORKER_HOST_BYTES, amounts
+from shardwright_operator.planner.inventory.nodes import Fleet
 from shardwright_operator.platform import RefusedError, Scene
+from shardwright_operator.policy.conditions import MAX_MESSAGE, stalled
+from shardwright_operator.policy.decide import Decision
+from shardwright_operator.policy.observation import Event
 
 log = logging.getLogger(__name__)
 _CLAIM_SECONDS = 20  # claims are not watched
@@ -68,10 +69,10 @@ class KubePlatform:
             await self._write(*stalled(self._status, self._status, error, metadata["generation"], time.time()))
             raise
         self._owner = owner = Owner(metadata["name"], metadata["namespace"], self._uid, spec, self._settings, one_node)
-        self._pods = pods.by_member(owner, await lists.our_pods.items())
+        self._pods = pod_status.by_member(owner, await lists.our_pods.items())
         existing = await self._applier.existing()
         instances = {
-            name: pods.instance(owner, name, self._pods.get(name), existing.get(self._key(name)))
+            name: pod_status.instance(owner, name, self._pods.get(name), existing.get(self._key(name)))
             for name in [
                 GATEWAY,
                 *self._status.workers,
@@ -148,7 +149,9 @@ class KubePlatform:
         shards = {s.worker: (s.node, s.resource, s) for plan in current for s in plan.shards}
         requests = _memory_requests(status, scene.fleet)
         seats |= shards
-        crowded = {seats[name][0] for name in seats.keys() & self._pods.keys() if pods.waits_for_room(self._pods[name])}
+        crowded = {
+            seats[name][0] for name in seats.keys() & self._pods.keys() if pod_status.waits_for_room(self._pods[name])
+        }
         for worker, (node, resource, shard) in seats.items():
             memory = requests.get(worker, RUNTIME_BYTES if resource == CPU else GPU_WORKER_HOST_BYTES)
             deployment = existing.get(self._key(worker))

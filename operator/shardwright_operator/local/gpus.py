@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import cycle, islice
 
-from shardwright import logs
-from shardwright.cards import GPU_VARIABLE, OFF, Card, Cards
-from shardwright.plan import CPU
-from shardwright.planning.fleet import Fleet, Pool, gpu_speed
+from shardwright.api.plan import CPU
+from shardwright.api.spec import Mode, Spec
+from shardwright.protocol.local_gpus import GPU_VARIABLE, OFF, Card, Cards
 from shardwright.quantity import MIB
-from shardwright.spec import Mode, Spec
+from shardwright.runtime import logs
 from shardwright_operator.local.machine import node_names
+from shardwright_operator.planner.inventory.nodes import Fleet, Pool, gpu_speed
 
 _LISTING_SECONDS = 60
 _CUDA = "CUDA"
@@ -23,7 +23,7 @@ def find_cards(environment: Mapping[str, str]) -> Cards:
     """What a worker with this environment would find."""
     if environment.get(GPU_VARIABLE, "").lower() == OFF:
         return Cards(why_none=f"{GPU_VARIABLE} is {OFF}")
-    command = [sys.executable, "-P", "-m", "shardwright_worker.cards"]
+    command = [sys.executable, "-P", "-m", "shardwright_worker.list_gpus"]
     try:
         listing = subprocess.run(
             command, env=environment, capture_output=True, text=True, errors="replace", timeout=_LISTING_SECONDS

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from shardwright.api.spec import Spec
 from shardwright.records import Json
-from shardwright.spec import Spec
 
 LOCAL = "local"
 

@@ -6,19 +6,19 @@ import uuid
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
-from shardwright import logs
-from shardwright.control import GATEWAY, OTHER_GATEWAY, Assignment
-from shardwright.deciding.decision import Decision
+from shardwright.api.manifest import Manifest
+from shardwright.api.status import Status
 from shardwright.errors import ShardwrightError
-from shardwright.manifest import Manifest
-from shardwright.planning.fleet import Fleet
-from shardwright.status import Status
-from shardwright.tls import WORKER
+from shardwright.protocol.control import GATEWAY, OTHER_GATEWAY, Assignment
+from shardwright.runtime import logs
+from shardwright.runtime.tls import WORKER
+from shardwright_operator.local.certificate_folder import KeyFolder
 from shardwright_operator.local.gpus import card_environment
-from shardwright_operator.local.keys import KeyFolder
 from shardwright_operator.local.machine import member_environment
 from shardwright_operator.local.processes import HOST, Child
+from shardwright_operator.planner.inventory.nodes import Fleet
 from shardwright_operator.platform import Scene
+from shardwright_operator.policy.decide import Decision
 
 
 class LocalPlatform:

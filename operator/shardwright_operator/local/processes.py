@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
-from shardwright import logs
-from shardwright.control import Address, Problem
+from shardwright.protocol.control import Address, Problem
+from shardwright.runtime import logs
 from shardwright_operator.platform import Instance
 
 HOST = "127.0.0.1"

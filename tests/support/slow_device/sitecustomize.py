@@ -9,7 +9,7 @@ import time
 
 if "shardwright_worker" in sys.orig_argv:
     from shardwright_worker.ggml import Device
-    from shardwright_worker.steps import Requests
+    from shardwright_worker.runner.batch import Requests
 
     run, compute, owed = Requests.run, Device.compute, []
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ctypes import c_size_t
 from typing import Any
 
-from shardwright.cards import GPU_VARIABLE, OFF, Card
+from shardwright.protocol.local_gpus import GPU_VARIABLE, OFF, Card
 from shardwright_worker.ggml.library import GPU, INTEGRATED_GPU, bind, c, folder, logged_errors
 
 _SIGNATURES = {

@@ -7,15 +7,15 @@ from ctypes import c_int, c_size_t, c_void_p
 from functools import partial
 from itertools import zip_longest
 
+from shardwright.api.capacity import SPAN_CELLS
 from shardwright.model.blueprint import Attention
-from shardwright.model.room import SPAN_CELLS
 from shardwright.model.storage import F16, F32, I32
 from shardwright_worker.ggml.backends import gpus, why_no_gpu
 from shardwright_worker.ggml.graph import Graph
 from shardwright_worker.ggml.kernels import load_kernels
 from shardwright_worker.ggml.library import CPU, WATCHER, BufferType, EngineError, Tensor, c
 from shardwright_worker.ggml.tensors import Shape
-from shardwright_worker.threads import Threads
+from shardwright_worker.ggml.threads import Threads
 
 log = logging.getLogger(__name__)
 NO_ROOM = "the device is out of memory for a step; raise spec.placement.headroomPercent"

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from shardwright.model.blueprint import Activation, Attention, Blueprint
-from shardwright.model.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import Keys
 from shardwright.model.rope import Positive, RopeSettings
 from shardwright.model.settings import FULL, SLIDING, HeadDim, Settings, Size, merged
 from shardwright.records import Json

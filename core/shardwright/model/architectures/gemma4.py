@@ -6,7 +6,7 @@ from pydantic import Field, TypeAdapter
 
 from shardwright.model.architectures.gemma3 import Gemma
 from shardwright.model.blueprint import Blueprint, Experts, Layer, Mlp
-from shardwright.model.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import Keys
 from shardwright.model.settings import FULL, SLIDING, HeadDim, Size, UnsupportedSettingError
 from shardwright.records import Json
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shardwright.model.blueprint import Layer
-from shardwright.model.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import Keys
 from shardwright.model.rope import Positive
 from shardwright.model.settings import FULL, SLIDING, HeadDim, Settings, Size, WithExperts
 from shardwright.records import Json

@@ -1,7 +1,7 @@
 """Llama 2 and 3, and the many models built like them."""
 
 from shardwright.model.blueprint import Layer, Mlp
-from shardwright.model.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import Keys
 from shardwright.model.settings import Settings, Size
 from shardwright.records import Json
 

@@ -1,6 +1,6 @@
 """Phi-3, Phi-3.5 and Phi-4: stored with fused matrices, and stretched by a factor for each frequency."""
 
-from shardwright.model.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import Keys
 from shardwright.model.rope import Positive
 from shardwright.model.settings import SLIDING, Settings, Size
 from shardwright.records import Json

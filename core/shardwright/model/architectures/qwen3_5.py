@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from shardwright.model.blueprint import Attention, DeltaNet, Layer, Mlp
-from shardwright.model.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import Keys
 from shardwright.model.settings import FULL, HeadDim, Settings, Size, UnsupportedSettingError, WithExperts
 from shardwright.records import Json
 

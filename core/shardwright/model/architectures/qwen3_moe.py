@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from shardwright.model.architectures.qwen2 import Qwen
 from shardwright.model.blueprint import Layer, Mlp
-from shardwright.model.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import Keys
 from shardwright.model.settings import SLIDING, Size, WithExperts
 from shardwright.records import Json
 

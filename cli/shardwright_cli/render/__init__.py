@@ -1,0 +1,1 @@
+"""Showing plans, models and answers in a terminal."""

@@ -1,0 +1,1 @@
+"""The InferenceCluster resource: its spec, its status and the plans in that."""

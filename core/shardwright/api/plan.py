@@ -1,0 +1,223 @@
+"""A plan: which layers go where. It has one shape in status, in `shardwright plan` and at the gateway."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from itertools import groupby
+from typing import Any, TypeVar
+
+from pydantic import Field
+
+from shardwright.api.capacity import CPU_STEP_TOKENS, Room
+from shardwright.api.slices import Slice
+from shardwright.api.spec import Precision, shown_source
+from shardwright.records import Record
+
+# The version of what is stored. Adding an optional field keeps it; anything else needs a migration.
+FORMAT_VERSION = 1
+CPU = "memory"  # the resource of a shard that has no GPU
+T = TypeVar("T", bound="Terms")
+
+
+class ModelRef(Record):
+    source: str = Field(description="spec.model.source.")
+    revision: str = Field("main", description="spec.model.revision.")
+    commit: str | None = Field(None, description="The commit that the revision was resolved to.")
+
+
+class ShardState(StrEnum):
+    HEALTHY = "Healthy"
+    DEGRADED = "Degraded"
+    RECOVERING = "Recovering"
+    FAILED = "Failed"
+
+
+class Progress(Record):
+    loaded_bytes: int = Field(description="How much of the checkpoint it has read, from the source or the cache.")
+    total_bytes: int = Field(description="How much it has to read for this plan.")
+    at: int = Field(description="When (Unix time) this was seen.")
+
+    @property
+    def percent(self) -> int:
+        return 100 * self.loaded_bytes // self.total_bytes
+
+
+class Shard(Record):
+    name: str = Field(description="Its name in spec.shards, or one made from its node's.")
+    worker: str = Field(description="Names its worker, which stays the same while its range changes.")
+    node: str = Field(description="The node that it runs on.")
+    resource: str = Field(CPU, description="What its device is requested as, such as nvidia.com/gpu; memory for a CPU.")
+    layer_start: int = Field(description="Its first layer.")
+    layer_end: int = Field(description="The layer after its last.")
+    rank: int | None = Field(None, description="Its place in a tensor-parallel group, whose shards share a range.")
+    slice: Slice | None = Field(None, description="In such a group: its part of each layer.")
+    weights: Precision = Field(description="The precision of its weights.")
+    link: Precision = Field(Precision.FULL, description="The precision of the activations that it sends on.")
+    sums: Precision | None = Field(None, description="That of what it sends within its group, if better than link.")
+    memory_bytes: int = Field(description="The most of its device's memory that its worker takes.")
+    host_memory_bytes: int | None = Field(None, description="On a GPU: the most host RAM that its worker may take.")
+    budget_bytes: int = Field(description="What its device offered when the plan was made, before headroom.")
+    shared_bytes: int | None = Field(None, description="In a previous plan: what it shares with the newest.")
+    state: ShardState | None = Field(None, description="How its running worker is.")
+    delivery_ratio: float | None = Field(None, description="The share of packets that the link it sends on delivers.")
+    device: str | None = Field(None, description="The device that its running worker computes on.")
+    progress: Progress | None = Field(None, description="While its worker loads: how far it is, renewed every 3 s.")
+    pid: int | None = Field(None, description="Its worker's process, under shardwright run.")
+
+    @property
+    def layers(self) -> range:
+        return range(self.layer_start, self.layer_end)
+
+    @property
+    def group_link(self) -> Precision:
+        return self.sums or self.link
+
+    @property
+    def slot(self) -> str:
+        """Its place on its node: the worker's name without the fingerprint."""
+        return self.worker.rpartition("-")[0]
+
+    @property
+    def span(self) -> str:
+        return f"{self.layer_start}-{self.layer_end}"
+
+
+class Terms(Record):
+    """What a pipeline was planned on."""
+
+    epoch: int = Field(description="Counts the plans, from 1.")
+    reason: str = Field("", description="Why this plan was made.")
+    model: ModelRef = Field(description="The model that it splits.")
+    max_seq_len: int = Field(description="Longest prompt plus answer, in tokens.")
+    cache_tokens: int = Field(description="Tokens that each shard's attention cache holds.")
+    slots: int | None = Field(None, description="With windows or recurrent layers: how many requests can run at once.")
+    step_tokens: int = Field(
+        CPU_STEP_TOKENS,
+        exclude_if=lambda tokens: tokens == CPU_STEP_TOKENS,
+        description="The most tokens that its shards run in one step.",
+    )
+    spec_digest: str = Field("", description="A fingerprint of the parts of the spec that shaped it.")
+    pods_digest: str = Field("", description="A fingerprint of the image and settings that its workers start with.")
+
+    @property
+    def room(self) -> Room:
+        return Room(self.cache_tokens, self.max_seq_len, self.slots or 1, self.step_tokens)
+
+
+class Pipeline(Record):
+    replica: int = Field(0, exclude_if=lambda number: not number, description="Its number, which later plans keep.")
+    shards: list[Shard] = Field(description="In the order that a token passes through them.")
+    terms: Terms | None = Field(None, description="Its own, if it was planned before the plan's newest pipeline.")
+    draining_since: int | None = Field(None, description="Since when (Unix time) it only lets its answers end.")
+
+
+class Exclusion(Record):
+    node: str = Field(description="The node's name.")
+    reason: str = Field(description="Why it has no shard.")
+
+
+class Plan(Terms):
+    """Each pipeline has an epoch of its own, so one can change while the others serve. Members get them apart."""
+
+    format_version: int = Field(FORMAT_VERSION, description="The version of this structure.")
+    pipelines: list[Pipeline] = Field(description="Each holds the whole model once.")
+    excluded: list[Exclusion] = Field(
+        [], description="The nodes that were left out. In status up to 32, and a count of the rest."
+    )
+
+    @classmethod
+    def joined(cls, parts: "Iterable[Plan]") -> "Plan | None":
+        """From plans of one pipeline each."""
+        ordered = sorted(parts, key=lambda part: (part.replica, part.epoch))
+        if not ordered:
+            return None
+        newest = max(ordered, key=lambda part: part.epoch)
+        terms = [None if part is newest else Terms(**_terms_of(part)) for part in ordered]
+        pipelines = [
+            part.pipelines[0].model_copy(update={"terms": own}) for part, own in zip(ordered, terms, strict=True)
+        ]
+        return newest.model_copy(update={"pipelines": pipelines})
+
+    def apart(self) -> "list[Plan]":
+        """A plan for each pipeline. The newest has the nodes that are left out."""
+        if len(self.pipelines) == 1:
+            return [self]
+        return [
+            self.model_copy(
+                update={
+                    **_terms_of(each.terms or self),
+                    "pipelines": [each.model_copy(update={"terms": None})],
+                    "excluded": [] if each.terms else self.excluded,
+                }
+            )
+            for each in self.pipelines
+        ]
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for pipeline in self.pipelines for shard in pipeline.shards]
+
+    @property
+    def precision(self) -> Precision:
+        """The worst in use."""
+        return max((shard.weights for shard in self.shards), key=lambda precision: precision.rank)
+
+    def shard(self, worker: str) -> Shard | None:
+        return next((shard for shard in self.shards if shard.worker == worker), None)
+
+    def with_shards(self, shards: list[Shard]) -> "Plan":
+        """As many as it has, in their order, unless it has one pipeline."""
+        rest, pipelines = shards, []
+        for pipeline in self.pipelines:
+            count = len(pipeline.shards) if len(self.pipelines) > 1 else len(shards)
+            pipelines.append(pipeline.model_copy(update={"shards": rest[:count]}))
+            rest = rest[count:]
+        return self.model_copy(update={"pipelines": pipelines})
+
+    def bare(self) -> "Plan":
+        """As it was planned, without what was observed since."""
+        unknown = dict.fromkeys(["state", "delivery_ratio", "device", "progress", "pid"])
+        return self.with_shards([shard.model_copy(update=unknown) for shard in self.shards])
+
+    def shown(self) -> "Plan":
+        """For clients, who must not get a signed URL."""
+        pipelines = [each.model_copy(update={"terms": each.terms and _shown(each.terms)}) for each in self.pipelines]
+        return _shown(self).model_copy(update={"pipelines": pipelines})
+
+    def summary(self) -> str:
+        return ", ".join(
+            f"layers {s.span}{f' ({s.slice})' if s.slice else ''} on {s.node} at {s.weights}" for s in self.shards
+        )
+
+    # The rest is for a plan of one pipeline.
+
+    @property
+    def replica(self) -> int:
+        return self.pipelines[0].replica
+
+    @property
+    def draining_since(self) -> int | None:
+        return self.pipelines[0].draining_since
+
+    def with_pipeline(self, **changes: int | None) -> "Plan":
+        return self.model_copy(update={"pipelines": [self.pipelines[0].model_copy(update=changes)]})
+
+    @property
+    def groups(self) -> list[list[Shard]]:
+        """The shards that share each range, by rank. The first of each is on the chain of links."""
+        return [list(group) for _, group in groupby(self.shards, lambda shard: shard.layers)]
+
+    def receivers(self, shard: Shard) -> list[Shard]:
+        """Those that it sends activations to: the rest of its group and, from rank 0, the next group's first."""
+        groups = self.groups
+        index = next(index for index, group in enumerate(groups) if group[0].layers == shard.layers)
+        onward = [group[0] for group in groups[index + 1 : index + 2] if not shard.rank]
+        return [*onward, *(peer for peer in groups[index] if peer.worker != shard.worker)]
+
+
+def _terms_of(terms: Terms) -> dict[str, Any]:
+    return {name: getattr(terms, name) for name in Terms.model_fields}
+
+
+def _shown(terms: T) -> T:
+    model = terms.model.model_copy(update={"source": shown_source(terms.model.source)})
+    return terms.model_copy(update={"model": model})

@@ -1,0 +1,1 @@
+"""Readers of the GGUF and safetensors file formats."""

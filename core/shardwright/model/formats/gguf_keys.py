@@ -1,0 +1,138 @@
+"""A GGUF's settings in the words of config.json, so that an architecture is described once for both formats."""
+
+from typing import Any
+
+import numpy as np
+
+from shardwright.errors import ModelError, UnsupportedModelError
+from shardwright.model.formats.gguf import Header
+from shardwright.records import Json
+from shardwright.sources import Source
+
+MAX_LAYERS = 512
+_SETTINGS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.causal": "is_causal",
+}
+_ROPE = {
+    "rope.freq_base": "rope_theta",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+}
+# These change nothing for text, or repeat what the tensors' shapes say.
+_NO_EFFECT = (
+    "vocab_size",
+    "tensor_data_layout",
+    "attention.value_length",
+    "rope.scaling.finetuned",
+    "rope.dimension_sections",
+    "vision.",
+    "audio.",
+    "mm.",
+)
+
+
+class Keys:
+    """The keys under the architecture's name. It notes which were read, so that none is ignored in silence."""
+
+    def __init__(self, source: Source, header: Header, architecture: str) -> None:
+        self._source, self._header, self._prefix = source, header, f"{architecture}."
+        self._read: set[str] = set()
+        # Layers that draft further tokens come last, and the answer does not depend on them.
+        self.layers = self.number("block_count") - self.number("nextn_predict_layers", 0)
+        if not 0 < self.layers <= MAX_LAYERS:
+            raise ModelError(f"{source.name} has {self.layers} layers; the limit is {MAX_LAYERS}")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(self._prefix + key)
+        return self._header.metadata.get(self._prefix + key, default)
+
+    def number(self, key: str, default: int | None = None, least: int = 0) -> int:
+        value = self.get(key, default)
+        if not isinstance(value, int) or value < least:
+            raise self._invalid(key)
+        return value
+
+    def per_layer(self, key: str) -> list[int]:
+        value = self.get(key)
+        values = value[: self.layers] if isinstance(value, list) else [value] * self.layers
+        if len(values) != self.layers or not all(isinstance(item, int) for item in values):
+            raise self._invalid(key)
+        return values
+
+    def layer_types(self, key: str, period: int, marked: str) -> list[str]:
+        """From a flag for each layer, or from a period at whose end a layer has full attention."""
+        if isinstance(self.get(key), list):
+            flags = self.per_layer(key)
+        else:
+            period = self.number(key, period, least=1)
+            flags = [(index + 1) % period for index in range(self.layers)]
+        return [marked if flag else "full_attention" for flag in flags]
+
+    def has(self, tensor: str) -> bool:
+        return tensor in self._header.tensors
+
+    def floats(self, name: str) -> list[float] | None:
+        """A small tensor that is really a setting."""
+        tensor = self._header.tensors.pop(name, None)
+        if tensor is None:
+            return None
+        if tensor.dtype != "F32" or tensor.end - tensor.start > 65536:
+            raise ModelError(f"{name} of {self._source.name} is not a short F32 vector; convert the model again")
+        values: list[float] = np.frombuffer(self._source.peek(tensor.file, tensor.start, tensor.end), "<f4").tolist()
+        return values
+
+    def common(self) -> Json:
+        table = self._header.tensors.get("token_embd.weight")
+        if table is None:
+            raise ModelError(f"{self._source.name} lacks the tensor token_embd.weight; name a whole model's file")
+        self.number("context_length")
+        return {name: self.get(key) for key, name in _SETTINGS.items()} | {
+            "vocab_size": table.shape[0],
+            "num_hidden_layers": self.layers,
+            "num_key_value_heads": self.get("attention.head_count_kv", self.get("attention.head_count")),
+            "head_dim": self._head_dim(),
+            "tie_word_embeddings": True,  # unless it has a head
+            "sliding_window": None,
+            "rope_parameters": self._rope(),
+        }
+
+    def experts(self) -> Json:
+        return {
+            "num_local_experts": self.number("expert_count"),
+            "num_experts_per_tok": self.number("expert_used_count"),
+            "moe_intermediate_size": self.number("expert_feed_forward_length"),
+        }
+
+    def refuse_unread(self) -> None:
+        for key, value in self._header.metadata.items():
+            ours = key.startswith(self._prefix) and not key.removeprefix(self._prefix).startswith(_NO_EFFECT)
+            if value and key not in self._read and (ours or ".hadamard." in key):
+                raise UnsupportedModelError(
+                    f"{self._source.name} sets {key[:100]}, which is not supported; use a model without it"
+                )
+
+    def _head_dim(self) -> int:
+        even_share = self.number("embedding_length") // self.number("attention.head_count", least=1)
+        return self.number("attention.key_length", even_share, least=1)
+
+    def _rope(self) -> Json:
+        factor, head_dim = self.get("rope.scaling.factor") or self.get("rope.scale_linear") or None, self._head_dim()
+        kind = self.get("rope.scaling.type", "linear")
+        return {name: value for key, name in _ROPE.items() if (value := self.get(key)) is not None} | {
+            "rope_type": "default" if kind == "none" else kind,
+            "factor": factor,
+            "partial_rotary_factor": self.number("rope.dimension_count", head_dim) / head_dim,
+            "slowdowns": self.floats("rope_freqs.weight"),
+        }
+
+    def _invalid(self, key: str) -> ModelError:
+        return ModelError(f"{self._source.name} is damaged: {self._prefix}{key} is missing or wrong; convert it again")

@@ -1,0 +1,78 @@
+"""Finding tensors in safetensors files from their headers alone."""
+
+import json
+
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
+
+from shardwright.errors import ModelError, UnsupportedModelError
+from shardwright.model.storage import StoredTensor, check_extents
+from shardwright.quantity import MIB, format_bytes
+from shardwright.sources import MissingFileError, Source
+
+MAX_HEADER_BYTES = 32 * MIB
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
+
+
+class _Entry(BaseModel):
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+_ENTRIES = TypeAdapter(dict[str, _Entry])
+
+
+def find_tensors(source: Source) -> dict[str, StoredTensor]:
+    index = source.read(_INDEX, MAX_HEADER_BYTES)
+    try:
+        files = [_SINGLE] if index is None else sorted(set(_Index.model_validate_json(index).weight_map.values()))
+    except ValidationError:
+        raise ModelError(f"{_INDEX} of {source.name} is damaged: it has no weight_map") from None
+    if strays := [file for file in files if "/" in file or not file.isprintable() or not file.strip(".")]:
+        raise ModelError(f"{_INDEX} of {source.name} names {strays[0]!r}, which is not a file beside it")
+    try:
+        return {tensor.name: tensor for file in files for tensor in _read_header(source, file)}
+    except MissingFileError as error:
+        if index is None and any(_exists(source, file) for file in _PICKLES):
+            raise UnsupportedModelError(
+                f"{source.name} has only pickled weights, which can run code and are never read; "
+                "use its safetensors or a GGUF of it"
+            ) from None
+        raise ModelError(f"{error}; copy it again, or for a GGUF add the file's name to the source") from None
+
+
+def _exists(source: Source, file: str) -> bool:
+    try:
+        return bool(source.peek(file, 0, 1))
+    except MissingFileError:
+        return False
+
+
+def _read_header(source: Source, file: str) -> list[StoredTensor]:
+    prefix = b"".join(source.stream(file, 0, 8))
+    if prefix == b"version ":
+        raise ModelError(f"{file} of {source.name} is a Git LFS pointer, not weights; run git lfs pull")
+    length = int.from_bytes(prefix, "little")
+    if length > MAX_HEADER_BYTES:
+        raise ModelError(
+            f"{file} of {source.name} is not a safetensors file, or its header is over {format_bytes(MAX_HEADER_BYTES)}"
+        )
+    base = 8 + length
+    try:
+        header = json.loads(b"".join(source.stream(file, 8, base)))
+        header.pop("__metadata__", None)
+        entries = _ENTRIES.validate_python(header)
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise ModelError(f"{file} of {source.name} is damaged: its header cannot be read") from None
+    tensors = [
+        StoredTensor(name, file, entry.dtype, entry.shape, base + entry.data_offsets[0], base + entry.data_offsets[1])
+        for name, entry in entries.items()
+    ]
+    check_extents(source.name, tensors)
+    source.require(file, max((tensor.end for tensor in tensors), default=base))
+    return tensors

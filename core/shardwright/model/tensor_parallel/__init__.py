@@ -1,0 +1,1 @@
+"""Cutting layers and their weights for the ranks of a tensor-parallel group."""

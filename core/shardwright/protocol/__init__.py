@@ -1,0 +1,1 @@
+"""What the operator, gateways and workers send each other."""

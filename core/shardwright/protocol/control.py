@@ -1,0 +1,126 @@
+"""What the operator tells each member (a worker or a gateway), and what members report back."""
+
+from typing import Self
+
+from shardwright.api.plan import FORMAT_VERSION, Exclusion, ModelRef, Plan
+from shardwright.api.spec import FaultTolerance, Quantization, Timeouts
+from shardwright.api.status import Condition
+from shardwright.model.profile import ModelProfile
+from shardwright.records import Record, digest
+
+API_PORT = 8000
+CONTROL_PORT = 8001  # health and metrics, open to all
+LINK_PORT = 8002  # and probes, over UDP
+OPERATOR_PORT = 8003  # assignments and reports
+VOLUME_PATH = "/models"  # where a pvc:// claim is mounted
+API_KEYS_VARIABLE = "SHARDWRIGHT_API_KEYS"  # names a file or a folder of them
+DRAIN_SECONDS = 120  # how long a gateway that is told to stop lets answers end
+GATEWAY = "gateway"  # its name among the members; a worker's always ends in a fingerprint
+OTHER_GATEWAY = "gateway/"  # begins the name of each that runs beside it
+
+
+class Address(Record):
+    host: str | None = None
+    port: int = LINK_PORT
+    name: str | None = None  # in DNS, for a pod that moved while the operator was away
+
+    @property
+    def hosts(self) -> list[str]:
+        return [host for host in (self.host, self.name) if host]
+
+
+class Standing(Record):
+    """What only the operator knows and the gateway shows in /status. No member acts on it."""
+
+    conditions: list[Condition] = []
+    excluded: list[Exclusion] = []  # while nothing fits
+    quantization: Quantization = Quantization()
+
+
+class Assignment(Record):
+    """The whole desired state, so that a member needs nothing that it was told before."""
+
+    format_version: int = FORMAT_VERSION
+    name: str
+    model: ModelRef  # for the gateway to describe; each plan names the one that it serves
+    plans: list[Plan] = []  # each of one pipeline, oldest first
+    last_epoch: int = 0  # the highest so far, which none of them need have
+    asleep: bool = False  # there is no plan, and a request would bring one
+    addresses: dict[str, Address] = {}  # by member: the newest plan's workers in order, other workers, the gateway
+    held_back: list[str] = []  # workers that must load nothing more, since their device may be too small for it
+    max_concurrency: int = 8
+    prefix_reuse: bool = True
+    speculation: bool = True
+    timeouts: Timeouts = Timeouts()
+    fault_tolerance: FaultTolerance = FaultTolerance()
+    standing: Standing = Standing()
+
+    @property
+    def epoch(self) -> int:
+        return max([self.last_epoch, *(plan.epoch for plan in self.plans)])
+
+    def digest(self) -> str:
+        return digest(self.to_json())
+
+
+class Problem(Record):
+    reason: str
+    message: str
+
+
+class LinkReport(Record):
+    """The probes from one other member, over the sliding window."""
+
+    sent: int
+    received: int
+    silent_seconds: float
+    round_trip_microseconds: int | None = None
+
+
+class Report(Record):
+    identity: str = ""  # addresses are reused, so a member says who it is
+    assignment: str | None = None  # the digest of the one that it holds
+    problem: Problem | None = None
+    links: dict[str, LinkReport] = {}
+
+    def beyond(self, known: str) -> Self:
+        """For a caller that has the profile of this digest."""
+        return self
+
+
+class WorkerReport(Report):
+    ready: list[int] = []  # epochs
+    failed_loads: int = 0
+    loaded_bytes: int = 0
+    total_bytes: int = 0
+    device: str | None = None
+    on_gpu: bool = False
+    why_no_gpu: str | None = None  # if its shard was planned for one
+    gpu_bytes: int | None = None  # what is free on its GPU, with what its own shards take
+    bytes_per_second: int | None = None
+    step_seconds: float = 0  # how long the step under way has taken
+    cache_pages: int = 0  # lent to requests, or kept for reuse
+
+
+class GatewayReport(Report):
+    model: ModelRef | None = None  # what `profile` and `problem` are about
+    profile: ModelProfile | None = None
+    profile_digest: str | None = None
+    connected: list[int] = []  # the epochs that it has links to
+    in_use: list[int] = []  # those that new requests go to, and any on which answers are ending
+    draining: list[int] = []  # those that it was told to send no new request to
+    has_requests: bool = False
+    idle_seconds: float = 0
+    serving: int | None = None  # the newest epoch that new requests go to
+    link_error: str | None = None
+
+    def beyond(self, known: str) -> Self:
+        return self.model_copy(update={"profile": None}) if known == self.profile_digest else self
+
+
+def is_gateway(member: str) -> bool:
+    return member == GATEWAY or member.startswith(OTHER_GATEWAY)
+
+
+def identity(cluster_uid: str, member: str) -> str:
+    return f"{cluster_uid}/{member}"

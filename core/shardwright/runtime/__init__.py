@@ -1,0 +1,1 @@
+"""What every Shardwright process needs to run: servers, TLS, probes, logs and metrics."""

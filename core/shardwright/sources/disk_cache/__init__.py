@@ -1,0 +1,1 @@
+"""The weight cache on a node's disk."""

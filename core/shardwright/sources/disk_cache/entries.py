@@ -1,0 +1,102 @@
+"""One file of the weight cache: its bytes, then a CRC-32 for each block of them.
+
+Each sum begins from the entry's label, so that a file in the wrong place fails like a damaged one.
+"""
+
+import fcntl
+import os
+import secrets
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from shardwright.quantity import KIB
+from shardwright.sources.base import Chunks
+
+BLOCK: int = 256 * KIB
+DRAFT = ".draft"
+_SUM = 4
+
+
+class DamagedError(Exception):
+    pass
+
+
+def stored_size(length: int) -> int:
+    return length + _SUM * -(-length // BLOCK)
+
+
+def _seed(label: str, block: int) -> int:
+    return zlib.crc32(f"{label}/{block}".encode())
+
+
+def read_entry(path: Path, label: str, length: int, start: int, end: int) -> Chunks:
+    """A part of an entry of `length` bytes. No byte is handed on before its block is checked."""
+    with path.open("rb") as handle:
+        with suppress(OSError):
+            os.utime(handle.fileno())  # eviction goes by this
+        for block in range(start // BLOCK, -(-end // BLOCK)):
+            offset = block * BLOCK
+            data = os.pread(handle.fileno(), min(BLOCK, length - offset), offset)
+            expected = os.pread(handle.fileno(), _SUM, length + _SUM * block)
+            if zlib.crc32(data, _seed(label, block)).to_bytes(_SUM, "little") != expected:
+                raise DamagedError
+            yield data[max(start - offset, 0) : end - offset]
+
+
+class Draft:
+    """An entry being written, under a name that readers pass over. It is locked for as long as its writer lives."""
+
+    def __init__(self, folder: Path, label: str, most: int) -> None:
+        self._label, self._path = label, folder / f"{secrets.token_hex(8)}{DRAFT}"
+        self._sums: list[int] = []
+        self.length = 0
+        self._handle = self._path.open("x+b", buffering=0)
+        try:
+            fcntl.flock(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._handle.truncate(stored_size(most))  # so that others count the room that it will take
+        except OSError:
+            self.discard()
+            raise
+
+    def append(self, data: bytes) -> None:
+        """If it raises, what came before can still be read and kept."""
+        self._write(data, self.length)
+        rest = memoryview(data)
+        while rest:
+            block, used = divmod(self.length, BLOCK)
+            if not used:
+                self._sums.append(_seed(self._label, block))
+            part, rest = rest[: BLOCK - used], rest[BLOCK - used :]
+            self._sums[-1] = zlib.crc32(part, self._sums[-1])
+            self.length += len(part)
+
+    def read(self, start: int, end: int) -> bytes:
+        return os.pread(self._handle.fileno(), end - start, start)
+
+    def keep(self, name: str) -> None:
+        # No fsync: what a power cut tears fails its sums, and is fetched again.
+        try:
+            self._handle.truncate(self.length)
+            self._write(b"".join(value.to_bytes(_SUM, "little") for value in self._sums), self.length)
+            self._path.replace(self._path.with_name(name))
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()
+        with suppress(OSError):
+            self._handle.close()
+
+    def _write(self, data: bytes, offset: int) -> None:
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._handle.fileno(), data[done:], offset + done)
+
+
+def is_abandoned(draft: Path) -> bool:
+    with suppress(OSError), draft.open("rb") as handle:
+        fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return True
+    return False

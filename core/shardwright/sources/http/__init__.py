@@ -1,0 +1,1 @@
+"""Downloading byte ranges over HTTP."""

@@ -1,0 +1,132 @@
+"""Making one request: who gets the token, what is worth another try, and what an error may say."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx2
+from httpx2 import URL, Response
+
+from shardwright.errors import ModelError
+from shardwright.sources.http.headers import retry_after
+
+log = logging.getLogger(__name__)
+
+CONNECT_SECONDS, SILENCE_SECONDS = 10.0, 60.0
+ATTEMPTS = 6  # in a row that bring no new byte
+FIRST_WAIT = 0.5  # it doubles
+_REDIRECTS = 10
+
+
+def is_usable(url: URL) -> bool:
+    named = re.fullmatch(rb"[-.:\w]+", url.raw_host) is not None
+    return url.scheme in ("http", "https") and named and (url.port is None or 0 < url.port < 2**16)
+
+
+class TransientError(Exception):
+    """Worth another try. Its text holds no secret."""
+
+    def __init__(self, cause: str, busy: bool = False, wait: float = 0) -> None:
+        super().__init__(cause)
+        self.busy, self.wait = busy, wait
+
+
+class BackOff:
+    def __init__(self, what: str, cure: str) -> None:
+        self._what, self._cure = what, cure
+        self.failures = 0
+
+    def reset(self) -> None:
+        self.failures = 0
+
+    def wait(self, error: TransientError) -> None:
+        """Raises when it is time to give up."""
+        self.failures += 1
+        if self.failures >= ATTEMPTS:
+            raise ModelError(f"cannot fetch {self._what}: {error}; {self._cure}") from None
+        seconds = max(error.wait, FIRST_WAIT * 2 ** (self.failures - 1))
+        log.info("fetching %s again in %.1f s: %s", self._what, seconds, error)
+        time.sleep(seconds)
+
+
+class Client:
+    def __init__(self, home: URL, token: str) -> None:
+        """The token is for `home`'s scheme, host and port alone."""
+        self.home, self._token = home, token
+        for name in ("httpx2", "httpcore2"):  # they log signed URLs
+            logging.getLogger(name).setLevel(logging.WARNING)
+        try:
+            self._client = httpx2.Client(headers={"Accept-Encoding": "identity"})
+        except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
+            raise ModelError(
+                f"cannot set up downloads: {self._clean(error)}; check SSL_CERT_FILE and the *_PROXY variables"
+            ) from None
+
+    def is_home(self, url: URL) -> bool:
+        home = self.home
+        upgraded = (home.scheme, home.port, url.scheme, url.port) == ("http", None, "https", None)
+        return url.host == home.host and (upgraded or (url.scheme, url.port) == (home.scheme, home.port))
+
+    def open(
+        self, url: URL, span: range | None, *, method: str = "GET", only_abroad: bool = False, hurry: bool = False
+    ) -> Response:
+        """The answer after redirects, which are in its history. The caller closes it.
+
+        With `only_abroad`, the range is not named to the home server. With `hurry`, silence is borne only briefly.
+        """
+        timeout = httpx2.Timeout(min(CONNECT_SECONDS, SILENCE_SECONDS) if hurry else SILENCE_SECONDS)
+        timeout.connect = CONNECT_SECONDS
+        history: list[Response] = []
+        while len(history) <= _REDIRECTS:
+            headers, at_home = {}, self.is_home(url)
+            if self._token and at_home:
+                headers["Authorization"] = f"Bearer {self._token}"
+            if span and not (only_abroad and at_home):
+                headers["Range"] = f"bytes={span.start}-{span.stop - 1}"
+            with self._translated(url):
+                request = self._client.build_request(method, url, headers=headers, timeout=timeout)
+                response = self._client.send(request, stream=True)
+            status = response.status_code
+            if status in (408, 429) or (status >= 500 and status != 501):
+                response.close()
+                wait = retry_after(response.headers.get("retry-after", ""), time.time())
+                raise TransientError(f"HTTP {status} from {url.host}", status in (429, 503), wait)
+            if not response.has_redirect_location:
+                response.history = history
+                return response
+            response.close()
+            history.append(response)
+            target = response.next_request.url if response.next_request else None
+            if not target or not is_usable(target) or target.scheme not in ("https", url.scheme):
+                raise ModelError(f"{url.host} redirects to what is not an https address; name the file's own address")
+            url = target
+        raise ModelError(f"{self.home.host} redirects more than {_REDIRECTS} times; name the file's own address")
+
+    def body(self, response: Response) -> Iterator[bytes]:
+        with self._translated(response.url):
+            yield from response.iter_bytes()
+
+    @contextmanager
+    def _translated(self, url: URL) -> Iterator[None]:
+        try:
+            yield
+        except (httpx2.InvalidURL, UnicodeError):
+            raise ModelError(f"{url.host} is not a valid host, or redirects to an address that is not") from None
+        except httpx2.HTTPError as error:
+            cause = self._clean(error)
+            if "CERTIFICATE_VERIFY_FAILED" in cause:
+                raise ModelError(
+                    f"the certificate of {url.host} is not trusted: {cause}; name its authority in SSL_CERT_FILE"
+                ) from None
+            raise TransientError(f"{cause} ({url.host})") from None
+
+    def _clean(self, error: Exception) -> str:
+        """A library's message may quote a URL, or whatever a server sent."""
+        text = str(error) or type(error).__name__
+        text = text.replace(self._token, "...") if self._token else text
+        return re.sub(r"\?\S+|(?<=//)[^/\s]+@", "", text)[:200]
+
+    def close(self) -> None:
+        self._client.close()

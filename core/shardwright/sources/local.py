@@ -1,0 +1,79 @@
+"""A source on a disk that is mounted here."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from shardwright.errors import ModelError
+from shardwright.protocol.control import VOLUME_PATH
+from shardwright.quantity import MIB
+from shardwright.sources.base import Chunks, MissingFileError, Source, split_path
+
+_READING = os.O_RDONLY | os.O_NONBLOCK  # opening a named pipe would wait for a writer
+_PASSING = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+
+
+class Folder(Source):
+    """That of a pvc:// source stays in its volume: beside it in the pod are certificates and keys."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self._volume = Path(os.path.realpath(VOLUME_PATH)) if name.startswith("pvc://") else None
+        self._resolve(path, "the path")
+        super().__init__(name, None if os.path.isdir(path) else split_path(str(path))[1])
+        self._path = path.parent if self.file else path
+        if self.file and not os.path.isdir(self._path):
+            raise ModelError(f"{name} is not in a folder that can be read; check spec.model.source")
+        if not os.path.isdir(self._path):
+            raise ModelError(
+                f"{name} is not a folder that can be read; name the folder that holds config.json, or a .gguf file"
+            )
+
+    def _resolve(self, path: Path, what: str) -> Path:
+        if "\0" in str(path):
+            raise ModelError(f"{what} of {self.name} has a null character; check spec.model.source")
+        if self._volume and not (path := Path(os.path.realpath(path))).is_relative_to(self._volume):
+            raise ModelError(f"{what} of {self.name} leads out of the volume; put the file itself in place of the link")
+        return path
+
+    def _descriptor(self, file: str) -> int:
+        path = self._resolve(self._path / file, file)
+        if self._volume is None:
+            return os.open(path, _READING)
+        # The path has no link now. One that is put there meanwhile is not followed.
+        *folders, last = path.relative_to(self._volume).parts or ["."]
+        with ExitStack() as opened:
+            above = None
+            for folder in [str(self._volume), *folders]:
+                opened.callback(os.close, above := os.open(folder, _PASSING | os.O_NOFOLLOW, dir_fd=above))
+            return os.open(last, _READING | os.O_NOFOLLOW, dir_fd=above)
+
+    @contextmanager
+    def _open(self, file: str) -> Iterator[BinaryIO]:
+        try:
+            with open(file, "rb", opener=lambda name, _: self._descriptor(name)) as handle:
+                if not stat.S_ISREG(os.fstat(handle.fileno()).st_mode):
+                    raise OSError(errno.EINVAL, "it is not a plain file")
+                yield handle
+        except FileNotFoundError:
+            raise MissingFileError(f"{self.name} has no {file}") from None
+        except OSError as error:
+            raise ModelError(f"cannot read {file} of {self.name}: {error.strerror} (as user {os.getuid()})") from None
+
+    def size(self, file: str) -> int:
+        with self._open(file) as handle:
+            return os.fstat(handle.fileno()).st_size
+
+    def _chunks(self, file: str, start: int, end: int) -> Chunks:
+        with self._open(file) as handle:
+            end = min(end, os.fstat(handle.fileno()).st_size)
+            handle.seek(min(start, end))
+            while chunk := handle.read(min(MIB, end - handle.tell())):
+                yield chunk
+
+    def close(self) -> None:
+        """Nothing stays open."""

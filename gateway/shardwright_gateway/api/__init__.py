@@ -1,0 +1,1 @@
+"""The HTTP server that clients talk to, with its routes and middleware."""

@@ -1,0 +1,48 @@
+"""The routes that show how a model stands."""
+
+import time
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+
+from shardwright.api.spec import shown_source
+from shardwright.protocol.control import Standing
+from shardwright.records import Json
+from shardwright_gateway.api import page
+from shardwright_gateway.gateway import Gateway
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+    router.include_router(page.routes())
+
+    @router.get("/health")
+    async def health() -> Response:
+        if gateway.serving():
+            return JSONResponse({"status": "ok"})
+        if gateway.is_asleep:  # a load balancer that sent it nothing would never wake it
+            return JSONResponse({"status": "asleep"})
+        return JSONResponse({"status": "unavailable", "message": gateway.why_not_serving()}, 503)
+
+    @router.get("/status")
+    async def status() -> Json:
+        plan, serving, (running, waiting) = gateway.plan(), gateway.serving(), gateway.load()
+        assignment, following = gateway.assignment, gateway.next_plan()
+        return {
+            "name": assignment.name if assignment else None,
+            "ready": bool(serving),
+            "asleep": gateway.is_asleep,
+            "serving": [each.epoch for each in serving],
+            "message": "" if serving else gateway.why_not_serving(),
+            "plan": plan.shown().to_json() if plan else None,
+            "requests": {"running": running, "waiting": waiting},
+            "cacheTokens": gateway.cache(),
+            "source": shown_source((plan or assignment).model.source) if assignment else None,
+            "nextPlan": following.shown().to_json() if following else None,
+            **(assignment.standing if assignment else Standing()).to_json(),
+            "changes": gateway.history.to_json(),
+            "recent": gateway.meter.recent.to_json(),
+            "now": int(time.time()),
+        }
+
+    return router

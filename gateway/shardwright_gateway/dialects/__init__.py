@@ -1,0 +1,1 @@
+"""The request and response shapes of each client API."""

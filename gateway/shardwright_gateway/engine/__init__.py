@@ -1,0 +1,1 @@
+"""Scheduling prefill and decode steps on a model's replicas."""

@@ -1,0 +1,1 @@
+"""Input and output processing: from a request to tokens, and from tokens to an answer."""

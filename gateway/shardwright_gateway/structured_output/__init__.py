@@ -1,0 +1,1 @@
+"""Structured output: holding an answer to a JSON schema or a tool call."""

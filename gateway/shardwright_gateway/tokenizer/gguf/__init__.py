@@ -1,0 +1,1 @@
+"""Rebuilding a tokenizer from a GGUF file's header."""

@@ -1,0 +1,173 @@
+"""The tokenizer that a GGUF was made from, its special tokens and its stop tokens, rebuilt from the header."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers.models import BPE
+
+from shardwright.errors import UnsupportedModelError
+from shardwright_gateway.tokenizer.gguf.families import FAMILIES, SENTENCEPIECE, Family
+from shardwright_gateway.tokenizer.gguf.merges import SPACE, listed_merges, merges_from_scores
+from shardwright_gateway.tokenizer.gguf.token_table import PREFIX, Kind, TokenTable, damaged, read_table
+
+MAX_ADDED_CHARACTERS = 2**19  # Gemma 3 has the most, about 80,000
+
+_REWRITES = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces", "precompiled_charsmap")
+_ENDS = frozenset(
+    {"</s>", "<|endoftext|>", "<|im_end|>", "<|end|>"}
+    | {"<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}  # Llama 3
+    | {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}  # Gemma
+    | {"<|return|>", "<|call|>"}  # gpt-oss
+)
+# Gemma's markers are special in tokenizer.json, but the converter does not always pass that on.
+_GEMMA_MARKER = re.compile(
+    r'<(start|end)_of_turn>|<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response|\|")\|>'
+)
+
+
+def tokenizer_from_gguf(name: str, metadata: Mapping[str, Any]) -> Tokenizer:
+    family = _family(name, metadata)
+    table = read_table(name, metadata)
+    ids = _ids(name, table, family)
+    control = _control_ids(table)
+    merges = merges_from_scores if table.model == "llama" else listed_merges
+    if family.byte_level:
+        tokenizer = _byte_level(table, family, ids, merges(name, table, ids))
+    else:
+        tokenizer = _sentencepiece(name, table, ids, merges(name, table, ids))
+    added = [token for token, at in ids.items() if at in control or table.token_type[at] == Kind.USER_DEFINED]
+    if (characters := sum(map(len, added))) > MAX_ADDED_CHARACTERS:
+        raise damaged(name, f"its special tokens have {characters} characters, and the limit is {MAX_ADDED_CHARACTERS}")
+    is_phi = metadata.get("general.architecture") == "phi3"
+    markers = []
+    for token in added:
+        strips = _phi_strips(table, token) if is_phi and token.startswith("<") else {}
+        markers.append(AddedToken(token, special=ids[token] in control, normalized=False, **strips))
+    tokenizer.add_tokens(markers)
+    tokenizer.post_processor = _bos_and_eos(name, table, family)
+    return tokenizer
+
+
+def special_tokens(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """By the names that chat templates use."""
+    table = read_table("the GGUF", metadata)
+    named = {
+        "bos_token": table.bos_token_id,
+        "eos_token": table.eos_token_id,
+        "unk_token": table.unknown_token_id,
+        "pad_token": table.padding_token_id,
+        "mask_token": table.mask_token_id,
+    }
+    return {key: table.tokens[at] for key, at in named.items() if at is not None}
+
+
+def stop_ids(metadata: Mapping[str, Any]) -> frozenset[int]:
+    """A header often names one end where generation_config.json had several, so the rest are known by their text."""
+    table = read_table("the GGUF", metadata)
+    ends = {table.tokens[at]: at for at in _control_ids(table) if table.tokens[at] in _ENDS}
+    stops = {table.eos_token_id, table.eot_token_id, table.eom_token_id, *ends.values()}
+    if "<|return|>" in ends:  # in gpt-oss, <|end|> closes the reasoning and the answer follows
+        stops.discard(ends.get("<|end|>"))
+    return frozenset(at for at in stops if at is not None)
+
+
+def _family(name: str, metadata: Mapping[str, Any]) -> Family:
+    def refusal(what: str, known: str = "") -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"{name} has {what}{f' (supported: {known})' if known else ''}; "
+            "use the model's safetensors, which come with a tokenizer.json"
+        )
+
+    model, pre = metadata.get(f"{PREFIX}model"), metadata.get(f"{PREFIX}pre")
+    if model not in ("gpt2", "llama", "gemma4"):
+        what = f"no {PREFIX}model" if model is None else f"the unsupported tokenizer {model!r:.60}"
+        raise refusal(what, "gpt2, llama, gemma4")
+    for key in _REWRITES:
+        if metadata.get(PREFIX + key):
+            raise refusal(f"a tokenizer with the unsupported setting {PREFIX}{key}")
+    if model != "gpt2" and pre in (None, "default", model):
+        return SENTENCEPIECE
+    if model == "gpt2" and isinstance(pre, str) and pre in FAMILIES:
+        return FAMILIES[pre]
+    what = f"no pre-tokenizer in {PREFIX}pre" if pre is None else f"the unsupported pre-tokenizer {pre!r:.60}"
+    raise refusal(what, ", ".join(FAMILIES) if model == "gpt2" else "default")
+
+
+def _ids(name: str, table: TokenTable, family: Family) -> dict[str, int]:
+    ids: dict[str, int] = {}
+    for at, token in enumerate(table.tokens):
+        is_padding = not token or (token.startswith("[PAD") and token == f"[PAD{at}]")  # fills the embedding's rows
+        if not is_padding and ids.setdefault(token, at) != at:
+            raise damaged(name, f"tokens {ids[token]} and {at} are both {token[:40]!r}")
+    if not family.byte_level:
+        # The converter spells Gemma's runs of SPACE with plain spaces.
+        for run in [token for token in ids if not token.strip(" ") and SPACE * len(token) not in ids]:
+            ids[SPACE * len(run)] = ids.pop(run)
+    return ids
+
+
+def _control_ids(table: TokenTable) -> set[int]:
+    control = {at for at, kind in enumerate(table.token_type) if kind in (Kind.CONTROL, Kind.UNKNOWN)}
+    control |= {at for at in (table.bos_token_id, table.eos_token_id) if at is not None}
+    if table.model != "gpt2":
+        control |= {at for at, token in enumerate(table.tokens) if _GEMMA_MARKER.fullmatch(token)}
+    return control
+
+
+def _byte_level(table: TokenTable, family: Family, ids: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
+    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=family.ignore_merges))
+    if family.nfc if table.nfc is None else table.nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    steps: list[pre_tokenizers.PreTokenizer] = []
+    if family.lone_digits:
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    if family.pattern:
+        steps.append(pre_tokenizers.Split(Regex(family.pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not family.pattern))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(name: str, table: TokenTable, ids: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
+    unknown = (
+        token for token, at in ids.items() if at == table.unknown_token_id or table.token_type[at] == Kind.UNKNOWN
+    )
+    tokenizer = Tokenizer(BPE(ids, merges, unk_token=next(unknown, None), fuse_unk=True, byte_fallback=True))
+    rewrites: list[normalizers.Normalizer] = [normalizers.NFC()] if table.nfc else []
+    reading = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    # Older converters do not record the scheme. Mistral's tokenizers that have [INST] as a token use "first".
+    scheme = table.prepend_scheme or ("first" if "[INST]" in ids else None)
+    if scheme not in (None, "first", "always", "never"):
+        raise damaged(name, f"{PREFIX}metaspace.prepend_scheme is {scheme!r}, not first, always or never")
+    prefixed = table.model == "llama" if table.add_space_prefix is None else table.add_space_prefix
+    if table.prepend_scheme:
+        prefixed = scheme != "never"
+    if prefixed:
+        reading.append(decoders.Strip(" ", left=1))
+        if scheme:
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+        else:
+            rewrites.append(normalizers.Prepend(SPACE))  # after each special token too, and even before a space
+    tokenizer.normalizer = normalizers.Sequence([*rewrites, normalizers.Replace(" ", SPACE)])
+    tokenizer.decoder = decoders.Sequence(reading)
+    return tokenizer
+
+
+def _phi_strips(table: TokenTable, token: str) -> dict[str, bool]:
+    """Phi's markers swallow the white space beside them, which a GGUF does not record."""
+    if table.pre == "dbrx":
+        return {"lstrip": True, "rstrip": True}
+    return {"rstrip": token not in ("<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>")}
+
+
+def _bos_and_eos(name: str, table: TokenTable, family: Family) -> processors.TemplateProcessing:
+    wanted = {"bos": family.add_bos if table.add_bos_token is None else table.add_bos_token, "eos": table.add_eos_token}
+    ends = [(end, at) for end, at in (("bos", table.bos_token_id), ("eos", table.eos_token_id)) if wanted[end]]
+    for end, at in ends:
+        if at is None:
+            raise damaged(name, f"each text needs a {end.upper()} token, but {PREFIX}{end}_token_id is missing")
+    template = [part for part in ("bos", "$A", "eos") if wanted.get(part, True)]
+    return processors.TemplateProcessing(single=template, special_tokens=ends)

@@ -1,0 +1,108 @@
+"""kopf's part: watching. Event handlers write nothing to objects and add no finalizer."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from itertools import chain, repeat
+from typing import Any, cast
+
+import kopf
+
+from shardwright.api.spec import GROUP
+from shardwright.records import Json
+from shardwright_operator.kube.cache.lists import OURS, Listing
+from shardwright_operator.kube.client.api import CLUSTERS, NODES, OWNED, PODS, Api, ApiError
+
+log = logging.getLogger(__name__)
+Notice = Callable[[Json, bool, bool], None]  # an object, whether it was deleted, and whether it was only listed
+_RETRY_SECONDS = 3
+
+
+class Watches:
+    def __init__(self, api: Api, namespaces: Sequence[str]) -> None:
+        self.have_begun = False
+        self._api, self._namespaces = api, namespaces
+
+    async def run(self, notice: Notice, on_gap: Callable[[], None]) -> None:
+        """kopf ends at any error in a watch, and then cancels every task of its event loop. So it has its own."""
+        loop = asyncio.get_running_loop()
+        for name in ("kopf._cogs.clients.watching", "kopf._core.reactor.running"):
+            logging.getLogger(name).addFilter(_is_news)
+
+        def pass_on(body: Json, deleted: bool, relisted: bool) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(notice, body, deleted, relisted)
+
+        while True:
+            try:
+                await Listing(self._api, CLUSTERS, self._namespaces).items()  # kopf looks for the CRD only once
+                self.have_begun = True
+                await _in_thread(lambda: asyncio.run(_watch(pass_on, self._namespaces)))
+            except ApiError as error:
+                log.warning("cannot list InferenceClusters: %s%s", error, "; install the CRD" * (error.status == 404))
+            except Exception as error:
+                log.warning("the watches ended, and will start again: %r", error)
+            await asyncio.sleep(_RETRY_SECONDS)
+            on_gap()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    return "OS signals" not in message and ("will retry" not in message or "attempt #1 " in message)
+
+
+async def _in_thread(work: Callable[[], None]) -> None:
+    """Not to_thread, whose threads the process would wait for when it ends."""
+    outcome = Future[None]()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(RuntimeError(error))
+
+    threading.Thread(target=run, name="watches", daemon=True).start()
+    await asyncio.wrap_future(outcome)
+
+
+class _ForEver:
+    def __iter__(self) -> Iterator[float]:
+        return chain([0.5, 1, 1, 2], repeat(_RETRY_SECONDS))
+
+
+async def _watch(notice: Notice, namespaces: Sequence[str]) -> None:
+    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # which would need the right to list CRDs and namespaces
+    settings.persistence.finalizer = f"{GROUP}/unused"  # or kopf strips other kopf operators' finalizers
+    settings.watching.server_timeout, settings.watching.client_timeout = 240, 270  # or a watch can go silent
+    settings.watching.connect_timeout, settings.watching.chunk_size = 10, NODES.page // 2
+    settings.queueing.idle_timeout = 0.1  # for so long it holds each object
+    settings.networking.error_backoffs = _ForEver()
+    settings.process.ultimate_exiting_timeout = None  # or it kills the process ten minutes after it ends
+
+    async def on_event(event: kopf.RawEvent, **_: Any) -> None:
+        notice(dict(event["object"]), event["type"] == "DELETED", event["type"] is None)
+
+    for kind in (CLUSTERS, NODES, PODS, *OWNED.values()):
+        group, _, version = kind.api_version.rpartition("/")
+        kopf.on.event(group, version, kind.plural, id=kind.plural, registry=registry)(on_event)
+        if kind not in (CLUSTERS, NODES):
+            settings.watching.label_selectors[group, version, kind.plural] = OURS
+
+    @kopf.on.login(registry=registry)
+    async def login(**options: Any) -> kopf.ConnectionInfo | None:
+        return kopf.login_with_service_account(**options) or kopf.login_with_kubeconfig(**options)
+
+    await kopf.operator(
+        registry=registry,
+        settings=settings,
+        clusterwide=not namespaces,
+        namespaces=namespaces,
+        standalone=True,
+        identity=cast(Any, "shardwright"),  # by default kopf looks up a user name, and the pod's user has none
+    )

@@ -1,0 +1,238 @@
+"""The pods of workers and gateways."""
+
+import json
+import os
+from dataclasses import dataclass, field
+
+from shardwright.api import labels
+from shardwright.api.plan import CPU
+from shardwright.api.spec import Spec
+from shardwright.protocol.control import (
+    API_KEYS_VARIABLE,
+    API_PORT,
+    CONTROL_PORT,
+    DRAIN_SECONDS,
+    GATEWAY,
+    LINK_PORT,
+    OPERATOR_PORT,
+    VOLUME_PATH,
+)
+from shardwright.records import Json, digest
+from shardwright.runtime.logs import Options
+from shardwright_operator.certificates import LIFETIME, read_lifetime
+from shardwright_operator.kube.client.api import FIELD_MANAGER
+from shardwright_operator.kube.specs.restrictions import Policy
+from shardwright_operator.planner.inventory.gpu_labels import back_end
+
+ASSIGNMENT_FILE = "assignment.json"
+_CACHE_PATH = "/var/cache/shardwright"
+_TLS_PATH = "/etc/shardwright-identity"
+_KEYS_PATH = "/etc/shardwright-keys"
+_USER = 65532
+_SHORTEST_LIFETIME = 600  # a kubelet has a quarter of it to update a mounted Secret
+_GATEWAY_PATIENCE_SECONDS = 10  # on a node that is gone, in place of Kubernetes' 300
+
+
+@dataclass(frozen=True)
+class Settings:
+    """From the chart."""
+
+    image: str
+    pull_policy: str = "IfNotPresent"
+    pull_secrets: tuple[str, ...] = ()
+    hub_endpoint: str = ""
+    gpu_images: dict[str, str] = field(default_factory=dict)  # by back end
+    cache_volume: Json | None = None
+    cache_size: str = "100Gi"
+    logs: Options = field(default_factory=Options)
+    policy: Policy = field(default_factory=Policy)
+    keys_secret: str = "shardwright-operator-keys"  # the operator's own, as namespace/name
+    certificate_seconds: int = LIFETIME
+    network_peers: dict[str, list[Json]] | None = None  # who reaches the ports operator, api and metrics
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        gpu_images = json.loads(os.environ.get("SHARDWRIGHT_GPU_IMAGES", "{}"))
+        return cls(
+            image=os.environ["SHARDWRIGHT_IMAGE"],
+            pull_policy=os.environ.get("SHARDWRIGHT_PULL_POLICY", cls.pull_policy),
+            pull_secrets=tuple(filter(None, os.environ.get("SHARDWRIGHT_PULL_SECRETS", "").split(","))),
+            hub_endpoint=os.environ.get("HF_ENDPOINT", ""),
+            gpu_images={name: image for name, image in gpu_images.items() if image},
+            cache_volume=json.loads(os.environ.get("SHARDWRIGHT_CACHE_VOLUME", "null")),
+            cache_size=os.environ.get("SHARDWRIGHT_CACHE_SIZE", cls.cache_size),
+            logs=Options.read(os.environ),
+            policy=Policy.read(os.environ),
+            keys_secret=os.environ.get("SHARDWRIGHT_KEYS_SECRET", cls.keys_secret),
+            certificate_seconds=read_lifetime(os.environ, _SHORTEST_LIFETIME),
+            network_peers=json.loads(os.environ.get("SHARDWRIGHT_NETWORK_POLICY") or "null"),
+        )
+
+    def image_for(self, resource: str) -> str:
+        return self.image if resource == CPU else self.gpu_images.get(back_end(resource), self.image)
+
+
+@dataclass(frozen=True)
+class Owner:
+    """An InferenceCluster, as what is built for it needs to know it."""
+
+    name: str
+    namespace: str
+    uid: str
+    spec: Spec
+    settings: Settings
+    one_node: bool = False  # its claim can be mounted on only one
+
+    def labels(self, component: str) -> dict[str, str]:
+        return {labels.MANAGED_BY: FIELD_MANAGER, labels.CLUSTER: self.name, labels.COMPONENT: component}
+
+    def derived_name(self, suffix: str) -> str:
+        """Within the 63 characters of a Service's name."""
+        name = f"{self.name}-{suffix}"
+        return name if len(name) <= 63 else f"{self.name[: 56 - len(suffix)]}-{digest(self.name)[:5]}-{suffix}"
+
+    @property
+    def pods_digest(self) -> str:
+        return digest([worker_template(self, "", "", CPU, 0), self.settings.gpu_images if self.spec.use_gpu else {}])
+
+
+def secret_name(cluster: str, uid: str, role: str) -> str:
+    """The operator cannot read a Secret to see whose it is, so the name is one that nobody had before."""
+    return f"{cluster}-{role}-links-{digest(uid)[:8]}"
+
+
+def worker_template(owner: Owner, worker: str, node: str, resource: str, memory: int) -> Json:
+    """Nothing here depends on its layers, so a new range never restarts it. `memory` is host RAM, on a GPU too."""
+    pods = owner.spec.pods
+    resources: Json = {"requests": {CPU: str(memory)}}
+    if resource != CPU:
+        resources = {"requests": {CPU: str(memory), resource: "1"}, "limits": {resource: "1"}}
+    if pods.cpu is not None:
+        resources["requests"]["cpu"] = str(pods.cpu)
+    cache = None if owner.spec.model.claim else owner.settings.cache_volume
+    template = _template(owner, "worker", worker, resources, {"name": "links", "containerPort": LINK_PORT}, cache)
+    template["spec"]["containers"][0]["image"] = owner.settings.image_for(resource)
+    template["metadata"]["labels"][labels.WORKER] = worker
+    template["spec"] |= {
+        "affinity": _on_node(node),
+        "tolerations": _tolerations(owner.spec),
+        "hostname": worker,
+        "subdomain": owner.derived_name("workers"),
+        "terminationGracePeriodSeconds": 1,
+    }
+    if pods.runtime_class_name:
+        template["spec"]["runtimeClassName"] = pods.runtime_class_name
+    return template
+
+
+def gateway_template(owner: Owner) -> Json:
+    resources = {"requests": {CPU: "256Mi", "cpu": "50m"}}
+    template = _template(owner, GATEWAY, GATEWAY, resources, {"name": "api", "containerPort": API_PORT})
+    gone = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _GATEWAY_PATIENCE_SECONDS}
+    template["spec"] |= {
+        "tolerations": [{"key": f"node.kubernetes.io/{state}", **gone} for state in ("not-ready", "unreachable")],
+        "terminationGracePeriodSeconds": DRAIN_SECONDS + 10,
+    }
+    spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+    same = {"labelSelector": {"matchLabels": owner.labels(GATEWAY)}, "matchLabelKeys": ["pod-template-hash"]}
+    template["spec"]["topologySpreadConstraints"] = [] if owner.one_node else [spread | same]
+    if keys := owner.spec.api_key_secret_ref:
+        entries = {"items": [{"key": keys.key, "path": "keys"}]} if keys.key else {}
+        # If it were required, a kubelet would keep deleted keys, and an earlier gateway without any would stay.
+        secret = {"secretName": keys.name, "optional": True, **entries}
+        template["spec"]["volumes"].append({"name": "keys", "secret": secret})
+        container = template["spec"]["containers"][0]
+        container["volumeMounts"].append({"name": "keys", "mountPath": _KEYS_PATH, "readOnly": True})
+        others = [variable for variable in container["env"] if variable["name"] != API_KEYS_VARIABLE]
+        container["env"] = [*others, {"name": API_KEYS_VARIABLE, "value": _KEYS_PATH}]
+    if owner.one_node:  # workers follow the gateway, so it must be where they may run, and return to them
+        beside = {"labelSelector": {"matchLabels": owner.labels("worker")}, "topologyKey": "kubernetes.io/hostname"}
+        preferred = [{"weight": 100, "podAffinityTerm": beside}]
+        template["spec"]["affinity"] = {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+        template["spec"]["nodeSelector"] = owner.spec.placement.node_selector
+        template["spec"]["tolerations"] += _tolerations(owner.spec)
+        if node := next((shard.node for shard in owner.spec.shards if shard.node), None):
+            template["spec"]["affinity"] = _on_node(node)
+    return template
+
+
+def _on_node(node: str) -> Json:
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
+
+
+def _tolerations(spec: Spec) -> list[Json]:
+    return [item.model_dump(by_alias=True, exclude_defaults=True) for item in spec.placement.tolerations]
+
+
+def _template(
+    owner: Owner, component: str, member: str, resources: Json, port: Json, cache: Json | None = None
+) -> Json:
+    spec, settings = owner.spec, owner.settings
+    volumes: dict[str, tuple[str, Json]] = {
+        "scratch": ("/tmp", {"emptyDir": {}}),
+        "assignment": ("/etc/shardwright", {"configMap": {"name": owner.derived_name("plan"), "optional": True}}),
+    }
+    if claim := spec.model.claim:
+        volumes["model"] = (VOLUME_PATH, {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
+    if cache:
+        volumes["cache"] = (_CACHE_PATH, cache)
+    volumes["identity"] = (_TLS_PATH, {"secret": {"secretName": secret_name(owner.name, owner.uid, component)}})
+    tls = ["--tls", _TLS_PATH, *([] if spec.encryption else ["--plain-links"])]
+    alive = {"httpGet": {"path": "/health", "port": "control"}, "timeoutSeconds": 5}
+    saved = [f"{volumes[name][0]}/{ASSIGNMENT_FILE}" for name in ("scratch", "assignment")]
+    container = {
+        "name": component,
+        "image": settings.image,
+        "imagePullPolicy": settings.pull_policy,
+        "command": ["python", "-m", f"shardwright_{component}"],
+        "args": ["--cluster", owner.uid, "--name", member, "--saved", *saved, *tls],
+        "env": _environment(owner, bool(cache)),
+        "ports": [
+            port,
+            {"name": "control", "containerPort": CONTROL_PORT},
+            {"name": "operator", "containerPort": OPERATOR_PORT},
+        ],
+        "resources": resources,
+        "volumeMounts": [
+            {"name": name, "mountPath": path, "readOnly": name not in ("scratch", "cache")}
+            for name, (path, _) in volumes.items()
+        ],
+        # Neither probe waits for the model: a gateway holds requests meanwhile, and a slow download is no fault.
+        "startupProbe": alive | {"periodSeconds": 1, "failureThreshold": 120},
+        "livenessProbe": alive | {"periodSeconds": 10, "failureThreshold": 6},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+    secrets = dict.fromkeys([*settings.pull_secrets, *(secret.name for secret in spec.pods.image_pull_secrets)])
+    pod: Json = {
+        "containers": [container],
+        "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
+        "imagePullSecrets": [{"name": name} for name in secrets],
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {"runAsNonRoot": True, "runAsUser": _USER, "seccompProfile": {"type": "RuntimeDefault"}},
+    }
+    if cache and cache.keys() & {"persistentVolumeClaim", "ephemeral"}:  # a new volume belongs to root
+        pod["securityContext"] |= {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
+    if spec.pods.priority_class_name:
+        pod["priorityClassName"] = spec.pods.priority_class_name
+    theirs = {key: value for key, value in spec.pods.labels.items() if key != labels.WORKER}
+    return {"metadata": {"labels": theirs | owner.labels(component), "annotations": spec.pods.annotations}, "spec": pod}
+
+
+def _environment(owner: Owner, has_cache: bool) -> list[Json]:
+    variables: list[Json] = [{"name": "SHARDWRIGHT_CACHE", "value": _CACHE_PATH if has_cache else "off"}]
+    if has_cache:
+        variables.append({"name": "SHARDWRIGHT_CACHE_SIZE", "value": owner.settings.cache_size})
+    if owner.settings.hub_endpoint:
+        variables.append({"name": "HF_ENDPOINT", "value": owner.settings.hub_endpoint})
+    if secret := owner.spec.model.token_secret_ref:
+        variables.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret.to_json()}})
+    variables += [{"name": name, "value": value} for name, value in owner.settings.logs.variables().items()]
+    variables += [variable.to_json() for variable in owner.spec.pods.env]
+    return list({variable["name"]: variable for variable in variables}.values())

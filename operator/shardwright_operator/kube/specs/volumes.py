@@ -1,0 +1,57 @@
+"""What the access modes of a pvc:// source allow. The gateway and every worker mount the claim."""
+
+from collections import Counter
+
+from shardwright.api.plan import Plan
+from shardwright.api.spec import Spec
+from shardwright.errors import ShardwrightError
+from shardwright.records import Json
+from shardwright_operator.planner.inventory.nodes import Fleet
+
+_CURE = "use a ReadOnlyMany or ReadWriteMany claim"
+
+
+class VolumeError(ShardwrightError):
+    reason = "VolumeUnusable"
+
+
+def is_for_one_node(name: str, claim: Json | None) -> bool:
+    """Raises VolumeError if not even one node will do."""
+    if claim is None:
+        raise VolumeError(
+            f"this namespace has no PersistentVolumeClaim {name}; create it, or correct spec.model.source"
+        )
+    # Once it is bound, status has the volume's own modes, which are the ones that count.
+    modes = set(claim.get("status", {}).get("accessModes") or claim["spec"]["accessModes"])
+    if "ReadWriteOncePod" in modes:
+        raise VolumeError(
+            f"the claim {name} is ReadWriteOncePod, but the gateway and each worker must mount it; {_CURE}"
+        )
+    return not modes & {"ReadOnlyMany", "ReadWriteMany"}
+
+
+def check_one_node(spec: Spec, fleet: Fleet, plan: Plan | None) -> None:
+    """Refuse a spec that asks for several nodes, before any pod is made for it."""
+    once = f"the claim {spec.model.claim} is ReadWriteOnce, so only one node can mount it"
+    if spec.gateways > 1:
+        raise VolumeError(f"{once}, but gateways spread over nodes; {_CURE}, or set spec.gateways to 1")
+    named = sorted({shard.node for shard in spec.shards if shard.node})
+    if len(named) > 1:
+        raise VolumeError(f"{once}, but spec.shards names {', '.join(named)}; {_CURE}, or name one node")
+    devices: Counter[str] = Counter()
+    for pool in fleet.pools:
+        devices[pool.node] += 0 if pool.spare else pool.units
+    count, shards = spec.shard_count or 1, plan.shards if plan else []
+    is_running = len(shards) == count and len({shard.node for shard in shards}) == 1
+    if len(devices) > 1 and count > max(devices.values()) and not (named or is_running):
+        raise VolumeError(
+            f"{once}, but {count} shards would spread over several; {_CURE}, ask for fewer shards, "
+            "or choose one node with spec.placement.nodeSelector"
+        )
+
+
+def confined(fleet: Fleet, claim: str, node: str) -> Fleet:
+    """These reasons come first, since a shortfall shows only the first few."""
+    reason = f"the claim {claim} is ReadWriteOnce and in use on {node}; {_CURE}"
+    left = Fleet(fleet.pools).without({pool.node: reason for pool in fleet.pools if pool.node != node})
+    return Fleet(left.pools, left.excluded + fleet.excluded)

@@ -1,0 +1,1 @@
+"""The operator's contact with running workers and gateways."""

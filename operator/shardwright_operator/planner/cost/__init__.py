@@ -1,0 +1,1 @@
+"""What a placement costs in memory and time."""

@@ -1,0 +1,1 @@
+"""The nodes and devices that a plan may use."""

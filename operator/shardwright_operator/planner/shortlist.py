@@ -1,0 +1,17 @@
+"""Status is stored, listed and compared at every turn, so in a large cluster it does not name every unused node."""
+
+from collections import Counter
+
+from shardwright.api.plan import Exclusion
+
+MAX_EXCLUDED = 32
+
+
+def shortlist(excluded: list[Exclusion]) -> list[Exclusion]:
+    """Those with the rarest reasons, such as a failure, and then one entry that counts the rest."""
+    if len(excluded) <= MAX_EXCLUDED + 1:
+        return excluded
+    counts = Counter(item.reason for item in excluded)
+    kept = sorted(excluded, key=lambda item: (counts[item.reason], item.node))[:MAX_EXCLUDED]
+    rest = Exclusion(node=f"{len(excluded) - len(kept)} more nodes", reason="shardwright plan lists them all")
+    return [*sorted(kept, key=lambda item: item.node), rest]

@@ -1,0 +1,1 @@
+"""Planning tensor-parallel groups."""

@@ -1,0 +1,107 @@
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+from shardwright.api.plan import ModelRef
+from shardwright.api.spec import Precision
+from shardwright.protocol import codecs
+from shardwright.protocol import frames as wire
+from shardwright.protocol.control import Address, Assignment
+from shardwright.runtime.probes import Window, peers_of
+from tests.support import frames
+from tests.support.engine import step_of, through_link
+
+ROWS = np.random.default_rng(0).normal(size=(5, 576)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        wire.Hello(role=1, to="a/b", session="s"),
+        wire.Welcome(),
+        wire.Refusal("nö"),
+        wire.Result(((), (7, 8), (wire.NO_ROOM,))),
+        wire.Result(((), (7, 8)), {1: [wire.Score(-0.5, ()), wire.Score(-2, ((3, -1), (8, -2)))]}),
+        wire.Release(7, keep=True),
+        wire.Share(8, 7, 3),
+    ],
+)
+def test_frames_survive_a_link(frame):
+    assert through_link(frame) == frame
+
+
+def test_an_assignment_with_a_worker_that_has_no_address_yet_survives_the_trip():
+    assignment = Assignment(name="a", model=ModelRef(source="hf://a/b"), addresses={"w": Address(host=None)})
+    assert Assignment.model_validate(assignment.to_json()) == assignment
+
+
+def test_a_step_keeps_its_shape_type_and_sampling():
+    sampling = wire.Sampling(0.7, 0.9, 2**64 - 1, 40, 0.1)
+    for data in (ROWS, np.array([[1], [2]], np.int32)):
+        parts = wire.Part(3, 9, len(data) - 1, 1, sampling, steering=b"abc"), wire.Part(4, 0, 0, fault=wire.NO_ROOM)
+        parts += (wire.Part(5, 0, 1),)
+        step = through_link(wire.Step(parts, data, alone=False))
+        assert (step.parts, step.alone, step.data.dtype) == (parts, False, data.dtype)
+        assert np.array_equal(step.data, data)
+
+
+def test_a_frame_of_a_stale_epoch_is_refused():
+    with pytest.raises(wire.LinkError, match="epoch 1 arrived on a link of epoch 2"):
+        wire.admit(wire.Ping(), 1, 2)
+
+
+def test_an_order_keeps_its_places():
+    order = wire.Order(ROWS, (wire.Place(62, 4, 1, (7, 2)), wire.Place(0, 1, 0, (3,))), ((2, 9),), alone=False)
+    back = through_link(order)
+    assert (back.places, back.swaps, back.alone) == (order.places, order.swaps, False)
+    assert np.array_equal(back.data, ROWS)
+
+
+@settings(derandomize=True, max_examples=1000, deadline=None, database=None)
+@given(frames.damaged(frames.encoded()))
+def test_a_damaged_frame_is_a_link_error_and_nothing_worse(data):
+    with suppress(wire.LinkError):
+        kind, _, length = wire.decode_header(data[: wire.HEADER.size])
+        match frame := wire.decode_body(kind, data[wire.HEADER.size :][:length]):
+            case wire.Step():
+                assert len(frame.data) == sum(part.tokens for part in frame.parts) <= wire.MAX_STEP_TOKENS
+                assert all(part.sampling.temperature >= 0 for part in frame.parts)
+            case wire.Order():
+                assert all(len(it.pages) == wire.pages_for(it.position + it.tokens) for it in frame.places)
+            case wire.Result():
+                assert all(part < len(frame.tokens) for part in frame.scores)
+
+
+@pytest.mark.parametrize(("precision", "share"), [(Precision.INT8, 0.3), (Precision.INT4, 0.2)])
+@pytest.mark.parametrize("columns", [576, 960, 8192])
+def test_codecs_are_small(precision, share, columns):
+    rows = np.ones((1, columns), np.float32)
+    assert len(codecs.pack(rows, precision)) == codecs.size(1, columns, precision) <= share * rows.nbytes
+
+
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("columns", [576, 50])
+def test_values_beyond_float16_survive_every_codec(precision, columns):
+    rows = ROWS[:, :columns].copy()
+    rows[0, 3], rows[1, 40], rows[2], rows[3] = 1e6, -3e38, rows[2] * 1e9, 0
+    back = through_link(step_of(rows), precision).data
+    assert (back[0, 3], back[1, 40]) == pytest.approx((1e6, -3e38), rel=1e-5)
+    assert (np.abs(back - rows).max(axis=1) <= np.abs(rows).max(axis=1) / 13).all()
+
+
+def test_an_outage_is_silence_and_not_loss():
+    window = Window(0)
+    for burst in range(200):
+        for _ in range(0 if 150 <= burst < 170 else 5 if burst < 90 else 9):
+            window.add(burst, burst * 0.2)
+    report = window.report(43)
+    assert report.received / report.sent == 0.9  # the older, worse bursts have left the window
+    assert report.silent_seconds == pytest.approx(3.2)
+
+
+def test_probing_is_mutual_and_bounded():
+    members = [*map(str, range(30)), "gateway"]
+    assert all(a in peers_of(b, members) for a in members for b in peers_of(a, members))
+    assert len(peers_of("0", members)) == 9

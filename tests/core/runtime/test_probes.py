@@ -1,0 +1,163 @@
+"""Probers on real sockets, whose datagrams the test carries between them, so that it can also drop and repeat them."""
+
+import select
+import socket
+from contextlib import ExitStack
+
+import pytest
+
+from shardwright.protocol.control import Address
+from shardwright.runtime import probes
+
+OURS = (b"new" * 8, b"old" * 8)
+
+
+class Network:
+    """Each prober has a public socket of the test's, as behind a router."""
+
+    def __init__(self, stack):
+        self.now, self.probers, self.carried = 1000.0, {}, []
+        self._stack = stack
+
+    def _socket(self):
+        sock = self._stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        sock.bind(("127.0.0.1", 0))
+        return sock
+
+    def start(self, label, keys=OURS):
+        """A label is a member's name, and after a slash what tells gateways apart."""
+        public = self.probers[label][2] if label in self.probers else self._socket()
+        own = self._socket()
+        prober = probes.Prober("uid", label.partition("/")[0], own, lambda: keys)
+        self.probers[label] = (prober, own, public)
+        return prober
+
+    def aim(self, *labels):
+        ports = {label.partition("/")[0]: self.probers[label][2].getsockname()[1] for label in labels}
+        for prober, _, _ in self.probers.values():
+            prober.aim({name: Address(host="127.0.0.1", port=port) for name, port in ports.items()})
+
+    def deliver(self, sender, receiver, data):
+        prober, own, _ = self.probers[receiver]
+        self.probers[sender][2].sendto(data, own.getsockname())
+        select.select([own], [], [], 5)
+        prober._receive()
+
+    def run(self, bursts, passes=lambda sender, receiver: True):
+        for _ in range(bursts):
+            self.now += 0.2
+            for prober, _, _ in self.probers.values():
+                prober._send_bursts()
+            publics = {public: label for label, (_, _, public) in self.probers.items()}
+            senders = {own.getsockname(): label for label, (_, own, _) in self.probers.items()}
+            while waiting := select.select(publics, [], [], 0.001)[0]:
+                data, source = waiting[0].recvfrom(999)
+                ends = senders.get(source), publics[waiting[0]]
+                if ends[0]:
+                    self.carried.append((*ends, data))
+                    if passes(*ends):
+                        self.deliver(*ends, data)
+
+    def monotonic(self):
+        self.now += 1e-6
+        return self.now
+
+
+@pytest.fixture
+def network(monkeypatch):
+    with ExitStack() as stack:
+        monkeypatch.setattr(probes, "time", made := Network(stack))
+        yield made
+
+
+def ratio(prober, peer):
+    report = prober.reports()[peer]
+    return report.received / report.sent
+
+
+def test_a_datagram_that_is_sent_again_changes_nothing(network):
+    a, _ = network.start("a"), network.start("b")
+    network.aim("a", "b")
+    network.run(20)
+    network.run(5, lambda *_: False)  # these never arrived, so they are not known as repeats
+    network.run(20)
+    recorded = [data for sender, _, data in network.carried if sender == "b"]
+    for data in recorded[::7]:  # part of a burst would look like loss
+        network.deliver("b", "a", data)
+    network.run(2)
+    assert ratio(a, "b") == 1
+
+    network.now += 5
+    for data in recorded:
+        network.deliver("b", "a", data)
+    assert a.silence("b") > 5
+
+    for restarted in "ab":
+        network.start(restarted)
+        network.aim("a", "b")
+        network.run(3)
+        for data in recorded[::7]:
+            network.deliver("b", "a", data)
+        network.run(3)
+        assert ratio(network.probers["a"][0], "b") == 1
+
+
+def test_loss_is_measured_and_repeats_do_not_hide_it(network):
+    a, _ = network.start("a"), network.start("b")
+    network.aim("a", "b")
+    network.run(2)
+    count = iter(range(10**6))
+    arrived = []
+
+    def passes(sender, _):
+        if sender == "b" and next(count) % 5 == 0:
+            return False
+        arrived.append(network.carried[-1])
+        return True
+
+    for _ in range(30):
+        network.run(1, passes)
+        while arrived:
+            network.deliver(*arrived.pop(0))
+    assert ratio(a, "b") == pytest.approx(0.8, abs=0.02)
+
+
+def test_a_datagram_that_is_changed_or_of_another_cluster_is_ignored(network):
+    a, _, stranger = network.start("a"), network.start("b"), network.start("c", (b"x", b"y"))
+    network.aim("a", "b", "c")
+    network.run(5)
+    assert (a.reports().keys(), stranger.reports()) == ({"b"}, {})
+    assert {receiver for sender, receiver, _ in network.carried if sender == "c"} == {"a", "b"}
+
+    network.run(1, lambda *_: False)
+    fresh = [data for *ends, data in network.carried if ends == ["b", "a"]][-1]
+    network.now += 5
+    for at in range(len(fresh) - 32):
+        network.deliver("b", "a", fresh[:at] + bytes([fresh[at] ^ 1]) + fresh[at + 1 :])
+    for data in (fresh[:-1], fresh + b"\0", b"\0"):
+        network.deliver("b", "a", data)
+    assert a.silence("b") > 5
+    network.deliver("b", "a", fresh)
+    assert a.silence("b") < 1
+
+
+def test_members_one_renewal_apart_hear_each_other(network):
+    a, b = network.start("a", (b"newer", OURS[0])), network.start("b")
+    network.aim("a", "b")
+    network.run(5)
+    assert ratio(a, "b") == ratio(b, "a") == 1
+
+
+def test_all_gateways_notice_silence_and_only_the_one_in_charge_is_measured(network):
+    worker, first, second = map(network.start, ("w", "gateway/1", "gateway/2"))
+    network.aim("w", "gateway/1")
+    count = iter(range(10**6))
+    network.run(20, lambda *ends: "gateway/2" not in ends or next(count) % 3)
+    assert ratio(worker, "gateway") == ratio(first, "w") == 1
+    assert second.reports()["w"].silent_seconds < 0.5
+
+    network.run(10, lambda *ends: "gateway/1" not in ends)
+    assert worker.silence("gateway") > 1.9
+    network.run(15, lambda sender, _: sender != "w")
+    assert second.silence("w") == pytest.approx(3, abs=0.25)
+    assert first.silence("w") > 3

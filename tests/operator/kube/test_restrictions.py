@@ -1,0 +1,116 @@
+"""What the chart's policy lets a spec ask for."""
+
+import json
+
+import pytest
+
+from shardwright.api.manifest import parse_spec
+from shardwright.errors import ShardwrightError
+from shardwright_operator.kube.specs.restrictions import VARIABLE, NotAllowedError, Policy
+
+
+def check(source="hf://org/model", model=None, spec=None, **policy):
+    spec = parse_spec({"model": {"source": source, **(model or {})}, **(spec or {})})
+    Policy.read({VARIABLE: json.dumps(policy)}).check(spec)
+
+
+def env(name, **origin):
+    return {"pods": {"env": [{"name": name, **({"valueFrom": origin} if origin else {"value": "x"})}]}}
+
+
+SOURCES = ["hf://org", "hf://other/one", "https://models.example/approved/", "pvc://"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "hf://org/a",
+        "hf://other/one",
+        "hf://other/one/q4.gguf",
+        "https://models.example/approved/m?sig=../",
+        "pvc://c/m",
+    ],
+)
+def test_a_source_under_a_prefix_is_allowed(source):
+    check(source, sources=SOURCES)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "hf://org-evil/a",
+        "hf://other/one2",
+        "https://models.example.evil/approved/m",
+        "https://models.example/approved-not/m",
+        "https://models.example/approved/%2e%2e/m",
+        "https://models.example/approved/%252e%252e%2fm",
+        "https://models.example/approved/..?sig=secret",
+        "https://models.example/approved/..\\m",
+        "https://evil.example/?https://models.example/approved/secret",
+    ],
+)
+def test_any_other_source_is_refused_without_its_query(source):
+    with pytest.raises(NotAllowedError, match=r"spec\.model\.source: .* policy\.sources, which is .*hf://org") as error:
+        check(source, sources=SOURCES)
+    assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["HF_ENDPOINT", "https_proxy", "SSL_CERT_FILE"])
+def test_a_restricted_source_cannot_be_redirected(name):
+    check(spec=env(name))
+    with pytest.raises(NotAllowedError, match=name):
+        check(spec=env(name), sources=SOURCES)
+    check(spec=env(name), sources=SOURCES, env=[name])
+
+
+APPARMOR = "container.apparmor.security.beta.kubernetes.io/worker"
+LINKS = "other-worker-links-0123abcd"
+
+
+@pytest.mark.parametrize(
+    ("value", "name", "spec"),
+    [
+        *(("env", name, env(name)) for name in ("LD_PRELOAD", "PYTHONPATH", "PATH", "NVIDIA_VISIBLE_DEVICES")),
+        ("secrets", LINKS, env("HF_TOKEN", secretKeyRef={"name": LINKS, "key": "tls.key"})),
+        ("priorityClasses", "system-node-critical", {"pods": {"priorityClassName": "system-node-critical"}}),
+        ("annotations", APPARMOR, {"pods": {"annotations": {APPARMOR: "unconfined"}}}),
+    ],
+)
+def test_what_is_dangerous_must_be_named(value, name, spec):
+    with pytest.raises(NotAllowedError, match=f'{name} is not allowed.*policy.{value}, where "\\*" does not cover it'):
+        check(spec=spec)
+    check(spec=spec, **{value: ["*", name]})
+
+
+@pytest.mark.parametrize(
+    ("value", "asked"),
+    [
+        ("env", {"spec": env("team-a")}),
+        ("secrets", {"model": {"tokenSecretRef": {"name": "team-a"}}}),
+        ("secrets", {"spec": {"apiKeySecretRef": {"name": "team-a"}}}),
+        ("secrets", {"spec": {"pods": {"imagePullSecrets": [{"name": "team-a"}]}}}),
+        ("secrets", {"spec": env("X", secretKeyRef={"name": "team-a", "key": "k"})}),
+        ("configMaps", {"spec": env("X", configMapKeyRef={"name": "team-a", "key": "k"})}),
+        ("runtimeClasses", {"spec": {"pods": {"runtimeClassName": "team-a"}}}),
+        ("priorityClasses", {"spec": {"pods": {"priorityClassName": "team-a"}}}),
+        ("tolerations", {"spec": {"placement": {"tolerations": [{"key": "team-a"}]}}}),
+        ("labels", {"spec": {"pods": {"labels": {"team-a": "x"}}}}),
+        ("annotations", {"spec": {"pods": {"annotations": {"team-a": "x"}}}}),
+    ],
+)
+def test_each_list_holds_its_field(value, asked):
+    check(**asked)
+    check(**asked, **{value: ["team-*"]})
+    for allowed in ([], ["team-b"]):
+        with pytest.raises(NotAllowedError, match=f"team-a is not allowed.*policy.{value}"):
+            check(**asked, **{value: allowed})
+
+
+def test_tolerating_every_taint_needs_every_key():
+    with pytest.raises(NotAllowedError, match="tolerations"):
+        check(spec={"placement": {"tolerations": [{"operator": "Exists"}]}}, tolerations=["nvidia.com/*"])
+
+
+def test_a_misspelt_policy_is_not_taken_for_none():
+    with pytest.raises(ShardwrightError, match=r"source.*correct the chart's policy"):
+        check(sourcez=[])

@@ -1,0 +1,157 @@
+"""Random models on random fleets, against a brute force that shares no code with the planner."""
+
+import random
+from itertools import combinations, pairwise, permutations
+
+import pytest
+
+from shardwright.api.status import Measurements, RoundTrip, Speed
+from shardwright.errors import NoFitError
+from shardwright.quantity import MIB
+from shardwright_operator.planner.planner import make_plan
+from tests.support.manifests import gpu_node, node
+from tests.support.planning import make_spec, profile, request
+
+OVERHEAD, CACHE, HANDOVER = 50 * MIB, 16 * MIB, 200e-6
+GPU = "nvidia.com/gpu"
+DIVISORS = {"Full": 1, "Int8": 2, "Int4": 4}
+
+
+class Case:
+    def __init__(self, seed, most_nodes=6, most_layers=7, uniform=False):
+        draw = random.Random(seed)
+        self.layers = [draw.randint(100, 600) * MIB for _ in range(draw.randint(1, most_layers))]
+        self.layers = self.layers[:1] * len(self.layers) if uniform else self.layers
+        self.embedding, self.head = (draw.choice([0, 200, 700]) * MIB for _ in "ab")
+        names = [f"n{index:02}" for index in range(draw.randint(1, most_nodes))]
+        share = (sum(self.layers) + self.embedding + self.head) / len(names) * draw.choice([0.7, 1.5, 2.5])
+        self.budgets = {name: int(share * draw.uniform(0.4, 1.6) / MIB + 260) for name in names}
+        self.speeds = {name: int(draw.uniform(5e9, 500e9)) for name in names}
+        self.trips = {pair: draw.choice([100, 1000, 30_000]) for pair in combinations(names, 2)}
+        self.allowed = list(DIVISORS)[: draw.randint(1, 3)]
+        self.count = draw.choice([None, None, draw.randint(1, min(len(names), len(self.layers)))])
+        self.gpus = {name for name in names if seed % 3 == 1 or (seed % 3 == 2 and draw.random() < 0.5)}
+        # No node has room for a second pod, so shards cannot double up.
+        self.nodes = [
+            gpu_node(name, mib, offers={GPU: "1", "pods": "1"})
+            if name in self.gpus
+            else node(name, f"{mib}Mi", offers={"pods": "1"})
+            for name, mib in self.budgets.items()
+        ]
+
+    def plan(self, strategy="Fastest", nodes=None):
+        measured = Measurements(
+            speeds=[
+                Speed(node=n, resource=GPU if n in self.gpus else "memory", bytes_per_second=s)
+                for n, s in self.speeds.items()
+            ],
+            round_trips=[RoundTrip(nodes=list(pair), microseconds=trip) for pair, trip in self.trips.items()],
+        )
+        count = {"shardCount": self.count} if self.count else {}
+        spec = make_spec(strategy=strategy, minimum=self.allowed[-1], headroomPercent=10, **count)
+        model = profile(self.layers, self.embedding, self.head, CACHE // 4096)
+        try:
+            return make_plan(request(model, nodes or self.nodes, spec, OVERHEAD, measurements=measured))
+        except NoFitError:
+            return None
+
+    def read(self, start, end, precision):
+        return (sum(self.layers[start:end]) + self.head * (end == len(self.layers))) // DIVISORS[precision]
+
+    def memory(self, node, start, end, precision):
+        embedding = self.embedding * (start == 0 and node not in self.gpus) // DIVISORS[precision]
+        return self.read(start, end, precision) + embedding + CACHE * (end - start) + OVERHEAD
+
+    def fits(self, node, start, end, precision):
+        return self.memory(node, start, end, precision) <= self.budgets[node] * MIB * 9 // 10
+
+    def score(self, shards):
+        """The precision that is lost, then the seconds for a token."""
+        lowered = [[end - start for _, start, end, at in shards if at == p] for p in ("Int4", "Int8")]
+        seconds = sum(self.read(start, end, at) / self.speeds[node] for node, start, end, at in shards)
+        seconds += sum(HANDOVER + self.trips[tuple(sorted((a[0], b[0])))] / 2e6 for a, b in pairwise(shards))
+        return [figure for widths in lowered for figure in (len(widths), sum(widths))], seconds
+
+    def brute_force(self):
+        total, scores = len(self.layers), []
+        best = {
+            (node, *span): next((p for p in self.allowed if self.fits(node, *span, p)), None)
+            for node in self.budgets
+            for span in combinations(range(total + 1), 2)
+        }
+        for count in [self.count] if self.count else range(1, len(self.budgets) + 1):
+            for cuts in combinations(range(1, total), count - 1):
+                spans = list(pairwise((0, *cuts, total)))
+                for order in permutations(self.budgets, count):
+                    shards = [(node, *span, best[node, *span]) for node, span in zip(order, spans, strict=True)]
+                    if all(shard[3] for shard in shards):
+                        scores.append(self.score(shards))
+        return min(scores, default=None)
+
+    def check(self, plan):
+        assert [layer for shard in plan.shards for layer in shard.layers] == list(range(len(self.layers)))
+        assert self.count in (None, len(plan.shards))
+        for shard in plan.shards:
+            assert shard.memory_bytes == self.memory(shard.node, shard.layer_start, shard.layer_end, shard.weights)
+            fitting = [p for p in self.allowed if self.fits(shard.node, shard.layer_start, shard.layer_end, p)]
+            assert fitting[:1] == [shard.weights]
+        assert sorted(item.node for item in [*plan.shards, *plan.excluded]) == list(self.budgets)
+
+
+def test_against_brute_force():
+    outcomes = set()
+    for seed in range(300):
+        case = Case(seed)
+        best = case.brute_force()
+        for strategy in ("Pack", "Proportional", "Fastest"):
+            plan = case.plan(strategy)
+            assert (plan is None) == (best is None), (seed, strategy)
+            if plan:
+                case.check(plan)
+                lost, seconds = case.score([(s.node, s.layer_start, s.layer_end, s.weights) for s in plan.shards])
+                assert lost == best[0], (seed, strategy)
+        if plan:
+            assert seconds <= 1.02 * best[1], seed
+        outcomes.add(plan and (plan.precision, len(plan.shards) > 3))
+    assert {None, ("Full", True), ("Int8", True), ("Int4", False)} <= outcomes  # the cases are varied enough
+
+
+def test_even_finds_a_plan_whenever_its_ranges_can_be_placed():
+    for seed in range(150):
+        case = Case(seed)
+        total = len(case.layers)
+        possible = False
+        for count in [case.count] if case.count else range(1, min(total, len(case.budgets)) + 1):
+            widths = [total // count + (index < total % count) for index in range(count)]
+            spans = [(sum(widths[:index]), sum(widths[: index + 1])) for index in range(count)]
+            for order in permutations(case.budgets, count):
+                possible |= all(case.fits(n, *span, case.allowed[-1]) for n, span in zip(order, spans, strict=True))
+        assert (case.plan("Even") is not None) == possible, seed
+
+
+def test_on_large_fleets_equal_layers_are_placed_whenever_counting_shows_they_can_be():
+    for seed in range(80):
+        case = Case(seed, most_nodes=24, most_layers=40, uniform=True)
+        case.count, total, precision = None, len(case.layers), case.allowed[-1]
+
+        def holds(node, spans, case=case, precision=precision):
+            return max((end - start for start, end in spans if case.fits(node, start, end, precision)), default=0)
+
+        first = {node: holds(node, [(0, end) for end in range(1, total)]) for node in case.budgets}
+        last = {node: holds(node, [(start, total) for start in range(1, total)]) for node in case.budgets}
+        middle = {node: holds(node, [(1, end) for end in range(2, total)]) for node in case.budgets}
+        possible = any(case.fits(node, 0, total, precision) for node in case.budgets) or any(
+            first[a] and last[b] and first[a] + last[b] + sum(middle.values()) - middle[a] - middle[b] >= total
+            for a, b in permutations(case.budgets, 2)
+        )
+        assert (case.plan() is not None) == possible, seed
+
+
+@pytest.mark.parametrize("strategy", ["Fastest", "Pack", "Even", "Proportional"])
+def test_plans_are_valid_and_do_not_depend_on_the_order_of_nodes(strategy):
+    for seed in range(40):
+        case = Case(seed, most_nodes=20, most_layers=30)
+        plan = case.plan(strategy)
+        assert case.plan(strategy, random.Random(seed).sample(case.nodes, len(case.nodes))) == plan, seed
+        if plan:
+            case.check(plan)

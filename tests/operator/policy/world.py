@@ -1,0 +1,227 @@
+"""A small imaginary cluster around the real decision function."""
+
+import random
+from dataclasses import dataclass, field
+
+from shardwright.api.status import Status
+from shardwright.protocol.control import GATEWAY, GatewayReport, LinkReport, Problem, WorkerReport
+from shardwright.quantity import GIB
+from shardwright_operator.planner.memo import RememberingPlanner
+from shardwright_operator.policy.decide import decide
+from shardwright_operator.policy.gpus import held_back
+from shardwright_operator.policy.observation import Contact, Observation, Sighting
+from tests.support.manifests import gpu_node, node
+from tests.support.planning import MODEL, fleet, make_spec, profile
+
+START_SECONDS, LOAD_SECONDS, NOT_READY_SECONDS, WINDOW = 2, 2, 50, 20
+HOME = "gateway-node"
+
+
+@dataclass
+class Machine:
+    gib: int
+    gpu: bool = True
+    taken: float = 0  # GiB of its GPU that something unknown to Kubernetes holds
+    driver: bool = True  # whether a worker finds its GPU
+    host: str = "600Mi"  # enough for its GPU's worker, and too little for a shard beside that
+    down_since: float | None = None
+    cordoned: bool = False
+    crashing: bool = False
+    loss: float = 0
+    losses: list = field(default_factory=list)  # the recent past
+
+
+@dataclass
+class Process:
+    node: str
+    born: float
+    frozen_since: float | None = None
+    loaded_at: dict = field(default_factory=dict)  # by epoch
+    crashes: int = 0
+
+
+class World:
+    def __init__(self, machines, layers=12, seed=0, **spec):
+        self.machines, self.spec_fields = machines, {"minimum": "Int4", **spec}
+        self.profile = profile([GIB] * layers, cache_per_token=GIB // 65536)
+        self.now, self.status, self.events = 1000.0, Status(), []
+        self.processes, self.serving, self.image = {}, None, "first"
+        self.operator_cut_since, self.load_seconds = None, LOAD_SECONDS
+        self.report_delay = 0  # by which workers' reports lag the gateway's
+        self.revision, self.requests, self.busy_at = MODEL.revision, False, self.now
+        self.connected, self.open = [], []
+        self.answering = set()  # epochs on which an answer goes on
+        self.other_gateways = {}  # sightings
+        self.fatal = set()  # revisions that crash any worker which loads them
+        self.unread = set()  # revisions that the gateway cannot read
+        self.unlinked = set()  # epochs that the gateway cannot connect to
+        self.random = random.Random(seed)
+        self.restart_operator()
+
+    def restart_operator(self):
+        self.status = Status.read(self.status.to_json())
+        self._planner, self._since, self._reports, self._fleets = RememberingPlanner(), {}, {}, {}
+        self._watching_since = self.now
+
+    def spec_and_fleet(self, without=()):
+        states = [
+            (name, m.gib, m.gpu, m.host, m.cordoned, self.now - (m.down_since or self.now) < NOT_READY_SECONDS)
+            for name, m in self.machines.items()
+            if name not in without
+        ]
+        key = repr((states, self.spec_fields, self.revision))
+        if key not in self._fleets:
+            spec = make_spec(**self.spec_fields)
+            spec = spec.model_copy(update={"model": spec.model.model_copy(update={"revision": self.revision})})
+            nodes = [
+                gpu_node(name, gib * 1024, memory=host, ready=ready, unschedulable=cordoned)
+                if gpu
+                else node(name, f"{gib}Gi", ready=ready, unschedulable=cordoned)
+                for name, gib, gpu, host, cordoned, ready in states
+            ]
+            self._fleets[key] = spec, fleet(nodes, spec)
+        return self._fleets[key]
+
+    def is_up(self, worker):
+        process = self.processes.get(worker)
+        machine = process and self.machines[process.node]
+        return bool(
+            process
+            and not (machine.down_since or machine.crashing or process.frozen_since)
+            and self.now >= process.born + START_SECONDS
+        )
+
+    def holds(self, plan):
+        return all(
+            self.is_up(shard.worker)
+            and self.processes[shard.worker].loaded_at.get(plan.epoch, self.now + 1) <= self.now
+            for shard in plan.shards
+        )
+
+    def kill(self, worker):
+        process = self.processes[worker]
+        self.processes[worker] = Process(process.node, self.now, crashes=process.crashes + 1)
+
+    def run(self, seconds, step=1):
+        for _ in range(seconds // step):
+            self.tick(step)
+
+    def tick(self, seconds=1):
+        self.now += seconds
+        self._advance(seconds)
+        spec, nodes = self.spec_and_fleet()
+        members = {name: self._sight(name) for name in [GATEWAY, *self.processes]}
+        members |= self.other_gateways
+        decision = decide(Observation(spec, 1, self.status, nodes, members, self.now, self.image), self._planner)
+        self.status = decision.status
+        self.events += [f"{event.reason}: {event.message}" for event in decision.events]
+        places = {s.worker: s.node for s in [*self.status.suspects, *(s for p in self.status.plans for s in p.shards)]}
+        self.processes = {
+            worker: self.processes[worker]
+            if worker in self.processes and worker not in decision.restart
+            else Process(places[worker], self.now)
+            for worker in self.status.workers
+        }
+
+    def _advance(self, seconds):
+        for machine in self.machines.values():
+            machine.losses = (machine.losses + [machine.loss] * seconds)[-WINDOW:]
+        for worker, process in self.processes.items():
+            machine = self.machines[process.node]
+            given = {plan.model.revision for plan in self.status.plans if plan.shard(worker)}
+            crashing = machine.crashing or bool(given & self.fatal)
+            if machine.down_since or crashing:
+                crashes = process.crashes + crashing
+                self.processes[worker] = Process(process.node, self.now, crashes=crashes)
+            elif self.is_up(worker):
+                epochs = [plan.epoch for plan in self.status.plans if plan.shard(worker)]
+                if worker in held_back(self.status):
+                    epochs = [epoch for epoch in epochs if process.loaded_at.get(epoch, self.now + 1) <= self.now]
+                process.loaded_at = {
+                    epoch: process.loaded_at.get(epoch, self.now + self.load_seconds) for epoch in epochs
+                }
+                process.crashes *= not process.loaded_at
+        # As a gateway: links to each replica's newest plan of each model, and new requests for the newest of those.
+        held = [plan for plan in self.status.plans if self.holds(plan) and plan.epoch not in self.unlinked]
+        self.connected = [plan.epoch for plan in {(p.replica, p.model): p for p in held}.values()]
+        self.open = [plan for plan in {p.replica: p for p in held}.values() if plan.draining_since is None]
+        self.serving = max((plan.epoch for plan in self.open), default=None)
+        if self.requests or not self.open:
+            self.busy_at = self.now
+
+    def _links(self, name, place):
+        found = {}
+        for other, there in [(GATEWAY, HOME), *((w, p.node) for w, p in self.processes.items() if self.is_up(w))]:
+            if other != name:
+                kept = 1.0
+                for end in {place, there} - {HOME} if place != there else ():
+                    kept *= 1 - sum(self.machines[end].losses) / WINDOW
+                ratio = kept + self.random.gauss(0, (kept * (1 - kept) / 1000) ** 0.5)
+                found[other] = LinkReport(sent=1000, received=min(round(ratio * 1000), 1000), silent_seconds=0.1)
+        return found
+
+    def _worker_report(self, name, process):
+        machine = self.machines[process.node]
+        on_gpu = machine.gpu and machine.driver
+        left = max([0, *(when - self.now for when in process.loaded_at.values())])
+        return WorkerReport(
+            ready=[epoch for epoch, when in process.loaded_at.items() if when + self.report_delay <= self.now],
+            loaded_bytes=int(self.load_seconds - left) * GIB if left else 0,
+            total_bytes=self.load_seconds * GIB if left else 0,
+            device="GPU" if on_gpu else "CPU",
+            on_gpu=on_gpu,
+            gpu_bytes=max(int((machine.gib - machine.taken) * GIB), 0) if on_gpu else None,
+            links=self._links(name, process.node),
+        )
+
+    def _sight(self, name):
+        process = self.processes.get(name)
+        place = process.node if process else HOME
+        silent_since = self.operator_cut_since or (process and self.machines[place].down_since)
+        contact, crashes = Contact.ANSWERED, process.crashes if process else 0
+        if silent_since:
+            contact = Contact.UNREACHABLE
+        elif process and process.frozen_since:
+            contact, silent_since = Contact.MUTE, process.frozen_since
+        elif process and not self.is_up(name):
+            contact, self._reports[name] = Contact.REFUSED, None
+        elif process:
+            self._reports[name] = self._worker_report(name, process)
+        else:
+            self._reports[name] = GatewayReport(
+                model=MODEL.model_copy(update={"revision": self.revision}),
+                profile=None if self.revision in self.unread else self.profile,
+                serving=self.serving,
+                connected=self.connected,
+                in_use=[*(plan.epoch for plan in self.open), *self.answering.intersection(self.connected)],
+                draining=[plan.epoch for plan in self.status.plans if plan.draining_since],
+                has_requests=self.requests,
+                idle_seconds=self.now - self.busy_at,
+                links=self._links(name, place),
+            )
+        answers = contact is Contact.ANSWERED
+        if self._since.get(name, (None,))[0] != answers:
+            self._since[name] = (answers, self.now)
+        return Sighting(
+            contact=contact,
+            node=place,
+            misses=int(self.now - max(silent_since, self._watching_since)) if silent_since else 0,
+            seconds=self.now - self._since[name][1],
+            report=self._reports.get(name),
+            crashes=crashes,
+            trouble=Problem(reason="Crashing", message="exit code 132") if crashes else None,
+        )
+
+    @property
+    def nodes_in_use(self):
+        return sorted(shard.node for shard in self.status.plan.shards)
+
+    def worker_on(self, name):
+        return next(shard.worker for shard in self.status.plan.shards if shard.node == name)
+
+
+def serving_world(gib=(8, 8, 8), **spec):
+    world = World({name: Machine(size) for name, size in zip("abcd", gib, strict=False)}, **{"shardCount": 3, **spec})
+    world.run(30)
+    assert world.status.holds("Ready")
+    return world

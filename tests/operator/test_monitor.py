@@ -1,0 +1,34 @@
+"""What the operator makes of members that do not answer, over real sockets."""
+
+import asyncio
+import socket
+import time
+
+from shardwright.protocol.control import Address
+from shardwright.runtime.tls import Credentials
+from shardwright_operator.certificates import LIFETIME, Keys, issue, operator_context
+from shardwright_operator.members.monitor import Monitor
+from shardwright_operator.platform import Instance
+from shardwright_operator.policy.observation import Contact
+
+
+def test_frozen_and_ended_members_are_told_from_those_with_late_certificates(tmp_path):
+    for name, text in issue("uid").items():
+        (tmp_path / name).write_text(text)
+
+    async def look():
+        late = await asyncio.start_server(print, "127.0.0.1", 0, ssl=Credentials(tmp_path).context(server=True))
+        with socket.create_server(("127.0.0.1", 0)) as frozen, socket.socket() as ended:
+            ended.bind(("127.0.0.1", 0))
+            sockets = {"late": late.sockets[0], "frozen": frozen, "ended": ended}
+            monitor = Monitor(lambda: None)
+            monitor.tls = operator_context("uid", Keys.new(time.time(), LIFETIME))
+            instances = {
+                name: Instance("n", Address(host="127.0.0.1"), sock.getsockname()[1]) for name, sock in sockets.items()
+            }
+            seen, waited_for = await monitor.track("uid", instances), monitor.without_certificates()
+            await monitor.close()
+        late.close()
+        return seen["frozen"].contact, seen["ended"].contact, waited_for
+
+    assert asyncio.run(look()) == (Contact.MUTE, Contact.REFUSED, ["late"])

@@ -1,0 +1,153 @@
+"""Each architecture against transformers in float32. `make test-vulkan` runs this file on a GPU back end."""
+
+import itertools
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from shardwright.api.capacity import Room
+from shardwright.api.spec import Precision
+from shardwright.model.storage import WEIGHT_TYPES
+from shardwright_operator.planner.cost.memory import footprint
+from shardwright_worker.kv_cache.allocator import CacheFullError, Lease
+from tests.support import architectures, engine, ggufs
+from tests.support.architectures import CASES, IDS, Case, assert_matches, errors, reconfigured
+from tests.support.engine import ROOM, describe, logits, pipeline, steps
+
+every_case = pytest.mark.parametrize("name", CASES)
+WITH_SLOTS = ["gemma-3", "gemma-4-shared", "qwen3.5"]
+
+
+@every_case
+def test_logits_match_whole_and_cut_at_every_layer(saved, name):
+    folder, expected = saved(name)
+    whole, cuts = logits(folder, IDS), describe(folder).cuts[1:-1]
+    assert_matches(expected, whole)
+    assert cuts == ([1, 2] if name == "gemma-4-shared" else list(range(1, len(describe(folder).layers))))
+    for chosen in [*([cut] for cut in cuts), cuts]:
+        split = logits(folder, IDS, chosen)
+        assert_matches(expected, split)
+        assert engine.ON_GPU or np.array_equal(split, whole)  # a GPU fuses operations across layers
+
+
+@every_case
+def test_taking_a_feature_out_shows(saved, name, tmp_path):
+    folder, expected = saved(name)
+    assert CASES[name].features
+    for index, changes in enumerate(CASES[name].features):
+        found = logits(reconfigured(folder, tmp_path / str(index), changes), IDS)
+        with pytest.raises(AssertionError):
+            assert_matches(expected, found)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.in_gguf])
+def test_logits_match_from_a_gguf(saved, name, tmp_path):
+    folder, expected = saved(name)
+    file = ggufs.convert(folder, tmp_path / "model.gguf")
+    assert_matches(expected, logits(file, IDS, [2]))
+
+
+@every_case
+@pytest.mark.parametrize("precision", ["Int8", "Int4"])
+def test_the_planner_counts_what_the_device_holds(saved, name, precision):
+    folder, expected = saved(name)
+    profile = describe(folder)
+    counted, layers = footprint(profile, ROOM, overhead=0, gpu=engine.ON_GPU), len(profile.layers)
+    with pipeline(folder, (), precision) as (stages, (weights,)):
+        assert 0 <= weights.size - counted.weights[Precision(precision)][0, layers] <= 256 * 32 * layers  # alignment
+        masks = 2 * 2 * ROOM.cache_tokens
+        assert 0 < stages[0].size - counted.cache_bytes <= ROOM.step_tokens * (profile.working_bytes_per_token + masks)
+        found = np.concatenate(list(steps(stages, IDS)))
+    # Random weights are far touchier than trained ones. Unrelated logits would differ by 1.4.
+    assert np.median(errors(expected, found)) < {"Int8": 0.1, "Int4": 0.7}[precision]
+
+
+@pytest.mark.parametrize("name", WITH_SLOTS)
+def test_requests_side_by_side_and_one_after_another_do_not_mix(saved, name):
+    folder, expected = saved(name)
+    with pipeline(folder, [2]) as (stages, _):
+        for _ in range(2):
+            other, ours = steps(stages, IDS[::-1], decoded=40), steps(stages, IDS, decoded=40)
+            found = [rows for _, rows in itertools.zip_longest(other, ours)]
+            assert_matches(expected, np.concatenate(found))
+
+
+@pytest.mark.parametrize("name", WITH_SLOTS)
+def test_a_request_beyond_the_slots_has_to_wait(saved, name):
+    token, leases = np.ones((1, 1), np.int32), [Lease() for _ in range(ROOM.slots + 1)]
+    with pipeline(saved(name)[0]) as ((stage,), _):
+        first, *_ = [stage.forward([stage.seat(lease, 0, 1)], token) for lease in leases[:-1]]
+        with pytest.raises(CacheFullError):
+            stage.seat(leases[-1], 0, 1)
+        stage.pages.release(leases[0])
+        assert np.allclose(stage.forward([stage.seat(leases[-1], 0, 1)], token), first, atol=1e-3)
+
+
+def test_a_window_works_on_pages_where_rings_would_take_more(saved):
+    (folder, expected), room = saved("gpt-oss"), Room(cache_tokens=256, max_seq_len=256, slots=8)
+    assert ROOM.ring(24)
+    assert not room.ring(24)
+    assert_matches(expected, logits(folder, IDS, room=room))
+
+
+def test_longrope_takes_its_short_factors_for_a_short_context(saved):
+    with torch.no_grad():
+        expected = architectures.build(CASES["phi-3-long"])(torch.tensor([IDS[:64]])).logits[0].numpy()
+    found = logits(saved("phi-3-long")[0], IDS[:64], room=replace(ROOM, max_seq_len=64))
+    assert_matches(expected, found)
+
+
+def test_a_lone_expert(tmp_path):
+    model = architectures.build(Case("qwen3_moe", architectures.EXPERTS | {"num_experts": 1, "num_experts_per_tok": 1}))
+    with torch.no_grad():
+        expected = model(torch.tensor([IDS])).logits[0].numpy()
+    model.save_pretrained(tmp_path)
+    assert np.median(errors(expected, logits(tmp_path, IDS, weights="Int8"))) < 0.1
+
+
+def test_experts_stored_as_mxfp4(tmp_path):
+    model, generator = architectures.build(CASES["gpt-oss"]), torch.Generator().manual_seed(0)
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            experts, columns, rows = tensors.pop(name).shape
+            blocks = torch.randint(0, 256, (experts, rows, columns // 32, 16), dtype=torch.uint8, generator=generator)
+            scales = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8, generator=generator)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            tensor.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = model(torch.tensor([IDS])).logits[0].numpy()
+    assert np.median(errors(expected, logits(tmp_path, IDS, [2]))) < 0.02  # products take their input in 8 bits
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+def test_every_tensor_type_runs_as_stored(kind, tmp_path):
+    """Against the same values in F32, as the gguf package unpacks them."""
+    packed, plain = ggufs.random_llama(tmp_path, kind)
+    profile = describe(packed)
+    assert profile.embedding[Precision.FULL] == WEIGHT_TYPES[kind].size(64 * 256)
+    ids = [token % 64 for token in IDS[:24]]
+    assert np.median(errors(logits(plain, ids, decoded=4), logits(packed, ids, decoded=4))) < 0.05
+
+
+def test_no_type_of_the_gguf_package_is_left_out():
+    only_inside_ggml = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
+    theirs = {kind.name: (kind.value, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+    ours = {name: (kind.ggml_id, kind.block_values, kind.block_bytes) for name, kind in WEIGHT_TYPES.items()}
+    assert ours == {name: sizes for name, sizes in theirs.items() if name not in only_inside_ggml}
+
+
+@pytest.mark.skipif(not engine.ON_GPU, reason="the CPU lacks no operation")
+def test_only_what_the_gpu_lacks_goes_to_the_cpu(tmp_path):
+    engine.device().left_to_cpu.clear()
+    case = Case("llama", {"head_dim": 12})  # no GPU kernel takes heads of this size
+    assert_matches(architectures.save(case, tmp_path), logits(tmp_path, IDS, [2]))
+    assert engine.device().left_to_cpu == {"FLASH_ATTN_EXT"}

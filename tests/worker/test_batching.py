@@ -1,0 +1,145 @@
+"""Requests that share steps and pages, on each attention back end."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from shardwright.api.capacity import Room
+from shardwright.protocol.frames import NOT_FINITE, PAGE_TOKENS, Part, Sampling, Step
+from shardwright_worker.kv_cache import padding
+from shardwright_worker.kv_cache.allocator import Lease
+from shardwright_worker.runner.batch import Requests
+from shardwright_worker.sampling.sampler import Logits, sample
+from tests.support import engine, ggufs
+from tests.support.architectures import IDS, assert_matches, errors
+from tests.support.engine import head, logits, pipeline
+
+ROOM = Room(cache_tokens=2048, max_seq_len=512, slots=3)
+
+
+@pytest.fixture(params=["PageTables", "CellLists", "Spans"])
+def backend(request, monkeypatch):
+    engine.use_backend(monkeypatch, request.param)
+    if request.param == "PageTables":  # our kernels share out their own work
+        monkeypatch.setattr(engine.device(), "_threads", SimpleNamespace(count=lambda alone: 2))
+    return request.param
+
+
+def run(stage, *turns):
+    """One step. Each turn is a lease, a position and ids; the logits of each come back."""
+    seats = [stage.seat(lease, position, len(ids)) for lease, position, ids in turns]
+    hidden = stage.forward(seats, np.array([token for *_, ids in turns for token in ids], np.int32)[:, None])
+    return np.split(head(stage, hidden), np.cumsum([len(ids) for *_, ids in turns])[:-1])
+
+
+@pytest.mark.parametrize("name", ["llama-3", "gemma-3", "gemma-4-shared", "gpt-oss", "qwen3.5"])
+def test_a_request_gets_the_same_logits_in_any_company(saved, backend, name):
+    (folder, expected), draw = saved(name), np.random.default_rng(0)
+    texts, found = {Lease(): IDS[::-1], (ours := Lease()): IDS, Lease(): IDS[7:]}, []
+    with pipeline(folder, room=ROOM) as ((stage,), _):
+        while ours.length < len(IDS):
+            sizes = draw.choice([1, 1, 1, 3, 40], len(texts))
+            chunks = {
+                lease: ids[lease.length :][:size] for (lease, ids), size in zip(texts.items(), sizes, strict=True)
+            }
+            turns = [(lease, lease.length, ids) for lease, ids in chunks.items() if ids]
+            found += [rows for (lease, *_), rows in zip(turns, run(stage, *turns), strict=True) if lease is ours]
+    assert_matches(expected, np.concatenate(found))
+
+
+@pytest.mark.parametrize("name", ["llama-3", "gemma-3"])
+def test_wrong_guesses_leave_no_trace(saved, backend, name):
+    (folder, expected), lease = saved(name), Lease()
+    with pipeline(folder, room=ROOM) as ((stage,), _):
+        found = [run(stage, (lease, at, IDS[at : at + 5] + [9] * 11))[0][:-11] for at in range(0, len(IDS), 5)]
+    assert_matches(expected, np.concatenate(found))
+
+
+@pytest.mark.parametrize("name", ["llama-3", "gemma-3", "qwen3-moe"])
+def test_long_steps_beside_streams_match(saved, backend, name):
+    """Parts of several chunks, the last of them padded, before and after single tokens."""
+    (folder, expected), (a, b, c) = saved(name), (Lease(), Lease(), Lease())
+    with pipeline(folder, room=replace(ROOM, step_tokens=512)) as ((stage,), _):
+        first = run(stage, (a, 0, IDS[:130]), (b, 0, IDS[:1]), (c, 0, IDS[:69]))
+        second = run(stage, (a, 130, IDS[130:131]), (b, 1, IDS[1:]), (c, 69, IDS[69:72]))
+    for found in map(np.concatenate, zip(first, second, strict=True)):
+        assert_matches(expected[: len(found)], found)
+
+
+@pytest.mark.parametrize("name", ["llama-3", "gemma-3", "qwen3.5"])
+def test_a_long_context_among_short_ones_is_attended_apart(saved, name, monkeypatch):
+    engine.use_backend(monkeypatch, "CellLists")
+    monkeypatch.setattr(padding, "_LONG_FROM", 100)
+    (folder, expected), (a, long, b) = saved(name), (Lease(), Lease(), Lease())
+    with pipeline(folder, room=ROOM) as ((stage,), _):
+        run(stage, (long, 0, IDS[:120]))
+        backend, layouts = stage.runner.state.backend, []
+        fill = backend.fill
+        monkeypatch.setattr(backend, "fill", lambda batch, inputs: (layouts.append(batch.layout), fill(batch, inputs)))
+        found = [
+            run(stage, (a, at, [IDS[at]]), (long, 120 + at, [IDS[120 + at]]), (b, b.length, IDS[b.length :][:size]))
+            for at, size in enumerate([1, 1, 9, 1, 1, 20])
+        ]
+    assert {layout.long for layout in layouts if layout.singles} == {1}
+    for start, rows in zip((0, 120, 0), map(np.concatenate, zip(*found, strict=True)), strict=True):
+        assert_matches(expected[start : start + len(rows)], rows)
+
+
+@pytest.mark.parametrize("top_k_in_graph", [False, True])
+@pytest.mark.parametrize("name", ["gemma-3-scaled", "qwen3.5"])
+def test_the_head_in_the_layers_graph_gives_each_request_its_own_token(
+    saved, backend, name, top_k_in_graph, monkeypatch
+):
+    monkeypatch.setattr(engine.device(), "has_top_k", lambda *_: top_k_in_graph)
+    (folder, expected), room = saved(name), replace(ROOM, slots=5)
+    ways = [Sampling(1, 0.9, 1, 20), Sampling(1, 1, 2), Sampling(), Sampling(2, 1, 3, 100), Sampling(2, 1, 4, 64)]
+    sizes, ends, same, total = [3, 1, 9, 1, 20], [0] * 5, 0, 0
+    with pipeline(folder, room=room) as ((stage,), _):
+        requests = Requests(stage)
+        for turn in range(10):
+            sizes = sizes[1:] + sizes[:1] if turn < 7 else [1] * 5
+            parts = [Part(n, ends[n], sizes[n], min(sizes[n], (n + turn) % 3), ways[n]) for n in range(5)]
+            ids = [token for part in parts for token in IDS[part.position :][: part.tokens]]
+            result = requests.run(Step(tuple(parts), np.array(ids, np.int32)[:, None]))
+            for n, (part, tokens) in enumerate(zip(parts, result.tokens, strict=True)):
+                ends[n] += part.tokens
+                for at, token in zip(range(ends[n] - part.wanted, ends[n]), tokens, strict=True):
+                    same, total = same + (token == sample(Logits(expected[at]), part.sampling, at + 1)), total + 1
+    assert same >= total - 2 > 30  # rounding may tip a close draw
+
+
+def test_pages_that_are_shared_kept_and_moved_hold_the_same(saved, backend):
+    (folder, expected), first, second = saved("llama-3"), Lease(), Lease()
+    with pipeline(folder, room=ROOM) as ((stage,), _):
+        for lease in [*(Lease() for _ in range(12)), first]:
+            run(stage, (lease, 0, IDS[:100] if lease is first else IDS[1:101]))
+            stage.pages.keep(lease)
+        stage.pages.share(second, first, 1)
+        ahead, anew = run(stage, (second, PAGE_TOKENS, IDS[PAGE_TOKENS:128]), (first, 100, IDS[100:128]))
+        assert_matches(expected[PAGE_TOKENS:128], ahead)
+        assert_matches(expected[100:128], anew)
+        assert stage.pages.lent == 2 * 13 + 1
+
+
+def test_a_request_that_overflows_fails_alone_and_spoils_no_page(saved, backend):
+    folder, expected = saved("llama-3")
+    with pipeline(folder, [2], room=ROOM) as ((first, last), _):
+        hidden = first.forward([first.seat(Lease(), 0, 20)], np.array(IDS[:20], np.int32)[:, None])
+        requests, broken = Requests(last), np.full_like(hidden, np.inf)
+        parts = Part(1, 0, 20, 1), Part(2, 0, 10, 1)
+        result = requests.run(Step(parts, np.concatenate([broken, hidden[:10]])))
+        assert result.tokens == ((NOT_FINITE,), (expected[9].argmax(),))
+        requests.release_all()
+        assert requests.run(Step(parts[1:], hidden[:10])).tokens == result.tokens[1:]
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0"])
+def test_our_products_give_the_same_bits_in_steps_of_any_size(backend, kind, tmp_path):
+    packed, plain = ggufs.random_llama(tmp_path, kind)
+    ids = [token % 64 for token in IDS[:70]]
+    found = logits(packed, ids, decoded=0)
+    assert np.median(errors(logits(plain, ids, decoded=0), found)) < 0.05
+    for step in (1, 2, 3, 5, 13) if backend == "PageTables" else ():
+        assert np.array_equal(logits(packed, ids, decoded=0, step=step), found)

@@ -1,0 +1,174 @@
+"""What would make a GPU slow, counted under the gateway's own scheduler. It runs on any device."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from shardwright.api.capacity import SPAN_CELLS, Room
+from shardwright.protocol.frames import Part, Release, Sampling, Step
+from shardwright_gateway.engine.scheduler import Scheduler, Sequence
+from shardwright_worker.ggml.library import c
+from shardwright_worker.kv_cache.backends.base import SEEN
+from shardwright_worker.runner import batch as steps
+from shardwright_worker.runner import model_runner as stages
+from shardwright_worker.runner.batch import Requests
+from shardwright_worker.runner.warm_up import warm_up
+from tests.support import engine, models
+from tests.support.architectures import CASES, IDS, assert_matches
+from tests.support.engine import pipeline
+
+CONFIG = models.TINY | {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 2}
+CONFIG |= {"max_position_embeddings": 8192}
+ROOM = Room(cache_tokens=56_000, max_seq_len=8192, step_tokens=1024)
+STREAMS = 16
+
+
+@dataclass
+class Counts:
+    steps: int = 0
+    copies: int = 0  # between host and device
+    cache_bytes: int = 0  # of those
+    covered: int = 0  # pairs of a row and a cell
+    needed: int = 0
+    decodes: Counter = field(default_factory=Counter)  # the most copies, by the number of streams
+
+
+def watch(stage, monkeypatch):
+    counts, state = Counts(), stage.runner.state
+    cached, fill = set(state.storage.tensors), state.backend.fill
+
+    def counting(copy):
+        def counted(tensor, data, offset, size):
+            counts.copies += 1
+            counts.cache_bytes += size if tensor in cached else 0
+            copy(tensor, data, offset, size)
+
+        return counted
+
+    def fill_and_count(batch, inputs):
+        fill(batch, inputs)
+        for mask in (array for name, array in inputs.items() if "mask" in name):
+            # The kernels work through each list in whole spans, up to the last cell that any of its rows sees.
+            ends = mask.shape[-1] - (mask == SEEN).any(axis=-2)[..., ::-1].argmax(axis=-1)
+            counts.covered += int((-(-ends // SPAN_CELLS) * SPAN_CELLS).sum()) * mask.shape[-2]
+        counts.needed += sum(sum(range(s.position + 1, s.position + s.tokens + 1)) for s in batch.seats)
+
+    for name in ("backend_tensor_set", "backend_tensor_get"):
+        monkeypatch.setitem(c(), name, counting(c()[name]))
+    monkeypatch.setattr(state.backend, "fill", fill_and_count)
+    return counts
+
+
+def serve(stage, counts, prompts):
+    """Half of the clients come back with a longer conversation, which begins with pages that were kept."""
+    draw, requests, scheduler = random.Random(0), Requests(stage), Scheduler(clock=lambda: 0.0)
+    scheduler.max_concurrency, scheduler.prefix_reuse = STREAMS, True
+    scheduler.restart(ROOM.cache_tokens, 1, None, ROOM.step_tokens)
+    sent = []
+    while len(sent) < prompts or scheduler.load:
+        while scheduler.load < STREAMS and len(sent) < prompts:
+            ended = [each for each in sent if len(each.tokens) == each.max_length < 3500]
+            before = ended[-1].tokens if ended and len(sent) % 2 else []
+            tokens = before + draw.choices(range(256), k=draw.randint(max(500, len(before) + 50), 4000) - len(before))
+            sampling = Sampling(1, 0.95, len(sent), 0 if len(sent) % 5 == 0 else 20)
+            sent.append(Sequence(tokens, len(tokens) + draw.randint(100, 300), sampling, frozenset()))
+            scheduler.waiting.append(sent[-1])
+        for frame in scheduler.frames():
+            if isinstance(frame, Step):
+                before = counts.copies
+                scheduler.take(requests.run(frame))
+                counts.steps += 1
+                if len(frame.data) == (streams := len(frame.parts)):
+                    counts.decodes[streams] = max(counts.decodes[streams], counts.copies - before)
+            else:
+                (requests.release if isinstance(frame, Release) else requests.share)(frame)
+    assert all(len(each.tokens) == each.max_length for each in sent)
+    assert scheduler.reused > 2000
+
+
+@pytest.fixture
+def stage(tmp_path, monkeypatch, request):
+    engine.use_backend(monkeypatch, request.param)
+    monkeypatch.setattr(engine.device(), "has_top_k", lambda *_: True)
+    with pipeline(models.write_checkpoint(tmp_path, CONFIG), room=ROOM) as ((loaded,), _):
+        warm_up(loaded)
+        assert not loaded.pages.lent
+        yield loaded
+
+
+@pytest.mark.parametrize("stage", ["CellLists"], indirect=True)
+def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(stage, monkeypatch):
+    counts, built = watch(stage, monkeypatch), stage.runner.programs.built
+    serve(stage, counts, prompts=40)
+    built = stage.runner.programs.built - built
+    print(f"{built} graphs in {counts.steps} steps; {counts.covered / counts.needed:.2f} times the cells; {counts}")
+    assert counts.cache_bytes == 0
+    assert counts.needed <= counts.covered <= 1.3 * counts.needed
+    assert built < 0.02 * counts.steps
+    assert {1, STREAMS} <= counts.decodes.keys()
+    assert 0 < max(counts.decodes.values()) <= 8
+
+
+@pytest.mark.parametrize("stage", ["Spans"], indirect=True)
+def test_without_paged_attention_pages_are_compacted_on_the_device(stage, monkeypatch):
+    requests, ids = Requests(stage), np.arange(256, dtype=np.int32)[:, None]
+    for request in range(6):
+        requests.run(Step((Part(request, 0, 256),), ids[::-1] if request < 5 else ids))
+    alone = requests.run(Step((Part(9, 0, 256, 8),), ids)).tokens
+    requests.release(Release(9))
+    for request in range(5):
+        requests.release(Release(request, keep=True))
+    counts = watch(stage, monkeypatch)
+    assert requests.run(Step((Part(5, 248, 8, 8),), ids[248:])).tokens == alone
+    assert (counts.cache_bytes, counts.covered) == (0, 8 * 256)
+
+
+@pytest.mark.parametrize("stage", ["Spans"], indirect=True)
+def test_a_graph_is_built_again_only_if_its_attention_outgrows_its_memory(stage, monkeypatch):
+    requests, ids, programs = Requests(stage), np.ones((256, 1), np.int32), stage.runner.programs
+
+    def builds(position):
+        before = programs.built
+        requests.run(Step((Part(1, position, 256),), ids))
+        return programs.built - before
+
+    builds(0)
+    assert builds(256) == 0 or "Apple" in engine.device().description
+    needs = engine.device().attention_bytes
+    monkeypatch.setattr(
+        engine.device(), "attention_bytes", lambda graph: [size + 1 for size in needs(graph)]
+    )  # as Metal's
+    assert builds(512) == 1
+
+
+def test_attention_never_leaves_the_device(saved):
+    """On a GPU, ggml says so. Elsewhere, these are the heads that CUDA's flash attention takes."""
+    engine.device().left_to_cpu.clear()
+    for name in CASES:
+        with pipeline(saved(name)[0]) as ((stage,), _):
+            assert {layer.mixer.head_dim for layer in stage.model.layers if hasattr(layer.mixer, "rope")} <= {64, 128}
+            list(engine.steps([stage], IDS[:8], decoded=1))
+    assert not engine.device().left_to_cpu
+
+
+def test_nothing_samples_under_the_devices_lock(saved, monkeypatch):
+    held = []
+    monkeypatch.setattr(steps, "sample", lambda *_: held.append(stages._DEVICE_LOCK.locked()) or 0)
+    with pipeline(saved("qwen3")[0]) as ((stage,), _):
+        for wanted in (1, 40):  # with the head in the layers' graph, and apart
+            Requests(stage).run(Step((Part(1, 0, 40, wanted),), np.array(IDS[:40], np.int32)[:, None]))
+    assert held == [False] * 41
+
+
+def test_beside_a_gpu_the_embeddings_stay_in_host_memory(saved, monkeypatch):
+    monkeypatch.setattr(engine.device(), "is_gpu", True)
+    for name in ("qwen3", "qwen2"):  # with a tied head, and one of its own
+        folder, expected = saved(name)
+        profile = engine.describe(folder)
+        with pipeline(folder) as (loaded, (weights,)):
+            counted = sum(layer.weights["Full"] for layer in profile.layers) + profile.head["Full"]
+            assert counted <= weights.size < counted + profile.embedding["Full"] / 2
+            assert_matches(expected, np.concatenate(list(engine.steps(loaded, IDS))))

@@ -1,0 +1,1 @@
+"""Loading a shard's weights on to its device."""

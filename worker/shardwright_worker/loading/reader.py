@@ -1,0 +1,102 @@
+"""Streaming stored tensors as blocks of whole rows, in ggml's layout."""
+
+import math
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.model.storage import MXFP4, Form, Piece, StoredTensor
+from shardwright.quantity import MIB
+from shardwright.sources import Source
+
+Rows = NDArray[np.uint8]  # two axes: rows, and their bytes
+_BLOCK_VALUES = MIB // 2
+_MOST_PADDING = 256  # between tensors that are fetched with one request
+
+
+def read_rows(source: Source, pieces: Iterable[Piece]) -> Generator[tuple[Piece, int, Rows], None, None]:
+    """In the order of the files, each block with the number of values of its piece that come before it."""
+    for run in _adjacent(sorted(pieces, key=lambda piece: (piece.stored.file, piece.stored.start))):
+        with closing(_Stream(source, run[0].stored, run[-1].stored)) as stream:
+            for piece in run:
+                stream.skip_to(piece.stored.start)
+                done = 0
+                for rows in _kept(piece, _blocks(source, stream, piece)):
+                    yield piece, done, rows
+                    done += len(rows) * piece.kept_columns
+
+
+def _kept(piece: Piece, blocks: Iterator[Rows]) -> Iterator[Rows]:
+    first, size = 0, piece.kind.size
+    for rows in blocks:
+        numbers = np.arange(first, first := first + len(rows))
+        if piece.rows:
+            numbers %= piece.shape[-2]
+            rows = rows[np.any([(span.start <= numbers) & (numbers < span.stop) for span in piece.rows], axis=0)]
+        if piece.columns:
+            rows = np.concatenate([rows[:, size(span.start) : size(span.stop)] for span in piece.columns], axis=1)
+        if len(rows):
+            yield rows
+
+
+def _adjacent(pieces: Iterable[Piece]) -> list[list[Piece]]:
+    runs: list[list[Piece]] = []
+    for piece in pieces:
+        last = runs[-1][-1].stored if runs else None
+        if last and last.file == piece.stored.file and 0 <= piece.stored.start - last.end <= _MOST_PADDING:
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    return runs
+
+
+class _Stream:
+    def __init__(self, source: Source, first: StoredTensor, last: StoredTensor) -> None:
+        self._chunks = source.stream(first.file, first.start, last.end)
+        self._at, self._end, self._pending = first.start, last.end, memoryview(b"")
+
+    def take(self, rows: int, row_bytes: int) -> Rows:
+        block, filled = np.empty(rows * row_bytes, np.uint8), 0
+        while filled < len(block):
+            self._pending = self._pending or memoryview(next(self._chunks))
+            piece, self._pending = self._pending[: len(block) - filled], self._pending[len(block) - filled :]
+            block[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
+            filled += len(piece)
+        self._at += filled
+        if filled and self._at == self._end:
+            next(self._chunks, None)  # reaching the end keeps the connection for the next run
+        return block.reshape(rows, row_bytes)
+
+    def skip_to(self, offset: int) -> None:
+        self.take(1, offset - self._at)
+
+    def close(self) -> None:
+        self._chunks.close()
+
+
+def _blocks(source: Source, stream: _Stream, piece: Piece) -> Iterator[Rows]:
+    columns = piece.shape[-1]
+    total, step = math.prod(piece.shape[:-1]), max(_BLOCK_VALUES // columns, 1)
+    counts = [min(step, total - row) for row in range(0, total, step)]
+    if piece.form is Form.TRANSPOSE:
+        experts, rows, _ = piece.shape
+        for _ in range(experts):
+            matrix = stream.take(columns, piece.kind.size(rows)).view(f"<u{piece.kind.block_bytes}").T
+            for row in range(0, rows, step):
+                yield np.ascontiguousarray(matrix[row : row + step]).view(np.uint8)
+    elif piece.scales:
+        with closing(_Stream(source, piece.scales, piece.scales)) as scales:
+            for count in counts:
+                yield _as_mxfp4(stream.take(count, columns // 2), scales.take(count, columns // MXFP4.block_values))
+    else:
+        for count in counts:
+            yield stream.take(count, piece.kind.size(columns))
+
+
+def _as_mxfp4(pairs: Rows, scales: Rows) -> Rows:
+    """safetensors packs neighbours into a byte. ggml packs values half a block apart, after the block's scale."""
+    values = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*scales.shape, 2, MXFP4.block_values // 2)
+    blocks = np.concatenate([scales[..., None], values[:, :, 0] | values[:, :, 1] << 4], axis=-1)
+    return blocks.reshape(len(pairs), -1)

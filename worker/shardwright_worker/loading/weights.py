@@ -1,0 +1,183 @@
+"""Putting a shard's own tensors on its device, converting a few rows at a time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.api.slices import Slice
+from shardwright.api.spec import Precision
+from shardwright.model.checkpoint import Checkpoint
+from shardwright.model.storage import F32, FLOAT_TYPES, Form, Part, Piece, Role, TensorType, Weight, weights_of
+from shardwright_worker import ggml
+from shardwright_worker.layers.block import Held, Tensors
+from shardwright_worker.loading.reader import Rows, read_rows
+
+Progress = Callable[[int, int], None]  # bytes done and in all; it may raise, to stop the load
+
+
+class Key(NamedTuple):
+    weight: Weight
+    kind: TensorType
+    on_host: bool = False  # beside a GPU
+
+
+class Weights:
+    """The weights of one checkpoint that are on the device. Plans that need the same ones share them."""
+
+    def __init__(self, checkpoint: Checkpoint, device: ggml.Device) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        self._held: dict[Key, tuple[ggml.Storage, Held]] = {}
+        self.seen_by: Callable[[Slice | None], Checkpoint] = lru_cache(maxsize=4)(
+            lambda own: checkpoint.sliced(own) if own else checkpoint
+        )
+
+    @property
+    def size(self) -> int:
+        """On the device."""
+        return sum(storage.size for key, (storage, _) in self._held.items() if not key.on_host)
+
+    def keys(self, layers: range, precision: Precision, own: Slice | None = None) -> set[Key]:
+        checkpoint = self.seen_by(own)
+        head = [checkpoint.head] if layers.stop == len(checkpoint.layers) else []
+        computed = weights_of(*checkpoint.layers[layers.start : layers.stop], *head)
+        keys = {Key(weight, weight.held_as(precision)) for weight in computed}
+        if layers.start == 0:
+            keys |= {self._embedding_key(weight, precision) for weight in weights_of(checkpoint.embedding)}
+        return keys
+
+    def tensors(self, part: Part, precision: Precision) -> Tensors:
+        return {
+            name: [self._held[Key(weight, weight.held_as(precision))][1] for weight in group]
+            for name, group in part.items()
+        }
+
+    def beside_tables(self, embedding: Part, precision: Precision) -> Tensors:
+        """Those of the embedding's weights that graphs use."""
+        rest = {name: group for name, group in embedding.items() if all(it.role is not Role.TABLE for it in group)}
+        return self.tensors(rest, precision)
+
+    def table(self, weight: Weight, precision: Precision) -> "Table":
+        return Table(*self._held[self._embedding_key(weight, precision)])
+
+    def _embedding_key(self, weight: Weight, precision: Precision) -> Key:
+        """A step reads only a few rows of a table, so a GPU's memory is better spent on anything else."""
+        return Key(weight, weight.held_as(precision), self.device.is_gpu and weight.role is Role.TABLE)
+
+    def keep_only(self, keys: set[Key]) -> None:
+        for key in self._held.keys() - keys:
+            self._held.pop(key)[0].free()
+
+    def load(self, keys: set[Key], progress: Progress = lambda done, total: None) -> None:
+        uploads = defaultdict[Piece, list[tuple[_Upload, int]]](list)  # a tied table is read once, for two
+        for key in keys - self._held.keys():
+            upload, at = _Upload(self.device, key), 0
+            for piece in key.weight.pieces:
+                uploads[piece].append((upload, at))
+                at += piece.values
+        done, total = 0, sum(piece.kind.size(piece.values) for piece in uploads)
+        try:
+            with closing(read_rows(self.checkpoint.source, uploads)) as blocks, _Converter(self.device) as converter:
+                for piece, before, rows in blocks:
+                    kinds = {upload.key.kind for upload, _ in uploads[piece]}
+                    converted = {kind: converter.convert(rows, piece, kind) for kind in kinds}
+                    for upload, at in uploads[piece]:
+                        if whole := upload.put(at + before, converted[upload.key.kind]):
+                            self._held[upload.key] = whole
+                    done += rows.size
+                    progress(done, total)
+        finally:
+            for each in uploads.values():
+                for upload, _ in each:
+                    upload.abandon()
+
+
+class Table:
+    """An embedding table in host memory. Its rows are looked up outside any graph."""
+
+    def __init__(self, storage: ggml.Storage, held: Held) -> None:
+        self._held, self._rows = held, storage.raw().reshape(held.rows, -1)
+
+    def look_up(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
+        """An id that it lacks, as a slice does, gets zeros."""
+        rows, lacking = self._rows.take(ids, axis=0, mode="clip"), (ids < 0) | (ids >= len(self._rows))
+        if tiles := self._held.tiles:
+            for row, token in zip(rows, ids.clip(0, len(self._rows) - 1).tolist(), strict=True):
+                tiles.read_row(token, row)
+        rows[lacking] = 0  # which is zeros in every type, since the scales are
+        return ggml.dequantize(rows, self._held.kind).reshape(len(ids), -1)
+
+
+class _Converter(ThreadPoolExecutor):
+    """Searching for the best 4-bit scales is slow, so every core takes some of a block's rows."""
+
+    def __init__(self, device: ggml.Device) -> None:
+        self._count = device.threads
+        super().__init__(self._count)
+
+    def convert(self, rows: Rows, piece: Piece, kind: TensorType) -> NDArray[np.uint8]:
+        if piece.kind == kind and piece.form in (Form.PLAIN, Form.TRANSPOSE):
+            return rows.ravel()
+        values = ggml.dequantize(rows, piece.kind).reshape(len(rows), -1)
+        if piece.form is Form.ADD_ONE:
+            values = values + np.float32(1)
+        elif piece.form is Form.NEGATED_EXP:
+            values = -np.exp(values)
+        if kind == F32:
+            return values.view(np.uint8).ravel()
+        shares = np.array_split(values, min(self._count, len(values)))
+        return np.concatenate(list(self.map(partial(ggml.quantize, kind=kind), shares)))
+
+
+class _Upload:
+    def __init__(self, device: ggml.Device, key: Key) -> None:
+        weight, kind, _ = self.key = key
+        self.weight, self.kind, self._device = weight, kind, device
+        self._missing = kind.size(math.prod(weight.shape))
+        self._storage: ggml.Storage | None = None
+        self._repacks = False
+        tiled = weight.role is not Role.VECTOR and not weight.routed and ggml.can_tile(kind, weight.shape)
+        self._kernels = device.kernels if tiled else None
+
+    def put(self, at: int, data: NDArray[np.uint8]) -> tuple[ggml.Storage, Held] | None:
+        """`at` counts values. Hands over the weight once it is complete."""
+        storage = self._storage = self._storage or self._allocate()
+        offset = self.kind.size(at)
+        if self._repacks:
+            storage.raw()[offset : offset + len(data)] = data
+        else:
+            ggml.write(storage.tensors[0], data, offset)
+        self._missing -= len(data)
+        if self._missing:
+            return None
+        if self._repacks:
+            storage.repack()
+        self._storage, tensor, shape = None, storage.tensors[0], self.weight.shape
+        tiles = self._kernels.tile(tensor, self.kind, shape) if self._kernels else None
+        return storage, Held(tensor, shape[1], tiles, self.kind)
+
+    def abandon(self) -> None:
+        if self._storage:
+            self._storage.free()
+            self._storage = None
+
+    def _allocate(self) -> ggml.Storage:
+        device, role, shape = self._device, self.weight.role, (self.kind, self.weight.shape)
+        if self.key.on_host:
+            return ggml.Storage(device.cpu_buffer_type, shape)
+        # The CPU multiplies some quantized types much faster with their rows interleaved.
+        repacks = role is Role.MATRIX and self.kind.name not in FLOAT_TYPES and not self._kernels
+        repacking = device.repacking if repacks else None
+        storage = ggml.Storage(repacking or device.buffer_type, shape)
+        if role is Role.VECTOR or device.can_multiply(storage.tensors[0], self.weight.shape):
+            self._repacks = repacking is not None
+            return storage
+        # Also for a type that the GPU lacks: there it would have to be copied back at every step.
+        storage.free()
+        return ggml.Storage(device.cpu_buffer_type, shape)

@@ -1,0 +1,1 @@
+"""Running steps through a loaded shard."""

@@ -1,0 +1,1 @@
+"""Running one range of layers on several ranks at once."""

@@ -1,0 +1,1 @@
+"""The links that carry steps from worker to worker."""

@@ -1,0 +1,123 @@
+"""One connection that carries frames. Blocking, because a thread wakes sooner than an event loop."""
+
+import select
+import socket
+import ssl
+import threading
+from contextlib import suppress
+
+from shardwright.api.spec import Precision
+from shardwright.protocol import frames
+from shardwright.protocol.control import Address
+from shardwright.protocol.frames import Frame, LinkError
+from shardwright.runtime.tcp import tune
+from shardwright.runtime.tls import Credentials
+
+_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_HANG_UP = getattr(select, "POLLRDHUP", 0)
+
+
+class Link:
+    def __init__(self, sock: socket.socket, epoch: int = 0, tls: ssl.SSLContext | None = None, server: bool = False):
+        """TLS lets only one thread use it at a time, but any may wait for it to close, or close it."""
+        tune(sock)
+        if tls:
+            sock = tls.wrap_socket(sock, server_side=server)
+        self.epoch = epoch
+        self._socket, self._reader = sock, sock.makefile("rb")
+        self._sending = threading.Lock()
+
+    @classmethod
+    def dial(
+        cls, address: Address, hello: frames.Hello, epoch: int, connect_seconds: float, credentials: Credentials | None
+    ) -> "Link":
+        """Returns once the callee, and all after it, have answered."""
+        failure: Exception = LinkError("it has no address yet")
+        for host in address.hosts:
+            link = None
+            try:
+                tls = credentials.context(server=False) if credentials else None
+                link = cls(socket.create_connection((host, address.port), connect_seconds), epoch, tls)
+                link.send(hello)
+                # Each later worker may need as long; the gateway, which knows how many there are, gives up first.
+                link.set_timeout(connect_seconds * 8)
+                link.receive()
+                link.set_timeout(None)
+                return link
+            except (OSError, LinkError) as error:
+                failure = error if link or host == address.host else failure
+                if link:
+                    link.close()
+        raise LinkError(f"{hello.to.rpartition('/')[2]}: {failure}")
+
+    def set_timeout(self, seconds: float | None) -> None:
+        self._socket.settimeout(seconds)
+
+    def send(self, frame: Frame, precision: Precision = Precision.FULL) -> None:
+        data = frames.encode(frame, self.epoch, precision)
+        with self._sending:
+            self._socket.sendall(data)
+
+    def receive_any(self) -> tuple[Frame, int]:
+        """A frame and its epoch."""
+        kind, epoch, length = frames.decode_header(self._read(frames.HEADER.size))
+        return frames.decode_body(kind, self._read(length)), epoch
+
+    def receive(self) -> Frame:
+        return frames.admit(*self.receive_any(), self.epoch)
+
+    def _read(self, size: int) -> bytes:
+        try:
+            data = self._reader.read(size)
+        except ValueError:  # closed by another thread
+            data = b""
+        if len(data) < size:
+            raise ConnectionResetError("the connection closed")
+        return data
+
+    def offer(self, data: memoryview) -> int:
+        """With a timeout of 0: how many bytes were sent."""
+        try:
+            return self._socket.send(data)
+        except _NOT_NOW:
+            return 0
+
+    def take(self, into: memoryview) -> int:
+        """With a timeout of 0, and in place of `receive` from then on: how many bytes had arrived."""
+        try:
+            count = self._socket.recv_into(into)
+        except _NOT_NOW:
+            return 0
+        if not count:
+            raise ConnectionResetError("the connection closed")
+        return count
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def wait_until_closed(self, *others: "Link") -> None:
+        """Until any closes. Nothing is expected on this one; `others` may have frames that are not read yet."""
+        _wait({**dict.fromkeys(others, _HANG_UP), self: select.POLLIN})
+
+    def wait_for_hang_up(self) -> None:
+        """While another thread uses it."""
+        _wait({self: _HANG_UP})
+
+    def refuse(self, message: str) -> None:
+        with suppress(OSError):
+            self.send(frames.Refusal(message))
+
+    def close(self) -> None:
+        """Also wakes any thread that waits on it."""
+        with suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # an SSLSocket's own would first turn TLS off
+        self._reader.close()
+        self._socket.close()
+
+
+def _wait(events: dict[Link, int]) -> None:
+    watched = select.poll()
+    with suppress(OSError, ValueError):
+        for link, wanted in events.items():
+            watched.register(link, wanted)
+        watched.poll()

@@ -1,0 +1,144 @@
+"""Running steps for gateways.
+
+A session is one gateway's chain of links through the workers of one epoch. When any link of it closes, all do, and its
+requests' cache is freed. So nothing outlives a fault, and the gateway starts again from its tokens.
+The links within a tensor-parallel group are shared: their end is that of every session, but they outlive any one.
+"""
+
+import logging
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from shardwright.api.plan import Shard
+from shardwright.api.spec import Precision
+from shardwright.errors import ShardwrightError
+from shardwright.protocol import frames
+from shardwright.protocol.control import identity
+from shardwright.protocol.frames import Hello, LinkError, Ping, Release, Role, Share, Step
+from shardwright.runtime.tls import Credentials
+from shardwright_worker.loading.shard_manager import Holder
+from shardwright_worker.metrics import StepTimes
+from shardwright_worker.runner.batch import Requests
+from shardwright_worker.runner.model_runner import Stage
+from shardwright_worker.tensor_parallel.communicator import Peers
+from shardwright_worker.tensor_parallel.group import Groups
+from shardwright_worker.transport.link import Link
+from shardwright_worker.transport.overlap import Overlap
+
+log = logging.getLogger(__name__)
+_HELLO_SECONDS = 30
+
+
+class Sessions:
+    def __init__(
+        self, cluster_uid: str, holder: Holder, credentials: Credentials | None = None, times: StepTimes | None = None
+    ) -> None:
+        self._uid, self._holder, self._credentials = cluster_uid, holder, credentials
+        self._times = times or StepTimes()
+        self._returns: dict[tuple[str, int], Link] = {}  # to gateways, for sessions that have not arrived yet
+        self._links: set[Link] = set()
+        self._groups = Groups(holder, self._dial)
+        holder.on_change = self._end_stale
+
+    def run(self, listener: socket.socket) -> None:
+        while True:
+            with suppress(ConnectionError):
+                threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True).start()
+
+    def _end_stale(self) -> None:
+        for link in list(self._links):
+            if self._holder.stage(link.epoch) is None:
+                link.close()
+        self._groups.end_stale()
+
+    def _serve(self, sock: socket.socket) -> None:
+        with suppress(OSError), sock:
+            sock.settimeout(_HELLO_SECONDS)
+            link = Link(sock, tls=self._credentials.context(server=True) if self._credentials else None, server=True)
+            try:
+                self._greet(link)
+            except ShardwrightError as error:
+                link.refuse(str(error))
+            finally:
+                self._links.discard(link)
+                link.close()
+
+    def _greet(self, link: Link) -> None:
+        hello, link.epoch = link.receive_any()
+        link.set_timeout(None)
+        if not isinstance(hello, Hello) or hello.to != identity(self._uid, self._holder.name):
+            raise LinkError("another worker has this address now")
+        self._links.add(link)
+        stage = self._holder.stage(link.epoch)
+        if stage is None:
+            raise LinkError(f"epoch {link.epoch} is not loaded")
+        if hello.role is Role.PEER:
+            self._groups.serve(link, hello, stage)
+        elif stage.slice and stage.slice.heads.start:
+            raise LinkError("only rank 0 of a group takes sessions")
+        elif hello.role is Role.RESULTS:
+            self._returns[hello.session, link.epoch] = link
+            try:
+                link.send(frames.Welcome())
+                link.wait_until_closed(link)
+            finally:
+                self._returns.pop((hello.session, link.epoch), None)
+        else:
+            self._run_session(link, hello, stage)
+
+    def _onward(self, hello: Hello, epoch: int) -> tuple[Link, Precision]:
+        chain = [group[0] for group in self._holder.plan(epoch).groups]
+        index = [shard.worker for shard in chain].index(self._holder.name)
+        if index + 1 == len(chain):
+            if (hello.session, epoch) not in self._returns:
+                raise LinkError("the gateway's link for results has closed")
+            return self._returns[hello.session, epoch], Precision.FULL
+        return self._dial(chain[index + 1], hello, epoch), chain[index].link
+
+    def _dial(self, shard: Shard, hello: Hello, epoch: int) -> Link:
+        assignment = self._holder.assignment
+        if not assignment or shard.worker not in assignment.addresses:
+            raise LinkError(f"{shard.worker} has no address yet")
+        hello = hello.model_copy(update={"to": identity(self._uid, shard.worker)})
+        address, seconds = assignment.addresses[shard.worker], assignment.timeouts.connect_seconds
+        return Link.dial(address, hello, epoch, seconds, self._credentials)
+
+    def _run_session(self, inward: Link, hello: Hello, stage: Stage) -> None:
+        peers = self._groups.lead(inward.epoch, stage) if stage.slice else None
+        onward, precision = self._onward(hello, inward.epoch)
+        requests, links = Requests(stage, peers), Overlap(inward, onward)
+        try:
+            inward.send(frames.Welcome())
+            threading.Thread(target=_close_together, args=(onward, inward, peers), daemon=True).start()
+            while True:
+                match frame := links.receive():
+                    case Step():
+                        step, began = frame, time.monotonic()
+                        frame = requests.run(step)
+                        self._times.note(step, time.monotonic() - began)
+                    case Release():
+                        requests.release(frame)
+                    case Share():
+                        requests.share(frame)
+                    case Ping():
+                        stage.ping(peers)
+                    case _:
+                        raise LinkError(f"a {type(frame).__name__} frame has no place on this link")
+                if not (stage.is_last and isinstance(frame, Release | Share)):
+                    links.send(frame, precision)
+        except ShardwrightError as error:
+            log.warning("ending a session of epoch %d: %s", inward.epoch, error)
+            onward.refuse(str(error))
+        finally:
+            requests.release_all()
+            onward.close()
+            links.close()
+
+
+def _close_together(onward: Link, inward: Link, peers: Peers | None) -> None:
+    """In a thread of its own, because the session's may be stuck sending to a node that is gone."""
+    onward.wait_until_closed(inward, *(peers.links.values() if peers else ()))
+    inward.close()
+    onward.close()
