@@ -17,7 +17,7 @@ import psutil
 from benchmarks.common import finish, report
 from shardwright.protocol.control import GATEWAY, Address, WorkerReport, identity
 from shardwright.runtime.tls import WORKER, Credentials
-from shardwright_operator.certificates import LIFETIME, Keys, issue, operator_context
+from shardwright_operator.certificates import LIFETIME, SigningKeys, issue, operator_context
 from shardwright_operator.members.monitor import Monitor
 from shardwright_operator.platform import Instance
 from shardwright_operator.policy.observation import Contact
@@ -72,7 +72,7 @@ async def measure(keys, sockets):
 
 
 def main():
-    keys = Keys.new(time.time(), LIFETIME)
+    keys = SigningKeys.new(time.time(), LIFETIME)
     sockets = {(uid, name): socket.create_server(("127.0.0.1", 0)) for uid in CLUSTERS for name in MEMBERS}
     multiprocessing.get_context("fork").Process(
         target=lambda: asyncio.run(be_members(keys, sockets)), daemon=True

@@ -6,7 +6,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.common import finish, report
-from shardwright.protocol.frames import Sampling
+from shardwright.protocol.sampling_params import SamplingParams
 from shardwright_worker.runner.lm_head import TOP_K
 from shardwright_worker.sampling.sampler import Logits, sample
 
@@ -29,10 +29,10 @@ def main():
     taken = [Logits(row[ids], ids) for row, ids in zip(logits, tops, strict=True)]
     for top_k in (20, 64):
         for name, rows in (("all logits", whole), ("the top k that a GPU took", taken)):
-            spent = milliseconds(rows, Sampling(0.7, 0.95, 1, top_k))
+            spent = milliseconds(rows, SamplingParams(0.7, 0.95, 1, top_k))
             report(f"top_k {top_k} and top_p, from {name}", f"{spent:.3f} ms", spent <= 0.5)
-    report("top_p alone", f"{milliseconds(whole, Sampling(0.7, 0.95, 1)):.3f} ms")
-    report("temperature alone", f"{milliseconds(whole, Sampling(0.7, 1, 1)):.3f} ms")
+    report("top_p alone", f"{milliseconds(whole, SamplingParams(0.7, 0.95, 1)):.3f} ms")
+    report("temperature alone", f"{milliseconds(whole, SamplingParams(0.7, 1, 1)):.3f} ms")
     finish()
 
 

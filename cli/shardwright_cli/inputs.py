@@ -9,11 +9,11 @@ from shardwright.api.spec import KIND
 from shardwright.errors import SpecError
 from shardwright.records import Json
 from shardwright_operator.planner.inventory.claims import read_claims
-from shardwright_operator.planner.inventory.nodes import Fleet, read_fleet
+from shardwright_operator.planner.inventory.nodes import Inventory, read_fleet
 
 
 @dataclass(frozen=True)
-class Inventory:
+class ClusterObjects:
     nodes: list[Json]
     pods: list[Json]
     clusters: list[Json]
@@ -22,7 +22,7 @@ class Inventory:
     def key(self, manifest: Manifest) -> tuple[str, str]:
         return manifest.namespace or self.namespace, manifest.name
 
-    def fleet(self, manifest: Manifest) -> Fleet:
+    def inventory(self, manifest: Manifest) -> Inventory:
         try:
             claims = read_claims(self.pods, self.clusters, self.key(manifest))
         except (AttributeError, KeyError, TypeError):
@@ -30,13 +30,13 @@ class Inventory:
         return read_fleet(self.nodes, claims, manifest.spec)
 
 
-def read_inventory(path: str) -> Inventory:
+def read_cluster_objects(path: str) -> ClusterObjects:
     """Pods and InferenceClusters in the file count for what they hold."""
     objects = read_objects(path)
     nodes, pods, clusters = ([item for item in objects if item.get("kind", "Node") == k] for k in ("Node", "Pod", KIND))
     if not nodes or not all(isinstance(node.get("metadata"), dict) and "name" in node["metadata"] for node in nodes):
         raise SpecError(f"{path} must hold Nodes, each with metadata.name; make it with kubectl get nodes -o yaml")
-    return Inventory(nodes, pods, clusters)
+    return ClusterObjects(nodes, pods, clusters)
 
 
 def read_local_manifest(path: str) -> Manifest:

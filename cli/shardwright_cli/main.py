@@ -22,26 +22,28 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 ManifestPath = Annotated[str, typer.Argument(metavar="MANIFEST", help="A file with one InferenceCluster, or -.")]
-Name = Annotated[
+NameArgument = Annotated[
     str | None,
     typer.Argument(metavar="NAME", help="Not needed if there is only one model.", autocompletion=completion.models),
 ]
-Namespace = Annotated[
+NamespaceOption = Annotated[
     str | None,
     typer.Option(
         "--namespace", "-n", metavar="NAME", help="Default: the context's own.", autocompletion=completion.namespaces
     ),
 ]
-Context = Annotated[
+ContextOption = Annotated[
     str | None,
     typer.Option("--context", metavar="NAME", help="Default: the current one.", autocompletion=completion.contexts),
 ]
-Kubeconfig = Annotated[
+KubeconfigOption = Annotated[
     str | None, typer.Option("--kubeconfig", metavar="FILE", help="Default: $KUBECONFIG, or ~/.kube/config.")
 ]
-Form = Annotated[Output, typer.Option("--output", "-o", help="How to print it.")]
-Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="A gateway's address, in place of a cluster.")]
-ApiKey = Annotated[
+OutputOption = Annotated[Output, typer.Option("--output", "-o", help="How to print it.")]
+UrlOption = Annotated[
+    str | None, typer.Option("--url", metavar="URL", help="A gateway's address, in place of a cluster.")
+]
+ApiKeyOption = Annotated[
     str | None,
     typer.Option(
         "--api-key", metavar="KEY", envvar=["SHARDWRIGHT_API_KEY", "OPENAI_API_KEY"], help="Sent as a bearer token."
@@ -81,10 +83,10 @@ def _show_version(asked: bool) -> None:
 )
 def _options(
     invocation: typer.Context,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-    output: Form = Output.TABLE,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
+    output: OutputOption = Output.TABLE,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show our version and ggml's.")
     ] = False,
@@ -109,15 +111,15 @@ def _options(
     )
 )
 def status(
-    name: Name = None,
+    name: NameArgument = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date, until Ctrl-C.")] = False,
     everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List all models.")] = False,
-    url: Url = None,
-    api_key: ApiKey = None,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-    output: Form = Output.TABLE,
+    url: UrlOption = None,
+    api_key: ApiKeyOption = None,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
+    output: OutputOption = Output.TABLE,
 ) -> None:
     """Show where a model's layers are, why, and what it waits for."""
     from shardwright_cli.commands.status import Question, show_status
@@ -134,19 +136,19 @@ def status(
     )
 )
 def chat(
-    name: Name = None,
+    name: NameArgument = None,
     prompt: Annotated[
         str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this, then exit.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest that an answer may be.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, max=2, help="Default: the model's own.")] = None,
-    url: Url = None,
-    api_key: ApiKey = None,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-    output: Form = Output.TABLE,
+    url: UrlOption = None,
+    api_key: ApiKeyOption = None,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
+    output: OutputOption = Output.TABLE,
 ) -> None:
     """Talk to a model. It needs only a kubeconfig."""
     from shardwright_cli.commands.chat import chat
@@ -200,10 +202,10 @@ def plan(
         str | None,
         typer.Option(metavar="FILE", help="From kubectl get nodes -o yaml. Default: the current cluster."),
     ] = None,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-    output: Form = Output.TABLE,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
+    output: OutputOption = Output.TABLE,
 ) -> None:
     """Say whether a model fits, and how, from its headers alone. Changes nothing."""
     from shardwright_cli.commands.plan import show_plan
@@ -231,7 +233,7 @@ def bench(
     temperature: Annotated[float, typer.Option(min=0, max=2)] = 0,
     timeout: Annotated[int, typer.Option(min=1, max=10**6, help="Seconds of silence that fail a request.")] = 300,
     extra: Annotated[str, typer.Option(metavar="JSON", help="More fields for each request; null drops one.")] = "{}",
-    output: Form = Output.TABLE,
+    output: OutputOption = Output.TABLE,
 ) -> None:
     """Put load on an endpoint, and report tokens a second, the time to the first token and the gaps between tokens."""
     from shardwright_cli.commands.bench import Load, read_extra, show_load

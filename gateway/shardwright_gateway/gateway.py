@@ -11,12 +11,12 @@ from shardwright.api.status import ASLEEP, SCALED_TO_ZERO
 from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import Assignment, GatewayReport, Problem
 from shardwright.protocol.frames import PAGE_TOKENS
-from shardwright_gateway.engine.balancer import Router
-from shardwright_gateway.engine.replica import MAX_WAITING, Pipeline, unavailable
+from shardwright_gateway.engine.balancer import Balancer
+from shardwright_gateway.engine.replica import MAX_WAITING, Replica, unavailable
 from shardwright_gateway.engine.session import Caller
 from shardwright_gateway.metrics.meter import Meter
 from shardwright_gateway.model import Model, load_model
-from shardwright_gateway.plan_history import History
+from shardwright_gateway.plan_history import PlanHistory
 
 log = logging.getLogger(__name__)
 _LONGEST_BACK_OFF = 30
@@ -25,10 +25,10 @@ _LONGEST_BACK_OFF = 30
 class Gateway:
     def __init__(self, caller: Caller, silence: Callable[[str], float]) -> None:
         self.assignment: Assignment | None = None
-        self.routers: dict[ModelRef, Router] = {}
+        self.routers: dict[ModelRef, Balancer] = {}
         self.started = time.time()
         self.meter = Meter()
-        self.history = History()
+        self.history = PlanHistory()
         self._caller, self._silence = caller, silence
         self._models: dict[ModelRef, Model | Problem] = {}
         self._loading: dict[ModelRef, asyncio.Task[None]] = {}
@@ -49,7 +49,7 @@ class Gateway:
                 self._models[ref] = model  # the same one, now named by its commit
         self._models = {ref: model for ref, model in self._models.items() if ref in self._loading}
         for ref in planned - self.routers.keys():
-            self.routers[ref] = Router(self._caller, ref, self._silence, self._supersede)
+            self.routers[ref] = Balancer(self._caller, ref, self._silence, self._supersede)
         for router in self.routers.values():
             router.assign(assignment)
         self.routers = {ref: router for ref, router in self.routers.items() if ref in planned}
@@ -70,7 +70,7 @@ class Gateway:
                 delay = min(delay * 2, _LONGEST_BACK_OFF)
 
     @property
-    def pipelines(self) -> list[Pipeline]:
+    def pipelines(self) -> list[Replica]:
         return [pipeline for router in self.routers.values() for pipeline in router.pipelines.values()]
 
     def _supersede(self) -> None:
@@ -79,7 +79,7 @@ class Gateway:
         for pipeline in served:
             pipeline.is_superseded = newest[pipeline.replica] is not pipeline
 
-    def _open(self) -> list[tuple[Model, Pipeline, Plan]]:
+    def _open(self) -> list[tuple[Model, Replica, Plan]]:
         return [
             (model, pipeline, pipeline.last_plan)
             for ref, router in self.routers.items()
@@ -87,7 +87,7 @@ class Gateway:
             if pipeline.last_plan and isinstance(model := self._models.get(ref), Model)
         ]
 
-    def current(self) -> tuple[Model, Router, Plan] | None:
+    def current(self) -> tuple[Model, Balancer, Plan] | None:
         """The model for a new request. While two serve, the older one takes what the newer has no room for."""
         if not (choices := self._open()):
             return None
@@ -141,7 +141,7 @@ class Gateway:
         problems += ["its pipelines are letting their last answers end"] * bool(self.pipelines)
         return next(iter(problems), "there is no plan yet")
 
-    async def wait_for_model(self) -> tuple[Model, Router, Plan]:
+    async def wait_for_model(self) -> tuple[Model, Balancer, Plan]:
         began = time.monotonic()
         self._waiting += 1
         try:

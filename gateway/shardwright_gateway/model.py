@@ -17,10 +17,10 @@ from shardwright.records import Json, digest
 from shardwright.sources import Source, open_source
 from shardwright_gateway.chat import mistral_templates
 from shardwright_gateway.chat.template import ChatTemplate
-from shardwright_gateway.dialects.requests import Draw
+from shardwright_gateway.dialects.requests import SamplingDefaults
 from shardwright_gateway.structured_output.grammar import Grammars
 from shardwright_gateway.tokenizer.gguf import vocabulary
-from shardwright_gateway.tokenizer.token_bytes import Spelling
+from shardwright_gateway.tokenizer.token_bytes import TokenBytes
 
 MAX_TOKENIZER_BYTES = 128 * MIB
 _Language = tuple[Tokenizer, ChatTemplate | None, frozenset[int], Json]
@@ -34,8 +34,8 @@ class Model:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     stop_ids: frozenset[int]
-    defaults: Draw
-    spelling: Spelling
+    defaults: SamplingDefaults
+    spelling: TokenBytes
     grammars: Grammars
 
     @cached_property
@@ -51,23 +51,23 @@ def load_model(ref: ModelRef) -> Model:
     if isinstance(tokenizer.model, BPE | Unigram):
         # Its cache of clients' words grows to 3 MiB in each thread, and saves only a seventh of the time.
         tokenizer.model._resize_cache(0)
-    spelling = Spelling(tokenizer, template.markers if template else "")
+    spelling = TokenBytes(tokenizer, template.markers if template else "")
     grammars = Grammars(tokenizer, profile.vocab_size, stop_ids)
     return Model(ref, profile, tokenizer, template, stop_ids, _defaults(draw), spelling, grammars)
 
 
-def _defaults(given: Json) -> Draw:
+def _defaults(given: Json) -> SamplingDefaults:
     """They are only advice, so one that a request could not ask for is passed over."""
     usable: Json = {}
-    for key in Draw.model_fields:
+    for key in SamplingDefaults.model_fields:
         with suppress(ValidationError):
-            usable |= Draw.model_validate({key: given.get(key)}).model_dump(exclude_unset=True)
-    return Draw.model_validate(usable)
+            usable |= SamplingDefaults.model_validate({key: given.get(key)}).model_dump(exclude_unset=True)
+    return SamplingDefaults.model_validate(usable)
 
 
 def _from_gguf(source: Source, keys: Json) -> _Language:
     tokenizer, text = vocabulary.tokenizer_from_gguf(source.name, keys), keys.get("tokenizer.chat_template")
-    draw = {key: keys.get(f"general.sampling.{_GGUF_NAMES.get(key, key)}") for key in Draw.model_fields}
+    draw = {key: keys.get(f"general.sampling.{_GGUF_NAMES.get(key, key)}") for key in SamplingDefaults.model_fields}
     return tokenizer, _template(text, vocabulary.special_tokens(keys)), vocabulary.stop_ids(keys), draw
 
 

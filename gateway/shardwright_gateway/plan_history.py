@@ -9,7 +9,7 @@ MAX_CHANGES = 20
 _SHARD_KEYS = {"node", "rank", "layer_start", "layer_end", "weights", "link"}
 
 
-class History:
+class PlanHistory:
     def __init__(self) -> None:
         self._changes: deque[Json] = deque(maxlen=MAX_CHANGES)
 

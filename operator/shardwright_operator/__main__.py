@@ -11,21 +11,21 @@ from shardwright_operator.kube import health
 from shardwright_operator.kube.cache.watching import Watches
 from shardwright_operator.kube.client.api import connect
 from shardwright_operator.kube.installation import Installation
-from shardwright_operator.kube.leader_election import Lease, Pace
-from shardwright_operator.kube.manager import Supervisor
+from shardwright_operator.kube.leader_election import ElectionTiming, LeaderElection
+from shardwright_operator.kube.manager import Manager
 from shardwright_operator.kube.metrics import export
-from shardwright_operator.kube.specs.templates import Settings
+from shardwright_operator.kube.specs.templates import ChartSettings
 
 
 async def main() -> None:
-    settings, here, stop = Settings.from_environment(), Installation.from_environment(), asyncio.Event()
+    settings, here, stop = ChartSettings.from_environment(), Installation.from_environment(), asyncio.Event()
     logs.configure(settings.logs, sees_prompts=False)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with connect(here.in_cluster) as api:
-        lease, watches = Lease(api, *here.lease, here.replica, Pace()), Watches(api, here.namespaces)
+        lease, watches = LeaderElection(api, *here.lease, here.replica, ElectionTiming()), Watches(api, here.namespaces)
         # The Lease stops the loops too, but a process that was frozen would run them first.
-        supervisor = Supervisor(api.writing_while(lease.is_held), settings, here.namespaces)
+        supervisor = Manager(api.writing_while(lease.is_held), settings, here.namespaces)
         async with (
             serve(health.routes(lease, supervisor, watches), here.host, health.HEALTH_PORT),
             export(supervisor, here.host),

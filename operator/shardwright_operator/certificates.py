@@ -41,19 +41,19 @@ def read_lifetime(environment: Mapping[str, str], least: int) -> int:
 
 
 @dataclass(frozen=True)
-class Keys:
+class SigningKeys:
     seeds: tuple[bytes, ...] = field(repr=False)  # the previous, the current and the next
     renewed: int  # Unix time
     expires: int
 
     @classmethod
-    def new(cls, now: float, lifetime: int) -> "Keys":
+    def new(cls, now: float, lifetime: int) -> "SigningKeys":
         return cls(tuple(secrets.token_bytes(SEED_BYTES) for _ in range(3)), int(now), int(now) + lifetime)
 
-    def kept_up(self, now: float, lifetime: int, in_use_seconds: float) -> "Keys":
+    def kept_up(self, now: float, lifetime: int, in_use_seconds: float) -> "SigningKeys":
         """Renewed after a quarter of their lifetime, but not before members have had the time to get these ones."""
         if now - self.renewed >= lifetime / 4 and in_use_seconds >= min(lifetime / 4, _SETTLING_SECONDS):
-            return Keys((*self.seeds[1:], secrets.token_bytes(SEED_BYTES)), int(now), int(now) + lifetime)
+            return SigningKeys((*self.seeds[1:], secrets.token_bytes(SEED_BYTES)), int(now), int(now) + lifetime)
         if self.expires - now < lifetime / 2:  # the operator was away, and new dates need not wait
             return replace(self, expires=int(now) + lifetime)
         return self
@@ -83,9 +83,9 @@ def _derive(seed: bytes, cluster_uid: str, purpose: str) -> bytes:
     return hmac.digest(seed, f"{purpose}/{cluster_uid}".encode(), "sha256")
 
 
-def issue(cluster_uid: str, role: str = WORKER, keys: Keys | None = None) -> dict[str, str]:
+def issue(cluster_uid: str, role: str = WORKER, keys: SigningKeys | None = None) -> dict[str, str]:
     """What the holders of a role get, by file name. Without `keys`, from an authority that is then forgotten."""
-    keys = keys or Keys.new(time.time(), LIFETIME)
+    keys = keys or SigningKeys.new(time.time(), LIFETIME)
     authorities = [_Party(seed, cluster_uid, "authority") for seed in keys.seeds]
     holder = _Party(keys.seeds[1], cluster_uid, role)
     uses = [ExtendedKeyUsageOID.CLIENT_AUTH, *[ExtendedKeyUsageOID.SERVER_AUTH] * (role != OPERATOR)]
@@ -98,7 +98,7 @@ def issue(cluster_uid: str, role: str = WORKER, keys: Keys | None = None) -> dic
     }
 
 
-def operator_context(cluster_uid: str, keys: Keys) -> ssl.SSLContext:
+def operator_context(cluster_uid: str, keys: SigningKeys) -> ssl.SSLContext:
     with tempfile.TemporaryDirectory() as name:  # ssl reads a key only from a file
         for file, text in issue(cluster_uid, OPERATOR, keys).items():
             Path(name, file).write_text(text)

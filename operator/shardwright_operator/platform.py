@@ -10,7 +10,7 @@ from shardwright.api.spec import Spec
 from shardwright.api.status import Status
 from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import Address, Assignment, Problem
-from shardwright_operator.planner.inventory.nodes import Fleet
+from shardwright_operator.planner.inventory.nodes import Inventory
 from shardwright_operator.policy.decide import Decision
 
 
@@ -32,13 +32,13 @@ class Instance:
 
 
 @dataclass(frozen=True)
-class Scene:
+class Snapshot:
     name: str
     uid: str
     spec: Spec
     generation: int
     status: Status
-    fleet: Fleet
+    inventory: Inventory
     instances: Mapping[str, Instance]
     endpoint: str
     pods_digest: str = ""
@@ -46,7 +46,7 @@ class Scene:
 
 
 class Platform(Protocol):
-    async def observe(self, fresh: bool) -> Scene:
+    async def observe(self, fresh: bool) -> Snapshot:
         """With `fresh`, from no cache."""
 
     def planning_lock(self) -> AbstractAsyncContextManager[object]:
@@ -55,5 +55,5 @@ class Platform(Protocol):
     async def record(self, decision: Decision) -> None:
         """Store the status and tell of the events. It comes before acting, so a crash loses nothing."""
 
-    async def apply(self, scene: Scene, decision: Decision, assignment: Assignment) -> None:
+    async def apply(self, scene: Snapshot, decision: Decision, assignment: Assignment) -> None:
         """Run the gateway and the status's workers, and nothing else."""

@@ -9,14 +9,14 @@ from contextlib import suppress
 
 from shardwright.api.status import Status
 from shardwright.errors import ShardwrightError
-from shardwright.protocol.control import GATEWAY, Assignment, Standing
+from shardwright.protocol.control import GATEWAY, Assignment, ShownStatus
 from shardwright_operator.members.monitor import Monitor
 from shardwright_operator.planner.memo import NotAskedYetError, RememberingPlanner
-from shardwright_operator.platform import Platform, RefusedError, Scene
-from shardwright_operator.policy.causes import Cause, causes
+from shardwright_operator.platform import Platform, RefusedError, Snapshot
+from shardwright_operator.policy.causes import PlanCause, causes
 from shardwright_operator.policy.decide import Decision, decide
 from shardwright_operator.policy.gpus import held_back
-from shardwright_operator.policy.observation import Contact, Observation, Sighting
+from shardwright_operator.policy.observation import Contact, Observation, ProbeResult
 from shardwright_operator.waiting import nap
 
 log = logging.getLogger(__name__)
@@ -26,10 +26,10 @@ _LONGEST_BACK_OFF = 5
 _URGENT, _ROUTINE = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
 
-class Loop:
+class Reconciler:
     def __init__(self, platform: Platform) -> None:
-        self.sightings: dict[str, Sighting] = {}
-        self.plan_changes = Counter[Cause]()
+        self.probes: dict[str, ProbeResult] = {}
+        self.plan_changes = Counter[PlanCause]()
         self.failed_turns = 0
         self.busy_since: float | None = None  # when the turn under way began
         self._platform = platform
@@ -70,25 +70,25 @@ class Loop:
             async with self._platform.planning_lock():
                 scene, decision = await self._decide(monitor, fresh=True)
                 await self._platform.record(decision)
-        self.plan_changes.update(causes(scene.status, decision.status, scene.fleet))
+        self.plan_changes.update(causes(scene.status, decision.status, scene.inventory))
         self._restarting = frozenset(decision.restart)
         assignment = _assignment(scene, decision.status)
         monitor.assign(assignment)
         monitor.hurry = decision.status.holds("Reconciling")
         await self._platform.apply(scene, decision, assignment)
 
-    async def _decide(self, monitor: Monitor, fresh: bool) -> tuple[Scene, Decision]:
+    async def _decide(self, monitor: Monitor, fresh: bool) -> tuple[Snapshot, Decision]:
         scene = await self._platform.observe(fresh)
         monitor.tls = scene.tls
-        self.sightings = await monitor.track(scene.uid, scene.instances)
+        self.probes = await monitor.track(scene.uid, scene.instances)
         if late := monitor.without_certificates():
             raise ShardwrightError(f"waiting for {', '.join(late)} to be given new certificates")
         seen = Observation(
             spec=scene.spec,
             generation=scene.generation,
             status=scene.status,
-            fleet=scene.fleet,
-            members=self.sightings,
+            inventory=scene.inventory,
+            members=self.probes,
             now=time.time(),
             pods_digest=scene.pods_digest,
             endpoint=scene.endpoint,
@@ -97,12 +97,12 @@ class Loop:
         )
         with suppress(NotAskedYetError):
             return scene, decide(seen, self._planner.recall)
-        is_urgent = fresh or any(sighting.contact is not Contact.ANSWERED for sighting in self.sightings.values())
+        is_urgent = fresh or any(probe.contact is not Contact.ANSWERED for probe in self.probes.values())
         thread = _URGENT if is_urgent else _ROUTINE
         return scene, await asyncio.get_running_loop().run_in_executor(thread, decide, seen, self._planner)
 
 
-def _assignment(scene: Scene, status: Status) -> Assignment:
+def _assignment(scene: Snapshot, status: Status) -> Assignment:
     assert status.model is not None
     return Assignment(
         name=scene.name,
@@ -119,7 +119,7 @@ def _assignment(scene: Scene, status: Status) -> Assignment:
         speculation=scene.spec.speculation,
         timeouts=scene.spec.timeouts,
         fault_tolerance=scene.spec.fault_tolerance,
-        standing=Standing(
+        standing=ShownStatus(
             conditions=status.conditions, excluded=status.excluded or [], quantization=scene.spec.quantization
         ),
     )

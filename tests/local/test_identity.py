@@ -54,7 +54,7 @@ def client(folder=None):
 
 
 def greet(worker, tls, epoch=1):
-    hello = frames.Hello(role=frames.Role.RESULTS, to=f"{worker.uid}/{worker.name}")
+    hello = frames.Hello(role=frames.LinkRole.RESULTS, to=f"{worker.uid}/{worker.name}")
     with closing(Link(socket.create_connection(("127.0.0.1", worker.port), 30), epoch, tls)) as link:
         link.send(hello)
         return link.receive()

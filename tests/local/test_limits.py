@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from shardwright.api.plan import ModelRef
-from shardwright.protocol.sampling_params import MAX_ALTERNATIVES, Steering
+from shardwright.protocol.sampling_params import MAX_TOP_LOGPROBS, LogitsParams
 from shardwright.quantity import MIB
 from shardwright.runtime.http_servers import MAX_OPEN_BYTES, MAX_OPEN_CONNECTIONS
 from shardwright_gateway.api.admission import ROOM_BYTES
@@ -29,7 +29,7 @@ from shardwright_gateway.dialects.requests import (
 from shardwright_gateway.engine.replica import MAX_WAITING
 from shardwright_gateway.model import load_model
 from shardwright_gateway.processing.input import MAX_SCORES
-from shardwright_gateway.structured_output.grammar import MAX_REACH, MAX_SCHEMA_BYTES, Form
+from shardwright_gateway.structured_output.grammar import MAX_REACH, MAX_SCHEMA_BYTES, OutputConstraint
 from shardwright_gateway.structured_output.guide import Guide
 from tests.support.clients import eventually
 from tests.support.keyed import (
@@ -106,7 +106,7 @@ def references(reach):
 def scored(positions):
     """Of prompts that are echoed, with one token after each."""
     lengths = [positions // MAX_CHOICES + (number < positions % MAX_CHOICES) for number in range(MAX_CHOICES)]
-    return {"prompt": ["a" * (length - 1) for length in lengths], "echo": True, "logprobs": MAX_ALTERNATIVES}
+    return {"prompt": ["a" * (length - 1) for length in lengths], "echo": True, "logprobs": MAX_TOP_LOGPROBS}
 
 
 # The route, the limit, a request of a given size, and what the refusal says.
@@ -125,10 +125,10 @@ LIMITS = {
     "stop string": (TEXT, MAX_STOP_LENGTH, lambda n: {"stop": "a" * n}, "at most 256"),
     "stop ids": (TEXT, MAX_BIASES, lambda n: {"stop_token_ids": [1] * n}, "at most 1024"),
     "biases": (TEXT, MAX_BIASES, lambda n: {"logit_bias": {f"{i % 256:0{3 + i // 256}}": 1 for i in range(n)}}, "1024"),
-    "alternatives": (TEXT, MAX_ALTERNATIVES, lambda n: {"logprobs": n}, "less than or equal to 20"),
+    "alternatives": (TEXT, MAX_TOP_LOGPROBS, lambda n: {"logprobs": n}, "less than or equal to 20"),
     "schema": (TEXT, MAX_SCHEMA_BYTES, lambda n: schema({"title": "a" * (n - len('[{"title": ""}]'))}), "256.0 KiB"),
     "references": (TEXT, MAX_REACH, references, "use fewer definitions"),
-    "logprobs": (TEXT, MAX_SCORES // (MAX_ALTERNATIVES + 1), scored, "over 524288 logprobs"),
+    "logprobs": (TEXT, MAX_SCORES // (MAX_TOP_LOGPROBS + 1), scored, "over 524288 logprobs"),
     "tokenize": ("/tokenize", MAX_TOKENS, lambda n: {"prompt": "a" * n}, "limit of 131072 tokens"),
     "detokenize": ("/detokenize", MAX_TOKENS, lambda n: {"tokens": [1] * n}, "limit of 131072 tokens"),
 }
@@ -165,7 +165,9 @@ def test_what_is_far_past_a_limit_is_refused_as_cheaply(served):
 def test_a_schema_is_followed_up_to_the_limit_of_its_lexer(served):
     """Without a worker, whose context is far too short."""
     model = load_model(ModelRef(source=f"file://{served.folder}"))
-    guide = Guide(Steering(0, 0, ()), 0, model.grammars.matcher(Form({"type": "string", "maxLength": 10**6})))
+    guide = Guide(
+        LogitsParams(0, 0, ()), 0, model.grammars.matcher(OutputConstraint({"type": "string", "maxLength": 10**6}))
+    )
     quote, letter = map(model.tokenizer.token_to_id, '"a')
     assert not any(map(guide.accept, [quote, *[letter] * 11_000]))
     with capped(psutil.Process(), 32 * MIB):

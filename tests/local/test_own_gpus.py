@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from shardwright.api.spec import Spec
-from shardwright.protocol.local_gpus import Card
+from shardwright.protocol.local_gpus import LocalGpu
 from shardwright.quantity import GIB
 from shardwright_operator.local.gpus import card_environment, find_cards, gpu_fleet
 from tests.support import back_ends, models
@@ -105,11 +105,11 @@ def test_it_answers_and_says_on_which_device(tmp_path, cards, spec, words):
 
 def pools(gibs, shared=False, **spec):
     cards = [
-        Card(name=f"Vulkan{number}", description="", free_bytes=size * GIB, shares_host_memory=shared)
+        LocalGpu(name=f"Vulkan{number}", description="", free_bytes=size * GIB, shares_host_memory=shared)
         for number, size in enumerate(gibs)
     ]
-    fleet = gpu_fleet(Spec.model_validate(manifest("hf://a/b", **spec)["spec"]), cards, 16 * GIB)
-    return [(pool.node, pool.resource, pool.units, pool.budget / GIB) for pool in fleet.pools]
+    inventory = gpu_fleet(Spec.model_validate(manifest("hf://a/b", **spec)["spec"]), cards, 16 * GIB)
+    return [(pool.node, pool.resource, pool.units, pool.budget / GIB) for pool in inventory.pools]
 
 
 def test_each_card_is_offered_with_its_own_memory():

@@ -16,7 +16,7 @@ import pytest
 import yaml
 
 from shardwright_cli import main
-from shardwright_cli.client.view import View
+from shardwright_cli.client.view import ModelView
 from shardwright_cli.flags import Target
 from shardwright_cli.render import terminal
 from shardwright_cli.render.picture import draw_model
@@ -57,7 +57,7 @@ def shards_of(body):
 def drawn(body, events=(), width=200, encoding="utf-8"):
     output = terminal.console()
     output.file, output.width = io.TextIOWrapper(io.BytesIO(), encoding), width
-    output.print(draw_model(output, View.of_cluster(body, list(events)), Target(context="far"), NOW))
+    output.print(draw_model(output, ModelView.of_cluster(body, list(events)), Target(context="far"), NOW))
     return output.file.buffer.getvalue().decode()
 
 

@@ -14,11 +14,18 @@ from cryptography import x509
 
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.tls import Credentials
-from shardwright_operator.certificates import LIFETIME, LIFETIME_VARIABLE, Keys, issue, operator_context, read_lifetime
+from shardwright_operator.certificates import (
+    LIFETIME,
+    LIFETIME_VARIABLE,
+    SigningKeys,
+    issue,
+    operator_context,
+    read_lifetime,
+)
 from shardwright_operator.kube import certificate_store as kube_keys
 from shardwright_operator.kube.certificate_store import Identities, KeysError, KeyStore
-from shardwright_operator.kube.client.api import ApiError
-from shardwright_operator.kube.specs.templates import Settings, secret_name
+from shardwright_operator.kube.client.api import KubeApiError
+from shardwright_operator.kube.specs.templates import ChartSettings, secret_name
 
 DAY = 86400
 METADATA = {"name": "test", "namespace": "models", "uid": "uid"}
@@ -69,11 +76,11 @@ class Secrets:
         metadata = body["metadata"]
         before = self.stored.get(key := (metadata["namespace"], metadata["name"]))
         if self.refuses:
-            raise ApiError("forbidden", 403)
+            raise KubeApiError("forbidden", 403)
         if not (before or is_new):
-            raise ApiError("not found", 404)
+            raise KubeApiError("not found", 404)
         if before and (is_new or metadata.get("resourceVersion") not in (None, before["metadata"]["resourceVersion"])):
-            raise ApiError("conflict", 409)
+            raise KubeApiError("conflict", 409)
         self.stored[key] = body | {"metadata": metadata | {"resourceVersion": len(self.calls)}}
         await self._step()
 
@@ -83,7 +90,7 @@ class Secrets:
 
     def operator(self, lifetime=LIFETIME):
         return Identities(
-            self, KeyStore(self, Settings("image", keys_secret="/".join(OWN), certificate_seconds=lifetime))
+            self, KeyStore(self, ChartSettings("image", keys_secret="/".join(OWN), certificate_seconds=lifetime))
         )
 
     def turn(self, operator, after=0, is_awaited=False):
@@ -199,11 +206,11 @@ def test_keys_that_cannot_be_stored_are_never_handed_out(secrets):
 
 
 def test_roles_clusters_and_dates_are_checked(mount):
-    keys = Keys.new(time.time(), LIFETIME)
+    keys = SigningKeys.new(time.time(), LIFETIME)
     worker, gateway, operator = (mount(issue("uid", role, keys)) for role in ("worker", "gateway", "operator"))
     shake(gateway.context(False), worker.context(True))
     shake(operator_context("uid", keys), gateway.context(True), "gateway")
-    expired = Keys(keys.seeds, 0, int(time.time()) - 1)
+    expired = SigningKeys(keys.seeds, 0, int(time.time()) - 1)
     for caller, callee, cause in [
         (worker.context(False), gateway, "not valid for 'worker'"),
         (operator_context("uid", keys), gateway, "not valid for 'worker'"),

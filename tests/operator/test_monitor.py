@@ -6,7 +6,7 @@ import time
 
 from shardwright.protocol.control import Address
 from shardwright.runtime.tls import Credentials
-from shardwright_operator.certificates import LIFETIME, Keys, issue, operator_context
+from shardwright_operator.certificates import LIFETIME, SigningKeys, issue, operator_context
 from shardwright_operator.members.monitor import Monitor
 from shardwright_operator.platform import Instance
 from shardwright_operator.policy.observation import Contact
@@ -22,7 +22,7 @@ def test_frozen_and_ended_members_are_told_from_those_with_late_certificates(tmp
             ended.bind(("127.0.0.1", 0))
             sockets = {"late": late.sockets[0], "frozen": frozen, "ended": ended}
             monitor = Monitor(lambda: None)
-            monitor.tls = operator_context("uid", Keys.new(time.time(), LIFETIME))
+            monitor.tls = operator_context("uid", SigningKeys.new(time.time(), LIFETIME))
             instances = {
                 name: Instance("n", Address(host="127.0.0.1"), sock.getsockname()[1]) for name, sock in sockets.items()
             }

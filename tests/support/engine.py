@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 
-from shardwright.api.capacity import Room
+from shardwright.api.capacity import ShardCapacity
 from shardwright.api.plan import ModelRef
 from shardwright.api.spec import Precision
 from shardwright.model.blueprint import Attention, Rope
@@ -17,12 +17,12 @@ from shardwright.sources import open_source
 from shardwright_worker import ggml
 from shardwright_worker.ggml.kernels import load_kernels
 from shardwright_worker.ggml.threads import Threads
-from shardwright_worker.kv_cache.allocator import Lease
+from shardwright_worker.kv_cache.allocator import BlockTable
 from shardwright_worker.loading.weights import Weights
-from shardwright_worker.runner.model_runner import Stage
+from shardwright_worker.runner.model_runner import ModelRunner
 
 ON_GPU = os.environ.get("SHARDWRIGHT_TEST_DEVICE") == "gpu"
-ROOM = Room(cache_tokens=1024, max_seq_len=512, slots=2)
+CAPACITY = ShardCapacity(cache_tokens=1024, max_seq_len=512, slots=2)
 TEXT = (
     "The lighthouse stood on a rock two miles from the harbour, and for forty years one family kept its lamp. "
     "Each evening the keeper climbed 112 steps, trimmed the wick and wrote the weather in a book. In the "
@@ -60,11 +60,11 @@ def through_link(frame, precision=Precision.FULL):
 
 
 def step_of(data, request=1, position=0):
-    return frames.Step((frames.Part(request, position, len(data)),), data)
+    return frames.Step((frames.BatchEntry(request, position, len(data)),), data)
 
 
 def head(stage, hidden):
-    logits, most = np.empty((len(hidden), stage.model.vocab_size), np.float32), stage.room.head_rows
+    logits, most = np.empty((len(hidden), stage.model.vocab_size), np.float32), stage.capacity.head_rows
     for start in range(0, len(hidden), most):
         stage.logits(hidden[start : start + most], logits[start : start + most])
     return logits
@@ -77,7 +77,7 @@ def describe(source):
 
 
 @contextmanager
-def pipeline(path, cuts=(), weights="Full", room=ROOM):
+def pipeline(path, cuts=(), weights="Full", capacity=CAPACITY):
     """Its stages, and the weights of each."""
     held, stages, precision = [], [], Precision(weights)
     try:
@@ -86,7 +86,7 @@ def pipeline(path, cuts=(), weights="Full", room=ROOM):
             for layers in map(range, (0, *cuts), (*cuts, len(checkpoint.layers))):
                 held.append(Weights(checkpoint, device()))
                 held[-1].load(held[-1].keys(layers, precision))
-                stages.append(Stage(held[-1], layers, precision, room))
+                stages.append(ModelRunner(held[-1], layers, precision, capacity))
         yield stages, held
     finally:
         for stage in stages:
@@ -95,9 +95,9 @@ def pipeline(path, cuts=(), weights="Full", room=ROOM):
             loaded.keep_only(set())
 
 
-def steps(stages, ids, links="Full", decoded=16, step=ROOM.step_tokens):
+def steps(stages, ids, links="Full", decoded=16, step=CAPACITY.step_tokens):
     """One request's logits, step by step. The last `decoded` tokens go one at a time, and those before in chunks."""
-    leases, prompt = [Lease() for _ in stages], len(ids) - decoded
+    leases, prompt = [BlockTable() for _ in stages], len(ids) - decoded
     starts = [*range(0, prompt, step), *range(prompt, len(ids))]
     for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):
         data = np.array(ids[start:end], np.int32)[:, None]
@@ -109,9 +109,9 @@ def steps(stages, ids, links="Full", decoded=16, step=ROOM.step_tokens):
         stage.pages.release(lease)
 
 
-def logits(path, ids, cuts=(), weights="Full", links="Full", decoded=16, room=ROOM, step=ROOM.step_tokens):
+def logits(path, ids, cuts=(), weights="Full", links="Full", decoded=16, capacity=CAPACITY, step=CAPACITY.step_tokens):
     """For every position."""
-    with pipeline(path, cuts, weights, room) as (stages, _):
+    with pipeline(path, cuts, weights, capacity) as (stages, _):
         return np.concatenate(list(steps(stages, ids, links, decoded, step)))
 
 

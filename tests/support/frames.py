@@ -7,14 +7,17 @@ from hypothesis import strategies as st
 
 from shardwright.api.spec import Precision
 from shardwright.protocol import frames as wire
-from shardwright.protocol.sampling_params import Penalties, Steering
+from shardwright.protocol.sampling_params import LogitsParams, Penalties, SamplingParams
 from shardwright.runtime.tls import Credentials
 from shardwright_operator.certificates import issue
 
 _ROWS = np.random.default_rng(0).normal(size=(3, 40)).astype(np.float32)
-_STEERING = Steering(2, 0, (5, 6, 7), Penalties(0.5, 0.5, 1.1), ((9, 2.0),), 2, b"\xff" * 32).pack()
+_STEERING = LogitsParams(2, 0, (5, 6, 7), Penalties(0.5, 0.5, 1.1), ((9, 2.0),), 2, b"\xff" * 32).pack()
 STEP = wire.Step(
-    (wire.Part(1, 0, 3, 2, wire.Sampling(0.7, 0.9, 5, 40, 0.1), steering=_STEERING), wire.Part(2, 0, 1, 1)),
+    (
+        wire.BatchEntry(1, 0, 3, 2, SamplingParams(0.7, 0.9, 5, 40, 0.1), logits_params=_STEERING),
+        wire.BatchEntry(2, 0, 1, 1),
+    ),
     np.array([[5], [6], [7], [8]], np.int32),
 )
 FRAMES = [
@@ -23,13 +26,13 @@ FRAMES = [
     wire.Refusal("nö"),
     wire.Ping(),
     STEP,
-    wire.Step((wire.Part(1, 0, 3),), _ROWS),
-    wire.Result(((), (7, 8)), {1: [wire.Score(-0.5, ()), wire.Score(-2, ((3, -1), (8, -2)))]}),
+    wire.Step((wire.BatchEntry(1, 0, 3),), _ROWS),
+    wire.StepResult(((), (7, 8)), {1: [wire.TokenLogprobs(-0.5, ()), wire.TokenLogprobs(-2, ((3, -1), (8, -2)))]}),
     wire.Release(1, keep=True),
-    wire.Share(8, 1, 3),
-    wire.Order(_ROWS, (wire.Place(63, 2, 0, (4, 1)), wire.Place(0, 1, 1, (2,))), ((1, 3),)),
-    wire.Order(_ROWS),
-    wire.Summand(b"1234"),
+    wire.SharePrefix(8, 1, 3),
+    wire.RankStep(_ROWS, (wire.PlacedEntry(63, 2, 0, (4, 1)), wire.PlacedEntry(0, 1, 1, (2,))), ((1, 3),)),
+    wire.RankStep(_ROWS),
+    wire.PartialSum(b"1234"),
 ]
 _EXTREMES = [b"\0" * 8, b"\xff", b"\xff" * 4, b"\xff\xff\xff\x7f", struct.pack("<f", np.nan), struct.pack("<d", np.inf)]
 

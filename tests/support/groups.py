@@ -14,14 +14,14 @@ from shardwright.api.spec import Precision
 from shardwright.model.checkpoint import open_checkpoint
 from shardwright.protocol import frames
 from shardwright.sources import open_source
-from shardwright_operator.planner.tensor_parallel.shares import Parts, for_time
+from shardwright_operator.planner.tensor_parallel.shares import ShareCounts, for_time
 from shardwright_worker.loading.weights import Weights
-from shardwright_worker.runner.model_runner import Stage
-from shardwright_worker.tensor_parallel.communicator import Peers
+from shardwright_worker.runner.model_runner import ModelRunner
+from shardwright_worker.tensor_parallel.communicator import Communicator
 from shardwright_worker.tensor_parallel.group import follow
 from shardwright_worker.transport.link import Link
 from tests.support import engine, ggufs, models
-from tests.support.engine import ROOM, TEXT
+from tests.support.engine import CAPACITY, TEXT
 
 LAYOUTS = {"Tensor on 2": ((1, 1), ()), "Tensor on 3": ((1, 1, 1), ()), "Hybrid on 2 by 2": ((1, 1), [15])}
 
@@ -32,7 +32,7 @@ class Group:
 
     stages: list
     weights: list
-    peers: Peers
+    peers: Communicator
 
     def __getattr__(self, name):
         return getattr(self.stages[0], name)
@@ -53,7 +53,7 @@ def linked(shards, patience=60):
                 Link(socket.create_connection(listener.getsockname())),
                 Link(listener.accept()[0]),
             )
-    return [Peers(shards, rank, own, patience) for rank, own in enumerate(links)]
+    return [Communicator(shards, rank, own, patience) for rank, own in enumerate(links)]
 
 
 def shards_of(slices, layers=range(1), weights="Full", links="Full"):
@@ -73,12 +73,12 @@ def _follow(peers, stage):
 
 
 @contextmanager
-def groups(path, shares, cuts=(), weights="Full", links="Full", room=ROOM, devices=None):
+def groups(path, shares, cuts=(), weights="Full", links="Full", capacity=CAPACITY, devices=None):
     """A group for each range, sliced in proportion to `shares`."""
     precision, made = Precision(weights), []
     with ExitStack() as stack:
         checkpoint = open_checkpoint(stack.enter_context(closing(open_source(ModelRef(source=f"file://{path}")))))
-        parts = Parts.of(checkpoint.profile())
+        parts = ShareCounts.of(checkpoint.profile())
         parts.check(len(shares))
         slices = for_time(parts, shares)
         for layers in map(range, (0, *cuts), (*cuts, len(checkpoint.layers))):
@@ -86,7 +86,7 @@ def groups(path, shares, cuts=(), weights="Full", links="Full", room=ROOM, devic
             for loaded, own in zip(held, slices, strict=True):
                 stack.callback(loaded.keep_only, set())
                 loaded.load(loaded.keys(layers, precision, own))
-                stages.append(Stage(loaded, layers, precision, room, own))
+                stages.append(ModelRunner(loaded, layers, precision, capacity, own))
                 stack.callback(stages[-1].free)
             leader, *others = linked(shards_of(slices, layers, weights, links))
             for peers, stage in zip(others, stages[1:], strict=True):

@@ -6,7 +6,7 @@ from shardwright.api.spec import Precision
 from shardwright.model.profile import Divisible, LayerProfile, ModelProfile
 from shardwright_operator.planner.inventory.claims import read_claims
 from shardwright_operator.planner.inventory.nodes import read_fleet
-from shardwright_operator.planner.request import Request
+from shardwright_operator.planner.request import PlanRequest
 
 MODEL = ModelRef(source="hf://owner/model", commit="c0ffee")
 
@@ -45,13 +45,13 @@ def make_spec(model=None, minimum="Full", **fields):
     return parse_spec(base | {"placement": placement} | fields)
 
 
-def fleet(nodes, spec=None, pods=(), clusters=()):
+def inventory(nodes, spec=None, pods=(), clusters=()):
     return read_fleet(nodes, read_claims(pods, clusters, ("default", "test")), spec or make_spec())
 
 
 def request(model_profile, nodes, spec=None, overhead=0, **more):
     spec = spec or make_spec()
-    return Request(spec, MODEL, model_profile, fleet(nodes, spec), overhead=overhead, **more)
+    return PlanRequest(spec, MODEL, model_profile, inventory(nodes, spec), overhead=overhead, **more)
 
 
 def layout(plan):

@@ -12,8 +12,8 @@ import yaml
 from shardwright.protocol.control import CONTROL_PORT
 from shardwright_operator.kube.installation import Installation
 from shardwright_operator.kube.metrics import METRICS_PORT
-from shardwright_operator.kube.specs.restrictions import Policy
-from shardwright_operator.kube.specs.templates import Owner, Settings, gateway_template, worker_template
+from shardwright_operator.kube.specs.restrictions import Restrictions
+from shardwright_operator.kube.specs.templates import ChartSettings, Owner, gateway_template, worker_template
 from tests.support.manifests import ROOT
 from tests.support.planning import make_spec
 from tests.watching.chart import ALL_ON, CHART, render, tool
@@ -25,7 +25,7 @@ def enter_operator(objects, monkeypatch):
 
 
 def test_each_pod_monitor_finds_its_own_pods_and_their_port(chart):
-    owner = Owner("m", "ai", "uid", make_spec(), Settings("image"))
+    owner = Owner("m", "ai", "uid", make_spec(), ChartSettings("image"))
     pods = {
         "operator": (chart["Deployment", "sw-operator"]["spec"]["template"], METRICS_PORT),
         "gateways": (gateway_template(owner), CONTROL_PORT),
@@ -86,7 +86,7 @@ def test_a_wrong_value_is_refused(value):
 )
 def test_log_values_reach_the_pods_and_the_defaults_change_none(values, expected, monkeypatch):
     enter_operator(render(*values), monkeypatch)
-    owner = Owner("m", "ai", "uid", make_spec(), Settings.from_environment())
+    owner = Owner("m", "ai", "uid", make_spec(), ChartSettings.from_environment())
     for pod in (gateway_template(owner), worker_template(owner, "w", "a", "memory", 1)):
         variables = pod["spec"]["containers"][0]["env"]
         assert {item["name"]: item["value"] for item in variables if "_LOG_" in item["name"]} == expected
@@ -111,7 +111,7 @@ def test_values_that_an_older_release_lacks_have_their_defaults(tmp_path, monkey
     for objects in (render(), render(chart=older)):
         enter_operator(objects, monkeypatch)
         del objects["Deployment", "sw-operator"]["spec"]["template"]["spec"]["containers"][0]["env"]
-        found.append((objects, Settings.from_environment(), Installation.from_environment().namespaces))
+        found.append((objects, ChartSettings.from_environment(), Installation.from_environment().namespaces))
     assert found[0] == found[1]
 
 
@@ -125,7 +125,7 @@ def test_a_confined_operator_has_only_nodes_outside_its_namespaces_and_no_wildca
     assert objects["Deployment", "sw-operator"]["spec"]["replicas"] == 1
     enter_operator(objects, monkeypatch)
     assert Installation.from_environment().namespaces == ("ai",)
-    assert Settings.from_environment().policy == Policy(sources=["hf://org"], config_maps=["a-*"])
+    assert ChartSettings.from_environment().policy == Restrictions(sources=["hf://org"], config_maps=["a-*"])
 
 
 def test_images_that_the_policy_would_refuse_are_not_installed():

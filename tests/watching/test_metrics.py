@@ -13,9 +13,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardwright_operator.kube.client.api import CLUSTERS
-from shardwright_operator.kube.manager import Supervisor
+from shardwright_operator.kube.manager import Manager
 from shardwright_operator.kube.metrics import export
-from shardwright_operator.kube.specs.templates import Settings
+from shardwright_operator.kube.specs.templates import ChartSettings
 from tests.support.clients import eventually
 from tests.support.local import Member
 from tests.support.manifests import ROOT, manifest
@@ -75,7 +75,7 @@ class Operator:
         return httpx2.get(f"http://127.0.0.1:{self._port.result(10)}/metrics", trust_env=False).raise_for_status().text
 
     async def _run(self):
-        self._loop, self._supervisor = asyncio.get_running_loop(), Supervisor(self, Settings("image"))
+        self._loop, self._supervisor = asyncio.get_running_loop(), Manager(self, ChartSettings("image"))
         supervising = asyncio.create_task(self._supervisor.run())
         async with export(self._supervisor, "127.0.0.1", 0) as port:
             self._port.set_result(port)

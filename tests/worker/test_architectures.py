@@ -10,14 +10,14 @@ import safetensors.torch
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from shardwright.api.capacity import Room
+from shardwright.api.capacity import ShardCapacity
 from shardwright.api.spec import Precision
 from shardwright.model.storage import WEIGHT_TYPES
 from shardwright_operator.planner.cost.memory import footprint
-from shardwright_worker.kv_cache.allocator import CacheFullError, Lease
+from shardwright_worker.kv_cache.allocator import BlockTable, CacheFullError
 from tests.support import architectures, engine, ggufs
 from tests.support.architectures import CASES, IDS, Case, assert_matches, errors, reconfigured
-from tests.support.engine import ROOM, describe, logits, pipeline, steps
+from tests.support.engine import CAPACITY, describe, logits, pipeline, steps
 
 every_case = pytest.mark.parametrize("name", CASES)
 WITH_SLOTS = ["gemma-3", "gemma-4-shared", "qwen3.5"]
@@ -57,11 +57,13 @@ def test_logits_match_from_a_gguf(saved, name, tmp_path):
 def test_the_planner_counts_what_the_device_holds(saved, name, precision):
     folder, expected = saved(name)
     profile = describe(folder)
-    counted, layers = footprint(profile, ROOM, overhead=0, gpu=engine.ON_GPU), len(profile.layers)
+    counted, layers = footprint(profile, CAPACITY, overhead=0, gpu=engine.ON_GPU), len(profile.layers)
     with pipeline(folder, (), precision) as (stages, (weights,)):
         assert 0 <= weights.size - counted.weights[Precision(precision)][0, layers] <= 256 * 32 * layers  # alignment
-        masks = 2 * 2 * ROOM.cache_tokens
-        assert 0 < stages[0].size - counted.cache_bytes <= ROOM.step_tokens * (profile.working_bytes_per_token + masks)
+        masks = 2 * 2 * CAPACITY.cache_tokens
+        assert (
+            0 < stages[0].size - counted.cache_bytes <= CAPACITY.step_tokens * (profile.working_bytes_per_token + masks)
+        )
         found = np.concatenate(list(steps(stages, IDS)))
     # Random weights are far touchier than trained ones. Unrelated logits would differ by 1.4.
     assert np.median(errors(expected, found)) < {"Int8": 0.1, "Int4": 0.7}[precision]
@@ -79,7 +81,7 @@ def test_requests_side_by_side_and_one_after_another_do_not_mix(saved, name):
 
 @pytest.mark.parametrize("name", WITH_SLOTS)
 def test_a_request_beyond_the_slots_has_to_wait(saved, name):
-    token, leases = np.ones((1, 1), np.int32), [Lease() for _ in range(ROOM.slots + 1)]
+    token, leases = np.ones((1, 1), np.int32), [BlockTable() for _ in range(CAPACITY.slots + 1)]
     with pipeline(saved(name)[0]) as ((stage,), _):
         first, *_ = [stage.forward([stage.seat(lease, 0, 1)], token) for lease in leases[:-1]]
         with pytest.raises(CacheFullError):
@@ -89,16 +91,16 @@ def test_a_request_beyond_the_slots_has_to_wait(saved, name):
 
 
 def test_a_window_works_on_pages_where_rings_would_take_more(saved):
-    (folder, expected), room = saved("gpt-oss"), Room(cache_tokens=256, max_seq_len=256, slots=8)
-    assert ROOM.ring(24)
-    assert not room.ring(24)
-    assert_matches(expected, logits(folder, IDS, room=room))
+    (folder, expected), capacity = saved("gpt-oss"), ShardCapacity(cache_tokens=256, max_seq_len=256, slots=8)
+    assert CAPACITY.sliding_window_cells(24)
+    assert not capacity.sliding_window_cells(24)
+    assert_matches(expected, logits(folder, IDS, capacity=capacity))
 
 
 def test_longrope_takes_its_short_factors_for_a_short_context(saved):
     with torch.no_grad():
         expected = architectures.build(CASES["phi-3-long"])(torch.tensor([IDS[:64]])).logits[0].numpy()
-    found = logits(saved("phi-3-long")[0], IDS[:64], room=replace(ROOM, max_seq_len=64))
+    found = logits(saved("phi-3-long")[0], IDS[:64], capacity=replace(CAPACITY, max_seq_len=64))
     assert_matches(expected, found)
 
 

@@ -6,17 +6,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from shardwright.api.capacity import Room
-from shardwright.protocol.frames import NOT_FINITE, PAGE_TOKENS, Part, Sampling, Step
+from shardwright.api.capacity import ShardCapacity
+from shardwright.protocol.frames import NOT_FINITE, PAGE_TOKENS, BatchEntry, Step
+from shardwright.protocol.sampling_params import SamplingParams
 from shardwright_worker.kv_cache import padding
-from shardwright_worker.kv_cache.allocator import Lease
-from shardwright_worker.runner.batch import Requests
+from shardwright_worker.kv_cache.allocator import BlockTable
+from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.sampling.sampler import Logits, sample
 from tests.support import engine, ggufs
 from tests.support.architectures import IDS, assert_matches, errors
 from tests.support.engine import head, logits, pipeline
 
-ROOM = Room(cache_tokens=2048, max_seq_len=512, slots=3)
+CAPACITY = ShardCapacity(cache_tokens=2048, max_seq_len=512, slots=3)
 
 
 @pytest.fixture(params=["PageTables", "CellLists", "Spans"])
@@ -37,8 +38,8 @@ def run(stage, *turns):
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3", "gemma-4-shared", "gpt-oss", "qwen3.5"])
 def test_a_request_gets_the_same_logits_in_any_company(saved, backend, name):
     (folder, expected), draw = saved(name), np.random.default_rng(0)
-    texts, found = {Lease(): IDS[::-1], (ours := Lease()): IDS, Lease(): IDS[7:]}, []
-    with pipeline(folder, room=ROOM) as ((stage,), _):
+    texts, found = {BlockTable(): IDS[::-1], (ours := BlockTable()): IDS, BlockTable(): IDS[7:]}, []
+    with pipeline(folder, capacity=CAPACITY) as ((stage,), _):
         while ours.length < len(IDS):
             sizes = draw.choice([1, 1, 1, 3, 40], len(texts))
             chunks = {
@@ -51,8 +52,8 @@ def test_a_request_gets_the_same_logits_in_any_company(saved, backend, name):
 
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3"])
 def test_wrong_guesses_leave_no_trace(saved, backend, name):
-    (folder, expected), lease = saved(name), Lease()
-    with pipeline(folder, room=ROOM) as ((stage,), _):
+    (folder, expected), lease = saved(name), BlockTable()
+    with pipeline(folder, capacity=CAPACITY) as ((stage,), _):
         found = [run(stage, (lease, at, IDS[at : at + 5] + [9] * 11))[0][:-11] for at in range(0, len(IDS), 5)]
     assert_matches(expected, np.concatenate(found))
 
@@ -60,8 +61,8 @@ def test_wrong_guesses_leave_no_trace(saved, backend, name):
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3", "qwen3-moe"])
 def test_long_steps_beside_streams_match(saved, backend, name):
     """Parts of several chunks, the last of them padded, before and after single tokens."""
-    (folder, expected), (a, b, c) = saved(name), (Lease(), Lease(), Lease())
-    with pipeline(folder, room=replace(ROOM, step_tokens=512)) as ((stage,), _):
+    (folder, expected), (a, b, c) = saved(name), (BlockTable(), BlockTable(), BlockTable())
+    with pipeline(folder, capacity=replace(CAPACITY, step_tokens=512)) as ((stage,), _):
         first = run(stage, (a, 0, IDS[:130]), (b, 0, IDS[:1]), (c, 0, IDS[:69]))
         second = run(stage, (a, 130, IDS[130:131]), (b, 1, IDS[1:]), (c, 69, IDS[69:72]))
     for found in map(np.concatenate, zip(first, second, strict=True)):
@@ -72,8 +73,8 @@ def test_long_steps_beside_streams_match(saved, backend, name):
 def test_a_long_context_among_short_ones_is_attended_apart(saved, name, monkeypatch):
     engine.use_backend(monkeypatch, "CellLists")
     monkeypatch.setattr(padding, "_LONG_FROM", 100)
-    (folder, expected), (a, long, b) = saved(name), (Lease(), Lease(), Lease())
-    with pipeline(folder, room=ROOM) as ((stage,), _):
+    (folder, expected), (a, long, b) = saved(name), (BlockTable(), BlockTable(), BlockTable())
+    with pipeline(folder, capacity=CAPACITY) as ((stage,), _):
         run(stage, (long, 0, IDS[:120]))
         backend, layouts = stage.runner.state.backend, []
         fill = backend.fill
@@ -93,14 +94,20 @@ def test_the_head_in_the_layers_graph_gives_each_request_its_own_token(
     saved, backend, name, top_k_in_graph, monkeypatch
 ):
     monkeypatch.setattr(engine.device(), "has_top_k", lambda *_: top_k_in_graph)
-    (folder, expected), room = saved(name), replace(ROOM, slots=5)
-    ways = [Sampling(1, 0.9, 1, 20), Sampling(1, 1, 2), Sampling(), Sampling(2, 1, 3, 100), Sampling(2, 1, 4, 64)]
+    (folder, expected), capacity = saved(name), replace(CAPACITY, slots=5)
+    ways = [
+        SamplingParams(1, 0.9, 1, 20),
+        SamplingParams(1, 1, 2),
+        SamplingParams(),
+        SamplingParams(2, 1, 3, 100),
+        SamplingParams(2, 1, 4, 64),
+    ]
     sizes, ends, same, total = [3, 1, 9, 1, 20], [0] * 5, 0, 0
-    with pipeline(folder, room=room) as ((stage,), _):
-        requests = Requests(stage)
+    with pipeline(folder, capacity=capacity) as ((stage,), _):
+        requests = BatchRunner(stage)
         for turn in range(10):
             sizes = sizes[1:] + sizes[:1] if turn < 7 else [1] * 5
-            parts = [Part(n, ends[n], sizes[n], min(sizes[n], (n + turn) % 3), ways[n]) for n in range(5)]
+            parts = [BatchEntry(n, ends[n], sizes[n], min(sizes[n], (n + turn) % 3), ways[n]) for n in range(5)]
             ids = [token for part in parts for token in IDS[part.position :][: part.tokens]]
             result = requests.run(Step(tuple(parts), np.array(ids, np.int32)[:, None]))
             for n, (part, tokens) in enumerate(zip(parts, result.tokens, strict=True)):
@@ -111,9 +118,9 @@ def test_the_head_in_the_layers_graph_gives_each_request_its_own_token(
 
 
 def test_pages_that_are_shared_kept_and_moved_hold_the_same(saved, backend):
-    (folder, expected), first, second = saved("llama-3"), Lease(), Lease()
-    with pipeline(folder, room=ROOM) as ((stage,), _):
-        for lease in [*(Lease() for _ in range(12)), first]:
+    (folder, expected), first, second = saved("llama-3"), BlockTable(), BlockTable()
+    with pipeline(folder, capacity=CAPACITY) as ((stage,), _):
+        for lease in [*(BlockTable() for _ in range(12)), first]:
             run(stage, (lease, 0, IDS[:100] if lease is first else IDS[1:101]))
             stage.pages.keep(lease)
         stage.pages.share(second, first, 1)
@@ -125,10 +132,10 @@ def test_pages_that_are_shared_kept_and_moved_hold_the_same(saved, backend):
 
 def test_a_request_that_overflows_fails_alone_and_spoils_no_page(saved, backend):
     folder, expected = saved("llama-3")
-    with pipeline(folder, [2], room=ROOM) as ((first, last), _):
-        hidden = first.forward([first.seat(Lease(), 0, 20)], np.array(IDS[:20], np.int32)[:, None])
-        requests, broken = Requests(last), np.full_like(hidden, np.inf)
-        parts = Part(1, 0, 20, 1), Part(2, 0, 10, 1)
+    with pipeline(folder, [2], capacity=CAPACITY) as ((first, last), _):
+        hidden = first.forward([first.seat(BlockTable(), 0, 20)], np.array(IDS[:20], np.int32)[:, None])
+        requests, broken = BatchRunner(last), np.full_like(hidden, np.inf)
+        parts = BatchEntry(1, 0, 20, 1), BatchEntry(2, 0, 10, 1)
         result = requests.run(Step(parts, np.concatenate([broken, hidden[:10]])))
         assert result.tokens == ((NOT_FINITE,), (expected[9].argmax(),))
         requests.release_all()

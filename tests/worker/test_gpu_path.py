@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from shardwright.api.capacity import SPAN_CELLS, Room
-from shardwright.protocol.frames import Part, Release, Sampling, Step
+from shardwright.api.capacity import SPAN_CELLS, ShardCapacity
+from shardwright.protocol.frames import BatchEntry, Release, Step
+from shardwright.protocol.sampling_params import SamplingParams
 from shardwright_gateway.engine.scheduler import Scheduler, Sequence
 from shardwright_worker.ggml.library import c
 from shardwright_worker.kv_cache.backends.base import SEEN
 from shardwright_worker.runner import batch as steps
 from shardwright_worker.runner import model_runner as stages
-from shardwright_worker.runner.batch import Requests
+from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.runner.warm_up import warm_up
 from tests.support import engine, models
 from tests.support.architectures import CASES, IDS, assert_matches
@@ -22,7 +23,7 @@ from tests.support.engine import pipeline
 
 CONFIG = models.TINY | {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 2}
 CONFIG |= {"max_position_embeddings": 8192}
-ROOM = Room(cache_tokens=56_000, max_seq_len=8192, step_tokens=1024)
+CAPACITY = ShardCapacity(cache_tokens=56_000, max_seq_len=8192, step_tokens=1024)
 STREAMS = 16
 
 
@@ -64,16 +65,16 @@ def watch(stage, monkeypatch):
 
 def serve(stage, counts, prompts):
     """Half of the clients come back with a longer conversation, which begins with pages that were kept."""
-    draw, requests, scheduler = random.Random(0), Requests(stage), Scheduler(clock=lambda: 0.0)
+    draw, requests, scheduler = random.Random(0), BatchRunner(stage), Scheduler(clock=lambda: 0.0)
     scheduler.max_concurrency, scheduler.prefix_reuse = STREAMS, True
-    scheduler.restart(ROOM.cache_tokens, 1, None, ROOM.step_tokens)
+    scheduler.restart(CAPACITY.cache_tokens, 1, None, CAPACITY.step_tokens)
     sent = []
     while len(sent) < prompts or scheduler.load:
         while scheduler.load < STREAMS and len(sent) < prompts:
             ended = [each for each in sent if len(each.tokens) == each.max_length < 3500]
             before = ended[-1].tokens if ended and len(sent) % 2 else []
             tokens = before + draw.choices(range(256), k=draw.randint(max(500, len(before) + 50), 4000) - len(before))
-            sampling = Sampling(1, 0.95, len(sent), 0 if len(sent) % 5 == 0 else 20)
+            sampling = SamplingParams(1, 0.95, len(sent), 0 if len(sent) % 5 == 0 else 20)
             sent.append(Sequence(tokens, len(tokens) + draw.randint(100, 300), sampling, frozenset()))
             scheduler.waiting.append(sent[-1])
         for frame in scheduler.frames():
@@ -81,7 +82,7 @@ def serve(stage, counts, prompts):
                 before = counts.copies
                 scheduler.take(requests.run(frame))
                 counts.steps += 1
-                if len(frame.data) == (streams := len(frame.parts)):
+                if len(frame.data) == (streams := len(frame.entries)):
                     counts.decodes[streams] = max(counts.decodes[streams], counts.copies - before)
             else:
                 (requests.release if isinstance(frame, Release) else requests.share)(frame)
@@ -93,7 +94,7 @@ def serve(stage, counts, prompts):
 def stage(tmp_path, monkeypatch, request):
     engine.use_backend(monkeypatch, request.param)
     monkeypatch.setattr(engine.device(), "has_top_k", lambda *_: True)
-    with pipeline(models.write_checkpoint(tmp_path, CONFIG), room=ROOM) as ((loaded,), _):
+    with pipeline(models.write_checkpoint(tmp_path, CONFIG), capacity=CAPACITY) as ((loaded,), _):
         warm_up(loaded)
         assert not loaded.pages.lent
         yield loaded
@@ -114,25 +115,25 @@ def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(stage,
 
 @pytest.mark.parametrize("stage", ["Spans"], indirect=True)
 def test_without_paged_attention_pages_are_compacted_on_the_device(stage, monkeypatch):
-    requests, ids = Requests(stage), np.arange(256, dtype=np.int32)[:, None]
+    requests, ids = BatchRunner(stage), np.arange(256, dtype=np.int32)[:, None]
     for request in range(6):
-        requests.run(Step((Part(request, 0, 256),), ids[::-1] if request < 5 else ids))
-    alone = requests.run(Step((Part(9, 0, 256, 8),), ids)).tokens
+        requests.run(Step((BatchEntry(request, 0, 256),), ids[::-1] if request < 5 else ids))
+    alone = requests.run(Step((BatchEntry(9, 0, 256, 8),), ids)).tokens
     requests.release(Release(9))
     for request in range(5):
         requests.release(Release(request, keep=True))
     counts = watch(stage, monkeypatch)
-    assert requests.run(Step((Part(5, 248, 8, 8),), ids[248:])).tokens == alone
+    assert requests.run(Step((BatchEntry(5, 248, 8, 8),), ids[248:])).tokens == alone
     assert (counts.cache_bytes, counts.covered) == (0, 8 * 256)
 
 
 @pytest.mark.parametrize("stage", ["Spans"], indirect=True)
 def test_a_graph_is_built_again_only_if_its_attention_outgrows_its_memory(stage, monkeypatch):
-    requests, ids, programs = Requests(stage), np.ones((256, 1), np.int32), stage.runner.programs
+    requests, ids, programs = BatchRunner(stage), np.ones((256, 1), np.int32), stage.runner.programs
 
     def builds(position):
         before = programs.built
-        requests.run(Step((Part(1, position, 256),), ids))
+        requests.run(Step((BatchEntry(1, position, 256),), ids))
         return programs.built - before
 
     builds(0)
@@ -159,7 +160,7 @@ def test_nothing_samples_under_the_devices_lock(saved, monkeypatch):
     monkeypatch.setattr(steps, "sample", lambda *_: held.append(stages._DEVICE_LOCK.locked()) or 0)
     with pipeline(saved("qwen3")[0]) as ((stage,), _):
         for wanted in (1, 40):  # with the head in the layers' graph, and apart
-            Requests(stage).run(Step((Part(1, 0, 40, wanted),), np.array(IDS[:40], np.int32)[:, None]))
+            BatchRunner(stage).run(Step((BatchEntry(1, 0, 40, wanted),), np.array(IDS[:40], np.int32)[:, None]))
     assert held == [False] * 41
 
 

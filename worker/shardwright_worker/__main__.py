@@ -15,7 +15,7 @@ from shardwright.runtime import logs
 from shardwright.runtime.member import Member
 from shardwright_worker import ggml
 from shardwright_worker.ggml.threads import Threads
-from shardwright_worker.loading.shard_manager import Holder
+from shardwright_worker.loading.shard_manager import ShardManager
 from shardwright_worker.metrics import StepTimes
 from shardwright_worker.transport.sessions import Sessions
 
@@ -38,7 +38,7 @@ async def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     ggml.return_freed_memory()
     member = Member(LINK_PORT)
-    holder = Holder(member.name, Threads(member.prober.workers_here))
+    holder = ShardManager(member.name, Threads(member.prober.workers_here))
     registry = CollectorRegistry()
     pages = "Pages of the cache that are lent to requests or kept for reuse."
     Gauge("shardwright_cache_pages", pages, registry=registry).set_function(lambda: holder.report().cache_pages)

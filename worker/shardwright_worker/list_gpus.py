@@ -4,16 +4,16 @@
 hundreds of MiB of it until the process ends.
 """
 
-from shardwright.protocol.local_gpus import Cards
+from shardwright.protocol.local_gpus import LocalGpus
 from shardwright_worker.ggml import EngineError, backends
 
 
 def main() -> None:
     try:
         found = backends.cards()
-        cards = Cards(found=found, why_none=None if found else backends.why_no_gpu())
+        cards = LocalGpus(found=found, why_none=None if found else backends.why_no_gpu())
     except EngineError as error:
-        cards = Cards(why_none=str(error))
+        cards = LocalGpus(why_none=str(error))
     print(cards.model_dump_json())
 
 

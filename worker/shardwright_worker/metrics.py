@@ -16,5 +16,5 @@ class StepTimes:
         self._prompt, self._stream = times.labels("prompt"), times.labels("stream")
 
     def note(self, step: Step, seconds: float) -> None:
-        is_prompt = any(part.tokens > part.wanted for part in step.parts)
+        is_prompt = any(part.tokens > part.wanted for part in step.entries)
         (self._prompt if is_prompt else self._stream).observe(seconds)

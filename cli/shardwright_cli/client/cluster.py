@@ -11,7 +11,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import GATEWAY
 from shardwright.records import Json
 from shardwright_cli.flags import PROGRAM, Target
-from shardwright_operator.kube.client.api import CLUSTERS, EVENTS, PODS, Api, ApiError, connect
+from shardwright_operator.kube.client.api import CLUSTERS, EVENTS, PODS, KubeApi, KubeApiError, connect
 from shardwright_operator.kube.pod_status import is_routable
 
 _NAME = re.compile(r"[a-z0-9][-a-z0-9]{0,62}")
@@ -24,14 +24,14 @@ _CURES: dict[int, str] = {
 
 
 class Cluster:
-    def __init__(self, api: Api, target: Target) -> None:
+    def __init__(self, api: KubeApi, target: Target) -> None:
         self.api, self._target = api, target
         self.namespace = _checked("namespace", target.namespace or api.namespace)
 
     async def models(self, everywhere: bool = False) -> list[Json]:
         try:
             return await self.api.list(CLUSTERS, None if everywhere else self.namespace)
-        except ApiError as error:
+        except KubeApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
             cure = "install it with helm install shardwright helm/shardwright, or choose another --context"
@@ -46,7 +46,7 @@ class Cluster:
         others = []
         try:
             others = await self.models()
-        except ApiError:
+        except KubeApiError:
             if name is None:  # with a name, the list is only for the message
                 raise
         if name is None and len(others) == 1:
@@ -60,7 +60,7 @@ class Cluster:
 
     async def events(self, model: Json) -> list[Json]:
         """None for a user who may not read them."""
-        with suppress(ApiError):
+        with suppress(KubeApiError):
             selector = f"involvedObject.uid={model['metadata']['uid']}"
             return await self.api.list(EVENTS, model["metadata"]["namespace"], field_selector=selector)
         return []
@@ -89,6 +89,6 @@ async def open_cluster(
         async with connect(in_cluster=False, kubeconfig=target.kubeconfig, context=target.context) as api:
             connected = True
             yield Cluster(api, target)
-    except ApiError as error:
+    except KubeApiError as error:
         cure = _CURES.get(error.status, "try again") if connected else None
         raise ShardwrightError("; ".join(filter(None, [str(error), cure, f"or {otherwise}"]))) from None

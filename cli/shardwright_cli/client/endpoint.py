@@ -18,7 +18,7 @@ _ERROR_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Delta:
+class ChatDelta:
     content: str
     reasoning: str
     finish_reason: str | None
@@ -46,7 +46,7 @@ class Endpoint:
         async with self._request("GET", path, None, aiohttp.ClientTimeout(_SECONDS)) as response:
             return {**await response.json(content_type=None)}
 
-    async def chat(self, body: Json, hear: Callable[[Delta], None]) -> None:
+    async def chat(self, body: Json, hear: Callable[[ChatDelta], None]) -> None:
         limits, finished = aiohttp.ClientTimeout(sock_connect=_SECONDS), False
         async with self._request("POST", "/v1/chat/completions", body | {"stream": True}, limits) as response:
             async for text in response.content:
@@ -57,7 +57,7 @@ class Endpoint:
                     raise ShardwrightError(_message(data))
                 for choice in event.get("choices") or []:
                     delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
-                    hear(Delta(str(delta.get("content") or ""), str(delta.get("reasoning_content") or ""), reason))
+                    hear(ChatDelta(str(delta.get("content") or ""), str(delta.get("reasoning_content") or ""), reason))
                     finished = finished or bool(reason)
         if not finished:
             raise ShardwrightError(f"{self.title or self.url} stopped before the end of its answer; ask again")

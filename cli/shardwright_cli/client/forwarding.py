@@ -13,7 +13,7 @@ from pathlib import Path
 import aiohttp
 
 from shardwright.errors import ShardwrightError
-from shardwright_operator.kube.client.api import PODS, Api
+from shardwright_operator.kube.client.api import PODS, KubeApi
 
 # Each message begins with its channel. The first on each channel holds only the port's number.
 _PROTOCOL = "v4.channel.k8s.io"
@@ -22,7 +22,7 @@ _CHUNK_BYTES = 1 << 15
 
 
 @asynccontextmanager
-async def forward(api: Api, namespace: str, pod: str, port: int) -> AsyncIterator[aiohttp.BaseConnector]:
+async def forward(api: KubeApi, namespace: str, pod: str, port: int) -> AsyncIterator[aiohttp.BaseConnector]:
     """A connector that is good for one connection. It is a socket file, which other users cannot open."""
     caller: asyncio.Future[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = asyncio.Future()
     complaint = bytearray()

@@ -14,19 +14,19 @@ UNSEEN, UNREADABLE = "Unseen", "Unreadable"  # reasons of ours, beside the opera
 _MOST_EVENTS = 8
 
 
-class Happening(Record):
+class ModelEvent(Record):
     time: AwareDatetime
     reason: str
     message: str
     warning: bool = False
 
 
-class Requests(Record):
+class RequestCounts(Record):
     running: int
     waiting: int
 
 
-class View(Record):
+class ModelView(Record):
     name: str
     namespace: str | None = None
     source: str | None = None
@@ -39,13 +39,13 @@ class View(Record):
     plan: Plan | None = None
     previous_plan: Plan | None = None
     excluded: list[Exclusion] = []
-    events: list[Happening] = []  # oldest first
+    events: list[ModelEvent] = []  # oldest first
     quantization: Quantization = Quantization()
-    requests: Requests | None = None
+    requests: RequestCounts | None = None
     tokens_per_second: float | None = None
 
     @classmethod
-    def of_cluster(cls, model: Json, events: list[Json] | None = None) -> "View":
+    def of_cluster(cls, model: Json, events: list[Json] | None = None) -> "ModelView":
         metadata = model["metadata"]
         known = {"name": metadata["name"], "namespace": metadata["namespace"], "events": _latest(events or [])}
         known["source"] = shown_source(model["spec"]["model"]["source"])
@@ -71,7 +71,7 @@ class View(Record):
         )
 
     @classmethod
-    def of_gateway(cls, status: Json, url: str) -> "View":
+    def of_gateway(cls, status: Json, url: str) -> "ModelView":
         """From /status, whose `plan` is the one that serves."""
         try:
             plan, following = status["plan"], status.get("nextPlan")
@@ -114,12 +114,12 @@ def _by_age(plan: Json | None, following: Json | None) -> Json:
     return {"plan": Plan.joined((now | coming).values()), "previousPlan": Plan.joined(previous)}
 
 
-def _latest(events: list[Json]) -> list[Happening]:
+def _latest(events: list[Json]) -> list[ModelEvent]:
     """Times are in whole seconds. Within one, the names that the operator gives are in order."""
     dated = [(item.get("lastTimestamp") or item["metadata"]["creationTimestamp"], item) for item in events]
     dated.sort(key=lambda pair: (pair[0], pair[1]["metadata"]["name"]))
     return [
-        Happening(
+        ModelEvent(
             time=time,
             reason=item.get("reason", ""),
             message=item.get("message", ""),

@@ -10,7 +10,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import API_PORT
 from shardwright.records import Json
 from shardwright_cli.client.endpoint import Endpoint, read_url
-from shardwright_cli.client.view import View
+from shardwright_cli.client.view import ModelView
 from shardwright_cli.flags import PROGRAM, Output, Target
 from shardwright_cli.render import terminal
 from shardwright_cli.render.answers import Answer, ShownAnswer
@@ -117,7 +117,7 @@ async def _find(asked: str | None, target: Target, api_key: str | None) -> tuple
     from shardwright_cli.client.forwarding import forward
 
     async with open_cluster(target) as cluster:
-        view = View.of_cluster(await cluster.model(asked))
+        view = ModelView.of_cluster(await cluster.model(asked))
     target = replace(target, namespace=view.namespace)
     cure = f"see {PROGRAM} status {view.name}{target.flags()}"
     if not view.ready:

@@ -10,23 +10,23 @@ from shardwright.errors import NoFitError, ShardwrightError
 from shardwright.model.checkpoint import open_checkpoint
 from shardwright.sources import open_source
 from shardwright_cli.flags import Output, Target
-from shardwright_cli.inputs import Inventory, read_inventory, read_local_manifest
+from shardwright_cli.inputs import ClusterObjects, read_local_manifest, read_objects
 from shardwright_cli.render import tables, terminal
 from shardwright_operator.planner.explain.warnings import warnings_about
 from shardwright_operator.planner.planner import left_out
 from shardwright_operator.planner.replicas import arrange, combined
-from shardwright_operator.planner.request import Request
+from shardwright_operator.planner.request import PlanRequest
 
 
 def show_plan(path: str, nodes: str | None, target: Target, form: Output) -> None:
     manifest = read_local_manifest(path)
     if target.namespace and manifest.namespace not in (None, target.namespace):
         raise ShardwrightError(f"{path} is for namespace {manifest.namespace}, not {target.namespace}; leave out -n")
-    inventory = read_inventory(nodes) if nodes else asyncio.run(_read_cluster(target))
-    inventory = replace(inventory, namespace=target.namespace or inventory.namespace)
-    fleet, status = inventory.fleet(manifest), Status()
-    for cluster in inventory.clusters:  # if it already runs, show what applying this manifest would do
-        if (cluster["metadata"].get("namespace", "default"), cluster["metadata"]["name"]) == inventory.key(manifest):
+    objects = read_objects(nodes) if nodes else asyncio.run(_read_cluster(target))
+    objects = replace(objects, namespace=target.namespace or objects.namespace)
+    inventory, status = objects.inventory(manifest), Status()
+    for cluster in objects.clusters:  # if it already runs, show what applying this manifest would do
+        if (cluster["metadata"].get("namespace", "default"), cluster["metadata"]["name"]) == objects.key(manifest):
             status = Status.read(cluster.get("status", {}))
     model = status.pinned(ModelRef(source=manifest.spec.model.source, revision=manifest.spec.model.revision))
     with closing(open_source(model)) as source:
@@ -34,8 +34,8 @@ def show_plan(path: str, nodes: str | None, target: Target, form: Output) -> Non
         model = model.model_copy(update={"commit": source.commit})
     pods_digest = status.plan.pods_digest if status.plan else ""
     found = [gpu for gpu in status.gpus or [] if gpu.pods_digest == pods_digest]
-    fleet = fleet.corrected(found, manifest.spec.placement.headroom_percent)
-    request = Request(manifest.spec, model, profile, fleet, status.measurements, pods_digest=pods_digest)
+    inventory = inventory.corrected(found, manifest.spec.placement.headroom_percent)
+    request = PlanRequest(manifest.spec, model, profile, inventory, status.measurements, pods_digest=pods_digest)
     try:
         plan, warnings = _plan_all(request, status)
     except NoFitError as error:
@@ -54,7 +54,7 @@ def show_plan(path: str, nodes: str | None, target: Target, form: Output) -> Non
         terminal.console(stderr=True).print(f"Warning: {warning}", style="yellow", soft_wrap=True)
 
 
-def _plan_all(request: Request, status: Status) -> tuple[Plan, list[str]]:
+def _plan_all(request: PlanRequest, status: Status) -> tuple[Plan, list[str]]:
     """With no replicas, the one that scaling up would bring. Raises NoFitError if none fits."""
     wanted, epoch, parts = max(request.spec.replicas, 1), status.epoch, []
     current = {part.replica: part.bare() for part in (status.plan.apart() if status.plan else [])[:wanted]}
@@ -73,17 +73,17 @@ def _plan_all(request: Request, status: Status) -> tuple[Plan, list[str]]:
     return plan, warnings
 
 
-async def _read_cluster(target: Target) -> Inventory:
+async def _read_cluster(target: Target) -> ClusterObjects:
     from shardwright_cli.client.cluster import open_cluster
     from shardwright_operator.kube.cache.lists import Lists
-    from shardwright_operator.kube.client.api import ApiError
+    from shardwright_operator.kube.client.api import KubeApiError
 
     async with open_cluster(target, otherwise="plan for a file of nodes with --nodes") as cluster:
         lists = Lists(cluster.api)
         nodes, pods, clusters = await lists.nodes.items(), await lists.all_pods.items(), []
         try:
             clusters = await lists.clusters.items()
-        except ApiError as error:
+        except KubeApiError as error:
             if error.status != 404:  # Shardwright need not be installed yet
                 raise
-        return Inventory(nodes, pods, clusters, cluster.namespace)
+        return ClusterObjects(nodes, pods, clusters, cluster.namespace)

@@ -13,27 +13,27 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColum
 from shardwright.api.manifest import Manifest
 from shardwright.errors import NoFitError, ShardwrightError
 from shardwright.protocol.control import GatewayReport, WorkerReport, is_gateway
-from shardwright.protocol.local_gpus import Cards
+from shardwright.protocol.local_gpus import LocalGpus
 from shardwright.quantity import format_bytes
 from shardwright_cli.client.endpoint import Endpoint, read_url
-from shardwright_cli.inputs import Inventory, read_inventory, read_local_manifest
+from shardwright_cli.inputs import ClusterObjects, read_cluster_objects, read_local_manifest
 from shardwright_cli.keys import guarded
 from shardwright_cli.render import tables, terminal
 from shardwright_cli.render.answers import ShownAnswer
 from shardwright_operator.local.gpus import find_cards, gpu_fleet
 from shardwright_operator.local.machine import free_memory, local_nodes, member_environment
 from shardwright_operator.local.platform import LocalPlatform
-from shardwright_operator.planner.inventory.nodes import Fleet
+from shardwright_operator.planner.inventory.nodes import Inventory
 from shardwright_operator.policy.decide import Decision
-from shardwright_operator.policy.observation import Sighting
-from shardwright_operator.reconciler import Loop
+from shardwright_operator.policy.observation import ProbeResult
+from shardwright_operator.reconciler import Reconciler
 
 _PROMPT_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class _Devices:
-    fleet: Callable[[], Fleet]
+    inventory: Callable[[], Inventory]
     notes: Sequence[str] = ()  # which they are and why, shown above the first plan
     has_cards: bool = False  # whether they are this machine's own GPUs
 
@@ -49,7 +49,7 @@ def run_locally(path: str, port: int, prompt: str | None, nodes: str | None, key
             asyncio.run(_run(manifest, devices, port, prompt, key, verbose))
 
         if nodes:
-            run_on(_Devices(_fleet_reader(manifest, nodes)))
+            run_on(_Devices(_inventory_reader(manifest, nodes)))
         else:
             _run_on_this_machine(manifest, run_on)
 
@@ -58,19 +58,19 @@ def _run_on_this_machine(manifest: Manifest, run_on: Callable[[_Devices], None])
     """On its GPUs, or on its CPU if it has none or they have no room for the model."""
 
     def cpu(why: str | None) -> _Devices:
-        return _Devices(_fleet_reader(manifest, None), [f"Using the CPU: {why}"])
+        return _Devices(_inventory_reader(manifest, None), [f"Using the CPU: {why}"])
 
     spec = manifest.spec
-    cards = find_cards(member_environment(spec)) if spec.use_gpu else Cards(why_none="spec.useGpu is false")
+    cards = find_cards(member_environment(spec)) if spec.use_gpu else LocalGpus(why_none="spec.useGpu is false")
     if not cards.found:
         run_on(cpu(cards.why_none))
         return
-    fleet = gpu_fleet(spec, cards.found, free_memory())
+    inventory = gpu_fleet(spec, cards.found, free_memory())
     notes = [
         f"Using {card.name}: {card.description}, with {format_bytes(card.free_bytes)} free" for card in cards.found
     ]
     try:
-        run_on(_Devices(lambda: fleet, notes, has_cards=True))
+        run_on(_Devices(lambda: inventory, notes, has_cards=True))
     except NoFitError as on_gpu:
         try:
             run_on(cpu(f"on the GPU, {on_gpu}"))
@@ -78,20 +78,22 @@ def _run_on_this_machine(manifest: Manifest, run_on: Callable[[_Devices], None])
             raise NoFitError(f"on the GPU, {on_gpu}. On the CPU, {on_cpu}") from None
 
 
-def _fleet_reader(manifest: Manifest, path: str | None) -> Callable[[], Fleet]:
+def _inventory_reader(manifest: Manifest, path: str | None) -> Callable[[], Inventory]:
     """A nodes file is read again when it changes, so that joins and cordons can be tried out."""
-    fleet = (read_inventory(path) if path else Inventory(local_nodes(manifest.spec), [], [])).fleet(manifest)
+    inventory = (read_cluster_objects(path) if path else ClusterObjects(local_nodes(manifest.spec), [], [])).inventory(
+        manifest
+    )
     seen = None
 
-    def current() -> Fleet:
-        nonlocal fleet, seen
+    def current() -> Inventory:
+        nonlocal inventory, seen
         if path and os.path.isfile(path) and seen != (modified := os.stat(path).st_mtime_ns):
             seen = modified
             try:
-                fleet = read_inventory(path).fleet(manifest)
+                inventory = read_cluster_objects(path).inventory(manifest)
             except ShardwrightError as error:
                 print(terminal.plain(f"keeping the nodes as they were: {error}"), file=sys.stderr)
-        return fleet
+        return inventory
 
     return current
 
@@ -130,8 +132,8 @@ async def _run(
     assert me is not None
     for number in (signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, me.cancel)
-    with closing(LocalPlatform(manifest, devices.fleet, port, tell, verbose, devices.has_cards)) as platform:
-        loop = Loop(platform)
+    with closing(LocalPlatform(manifest, devices.inventory, port, tell, verbose, devices.has_cards)) as platform:
+        loop = Reconciler(platform)
         platform.on_change = loop.wake
         running = asyncio.create_task(loop.run())
         try:
@@ -148,25 +150,25 @@ async def _run(
             await asyncio.wait([running])
 
 
-async def _until_ready(platform: LocalPlatform, loop: Loop, progress: Progress) -> None:
+async def _until_ready(platform: LocalPlatform, loop: Reconciler, progress: Progress) -> None:
     reading = progress.add_task("reading the model's headers", total=None)
     bars: dict[str, TaskID] = {}
-    while not (status := platform.status).holds("Ready") or _has_unready_gateway(loop.sightings, bool(status.asleep)):
+    while not (status := platform.status).holds("Ready") or _has_unready_gateway(loop.probes, bool(status.asleep)):
         if (stalled := status.condition("Stalled")) and stalled.status == "True" and not status.holds("Ready"):
             raise (NoFitError if stalled.reason == NoFitError.reason else ShardwrightError)(stalled.message)
         for shard in status.plan.shards if status.plan else []:
             progress.update(reading, visible=False)
             if shard.worker not in bars:
                 bars[shard.worker] = progress.add_task(f"layers {shard.span}", total=None)
-            sighting = loop.sightings.get(shard.worker)
-            if sighting and isinstance(report := sighting.report, WorkerReport) and report.total_bytes:
+            probe = loop.probes.get(shard.worker)
+            if probe and isinstance(report := probe.report, WorkerReport) and report.total_bytes:
                 progress.update(bars[shard.worker], completed=report.loaded_bytes, total=report.total_bytes)
         await asyncio.sleep(0.05)
 
 
-def _has_unready_gateway(sightings: Mapping[str, Sighting], is_asleep: bool) -> bool:
+def _has_unready_gateway(probes: Mapping[str, ProbeResult], is_asleep: bool) -> bool:
     """One makes the model Ready, but any of them may take the first connection. One that crashes is not waited for."""
-    reports = [each.report for name, each in sightings.items() if is_gateway(name) and not each.crashes]
+    reports = [each.report for name, each in probes.items() if is_gateway(name) and not each.crashes]
     return not all(
         isinstance(report, GatewayReport) and report.profile and (is_asleep or report.serving) for report in reports
     )

@@ -11,7 +11,7 @@ from rich.live import Live
 
 from shardwright.errors import ShardwrightError
 from shardwright_cli.client.endpoint import Endpoint, read_url
-from shardwright_cli.client.view import View
+from shardwright_cli.client.view import ModelView
 from shardwright_cli.flags import PROGRAM, Output, Target
 from shardwright_cli.render import terminal
 from shardwright_cli.render.picture import draw_list, draw_model
@@ -30,7 +30,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Look:
-    views: list[View]
+    views: list[ModelView]
     namespace: str | None = None  # where they were looked for
     error: str | None = None  # why they may be out of date
 
@@ -78,7 +78,7 @@ async def _looks(question: Question) -> AsyncGenerator[Look]:
 async def _from_gateway(question: Question) -> AsyncGenerator[Look]:
     endpoint = Endpoint(read_url(question.url or ""), question.api_key)
     while True:
-        yield Look([View.of_gateway(await endpoint.get("/status"), endpoint.url)])
+        yield Look([ModelView.of_gateway(await endpoint.get("/status"), endpoint.url)])
 
 
 async def _from_cluster(question: Question) -> AsyncGenerator[Look]:
@@ -89,7 +89,9 @@ async def _from_cluster(question: Question) -> AsyncGenerator[Look]:
             name, everywhere = question.name, question.everywhere
             models = [await cluster.model(name)] if name else await cluster.models(everywhere)
             events = await cluster.events(models[0]) if len(models) == 1 and not everywhere else None
-            yield Look([View.of_cluster(model, events) for model in models], None if everywhere else cluster.namespace)
+            yield Look(
+                [ModelView.of_cluster(model, events) for model in models], None if everywhere else cluster.namespace
+            )
 
 
 def _draw(output: Console, question: Question, look: Look) -> RenderableType:

@@ -1,13 +1,13 @@
 """What to do about a model that is not well. The operator's messages give the cause; this says where to turn next."""
 
 from shardwright.api import labels
-from shardwright_cli.client.view import UNREADABLE, UNSEEN, View
+from shardwright_cli.client.view import UNREADABLE, UNSEEN, ModelView
 from shardwright_cli.flags import Target
 
 _OPERATOR = f"app.kubernetes.io/name=shardwright,{labels.COMPONENT}=operator"
 
 
-def advise(view: View, target: Target) -> tuple[str, str] | None:
+def advise(view: ModelView, target: Target) -> tuple[str, str] | None:
     """A sentence, and a command that may be empty."""
     if view.namespace is None:  # behind a URL there may be no cluster
         if view.holds("Stalled"):

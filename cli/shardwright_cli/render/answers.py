@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shardwright.records import Json
-from shardwright_cli.client.endpoint import Delta
+from shardwright_cli.client.endpoint import ChatDelta
 from shardwright_cli.render import terminal
 
 
@@ -13,7 +13,7 @@ class Answer:
     reasoning: str = ""
     finish_reason: str | None = None
 
-    def hear(self, delta: Delta) -> None:
+    def hear(self, delta: ChatDelta) -> None:
         self.content += delta.content
         self.reasoning += delta.reasoning
         self.finish_reason = delta.finish_reason or self.finish_reason
@@ -36,7 +36,7 @@ class ShownAnswer(Answer):
         super().__init__()
         self._notes, self._thinking = terminal.console(stderr=True), False
 
-    def hear(self, delta: Delta) -> None:
+    def hear(self, delta: ChatDelta) -> None:
         if delta.reasoning:
             self._note(delta.reasoning if self._thinking else f"Thinking: {delta.reasoning.lstrip()}")
             self._thinking = True

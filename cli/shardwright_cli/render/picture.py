@@ -12,7 +12,7 @@ from shardwright.api.plan import CPU, Plan, Shard, ShardState
 from shardwright.api.spec import Precision, Quantization
 from shardwright.api.status import ASLEEP, SCALED_TO_ZERO
 from shardwright.quantity import format_bytes
-from shardwright_cli.client.view import View
+from shardwright_cli.client.view import ModelView
 from shardwright_cli.flags import Target
 from shardwright_cli.render.advice import advise
 from shardwright_cli.render.tables import excluded_lines, layers_of
@@ -29,7 +29,7 @@ _STATES = {
 }
 
 
-def draw_model(output: Console, view: View, target: Target, now: datetime) -> Group:
+def draw_model(output: Console, view: ModelView, target: Target, now: datetime) -> Group:
     sections: list[list[RenderableType]] = [list(_heading(view)), list(_trouble(view, target))]
     parts = [part for plan in (view.previous_plan, view.plan) if plan for part in plan.apart()]
     for part in sorted(parts, key=lambda part: (part.replica, part.epoch)):
@@ -41,7 +41,7 @@ def draw_model(output: Console, view: View, target: Target, now: datetime) -> Gr
     return Group(*[part for section in sections if section for part in (Text(), *section)][1:])
 
 
-def draw_list(views: list[View], with_namespaces: bool) -> Table:
+def draw_list(views: list[ModelView], with_namespaces: bool) -> Table:
     headings = ["NAMESPACE"] * with_namespaces + ["NAME", "MODEL", "SHARDS", "PRECISION", "STATE"]
     table = Table(*headings, box=None, pad_edge=False)
     for column in table.columns:
@@ -56,7 +56,7 @@ def draw_list(views: list[View], with_namespaces: bool) -> Table:
     return table
 
 
-def _verdict(view: View) -> tuple[str, str]:
+def _verdict(view: ModelView) -> tuple[str, str]:
     if view.reason == SCALED_TO_ZERO:
         return "Off", "dim"
     if view.reason == ASLEEP:
@@ -66,7 +66,7 @@ def _verdict(view: View) -> tuple[str, str]:
     return "Not ready", "red" if view.holds("Stalled") else "yellow"
 
 
-def _heading(view: View) -> Iterator[Text]:
+def _heading(view: ModelView) -> Iterator[Text]:
     yield line((view.name, "bold"), f" in {view.namespace}: " if view.namespace else ": ", _verdict(view))
     context = f", a context of {view.plan.max_seq_len} tokens" if view.plan else ""
     load = view.requests and f"{view.requests.running} running, {view.requests.waiting} waiting"
@@ -77,7 +77,7 @@ def _heading(view: View) -> Iterator[Text]:
             yield line((f"{name:<10}", "dim"), value)
 
 
-def _trouble(view: View, target: Target) -> Iterator[Text]:
+def _trouble(view: ModelView, target: Target) -> Iterator[Text]:
     if view.message:
         yield line(("Why: ", "bold"), view.message)
     for kind, style in (("Stalled", "red"), ("Degraded", "yellow"), ("Reconciling", "cyan")):
@@ -151,7 +151,7 @@ def _link_style(ratio: float | None, limits: Quantization) -> str:
     return "green" if ratio >= limits.int8_below else "yellow" if ratio >= limits.int4_below else "red"
 
 
-def _events(view: View, now: datetime) -> Table:
+def _events(view: ModelView, now: datetime) -> Table:
     table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
     table.add_column(justify="right", no_wrap=True, style="dim")
     table.add_column(no_wrap=True)

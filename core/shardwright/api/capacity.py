@@ -11,7 +11,7 @@ def whole_spans(cells: int) -> int:
 
 
 @dataclass(frozen=True)
-class Room:
+class ShardCapacity:
     cache_tokens: int
     max_seq_len: int
     slots: int = 1  # how many requests may each have a recurrent state and a ring
@@ -22,13 +22,17 @@ class Room:
         """The most tokens whose logits are there at once."""
         return min(max(self.step_tokens // 8, 16), 64)
 
-    def ring(self, window: int | None) -> int | None:
+    def sliding_window_cells(self, window: int | None) -> int | None:
         """The cells that each request cycles through in a layer with a window, if that takes less than pages do."""
         if window is None:
             return None
-        ring = window + self.step_tokens
-        return ring if whole_spans(self.slots * ring) < whole_spans(self.cache_tokens) else None
+        sliding_window_cells = window + self.step_tokens
+        return (
+            sliding_window_cells
+            if whole_spans(self.slots * sliding_window_cells) < whole_spans(self.cache_tokens)
+            else None
+        )
 
     def cells(self, window: int | None = None) -> int:
-        ring = self.ring(window)
-        return whole_spans(self.slots * ring if ring else self.cache_tokens)
+        sliding_window_cells = self.sliding_window_cells(window)
+        return whole_spans(self.slots * sliding_window_cells if sliding_window_cells else self.cache_tokens)

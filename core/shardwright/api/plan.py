@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import Field
 
-from shardwright.api.capacity import CPU_STEP_TOKENS, Room
+from shardwright.api.capacity import CPU_STEP_TOKENS, ShardCapacity
 from shardwright.api.slices import Slice
 from shardwright.api.spec import Precision, shown_source
 from shardwright.records import Record
@@ -15,7 +15,7 @@ from shardwright.records import Record
 # The version of what is stored. Adding an optional field keeps it; anything else needs a migration.
 FORMAT_VERSION = 1
 CPU = "memory"  # the resource of a shard that has no GPU
-T = TypeVar("T", bound="Terms")
+T = TypeVar("T", bound="PlanTerms")
 
 
 class ModelRef(Record):
@@ -31,7 +31,7 @@ class ShardState(StrEnum):
     FAILED = "Failed"
 
 
-class Progress(Record):
+class LoadProgress(Record):
     loaded_bytes: int = Field(description="How much of the checkpoint it has read, from the source or the cache.")
     total_bytes: int = Field(description="How much it has to read for this plan.")
     at: int = Field(description="When (Unix time) this was seen.")
@@ -60,7 +60,7 @@ class Shard(Record):
     state: ShardState | None = Field(None, description="How its running worker is.")
     delivery_ratio: float | None = Field(None, description="The share of packets that the link it sends on delivers.")
     device: str | None = Field(None, description="The device that its running worker computes on.")
-    progress: Progress | None = Field(None, description="While its worker loads: how far it is, renewed every 3 s.")
+    progress: LoadProgress | None = Field(None, description="While its worker loads: how far it is, renewed every 3 s.")
     pid: int | None = Field(None, description="Its worker's process, under shardwright run.")
 
     @property
@@ -81,7 +81,7 @@ class Shard(Record):
         return f"{self.layer_start}-{self.layer_end}"
 
 
-class Terms(Record):
+class PlanTerms(Record):
     """What a pipeline was planned on."""
 
     epoch: int = Field(description="Counts the plans, from 1.")
@@ -99,14 +99,14 @@ class Terms(Record):
     pods_digest: str = Field("", description="A fingerprint of the image and settings that its workers start with.")
 
     @property
-    def room(self) -> Room:
-        return Room(self.cache_tokens, self.max_seq_len, self.slots or 1, self.step_tokens)
+    def capacity(self) -> ShardCapacity:
+        return ShardCapacity(self.cache_tokens, self.max_seq_len, self.slots or 1, self.step_tokens)
 
 
 class Pipeline(Record):
     replica: int = Field(0, exclude_if=lambda number: not number, description="Its number, which later plans keep.")
     shards: list[Shard] = Field(description="In the order that a token passes through them.")
-    terms: Terms | None = Field(None, description="Its own, if it was planned before the plan's newest pipeline.")
+    terms: PlanTerms | None = Field(None, description="Its own, if it was planned before the plan's newest pipeline.")
     draining_since: int | None = Field(None, description="Since when (Unix time) it only lets its answers end.")
 
 
@@ -115,7 +115,7 @@ class Exclusion(Record):
     reason: str = Field(description="Why it has no shard.")
 
 
-class Plan(Terms):
+class Plan(PlanTerms):
     """Each pipeline has an epoch of its own, so one can change while the others serve. Members get them apart."""
 
     format_version: int = Field(FORMAT_VERSION, description="The version of this structure.")
@@ -131,7 +131,7 @@ class Plan(Terms):
         if not ordered:
             return None
         newest = max(ordered, key=lambda part: part.epoch)
-        terms = [None if part is newest else Terms(**_terms_of(part)) for part in ordered]
+        terms = [None if part is newest else PlanTerms(**_terms_of(part)) for part in ordered]
         pipelines = [
             part.pipelines[0].model_copy(update={"terms": own}) for part, own in zip(ordered, terms, strict=True)
         ]
@@ -214,8 +214,8 @@ class Plan(Terms):
         return [*onward, *(peer for peer in groups[index] if peer.worker != shard.worker)]
 
 
-def _terms_of(terms: Terms) -> dict[str, Any]:
-    return {name: getattr(terms, name) for name in Terms.model_fields}
+def _terms_of(terms: PlanTerms) -> dict[str, Any]:
+    return {name: getattr(terms, name) for name in PlanTerms.model_fields}
 
 
 def _shown(terms: T) -> T:

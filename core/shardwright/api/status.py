@@ -21,7 +21,7 @@ class Condition(Record):
     last_transition_time: str = Field(description="When it last began or ceased to hold.")
 
 
-class Speed(Record):
+class DeviceSpeed(Record):
     node: str = Field(description="The node's name.")
     resource: str = Field(description="The kind of device on it.")
     bytes_per_second: int = Field(description="How fast it goes through its layers for one token.")
@@ -33,7 +33,7 @@ class RoundTrip(Record):
 
 
 class Measurements(Record):
-    speeds: list[Speed] = Field([], description="The speed of each device that has held a shard.")
+    speeds: list[DeviceSpeed] = Field([], description="The speed of each device that has held a shard.")
     round_trips: list[RoundTrip] = Field([], description="The delay between nodes that have shared a plan.")
 
 
@@ -43,7 +43,7 @@ class LossyLink(Record):
     good_since: int | None = Field(None, description="Since when (Unix time) its ratio has called for better.")
 
 
-class Suspect(Record):
+class QuarantinedNode(Record):
     node: str = Field(description="The node's name.")
     worker: str = Field(description="The worker that stays there, to show when the node is well again.")
     resource: str = Field(description="What that worker's device is requested as.")
@@ -55,7 +55,7 @@ class Suspect(Record):
     good_since: int | None = Field(None, description="Since when (Unix time) it has been well.")
 
 
-class Gpu(Record):
+class GpuFinding(Record):
     worker: str = Field(description="The worker that was promised it.")
     node: str = Field(description="The node's name.")
     resource: str = Field(description="What it is requested as.")
@@ -97,8 +97,8 @@ class Status(Record):
     )
     measurements: Measurements = Field(Measurements(), description="What workers measured, for Fastest.")
     lossy_links: list[LossyLink] = Field([], description="Pairs of nodes with a delivery ratio below a threshold.")
-    suspects: list[Suspect] = Field([], description="Nodes that failed or lost packets lately.")
-    gpus: list[Gpu] | None = Field(None, description="What workers found of the GPUs that they were promised.")
+    suspects: list[QuarantinedNode] = Field([], description="Nodes that failed or lost packets lately.")
+    gpus: list[GpuFinding] | None = Field(None, description="What workers found of the GPUs that they were promised.")
 
     @classmethod
     def read(cls, stored: Json) -> "Status":
@@ -131,7 +131,7 @@ class Status(Record):
         """The highest so far."""
         return max([self.last_epoch or 0, *(plan.epoch for plan in (self.previous_plan, self.plan) if plan)])
 
-    def gpu(self, worker: str) -> Gpu | None:
+    def gpu(self, worker: str) -> GpuFinding | None:
         return next((gpu for gpu in self.gpus or [] if gpu.worker == worker), None)
 
     def condition(self, kind: str) -> Condition | None:

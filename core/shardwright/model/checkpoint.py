@@ -8,13 +8,13 @@ from shardwright.api.spec import Precision
 from shardwright.errors import ModelError
 from shardwright.model import weight_layout
 from shardwright.model.blueprint import Attention, Blueprint
-from shardwright.model.formats.catalog import Catalog
+from shardwright.model.formats.catalog import TensorCatalog
 from shardwright.model.formats.gguf import read_gguf
 from shardwright.model.formats.safetensors import find_tensors
 from shardwright.model.formats.safetensors_names import SafetensorsCatalog
 from shardwright.model.profile import Divisible, LayerProfile, ModelProfile, Sizes
 from shardwright.model.registry import from_config, from_gguf
-from shardwright.model.storage import F16, F32, FLOAT_TYPES, Form, Part, Role, Weight, weights_of
+from shardwright.model.storage import F16, F32, FLOAT_TYPES, ModuleWeights, Transform, Weight, WeightRole, weights_of
 from shardwright.model.tensor_parallel import slicing
 from shardwright.quantity import MIB
 from shardwright.records import Json
@@ -28,9 +28,9 @@ class Checkpoint:
     source: Source
     settings: Json  # config.json, or a GGUF's keys
     blueprint: Blueprint
-    embedding: Part
-    layers: list[Part]
-    head: Part
+    embedding: ModuleWeights
+    layers: list[ModuleWeights]
+    head: ModuleWeights
 
     def weights(self, layers: range) -> list[Weight]:
         ends = [self.embedding] * (layers.start == 0) + [self.head] * (layers.stop == len(self.layers))
@@ -60,8 +60,10 @@ class Checkpoint:
             vocab_size=self.blueprint.vocab_size,
             max_seq_len=self.blueprint.max_seq_len,
             link_bytes_per_token=F32.size(self.blueprint.link_width(0)),
-            beside_embedding=sum(weight.size(Precision.FULL) for weight in embedding if weight.role is not Role.TABLE),
-            beside_head=sum(weight.size(Precision.FULL) for weight in head if weight.role is not Role.TABLE),
+            beside_embedding=sum(
+                weight.size(Precision.FULL) for weight in embedding if weight.role is not WeightRole.TABLE
+            ),
+            beside_head=sum(weight.size(Precision.FULL) for weight in head if weight.role is not WeightRole.TABLE),
         )
 
     def layer_profile(self, index: int) -> LayerProfile:
@@ -96,9 +98,9 @@ def _sizes(weights: list[Weight]) -> Sizes:
 def _staging(weight: Weight, precision: Precision) -> int:
     """One matrix is copied to interleave its rows, and twice to transpose it."""
     piece, experts = weight.pieces[0], weight.shape[2]
-    if piece.form is Form.TRANSPOSE:
+    if piece.form is Transform.TRANSPOSE:
         return 2 * piece.kind.size(piece.values // experts)
-    quantized = weight.role is Role.MATRIX and weight.held_as(precision).name not in FLOAT_TYPES
+    quantized = weight.role is WeightRole.MATRIX and weight.held_as(precision).name not in FLOAT_TYPES
     return weight.size(precision) // experts if quantized else 0
 
 
@@ -120,7 +122,7 @@ def open_checkpoint(source: Source, vocabulary: bool = False) -> Checkpoint:
     if source.file:
         header = read_gguf(source, source.file, vocabulary)
         raw, (settings, model) = header.metadata, from_gguf(source, header)
-        catalog = Catalog(source.name, header.tensors)
+        catalog = TensorCatalog(source.name, header.tensors)
     else:
         config = read_json(source, "config.json")
         if config is None:

@@ -8,16 +8,16 @@ from pydantic import ValidationError
 from shardwright.errors import ModelError, UnsupportedModelError
 from shardwright.model.architectures import ARCHITECTURES
 from shardwright.model.blueprint import Blueprint
-from shardwright.model.formats.gguf import Header
-from shardwright.model.formats.gguf_keys import Keys
-from shardwright.model.settings import Settings, UnsupportedSettingError
+from shardwright.model.formats.gguf import GgufHeader
+from shardwright.model.formats.gguf_keys import GgufKeys
+from shardwright.model.settings import ModelSettings, UnsupportedSettingError
 from shardwright.records import Json
 from shardwright.sources import Source
 
 _CHOICES = f"use one of {', '.join(architecture.title for architecture in ARCHITECTURES)}"
 
 
-def from_config(name: str, config: Json) -> tuple[Settings, Blueprint]:
+def from_config(name: str, config: Json) -> tuple[ModelSettings, Blueprint]:
     # A model that also sees or hears keeps its language model's settings one level down.
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     model_type, classes = text.get("model_type"), config.get("architectures")
@@ -42,12 +42,12 @@ def from_config(name: str, config: Json) -> tuple[Settings, Blueprint]:
         return settings, settings.blueprint()
 
 
-def from_gguf(source: Source, header: Header) -> tuple[Settings, Blueprint]:
+def from_gguf(source: Source, header: GgufHeader) -> tuple[ModelSettings, Blueprint]:
     named = str(header.metadata.get("general.architecture", "unnamed"))
     architecture = next((a for a in ARCHITECTURES if named in a.gguf_names), None)
     if architecture is None:
         raise UnsupportedModelError(f"{source.name} has an unsupported architecture: {named:.100}; {_CHOICES}")
-    keys = Keys(source, header, named)
+    keys = GgufKeys(source, header, named)
     with _naming_faults(source.name, f"the settings of {source.name} are"):
         config = architecture.from_gguf(keys)
         keys.refuse_unread()
@@ -55,7 +55,7 @@ def from_gguf(source: Source, header: Header) -> tuple[Settings, Blueprint]:
         return settings, settings.blueprint()
 
 
-def _check_quantization(name: str, scheme: object, architecture: type[Settings]) -> None:
+def _check_quantization(name: str, scheme: object, architecture: type[ModelSettings]) -> None:
     method = scheme.get("quant_method", "an unnamed scheme") if isinstance(scheme, dict) else scheme
     if scheme and not (method == "mxfp4" and architecture.experts_transposed):
         raise UnsupportedModelError(

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from shardwright.model.blueprint import Attention, Blueprint, Experts, Layer, Mlp
-from shardwright.model.formats.gguf_keys import MAX_LAYERS, Keys
+from shardwright.model.formats.gguf_keys import MAX_LAYERS, GgufKeys
 from shardwright.model.rope import Positive, RopeSettings
 from shardwright.records import Json
 
@@ -18,7 +18,7 @@ class UnsupportedSettingError(Exception):
     """With the setting's name and its value."""
 
 
-class Settings(BaseModel):
+class ModelSettings(BaseModel):
     """config.json, with the defaults of transformers.
 
     A Literal marks a setting whose other values would change the result and are not implemented.
@@ -58,7 +58,7 @@ class Settings(BaseModel):
     rope_interleaved: Literal[False] = False
 
     @classmethod
-    def from_gguf(cls, keys: Keys) -> Json:
+    def from_gguf(cls, keys: GgufKeys) -> Json:
         return keys.common()
 
     @model_validator(mode="before")

@@ -84,7 +84,7 @@ def check_extents(source_name: str, tensors: Iterable[StoredTensor]) -> None:
             raise ModelError(f"{a.file} of {source_name} is damaged: {a.name} and {b.name} overlap; copy it again")
 
 
-class Form(Enum):
+class Transform(Enum):
     """What has to be done to stored values to make the weight."""
 
     PLAIN = auto()
@@ -94,11 +94,11 @@ class Form(Enum):
 
 
 @dataclass(frozen=True)
-class Piece:
+class WeightPiece:
     stored: StoredTensor
     kind: TensorType
     shape: tuple[int, ...]  # once it is in form
-    form: Form = Form.PLAIN
+    form: Transform = Transform.PLAIN
     scales: StoredTensor | None = None  # safetensors keeps those of MXFP4 apart
     rows: tuple[range, ...] = ()  # if only these of each matrix are kept of what is read
     columns: tuple[range, ...] = ()  # likewise
@@ -114,7 +114,7 @@ class Piece:
         return rows * self.kept_columns
 
 
-class Role(Enum):
+class WeightRole(Enum):
     MATRIX = auto()
     TABLE = auto()  # the embeddings and the output head, which 4 bits would harm the most
     GATE = auto()  # routers and the like: small, and a slight error changes much
@@ -125,18 +125,18 @@ class Role(Enum):
 class Weight:
     """One tensor as a worker holds it: its pieces, end to end. Only a vector's may differ in type."""
 
-    role: Role
+    role: WeightRole
     shape: tuple[int, int, int]  # columns, rows, experts
-    pieces: tuple[Piece, ...]
+    pieces: tuple[WeightPiece, ...]
     routed: bool = False  # of experts, even if there is only one
 
     def held_as(self, precision: Precision) -> TensorType:
-        if self.role is Role.VECTOR:
+        if self.role is WeightRole.VECTOR:
             return F32
         stored, columns = self.pieces[0].kind, self.shape[0]
-        if precision is Precision.FULL or self.role is Role.GATE:
+        if precision is Precision.FULL or self.role is WeightRole.GATE:
             return stored
-        wanted = _FOUR_BITS if precision is Precision.INT4 and self.role is Role.MATRIX else (Q8_0,)
+        wanted = _FOUR_BITS if precision is Precision.INT4 and self.role is WeightRole.MATRIX else (Q8_0,)
         best = next((kind for kind in wanted if columns % kind.block_values == 0), stored)
         return best if best.size(columns) < stored.size(columns) else stored
 
@@ -145,8 +145,8 @@ class Weight:
 
 
 # A layer, the embeddings or the head. Matrices with the same input share a name, and are one weight if they can be.
-Part = dict[str, tuple[Weight, ...]]
+ModuleWeights = dict[str, tuple[Weight, ...]]
 
 
-def weights_of(*parts: Part) -> list[Weight]:
+def weights_of(*parts: ModuleWeights) -> list[Weight]:
     return [weight for part in parts for group in part.values() for weight in group]

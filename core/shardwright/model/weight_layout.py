@@ -3,13 +3,13 @@
 from itertools import groupby
 
 from shardwright.model.blueprint import Attention, Blueprint, DeltaNet, Experts, Mlp
-from shardwright.model.formats.catalog import Catalog
-from shardwright.model.storage import Part, Piece, Role, Weight
+from shardwright.model.formats.catalog import TensorCatalog
+from shardwright.model.storage import ModuleWeights, Weight, WeightPiece, WeightRole
 
 
 class _Picker:
-    def __init__(self, catalog: Catalog, prefix: str = "") -> None:
-        self.part: Part = {}
+    def __init__(self, catalog: TensorCatalog, prefix: str = "") -> None:
+        self.part: ModuleWeights = {}
         self.catalog, self.prefix = catalog, prefix
 
     def has(self, name: str) -> bool:
@@ -17,7 +17,7 @@ class _Picker:
 
     def vector(self, slot: str, name: str, columns: int, rows: int = 1) -> None:
         pieces = self.catalog.take(self.prefix + name, (rows, columns))
-        self.part[slot] = (Weight(Role.VECTOR, (columns, rows, 1), pieces),)
+        self.part[slot] = (Weight(WeightRole.VECTOR, (columns, rows, 1), pieces),)
 
     def matrices(
         self,
@@ -26,7 +26,7 @@ class _Picker:
         rows: dict[str, int],
         fused: str | None = None,
         bias: bool = False,
-        role: Role = Role.MATRIX,
+        role: WeightRole = WeightRole.MATRIX,
         experts: int = 0,
     ) -> None:
         """Matrices that take the same input. A file may hold them as one, called `fused`."""
@@ -43,7 +43,7 @@ class _Picker:
             weights.append(Weight(role, (columns, count, experts or 1), pieces, bool(experts)))
             if bias:
                 pieces = tuple(piece for name in names for piece in self._take(f"{name}.bias", *stack, rows[name]))
-                biases.append(Weight(Role.VECTOR, (count, experts or 1, 1), pieces))
+                biases.append(Weight(WeightRole.VECTOR, (count, experts or 1, 1), pieces))
         self.part |= {slot: tuple(weights), f"{slot}.bias": tuple(biases)}
 
     def _is_fused(self, fused: str, rows: dict[str, int]) -> bool:
@@ -51,29 +51,29 @@ class _Picker:
         # Phi-3's GGUF gives the whole the name of one half.
         return found is not None and (fused not in rows or found.shape[0] == sum(rows.values()))
 
-    def _take(self, name: str, *shape: int) -> tuple[Piece, ...]:
+    def _take(self, name: str, *shape: int) -> tuple[WeightPiece, ...]:
         return self.catalog.take(self.prefix + name, shape)
 
 
-def embedding(model: Blueprint, catalog: Catalog) -> Part:
+def embedding(model: Blueprint, catalog: TensorCatalog) -> ModuleWeights:
     pick = _Picker(catalog)
-    pick.matrices("table", model.width, {"token_embd": model.vocab_size}, role=Role.TABLE)
+    pick.matrices("table", model.width, {"token_embd": model.vocab_size}, role=WeightRole.TABLE)
     if inputs := model.layer_inputs * len(model.layers):
-        pick.matrices("layer_table", inputs, {"per_layer_token_embd": model.vocab_size}, role=Role.TABLE)
-        pick.matrices("layer_projection", model.width, {"per_layer_model_proj": inputs}, role=Role.GATE)
+        pick.matrices("layer_table", inputs, {"per_layer_token_embd": model.vocab_size}, role=WeightRole.TABLE)
+        pick.matrices("layer_projection", model.width, {"per_layer_model_proj": inputs}, role=WeightRole.GATE)
         pick.vector("layer_norm", "per_layer_proj_norm.weight", model.layer_inputs)
     return pick.part
 
 
-def head(model: Blueprint, catalog: Catalog, may_be_tied: bool) -> Part:
+def head(model: Blueprint, catalog: TensorCatalog, may_be_tied: bool) -> ModuleWeights:
     pick = _Picker(catalog)
     pick.vector("norm", "output_norm.weight", model.width)
     name = "token_embd" if may_be_tied and not pick.has("output.weight") else "output"
-    pick.matrices("table", model.width, {name: model.vocab_size}, role=Role.TABLE)
+    pick.matrices("table", model.width, {name: model.vocab_size}, role=WeightRole.TABLE)
     return pick.part
 
 
-def layer(model: Blueprint, catalog: Catalog, index: int) -> Part:
+def layer(model: Blueprint, catalog: TensorCatalog, index: int) -> ModuleWeights:
     pick, width, this = _Picker(catalog, f"blk.{index}."), model.width, model.layers[index]
     pick.vector("mixer_norm", "attn_norm.weight", width)
     if isinstance(this.mixer, Attention):
@@ -97,8 +97,8 @@ def layer(model: Blueprint, catalog: Catalog, index: int) -> Part:
         pick.vector("router_norm", "ffn_gate_inp.scale", width)
         pick.vector("expert_scales", "ffn_down_exps.scale", 1, this.experts.count)
     if model.layer_inputs:
-        pick.matrices("input_gate", width, {"inp_gate": model.layer_inputs}, role=Role.GATE)
-        pick.matrices("input_out", model.layer_inputs, {"proj": width}, role=Role.GATE)
+        pick.matrices("input_gate", width, {"inp_gate": model.layer_inputs}, role=WeightRole.GATE)
+        pick.matrices("input_out", model.layer_inputs, {"proj": width}, role=WeightRole.GATE)
         pick.vector("input_out_norm", "post_norm.weight", width)
     if model.output_scales:
         pick.vector("scale", "layer_output_scale.weight", 1)
@@ -125,7 +125,7 @@ def _attention(pick: _Picker, width: int, attention: Attention) -> None:
 def _delta_net(pick: _Picker, width: int, net: DeltaNet) -> None:
     pick.matrices("qkv_gate", width, {"attn_qkv": net.mixed_width, "attn_gate": net.value_width}, "attn_qkv_gate")
     rates = {"ssm_beta": net.value_heads, "ssm_alpha": net.value_heads}
-    pick.matrices("rates", width, rates, "ssm_beta_alpha", role=Role.GATE)
+    pick.matrices("rates", width, rates, "ssm_beta_alpha", role=WeightRole.GATE)
     pick.vector("kernel", "ssm_conv1d.weight", net.kernel, net.mixed_width)
     pick.vector("step_bias", "ssm_dt.bias", net.value_heads)
     pick.vector("decay", "ssm_a", net.value_heads)
@@ -140,13 +140,13 @@ def _mlp(pick: _Picker, width: int, mlp: Mlp) -> None:
 
 def _experts(pick: _Picker, width: int, experts: Experts) -> None:
     count, bias = experts.count, experts.bias
-    pick.matrices("router", width, {"ffn_gate_inp": count}, bias=bias, role=Role.GATE)
+    pick.matrices("router", width, {"ffn_gate_inp": count}, bias=bias, role=WeightRole.GATE)
     rows = {"ffn_gate_exps": experts.width, "ffn_up_exps": experts.width}
     if experts.alternating:
         rows = {"ffn_gate_up_exps": 2 * experts.width}
     pick.matrices("experts_gate_up", width, rows, "ffn_gate_up_exps", bias, experts=count)
     pick.matrices("experts_down", experts.width, {"ffn_down_exps": width}, bias=bias, experts=count)
     if experts.shared:
-        pick.matrices("shared_router", width, {"ffn_gate_inp_shexp": 1}, role=Role.GATE)
+        pick.matrices("shared_router", width, {"ffn_gate_inp_shexp": 1}, role=WeightRole.GATE)
         pick.matrices("gate_up", width, {"ffn_gate_shexp": experts.shared, "ffn_up_shexp": experts.shared})
         pick.matrices("down", experts.shared, {"ffn_down_shexp": width})

@@ -29,7 +29,7 @@ class Address(Record):
         return [host for host in (self.host, self.name) if host]
 
 
-class Standing(Record):
+class ShownStatus(Record):
     """What only the operator knows and the gateway shows in /status. No member acts on it."""
 
     conditions: list[Condition] = []
@@ -53,7 +53,7 @@ class Assignment(Record):
     speculation: bool = True
     timeouts: Timeouts = Timeouts()
     fault_tolerance: FaultTolerance = FaultTolerance()
-    standing: Standing = Standing()
+    standing: ShownStatus = ShownStatus()
 
     @property
     def epoch(self) -> int:
@@ -77,7 +77,7 @@ class LinkReport(Record):
     round_trip_microseconds: int | None = None
 
 
-class Report(Record):
+class MemberReport(Record):
     identity: str = ""  # addresses are reused, so a member says who it is
     assignment: str | None = None  # the digest of the one that it holds
     problem: Problem | None = None
@@ -88,7 +88,7 @@ class Report(Record):
         return self
 
 
-class WorkerReport(Report):
+class WorkerReport(MemberReport):
     ready: list[int] = []  # epochs
     failed_loads: int = 0
     loaded_bytes: int = 0
@@ -102,7 +102,7 @@ class WorkerReport(Report):
     cache_pages: int = 0  # lent to requests, or kept for reuse
 
 
-class GatewayReport(Report):
+class GatewayReport(MemberReport):
     model: ModelRef | None = None  # what `profile` and `problem` are about
     profile: ModelProfile | None = None
     profile_digest: str | None = None

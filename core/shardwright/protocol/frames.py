@@ -17,6 +17,7 @@ from pydantic import ValidationError
 from shardwright.api.spec import Precision
 from shardwright.errors import ShardwrightError
 from shardwright.protocol import codecs
+from shardwright.protocol.sampling_params import SamplingParams
 from shardwright.quantity import MIB
 from shardwright.records import Record
 
@@ -43,14 +44,14 @@ class LinkError(ShardwrightError):
     reason = "LinkFailed"
 
 
-class Role(IntEnum):
+class LinkRole(IntEnum):
     STEPS = 0  # from the gateway or the worker before
     RESULTS = 1  # from the gateway to the last worker, which answers on it
     PEER = 2  # from a lower rank of the same tensor-parallel group
 
 
 class Hello(Record):
-    role: Role
+    role: LinkRole
     to: str  # the identity that the caller expects
     session: str = ""
     rank: int = 0  # a peer's
@@ -71,57 +72,50 @@ class Ping:
     """Passed along like a step, to show that an idle pipeline is whole."""
 
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int = 0
-    top_k: int = 0
-    min_p: float = 0.0
-
-
 NOT_FINITE = -2  # the model's output held NaN or infinity
 NO_ROOM = -3  # another gateway holds the cache
 
 
 @dataclass(frozen=True)
-class Part:
+class BatchEntry:
     """Some tokens of one request. They replace whatever it had from `position` on."""
 
     request: int
     position: int
     tokens: int
     wanted: int = 0  # a token is chosen after each of this many of its last
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = field(default=SamplingParams())
     fault: int = 0  # if a worker could not run it; then it has no tokens
-    steering: bytes = b""  # see shardwright.protocol.sampling_params
+    logits_params: bytes = b""  # see shardwright.protocol.sampling_params
 
 
 @dataclass(frozen=True)
 class Step:
     """One row for each token of its parts: an id, or activations."""
 
-    parts: tuple[Part, ...]
+    entries: tuple[BatchEntry, ...]
     data: NDArray[Any]
     alone: bool = True  # no other shard has work meanwhile
 
-    def rows(self) -> Iterator[tuple[Part, slice]]:
+    def rows(self) -> Iterator[tuple[BatchEntry, slice]]:
         row = 0
-        for part in self.parts:
+        for part in self.entries:
             yield part, slice(row, row := row + part.tokens)
 
 
-class Score(NamedTuple):
+class TokenLogprobs(NamedTuple):
     logprob: float
-    alternatives: tuple[tuple[int, float], ...]  # the likeliest first
+    top_logprobs: tuple[tuple[int, float], ...]  # the likeliest first
 
 
 @dataclass(frozen=True)
-class Result:
+class StepResult:
     """For each part of a step: the tokens that it wanted, or its fault."""
 
     tokens: tuple[tuple[int, ...], ...]
-    scores: dict[int, list[Score]] = field(default_factory=dict)  # by the number of each part that asked for them
+    logprobs: dict[int, list[TokenLogprobs]] = field(
+        default_factory=dict
+    )  # by the number of each part that asked for them
 
 
 @dataclass(frozen=True)
@@ -133,7 +127,7 @@ class Release:
 
 
 @dataclass(frozen=True)
-class Share:
+class SharePrefix:
     """A new request begins with the first pages of another."""
 
     request: int
@@ -141,7 +135,7 @@ class Share:
     pages: int
 
 
-class Place(NamedTuple):
+class PlacedEntry(NamedTuple):
     """Where in the cache a request's tokens go."""
 
     position: int
@@ -151,26 +145,26 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Order:
+class RankStep:
     """From rank 0 to the rest of its group: rows to run through the layers or, with no places, through the head."""
 
     data: NDArray[Any]
-    places: tuple[Place, ...] = ()
+    entries: tuple[PlacedEntry, ...] = ()
     swaps: tuple[tuple[int, int], ...] = ()  # pages whose contents first change places
     alone: bool = True
     greedy: bool = False  # only the best of each row's logits is wanted
 
 
 @dataclass(frozen=True)
-class Summand:
+class PartialSum:
     """One rank's part of a sum, or of the logits. The order and the plan say its shape and its precision."""
 
     payload: bytes
 
 
-Frame = Hello | Welcome | Refusal | Ping | Step | Result | Release | Share | Order | Summand
-_KINDS = (Hello, Welcome, Refusal, Ping, Step, Result, Release, Share, Order, Summand)
-_SUMMAND = _KINDS.index(Summand)
+Frame = Hello | Welcome | Refusal | Ping | Step | StepResult | Release | SharePrefix | RankStep | PartialSum
+_KINDS = (Hello, Welcome, Refusal, Ping, Step, StepResult, Release, SharePrefix, RankStep, PartialSum)
+_PARTIAL_SUM = _KINDS.index(PartialSum)
 
 
 def pages_for(tokens: int) -> int:
@@ -188,26 +182,26 @@ def encode(frame: Frame, epoch: int, precision: Precision = Precision.FULL) -> b
             dtype, payload = _encode_rows(data, precision)
             body = [_STEP.pack(len(parts), data.shape[1], dtype, alone)]
             for p in parts:
-                s, seat = p.sampling, (p.request, p.position, p.tokens, p.wanted, p.fault, len(p.steering))
-                body += [_PART.pack(*seat, s.temperature, s.top_p, s.seed, s.top_k, s.min_p), p.steering]
+                s, seat = p.sampling, (p.request, p.position, p.tokens, p.wanted, p.fault, len(p.logits_params))
+                body += [_PART.pack(*seat, s.temperature, s.top_p, s.seed, s.top_k, s.min_p), p.logits_params]
             body.append(payload)
-        case Order(data, places, swaps, alone, greedy):
+        case RankStep(data, places, swaps, alone, greedy):
             dtype, payload = _encode_rows(data, precision)
             body = [_ORDER.pack(*data.shape, dtype, alone, greedy, len(places), len(swaps))]
             for position, count, slot, pages in places:
                 body += [_PLACE.pack(position, count, slot, len(pages)), struct.pack(f"<{len(pages)}I", *pages)]
             body += [*(_SWAP.pack(*pair) for pair in swaps), payload]
-        case Summand():
+        case PartialSum():
             body = [frame.payload]
-        case Result():
+        case StepResult():
             numbers = [number for tokens in frame.tokens for number in (len(tokens), *tokens)]
             body = [struct.pack(f"<H{len(numbers)}i", len(numbers), *numbers)]
-            for part, scores in frame.scores.items():
+            for part, scores in frame.logprobs.items():
                 for logprob, others in scores:
                     body += [_SCORE.pack(part, len(others), logprob), *(_ALTERNATIVE.pack(*pair) for pair in others)]
         case Release():
             body = [_RELEASE.pack(frame.request, frame.keep)]
-        case Share():
+        case SharePrefix():
             body = [_SHARE.pack(frame.request, frame.source, frame.pages)]
     header = HEADER.pack(_MAGIC, PROTOCOL_VERSION, _KINDS.index(type(frame)), epoch, sum(map(len, body)))
     return b"".join([header, *body])
@@ -219,9 +213,9 @@ def _encode_rows(data: NDArray[Any], precision: Precision) -> tuple[int, bytes]:
     return _TYPES.index(precision), codecs.pack(data, precision) if len(data) else b""
 
 
-def summand_header(epoch: int, length: int) -> bytes:
+def partial_sum_header(epoch: int, length: int) -> bytes:
     """A token has scores of these frames, so they take a shorter way than `encode`."""
-    return HEADER.pack(_MAGIC, PROTOCOL_VERSION, _SUMMAND, epoch, length)
+    return HEADER.pack(_MAGIC, PROTOCOL_VERSION, _PARTIAL_SUM, epoch, length)
 
 
 def decode_header(header: bytes) -> tuple[int, int, int]:
@@ -243,20 +237,20 @@ def decode_body(kind: int, body: bytes) -> Frame:
     try:
         if frame_type is Step:
             return _decode_step(body)
-        if frame_type is Order:
+        if frame_type is RankStep:
             return _decode_order(body)
-        if frame_type is Result:
+        if frame_type is StepResult:
             return _decode_result(body)
         if frame_type is Release:
             return Release(*_RELEASE.unpack(body))
-        if frame_type is Share:
-            return Share(*_SHARE.unpack(body))
+        if frame_type is SharePrefix:
+            return SharePrefix(*_SHARE.unpack(body))
         if frame_type is Hello:
             return Hello.model_validate_json(body)
     except (struct.error, ValidationError, ValueError, IndexError):
         raise LinkError(f"a {frame_type.__name__} frame is damaged") from None
-    if frame_type is Summand:
-        return Summand(body)
+    if frame_type is PartialSum:
+        return PartialSum(body)
     if frame_type is Refusal:
         return Refusal(body[:2000].decode(errors="replace"))
     return Ping() if frame_type is Ping else Welcome()
@@ -269,19 +263,19 @@ def _decode_step(body: bytes) -> Step:
     parts, rows, end = [], 0, _STEP.size
     for _ in range(count):
         request, position, tokens, wanted, fault, length, *draw = _PART.unpack_from(body, end)
-        s, end = Sampling(*draw), end + _PART.size + length
+        s, end = SamplingParams(*draw), end + _PART.size + length
         is_sound = fault in (NOT_FINITE, NO_ROOM) if tokens == 0 else fault == 0
         can_draw = 0 <= s.temperature < math.inf and 0 <= s.top_p <= 1 and 0 <= s.min_p <= 1
         if not (is_sound and can_draw and wanted <= tokens and end <= len(body)):
             raise ValueError
-        parts.append(Part(request, position, tokens, wanted, s, fault, body[end - length : end]))
+        parts.append(BatchEntry(request, position, tokens, wanted, s, fault, body[end - length : end]))
         rows += tokens
     if rows > MAX_STEP_TOKENS:
         raise ValueError
     return Step(tuple(parts), _decode_rows(memoryview(body)[end:], rows, columns, dtype), alone)
 
 
-def _decode_order(body: bytes) -> Order:
+def _decode_order(body: bytes) -> RankStep:
     rows, columns, dtype, alone, greedy, count, swaps = _ORDER.unpack_from(body)
     if not (0 < rows <= MAX_STEP_TOKENS and columns and count <= rows):
         raise ValueError
@@ -291,13 +285,13 @@ def _decode_order(body: bytes) -> Order:
         if held < pages_for(position + tokens):
             raise ValueError
         pages = struct.unpack_from(f"<{held}I", body, end + _PLACE.size)
-        places.append(Place(position, tokens, slot, pages))
+        places.append(PlacedEntry(position, tokens, slot, pages))
         end += _PLACE.size + 4 * len(pages)
     sizes = [place.tokens for place in places] or [rows]
     if sum(sizes) != rows or not all(sizes) or swaps > sum(len(place.pages) for place in places):
         raise ValueError
     pairs = tuple(_SWAP.iter_unpack(body[end : (end := end + swaps * _SWAP.size)]))
-    return Order(_decode_rows(memoryview(body)[end:], rows, columns, dtype), tuple(places), pairs, alone, greedy)
+    return RankStep(_decode_rows(memoryview(body)[end:], rows, columns, dtype), tuple(places), pairs, alone, greedy)
 
 
 def _decode_rows(payload: memoryview, rows: int, columns: int, dtype: int) -> NDArray[Any]:
@@ -307,7 +301,7 @@ def _decode_rows(payload: memoryview, rows: int, columns: int, dtype: int) -> ND
     return codecs.unpack(payload, rows, columns, precision)
 
 
-def _decode_result(body: bytes) -> Result:
+def _decode_result(body: bytes) -> StepResult:
     if len(body) > 256 * MAX_STEP_TOKENS:
         raise ValueError
     numbers, parts, at = struct.unpack_from(f"<{int.from_bytes(body[:2], 'little')}i", body, 2), [], 0
@@ -315,13 +309,13 @@ def _decode_result(body: bytes) -> Result:
         if not 0 <= numbers[at] < len(numbers) - at:
             raise ValueError
         parts.append(numbers[at + 1 : (at := at + 1 + numbers[at])])
-    result, end = Result(tuple(parts)), 2 + 4 * len(numbers)
+    result, end = StepResult(tuple(parts)), 2 + 4 * len(numbers)
     while end < len(body):
         part, count, logprob = _SCORE.unpack_from(body, end)
         others = body[end + _SCORE.size : (end := end + _SCORE.size + count * _ALTERNATIVE.size)]
         if part >= len(parts) or end > len(body):
             raise ValueError
-        result.scores.setdefault(part, []).append(Score(logprob, tuple(_ALTERNATIVE.iter_unpack(others))))
+        result.logprobs.setdefault(part, []).append(TokenLogprobs(logprob, tuple(_ALTERNATIVE.iter_unpack(others))))
     return result
 
 

@@ -7,13 +7,13 @@ GPU_VARIABLE = "SHARDWRIGHT_GPU"
 OFF = "off"
 
 
-class Card(Record):
+class LocalGpu(Record):
     name: str  # ggml's: CUDA0, Vulkan1, MTL0
     description: str
     free_bytes: int
     shares_host_memory: bool = False
 
 
-class Cards(Record):
-    found: list[Card] = []
+class LocalGpus(Record):
+    found: list[LocalGpu] = []
     why_none: str | None = None

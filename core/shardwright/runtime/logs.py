@@ -22,12 +22,12 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Options:
+class LogOptions:
     format: str = "text"
     level: str = "info"
 
     @classmethod
-    def read(cls, environment: Mapping[str, str], level: str = "info") -> "Options":
+    def read(cls, environment: Mapping[str, str], level: str = "info") -> "LogOptions":
         def choose(variable: str, default: str, allowed: tuple[str, ...]) -> str:
             value = (environment.get(variable) or default).lower()
             if value not in allowed:
@@ -38,7 +38,7 @@ class Options:
 
     def variables(self) -> dict[str, str]:
         """Only what differs from the defaults."""
-        pairs = {FORMAT_VARIABLE: (self.format, Options.format), LEVEL_VARIABLE: (self.level, Options.level)}
+        pairs = {FORMAT_VARIABLE: (self.format, LogOptions.format), LEVEL_VARIABLE: (self.level, LogOptions.level)}
         return {name: value for name, (value, default) in pairs.items() if value != default}
 
 
@@ -52,7 +52,7 @@ def fields(**values: object) -> Iterator[None]:
         _fields.reset(token)
 
 
-def configure(options: Options, sees_prompts: bool) -> None:
+def configure(options: LogOptions, sees_prompts: bool) -> None:
     handler, level = logging.StreamHandler(), logging.getLevelNamesMapping()[options.level.upper()]
     handler.setFormatter(_Formatter(options.format == "json", sees_prompts))
     # Below warnings, libraries log signed URLs, headers and bodies.

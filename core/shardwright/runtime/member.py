@@ -16,11 +16,11 @@ from fastapi import FastAPI, HTTPException, Response
 from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.types import ASGIApp
 
-from shardwright.protocol.control import CONTROL_PORT, LINK_PORT, OPERATOR_PORT, Assignment, Report, identity
+from shardwright.protocol.control import CONTROL_PORT, LINK_PORT, OPERATOR_PORT, Assignment, MemberReport, identity
 from shardwright.records import Json
 from shardwright.runtime import logs
 from shardwright.runtime.http_servers import OPEN_TO_ALL, operator_only
-from shardwright.runtime.metrics import CONTENT_TYPE, RoundTrip, exposition
+from shardwright.runtime.metrics import CONTENT_TYPE, RoundTripMetric, exposition
 from shardwright.runtime.probes import Prober
 from shardwright.runtime.tls import Credentials
 
@@ -61,7 +61,7 @@ class Member:
         parser.add_argument("--exit-with-parent", action="store_true", help="exit when standard input closes")
         parser.add_argument("--log-level", default="info", help=f"unless {logs.LEVEL_VARIABLE} is set")
         flags = parser.parse_args()
-        logs.configure(logs.Options.read(os.environ, flags.log_level), sees_prompts=True)
+        logs.configure(logs.LogOptions.read(os.environ, flags.log_level), sees_prompts=True)
         if flags.exit_with_parent:
             threading.Thread(target=_exit_with_parent, daemon=True).start()
         self.cluster_uid: str = flags.cluster
@@ -80,12 +80,12 @@ class Member:
         self.prober = Prober(self.cluster_uid, self.name, probes, self._credentials.probe_keys)
 
     async def serve(
-        self, assign: Callable[[Assignment], None], report: Callable[[], Report], registry: CollectorRegistry
+        self, assign: Callable[[Assignment], None], report: Callable[[], MemberReport], registry: CollectorRegistry
     ) -> None:
         """Take up the saved assignment, so that no operator is needed to come back, and then take orders."""
         me = identity(self.cluster_uid, self.name)
         public, guarded = FastAPI(openapi_url=None), FastAPI(openapi_url=None)
-        registry.register(RoundTrip(self.name, lambda: self._assignment, self.prober.reports))
+        registry.register(RoundTripMetric(self.name, lambda: self._assignment, self.prober.reports))
         ProcessCollector(registry=registry)
 
         def take(assignment: Assignment) -> None:

@@ -17,7 +17,7 @@ def exposition(registry: CollectorRegistry) -> bytes:
     return generate_latest(registry)
 
 
-class RoundTrip(Collector):
+class RoundTripMetric(Collector):
     """Of the link that a member sends on, in the newest plan that it is part of."""
 
     def __init__(

@@ -47,7 +47,7 @@ class _Packet(NamedTuple):
 
 
 @dataclass
-class Window:
+class ProbeWindow:
     """What has arrived from one peer."""
 
     heard: float
@@ -79,7 +79,7 @@ class _Peer:
     address: tuple[str, int]
     answered: float  # no echo of an ask up to this time is news
     process: bytes | None = None
-    window: Window | None = None
+    window: ProbeWindow | None = None
     burst: int = 0  # no other burst up to this one is news
     arrived: dict[int, set[int]] = field(default_factory=dict)  # of those that may still be arriving
     probed: float = float("-inf")
@@ -88,7 +88,7 @@ class _Peer:
         if packet.asked_at <= self.answered or now - packet.asked_at > WINDOW_SECONDS:
             return
         if not self.window or packet.process != self.process:
-            self.process, self.window, self.burst, self.arrived = packet.process, Window(now, same_machine), 0, {}
+            self.process, self.window, self.burst, self.arrived = packet.process, ProbeWindow(now, same_machine), 0, {}
         self.answered, self.burst, self.window.heard = packet.asked_at, max(self.burst, packet.burst), now
         self.window.trips.append(now - packet.asked_at)
 
@@ -152,7 +152,7 @@ class Prober:
                 peers[tag] = known if known and known.address == address else _Peer(name, address, time.monotonic())
         self._peers = peers
 
-    def _windows(self) -> dict[str, Window]:
+    def _windows(self) -> dict[str, ProbeWindow]:
         return {peer.name: peer.window for peer in self._peers.values() if peer.window}
 
     def reports(self) -> dict[str, LinkReport]:

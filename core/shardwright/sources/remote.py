@@ -17,18 +17,18 @@ from shardwright.api.plan import ModelRef
 from shardwright.errors import ModelError
 from shardwright.sources.base import Chunks, MissingFileError, Source, split_path
 from shardwright.sources.disk_cache import pins
-from shardwright.sources.disk_cache.cache import Cache, key_of
-from shardwright.sources.http.client import BackOff, Client, TransientError, is_usable
-from shardwright.sources.http.parallel import Parallel
-from shardwright.sources.http.remote_file import Facts, RemoteFile, changed, read_facts
-from shardwright.sources.http.sequential import Sequential
+from shardwright.sources.disk_cache.cache import DiskCache, key_of
+from shardwright.sources.http.client import BackOff, DownloadClient, TransientError, is_usable
+from shardwright.sources.http.parallel import ParallelDownloader
+from shardwright.sources.http.remote_file import FileFacts, RemoteFile, changed, read_facts
+from shardwright.sources.http.sequential import SequentialDownloader
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Answer:
-    facts: Facts
+    facts: FileFacts
     location: URL | None = None
 
 
@@ -37,9 +37,9 @@ class Remote(Source):
 
     def __init__(self, name: str, file: str | None, home: URL, token: str, pinned: str | None) -> None:
         super().__init__(name, file)
-        self._cache = Cache.from_environment()
-        self._client = Client(home, token)
-        self._parallel, self._sequential = Parallel(self._cache), Sequential(self._cache)
+        self._cache = DiskCache.from_environment()
+        self._client = DownloadClient(home, token)
+        self._parallel, self._sequential = ParallelDownloader(self._cache), SequentialDownloader(self._cache)
         self._pins = pins.Pins(pinned)
         self._files: dict[str, RemoteFile] = {}
         self._notes = key_of("notes", str(home), name, token)  # what was said to the holder of this token
@@ -73,7 +73,7 @@ class Remote(Source):
         """
         name, noted = key_of(method, str(url)), None
         with suppress(ValueError):
-            noted = Facts.model_validate_json(self._cache.recall(self._notes, name) or b"")
+            noted = FileFacts.model_validate_json(self._cache.recall(self._notes, name) or b"")
         if noted and pinned and not self._pins.holds(file, noted):
             noted = None
         back_off = BackOff(f"{file} of {self.name}", self._cure)
@@ -109,7 +109,7 @@ class Remote(Source):
         remote.location = answer.location
         return remote
 
-    def _hold_to_pins(self, file: str, facts: Facts) -> None:
+    def _hold_to_pins(self, file: str, facts: FileFacts) -> None:
         if not self._pins.admit(file, facts):
             raise changed(f"{file} of {self.name}")
 
@@ -173,7 +173,7 @@ class Hub(Remote):
         remote.immutable = self._commit is not None
         return remote
 
-    def _require(self, file: str, facts: Facts) -> None:
+    def _require(self, file: str, facts: FileFacts) -> None:
         if facts.status == 404:
             raise MissingFileError(f"{self.name} has no {file} at revision {self._revision}")
         if facts.status != 200:

@@ -41,7 +41,7 @@ class _Lane:
         running.exception()  # or asyncio logs it, if its client has gone
 
 
-class Intake:
+class Admission:
     """Middleware that gives each request a `Ticket`."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -71,7 +71,7 @@ class Intake:
 class Ticket:
     """One request's share of the room, and its way to a thread."""
 
-    def __init__(self, intake: Intake) -> None:
+    def __init__(self, intake: Admission) -> None:
         self._intake, self._held = intake, 0
 
     @staticmethod

@@ -16,20 +16,20 @@ from shardwright.api.plan import Plan
 from shardwright.api.spec import shown_source
 from shardwright.records import Json
 from shardwright_gateway.api import openapi, status, tokenize
-from shardwright_gateway.api.admission import CLIENT_GONE, Intake, Ticket, unless_gone
+from shardwright_gateway.api.admission import CLIENT_GONE, Admission, Ticket, unless_gone
 from shardwright_gateway.api.auth import KEY_HEADERS
 from shardwright_gateway.dialects.replies import Reply
 from shardwright_gateway.dialects.requests import ChatRequest, CompletionRequest
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.gateway import Gateway
 from shardwright_gateway.metrics import collector
-from shardwright_gateway.processing.generation import Answer
+from shardwright_gateway.processing.generation import Generation
 from shardwright_gateway.processing.input import prepare
 
 
 def create_app(gateway: Gateway) -> FastAPI:
     app = FastAPI(title="Shardwright", openapi_url=None)
-    app.add_middleware(Intake)
+    app.add_middleware(Admission)
     document = cache(partial(openapi.document, app))
     app.include_router(status.routes(gateway))
     app.include_router(collector.routes(gateway))
@@ -112,7 +112,7 @@ async def _answer(gateway: Gateway, ticket: Ticket, options: ChatRequest | Compl
         if not pipeline.is_closed:  # or else the model was replaced meanwhile
             break
     with ExitStack() as cleanup:
-        answer = Answer(pipeline, choices, options.n, gateway.meter, asked)
+        answer = Generation(pipeline, choices, options.n, gateway.meter, asked)
         cleanup.callback(answer.close)
         reply = Reply(answer, options, gateway.assignment.name if gateway.assignment else "", model.spelling)
         pieces = answer.pieces()

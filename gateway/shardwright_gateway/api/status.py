@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
 from shardwright.api.spec import shown_source
-from shardwright.protocol.control import Standing
+from shardwright.protocol.control import ShownStatus
 from shardwright.records import Json
 from shardwright_gateway.api import page
 from shardwright_gateway.gateway import Gateway
@@ -39,7 +39,7 @@ def routes(gateway: Gateway) -> APIRouter:
             "cacheTokens": gateway.cache(),
             "source": shown_source((plan or assignment).model.source) if assignment else None,
             "nextPlan": following.shown().to_json() if following else None,
-            **(assignment.standing if assignment else Standing()).to_json(),
+            **(assignment.standing if assignment else ShownStatus()).to_json(),
             "changes": gateway.history.to_json(),
             "recent": gateway.meter.recent.to_json(),
             "now": int(time.time()),

@@ -6,7 +6,7 @@ from shardwright_gateway.tokenizer.detokenizer import StopFilter
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningFormat:
     """The markers of one family of models."""
 
     opening: str
@@ -20,23 +20,23 @@ class Thinking:
 
 
 _BY_SIGN = {
-    "<|channel|>": Thinking(  # gpt-oss
+    "<|channel|>": ReasoningFormat(  # gpt-oss
         "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
     ),
-    "<channel|>": Thinking("<|channel>thought", "<channel|>"),  # Gemma 4
-    "[THINK]": Thinking("[THINK]", "[/THINK]"),  # Mistral
-    "think>": Thinking("<think>", "</think>"),  # Qwen, DeepSeek
+    "<channel|>": ReasoningFormat("<|channel>thought", "<channel|>"),  # Gemma 4
+    "[THINK]": ReasoningFormat("[THINK]", "[/THINK]"),  # Mistral
+    "think>": ReasoningFormat("<think>", "</think>"),  # Qwen, DeepSeek
 }
 
 
-def thinking_of(template: str) -> Thinking | None:
+def thinking_of(template: str) -> ReasoningFormat | None:
     return next((thinking for sign, thinking in _BY_SIGN.items() if sign in template), None)
 
 
-class ReasoningSplitter:
+class ReasoningParser:
     """Reasoning comes first or not at all, so a marker in the middle of an answer is only text."""
 
-    def __init__(self, thinking: Thinking, is_open: bool) -> None:
+    def __init__(self, thinking: ReasoningFormat, is_open: bool) -> None:
         """`is_open` if the prompt has already begun the reasoning."""
         self._thinking = thinking
         self._end = StopFilter([thinking.closing]) if is_open else None

@@ -16,7 +16,7 @@ from shardwright_gateway.chat import sandbox
 _ERROR_CHARACTERS = 1000
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training. Here it only holds that text."""
 
     tags = {"generation"}
@@ -38,7 +38,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 @functools.lru_cache(4)
 def _compiled(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
     helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}

@@ -27,7 +27,7 @@ class OverLimitError(Exception):
     """Its text says what the job took too much of."""
 
 
-class Confined:
+class Sandbox:
     """Processes that each run `module`, which calls `serve`. One is started whenever none is idle, and one is kept."""
 
     def __init__(self, module: str, memory_bytes: int, result_bytes: int) -> None:

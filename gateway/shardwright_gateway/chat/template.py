@@ -4,7 +4,7 @@ from shardwright.errors import ModelError
 from shardwright.quantity import MIB, format_bytes
 from shardwright.records import Json
 from shardwright_gateway.chat.reasoning_parser import thinking_of
-from shardwright_gateway.chat.sandbox import Confined, OverLimitError
+from shardwright_gateway.chat.sandbox import OverLimitError, Sandbox
 from shardwright_gateway.chat.tool_formats import calling_of
 from shardwright_gateway.errors import ApiError
 
@@ -12,7 +12,7 @@ MAX_TEMPLATE_BYTES = MIB // 4
 MAX_PROMPT_BYTES = 12 * MIB
 MEMORY_BYTES = 256 * MIB
 SECONDS, MESSAGES_PER_SECOND = 2, 4096
-_renderers = Confined("shardwright_gateway.chat.render_process", MEMORY_BYTES, MAX_PROMPT_BYTES + len('{"text": ""}'))
+_renderers = Sandbox("shardwright_gateway.chat.render_process", MEMORY_BYTES, MAX_PROMPT_BYTES + len('{"text": ""}'))
 _CURE = "use a copy of the model with another"
 
 

@@ -7,7 +7,7 @@ from shardwright.records import Json
 
 
 @dataclass(frozen=True)
-class Calling:
+class ToolFormat:
     """The calls are `trigger + head + separator.join(before + name + between + arguments + after) + tail`."""
 
     trigger: str
@@ -25,10 +25,10 @@ class Calling:
         return f"{self.trigger}{self.between}{self.after}[CALL_ID]"
 
 
-QWEN = Calling("<tool_call>", '\n{"name": "', after="}\n</tool_call>", separator="\n<tool_call>")
-LLAMA = Calling("<|python_tag|>", between='", "parameters": ', needs_trigger=False)
-MISTRAL = Calling("[TOOL_CALLS]", separator=", ", head="[", tail="]")
-MISTRAL_NAMED = Calling("[TOOL_CALLS]", "", "[ARGS]", "", "[TOOL_CALLS]")
+QWEN = ToolFormat("<tool_call>", '\n{"name": "', after="}\n</tool_call>", separator="\n<tool_call>")
+LLAMA = ToolFormat("<|python_tag|>", between='", "parameters": ', needs_trigger=False)
+MISTRAL = ToolFormat("[TOOL_CALLS]", separator=", ", head="[", tail="]")
+MISTRAL_NAMED = ToolFormat("[TOOL_CALLS]", "", "[ARGS]", "", "[TOOL_CALLS]")
 TAUGHT = replace(QWEN, is_taught=True)
 
 _BY_SIGN = {"<tool_call>": QWEN, "[ARGS]": MISTRAL_NAMED, "[TOOL_CALLS]": MISTRAL, "<|start_header_id|>": LLAMA}
@@ -42,7 +42,7 @@ To call one, write:
 Its result will come between <tool_response> tags."""
 
 
-def calling_of(template: str, variables: set[str]) -> Calling | None:
+def calling_of(template: str, variables: set[str]) -> ToolFormat | None:
     """None for a convention that is not known here."""
     if "tools" not in variables:
         return TAUGHT

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from shardwright.records import Json
 from shardwright_gateway.chat.messages import CALL_ID_LENGTH, TOOL_NAME, Function
-from shardwright_gateway.chat.tool_formats import Calling
+from shardwright_gateway.chat.tool_formats import ToolFormat
 from shardwright_gateway.structured_output.schema import types_of
 from shardwright_gateway.tokenizer.detokenizer import StopFilter
 
@@ -22,10 +22,10 @@ T = TypeVar("T")
 _Found = list[tuple[str, Json]]
 
 
-class CallSplitter:
+class ToolParser:
     """Text passes until a call may begin. The rest is held to the end, so a call is sent whole or stays text."""
 
-    def __init__(self, calling: Calling, functions: list[Function], bare: bool = True) -> None:
+    def __init__(self, calling: ToolFormat, functions: list[Function], bare: bool = True) -> None:
         """With `bare`, an answer that opens with a call in JSON needs no trigger."""
         self._trigger, self._functions = calling.trigger, {function.name: function for function in functions}
         self._filter = StopFilter([calling.trigger])

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from shardwright.protocol.sampling_params import MAX_ALTERNATIVES
+from shardwright.protocol.sampling_params import MAX_TOP_LOGPROBS
 from shardwright.records import Json
 from shardwright_gateway.chat.messages import Function, Given, Message, NamedTool, ResponseFormat, Tool
 from shardwright_gateway.errors import ApiError
@@ -41,7 +41,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 _Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
-_Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+_Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 def _listed(value: object) -> object:
@@ -76,7 +76,7 @@ class Body(Given):
             raise ApiError(400, message, where or None) from None
 
 
-class Draw(Body):
+class SamplingDefaults(Body):
     """The settings of which a model may have its own."""
 
     temperature: float = Field(1.0, ge=0, le=2)
@@ -90,7 +90,7 @@ class StreamOptions(Given):
     include_usage: bool = False
 
 
-class Options(Draw):
+class GenerationOptions(SamplingDefaults):
     default_max_tokens: ClassVar[int | None] = None
 
     model: SkipValidation[str] = ""  # any will do
@@ -172,7 +172,7 @@ class Chat(Body):
         return [] if choice == "none" else offered
 
 
-class ChatRequest(Options, Chat):
+class ChatRequest(GenerationOptions, Chat):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = _UNSUPPORTED | {"echo": (False,)}
 
     logprobs: bool = False
@@ -194,7 +194,7 @@ class ChatRequest(Options, Chat):
         return self.top_logprobs if self.logprobs else None
 
 
-class CompletionRequest(Options):
+class CompletionRequest(GenerationOptions):
     default_max_tokens: ClassVar[int | None] = 16  # as OpenAI has it
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = _UNSUPPORTED | {"tools": ([],), "top_logprobs": (0,)}
 

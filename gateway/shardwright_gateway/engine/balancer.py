@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from shardwright.api.plan import ModelRef
 from shardwright.protocol.control import Assignment
-from shardwright_gateway.engine.replica import MAX_WAITING, Pipeline, unavailable
+from shardwright_gateway.engine.replica import MAX_WAITING, Replica, unavailable
 from shardwright_gateway.engine.scheduler import Sequence
 from shardwright_gateway.engine.session import Caller
 from shardwright_gateway.errors import ApiError
@@ -14,17 +14,17 @@ from shardwright_gateway.errors import ApiError
 _TOKENS_PER_REQUEST = 256  # of a prompt, which it is worth computing again to run beside one request fewer
 
 
-class Router:
+class Balancer:
     def __init__(
         self, caller: Caller, model: ModelRef, silence: Callable[[str], float], on_connect: Callable[[], None]
     ) -> None:
         self.model = model
-        self.pipelines: dict[int, Pipeline] = {}  # by replica
+        self.pipelines: dict[int, Replica] = {}  # by replica
         self.last_ended = 0.0  # when a request last left
         self._caller, self._silence, self._on_connect = caller, silence, on_connect
 
     @property
-    def open(self) -> list[Pipeline]:
+    def open(self) -> list[Replica]:
         """Those that take new requests, even if they are down just now."""
         return [pipeline for pipeline in self.pipelines.values() if pipeline.is_open]
 
@@ -36,7 +36,7 @@ class Router:
         replicas = {plan.replica for plan in assignment.plans if plan.model == self.model}
         gone = [self.pipelines.pop(replica) for replica in self.pipelines.keys() - replicas]
         for replica in replicas - self.pipelines.keys():
-            self.pipelines[replica] = Pipeline(self._caller, self.model, replica, self._silence, self._changed)
+            self.pipelines[replica] = Replica(self._caller, self.model, replica, self._silence, self._changed)
         for pipeline in self.pipelines.values():
             pipeline.learn(assignment)
         for pipeline in self.pipelines.values():  # only now, since one that goes down hands over to the others
@@ -86,18 +86,18 @@ class Router:
             self._on_connect()
         self.balance()
 
-    def _up(self) -> list[Pipeline]:
+    def _up(self) -> list[Replica]:
         """One that drains is better than none for an answer that has begun."""
         up = [pipeline for pipeline in self.pipelines.values() if pipeline.session]
         return [pipeline for pipeline in up if pipeline.is_open] or up
 
-    def _move(self, source: Pipeline, targets: list[Pipeline]) -> None:
+    def _move(self, source: Replica, targets: list[Replica]) -> None:
         for sequence in source.hand_over() if targets else ():
             _best(targets, sequence).submit([sequence])
 
 
-def _best(pipelines: list[Pipeline], sequence: Sequence) -> Pipeline:
-    def cost(pipeline: Pipeline) -> tuple[bool, int, float]:
+def _best(pipelines: list[Replica], sequence: Sequence) -> Replica:
+    def cost(pipeline: Replica) -> tuple[bool, int, float]:
         scheduler = pipeline.scheduler
         cached = scheduler.pool.source(sequence.as_array(), sequence.scope, sequence.rewinds)[1]
         # By chance among equals, or gateways that cannot see each other's requests would all choose the first.

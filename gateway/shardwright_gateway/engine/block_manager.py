@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.protocol.frames import PAGE_TOKENS, Release, Share, pages_for
+from shardwright.protocol.frames import PAGE_TOKENS, Release, SharePrefix, pages_for
 
 MAX_KEPT = 256  # requests; each new prompt is compared with all of them
 
@@ -18,7 +18,7 @@ class _Page:
 
 
 @dataclass(eq=False)
-class Holding:
+class RequestBlocks:
     """What the workers hold under one request id."""
 
     request: int
@@ -35,21 +35,21 @@ def _common(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     return int(differing.argmax()) if differing.any() else length
 
 
-class Pool:
+class BlockManager:
     """Pages are shared whole. With slots they are not all that a request has, so a kept one is taken over instead."""
 
     def __init__(self, cache_tokens: int = 0, slots: int | None = None, step_tokens: int = 0) -> None:
         self._step_tokens = step_tokens  # how far a ring can go back
         self.total, self.slots = pages_for(cache_tokens), slots
         self.held = self.working = 0  # pages
-        self.notices: list[Release | Share] = []  # for the workers, before any later step
-        self._running: list[Holding] = []
-        self._kept: list[Holding] = []  # least recently used first
+        self.notices: list[Release | SharePrefix] = []  # for the workers, before any later step
+        self._running: list[RequestBlocks] = []
+        self._kept: list[RequestBlocks] = []  # least recently used first
         self._ids = itertools.count(1)
 
-    def source(self, prompt: NDArray[np.int32], scope: bytes, rewinds: bool) -> tuple[Holding | None, int]:
+    def source(self, prompt: NDArray[np.int32], scope: bytes, rewinds: bool) -> tuple[RequestBlocks | None, int]:
         """The holding that has the most of this prompt, or soon will, and how much. Its last token must be run."""
-        best: tuple[Holding | None, int] = None, 0
+        best: tuple[RequestBlocks | None, int] = None, 0
         for holding in self._kept + ([] if self.slots else self._running):
             length = _common(holding.tokens, prompt[:-1]) if holding.scope == scope else 0
             if not self.slots:
@@ -60,7 +60,9 @@ class Pool:
                 best = holding, length
         return best
 
-    def open(self, prompt: NDArray[np.int32], scope: bytes, source: Holding | None, length: int) -> Holding | None:
+    def open(
+        self, prompt: NDArray[np.int32], scope: bytes, source: RequestBlocks | None, length: int
+    ) -> RequestBlocks | None:
         """With room for the prompt, and a spare page for each that runs, or it would be set aside at once."""
         reused = source.pages[: None if self.slots else length // PAGE_TOKENS] if source else []
         needed = max(pages_for(len(prompt)), len(reused)) - sum(bool(page.workers) for page in reused)
@@ -73,16 +75,16 @@ class Pool:
             holding, source.tokens, source.sent = source, prompt, length
             self._count(holding.pages, workers=1)
         else:
-            holding = Holding(next(self._ids), scope, prompt, length, length, reused)
+            holding = RequestBlocks(next(self._ids), scope, prompt, length, length, reused)
             self._count(reused, holders=1, workers=1)
-            self.notices += [Share(holding.request, source.request, len(reused))] if source else []
+            self.notices += [SharePrefix(holding.request, source.request, len(reused))] if source else []
         self._running.append(holding)
         while self.slots and len(self._running) + len(self._kept) > self.slots:
             self._drop(self._kept[0])
         self.extend(holding, len(prompt))
         return holding
 
-    def extend(self, holding: Holding, tokens: int) -> bool:
+    def extend(self, holding: RequestBlocks, tokens: int) -> bool:
         """Whether it now has room for this many. What is only kept gives way."""
         lacking = pages_for(tokens) - len(holding.pages)
         if lacking <= 0 or lacking > self.total - self.working:
@@ -93,7 +95,7 @@ class Pool:
         self._count(holding.pages[-lacking:], holders=1, workers=1)
         return True
 
-    def close(self, holding: Holding, tokens: list[int] | None = None) -> None:
+    def close(self, holding: RequestBlocks, tokens: list[int] | None = None) -> None:
         """With its tokens, it is kept."""
         self._running.remove(holding)
         self._count(holding.pages, workers=-1)
@@ -117,7 +119,7 @@ class Pool:
         while self._kept:
             self._drop(self._kept[0])
 
-    def _drop(self, holding: Holding) -> None:
+    def _drop(self, holding: RequestBlocks) -> None:
         self._kept.remove(holding)
         self._count(holding.pages, holders=-1)
         self.notices.append(Release(holding.request))

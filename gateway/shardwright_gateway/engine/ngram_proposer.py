@@ -12,7 +12,7 @@ _MEMORY_STEPS = 500
 _MARGIN = 1.05
 
 
-class Odds:
+class AcceptanceRates:
     """How often the next token was the same as the last time, by how many before it were."""
 
     def __init__(self) -> None:
@@ -26,10 +26,10 @@ class Odds:
         return self._hits[min(matched, _LONGEST_MATCH)]
 
 
-class Lookup:
+class NgramProposer:
     """Follows one request's tokens, and knows where their end has occurred before."""
 
-    def __init__(self, odds: Odds) -> None:
+    def __init__(self, odds: AcceptanceRates) -> None:
         self.matched = 0
         self._odds = odds
         self._index = NgramIndex()
@@ -51,11 +51,11 @@ class Lookup:
         return (found * count)[:count]  # a stretch that runs into the end repeats
 
 
-class Pace:
+class TripTimes:
     """How long one trip around the pipeline takes with so many rows, and from that how many to guess."""
 
     def __init__(self) -> None:
-        self.odds = Odds()
+        self.odds = AcceptanceRates()
         self._steps = 0
         self._trips: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=5))
         self._noted: dict[int, int] = {}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from shardwright.api.plan import ModelRef, Plan
 from shardwright.protocol.control import Assignment
-from shardwright.protocol.frames import LinkError, Ping, Result
+from shardwright.protocol.frames import LinkError, Ping, StepResult
 from shardwright_gateway.engine.scheduler import Scheduler, Sequence
 from shardwright_gateway.engine.session import Caller, Session
 from shardwright_gateway.errors import ApiError
@@ -23,7 +23,7 @@ def unavailable(message: str, down_seconds: float) -> ApiError:
     return ApiError(503, message, code="model_unavailable", retry_after=min(max(round(down_seconds), 1), 60))
 
 
-class Pipeline:
+class Replica:
     def __init__(
         self,
         caller: Caller,
@@ -149,7 +149,7 @@ class Pipeline:
         try:
             while results:
                 frame = await session.receive()
-                if isinstance(frame, Result):
+                if isinstance(frame, StepResult):
                     self.scheduler.take(frame)
                     self._pump()
                 else:

@@ -11,9 +11,19 @@ from numpy.typing import NDArray
 from shardwright.api.capacity import CPU_STEP_TOKENS
 from shardwright.api.plan import Plan
 from shardwright.api.spec import Timeouts
-from shardwright.protocol.frames import NO_ROOM, LinkError, Part, Release, Result, Sampling, Score, Share, Step
-from shardwright_gateway.engine.block_manager import Holding, Pool
-from shardwright_gateway.engine.ngram_proposer import Lookup, Pace
+from shardwright.protocol.frames import (
+    NO_ROOM,
+    BatchEntry,
+    LinkError,
+    Release,
+    SharePrefix,
+    Step,
+    StepResult,
+    TokenLogprobs,
+)
+from shardwright.protocol.sampling_params import SamplingParams
+from shardwright_gateway.engine.block_manager import BlockManager, RequestBlocks
+from shardwright_gateway.engine.ngram_proposer import NgramProposer, TripTimes
 from shardwright_gateway.engine.step_budget import Departure, StepBudget, overlapping_chunk
 from shardwright_gateway.structured_output.guide import Guide
 
@@ -24,7 +34,7 @@ class Sequence:
 
     tokens: list[int]
     max_length: int
-    sampling: Sampling
+    sampling: SamplingParams
     stop_ids: frozenset[int]
     emit: Callable[[int | Exception | None], None] = lambda _: None  # each token, then None or an error
     scope: bytes = b""  # who asks
@@ -48,8 +58,8 @@ class _Run:
     """A sequence from when it starts until it ends or is set aside."""
 
     sequence: Sequence
-    holding: Holding
-    lookup: Lookup
+    holding: RequestBlocks
+    lookup: NgramProposer
     prefill: int  # how many tokens it began with that were not cached
     turn: int = 0  # the last step that it was in
     told: int = 0  # how many of its tokens the last worker knows, if it has a guide
@@ -66,7 +76,7 @@ class _Flight:
 
     began: float
     runs: list[tuple[_Run, list[int]]] = field(default_factory=list)  # each with its guesses
-    parts: list[Part] = field(default_factory=list)
+    entries: list[BatchEntry] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     departures: list[Departure] = field(default_factory=list)  # of the steps in flight when it left, and its own
 
@@ -79,11 +89,11 @@ class Scheduler:
         self.timeout_seconds = Timeouts().request_seconds  # for one step
         self.crowded = False  # nothing starts until its owner clears this, so that a full cache is not hammered
         self.expects_prefix = False  # the first that waits does so only for another's prompt
-        self.pool = Pool()
+        self.pool = BlockManager()
         self.reused = self.guessed = self.accepted = 0  # tokens, ever
         self._clock = clock
         self._flying: deque[_Flight] = deque()
-        self._pace = Pace()
+        self._pace = TripTimes()
         self._depth, self._turn, self._step_tokens = 1, 0, CPU_STEP_TOKENS
         self._budget = StepBudget(self._step_tokens, self._depth)
 
@@ -108,25 +118,25 @@ class Scheduler:
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
         self._flying.clear()
-        self.pool, self._depth, self._pace = Pool(cache_tokens, slots, step_tokens), shards, Pace()
+        self.pool, self._depth, self._pace = BlockManager(cache_tokens, slots, step_tokens), shards, TripTimes()
         self._step_tokens, self._budget = step_tokens, StepBudget(step_tokens, shards)
 
-    def take(self, result: Result) -> None:
+    def take(self, result: StepResult) -> None:
         """Results come in the order of their steps."""
-        if not self._flying or len(result.tokens) != len(self._flying[0].parts):
+        if not self._flying or len(result.tokens) != len(self._flying[0].entries):
             raise LinkError("a result does not match its step")
         flight, now = self._flying.popleft(), self._clock()
         if not any(tokens and tokens[0] < 0 for tokens in result.tokens):  # what was refused took no time
             self._budget.note(flight.departures, now)
-        if len(flight.parts) == 1 and flight.parts[0].wanted == len(flight.ids):
+        if len(flight.entries) == 1 and flight.entries[0].wanted == len(flight.ids):
             self._pace.note(len(flight.ids), now - flight.began)
         for index, ((run, guesses), tokens) in enumerate(zip(flight.runs, result.tokens, strict=True)):
             if tokens and tokens[0] < 0:  # what is kept may be at fault too, or lost to another gateway
                 self.pool.forget()
             if self.running.get(run.sequence) is run:
-                self._advance(run, flight.parts[index], guesses, tokens, result.scores.get(index, []))
+                self._advance(run, flight.entries[index], guesses, tokens, result.logprobs.get(index, []))
 
-    def frames(self) -> list[Step | Release | Share]:
+    def frames(self) -> list[Step | Release | SharePrefix]:
         """All that can be sent now. Links keep order, so a page is always released before it is used again."""
         if not self.prefix_reuse:
             self.pool.forget()
@@ -135,9 +145,11 @@ class Scheduler:
         flights = list(iter(self._next_flight, None))
         notices, self.pool.notices = self.pool.notices, []
         alone = len(self._flying) == 1 and not any(run.unsent for run in self.running.values())
-        return [*notices, *(Step(tuple(f.parts), np.array(f.ids, np.int32)[:, None], alone) for f in flights)]
+        return [*notices, *(Step(tuple(f.entries), np.array(f.ids, np.int32)[:, None], alone) for f in flights)]
 
-    def _advance(self, run: _Run, part: Part, guesses: list[int], tokens: tuple[int, ...], scores: list[Score]) -> None:
+    def _advance(
+        self, run: _Run, part: BatchEntry, guesses: list[int], tokens: tuple[int, ...], scores: list[TokenLogprobs]
+    ) -> None:
         """Each token after the first was chosen as if the guess before it were right, so it counts only if that was."""
         sequence, guide = run.sequence, run.sequence.guide
         for index, token in enumerate(tokens):
@@ -193,7 +205,7 @@ class Scheduler:
                 return
             del self.waiting[at]
             sequence.is_adopted = False
-            self.running[sequence] = _Run(sequence, holding, Lookup(self._pace.odds), len(prompt) - length)
+            self.running[sequence] = _Run(sequence, holding, NgramProposer(self._pace.odds), len(prompt) - length)
             sequence.reused = length if sequence.reused is None else sequence.reused
             self.reused += length
 
@@ -212,9 +224,9 @@ class Scheduler:
             may_guess = len(streams) <= self._depth and not readers
             self._board(flight, run, 1, self._guesses(run, most - 1) if may_guess else [])
         prefilled = self._board_prefill(flight, readers, bool(streams)) if readers else 0
-        if not flight.parts:
+        if not flight.entries:
             return None
-        positions = sum(part.position * part.tokens for part in flight.parts)
+        positions = sum(part.position * part.tokens for part in flight.entries)
         own = Departure(flight.began, len(flight.ids), positions, has_prefill=prefilled > 0)
         flight.departures = [*(ahead.departures[-1] for ahead in self._flying), own]
         self._flying.append(flight)
@@ -249,16 +261,18 @@ class Scheduler:
     def _board(self, flight: _Flight, run: _Run, count: int, guesses: list[int]) -> None:
         sequence, holding = run.sequence, run.holding
         wanted = 1 + len(guesses) if count == run.unsent else 0
-        steering = b""
+        logits_params = b""
         if guide := sequence.guide:
             if guide.unscored is not None:
                 wanted = max(wanted, min(count, holding.sent + count + 1 - guide.unscored))
             if wanted:
-                steering = guide.steering(run.told, sequence.tokens[run.told :] + guesses)
+                logits_params = guide.logits_params(run.told, sequence.tokens[run.told :] + guesses)
                 run.told = len(sequence.tokens)
         flight.runs.append((run, guesses))
         rows = count + len(guesses)
-        flight.parts.append(Part(holding.request, holding.sent, rows, wanted, sequence.sampling, steering=steering))
+        flight.entries.append(
+            BatchEntry(holding.request, holding.sent, rows, wanted, sequence.sampling, logits_params=logits_params)
+        )
         flight.ids += sequence.tokens[holding.sent : holding.sent + count] + guesses
         holding.sent += count
         holding.reach, run.turn = max(holding.reach, holding.sent + len(guesses)), self._turn

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shardwright.api.plan import Plan
 from shardwright.protocol import frames as wire
 from shardwright.protocol.control import Assignment, identity
-from shardwright.protocol.frames import Frame, Hello, LinkError, Role
+from shardwright.protocol.frames import Frame, Hello, LinkError, LinkRole
 from shardwright.runtime.tcp import tune
 from shardwright.runtime.tls import Credentials
 
@@ -50,13 +50,13 @@ class Session:
         """Succeeds only if every worker holds the epoch, which makes it the barrier between two plans."""
         name = uuid.uuid4().hex
 
-        async def dial(role: Role, worker: str) -> _Link:
+        async def dial(role: LinkRole, worker: str) -> _Link:
             hello = Hello(role=role, to=identity(caller.cluster_uid, worker), session=name)
             return await _dial(caller, assignment, worker, hello, plan)
 
-        results = await dial(Role.RESULTS, plan.groups[-1][0].worker)
+        results = await dial(LinkRole.RESULTS, plan.groups[-1][0].worker)
         try:
-            return cls(plan, await dial(Role.STEPS, plan.shards[0].worker), results)
+            return cls(plan, await dial(LinkRole.STEPS, plan.shards[0].worker), results)
         except BaseException:
             results.writer.transport.abort()
             raise
@@ -91,7 +91,7 @@ async def _dial(caller: Caller, assignment: Assignment, worker: str, hello: Hell
                 link = _Link(*await asyncio.open_connection(host, address.port, ssl=tls), plan.epoch)
             tune(link.writer.get_extra_info("socket"))
             link.send(hello)
-            async with asyncio.timeout(seconds * (len(plan.shards) if hello.role is Role.STEPS else 1)):
+            async with asyncio.timeout(seconds * (len(plan.shards) if hello.role is LinkRole.STEPS else 1)):
                 await link.receive()
             welcomed = True
             return link

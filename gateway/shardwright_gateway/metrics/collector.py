@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from shardwright.protocol.control import GATEWAY
 from shardwright.runtime.metrics import CONTENT_TYPE, exposition
-from shardwright_gateway.engine.replica import Pipeline
+from shardwright_gateway.engine.replica import Replica
 from shardwright_gateway.gateway import Gateway
 
 _COUNTERS = {
@@ -20,7 +20,7 @@ _COUNTERS = {
 }
 
 
-def _counts(pipeline: Pipeline) -> Counter[str]:
+def _counts(pipeline: Replica) -> Counter[str]:
     scheduler = pipeline.scheduler
     return Counter(
         requests_resumed=pipeline.resumed,
@@ -33,7 +33,7 @@ def _counts(pipeline: Pipeline) -> Counter[str]:
 class GatewayMetrics(Collector):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._pipelines: set[Pipeline] = set()
+        self._pipelines: set[Replica] = set()
         self._of_closed = Counter[str]()
 
     def _totals(self) -> Counter[str]:

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from shardwright_gateway.metrics.recent import Recent
 
-Outcome = Literal["stop", "length", "abandoned", "error"]
+RequestOutcome = Literal["stop", "length", "abandoned", "error"]
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
@@ -28,7 +28,7 @@ class Meter:
         (self._first if is_first else self._gaps).observe(seconds)
         self.recent.token(seconds, is_first)
 
-    def ended(self, outcome: Outcome, prompt_tokens: int, completion_tokens: int, seconds: float) -> None:
+    def ended(self, outcome: RequestOutcome, prompt_tokens: int, completion_tokens: int, seconds: float) -> None:
         self._answers.labels(outcome).inc()
         self._tokens.labels("prompt").inc(prompt_tokens)
         self._tokens.labels("completion").inc(completion_tokens)

@@ -7,18 +7,18 @@ from functools import partial
 
 from shardwright.api.plan import Plan
 from shardwright.records import Json
-from shardwright_gateway.engine.balancer import Router
+from shardwright_gateway.engine.balancer import Balancer
 from shardwright_gateway.errors import ApiError
-from shardwright_gateway.metrics.meter import Meter, Outcome
-from shardwright_gateway.processing.output import Choice, Piece
+from shardwright_gateway.metrics.meter import Meter, RequestOutcome
+from shardwright_gateway.processing.output import Choice, ChoiceDelta
 
 _Event = int | Exception | None
 
 
-class Answer:
+class Generation:
     """Starts at once. It must be closed, which stops its work and frees its cache."""
 
-    def __init__(self, router: Router, choices: list[Choice], n: int, meter: Meter, asked: float) -> None:
+    def __init__(self, router: Balancer, choices: list[Choice], n: int, meter: Meter, asked: float) -> None:
         self.choices = choices
         self._router, self._n, self._meter, self._asked = router, n, meter, asked
         self._events: asyncio.Queue[tuple[Choice, _Event]] = asyncio.Queue()
@@ -32,7 +32,7 @@ class Answer:
         """The one that it last ran on."""
         return self.choices[0].sequence.plan
 
-    async def pieces(self) -> AsyncIterator[Piece]:
+    async def pieces(self) -> AsyncIterator[ChoiceDelta]:
         """One for each token, some of them empty."""
         while self._open:
             choice, event = await self._events.get()
@@ -52,7 +52,7 @@ class Answer:
         counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         return {**counts, "prompt_tokens_details": {"cached_tokens": sum(c.sequence.reused or 0 for c in firsts)}}
 
-    def close(self, outcome: Outcome = "abandoned") -> None:
+    def close(self, outcome: RequestOutcome = "abandoned") -> None:
         for choice in reversed(list(self._open)):  # those that wait go first, or they would start
             self._end(choice, outcome)
 
@@ -63,7 +63,7 @@ class Answer:
             self._meter.token(now - self._open[choice], is_first)
             self._open[choice] = now
 
-    def _end(self, choice: Choice, outcome: Outcome) -> None:
+    def _end(self, choice: Choice, outcome: RequestOutcome) -> None:
         del self._open[choice]
         self._router.withdraw(choice.sequence)
         self._meter.ended(outcome, len(choice.prompt.ids), choice.tokens, time.monotonic() - self._asked)

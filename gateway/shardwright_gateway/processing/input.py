@@ -3,15 +3,14 @@
 import secrets
 from dataclasses import replace
 
-from shardwright.protocol.frames import Sampling
-from shardwright.protocol.sampling_params import NO_SCORES, Penalties, Steering
-from shardwright_gateway.dialects.requests import ChatRequest, CompletionRequest, Draw
+from shardwright.protocol.sampling_params import NO_LOGPROBS, LogitsParams, Penalties, SamplingParams
+from shardwright_gateway.dialects.requests import ChatRequest, CompletionRequest, SamplingDefaults
 from shardwright_gateway.engine.scheduler import Sequence
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.model import Model
 from shardwright_gateway.processing.output import Choice
 from shardwright_gateway.processing.prompts import Prompt, check_ids, tokenize
-from shardwright_gateway.structured_output.grammar import Form
+from shardwright_gateway.structured_output.grammar import OutputConstraint
 from shardwright_gateway.structured_output.guide import Guide
 
 MAX_SCORES = 2**19
@@ -24,13 +23,15 @@ def prepare(model: Model, request: ChatRequest | CompletionRequest, context: int
     scores_prompt = isinstance(request, CompletionRequest) and request.echo and alternatives is not None
     limit = _token_limit(request, prompts, context, scores_prompt)
 
-    draw = model.defaults.model_copy(update=request.model_dump(include=set(Draw.model_fields), exclude_unset=True))
-    sampling = Sampling(draw.temperature, draw.top_p, 0, max(draw.top_k, 0), draw.min_p)
-    steering = Steering(
+    draw = model.defaults.model_copy(
+        update=request.model_dump(include=set(SamplingDefaults.model_fields), exclude_unset=True)
+    )
+    sampling = SamplingParams(draw.temperature, draw.top_p, 0, max(draw.top_k, 0), draw.min_p)
+    steering = LogitsParams(
         prompt=0,
         penalties=Penalties(request.presence_penalty, request.frequency_penalty, draw.repetition_penalty),
         bias=tuple(request.logit_bias.items()),
-        alternatives=NO_SCORES if alternatives is None else alternatives,
+        top_logprobs=NO_LOGPROBS if alternatives is None else alternatives,
     )
     form = _form(model, request, prompts[0])
     matcher = model.grammars.matcher(form) if form.is_enforced else None
@@ -45,7 +46,7 @@ def prepare(model: Model, request: ChatRequest | CompletionRequest, context: int
             seeded = replace(sampling, seed=(own + number * _SEED_STRIDE) % 2**64)
             sequence = Sequence(list(prompt.ids), min(length + limit, context), seeded, stop_ids, scope=scope)
             sequence.rewinds = not model.profile.is_recurrent
-            if matcher or steering != Steering(0):
+            if matcher or steering != LogitsParams(0):
                 sequence.guide = Guide(replace(steering, prompt=length), 1 if scores_prompt else length)
                 sequence.guide.matcher, sequence.guide.allowed = matcher, allowed
             choices.append(Choice(len(choices), model.spelling, request, prompt, form, sequence))
@@ -65,13 +66,13 @@ def _token_limit(request: ChatRequest | CompletionRequest, prompts: list[Prompt]
     return min(limit, room)
 
 
-def _form(model: Model, request: ChatRequest | CompletionRequest, prompt: Prompt) -> Form:
+def _form(model: Model, request: ChatRequest | CompletionRequest, prompt: Prompt) -> OutputConstraint:
     if not (isinstance(request, ChatRequest) and model.template):
-        return Form(request.response_format.wanted)
+        return OutputConstraint(request.response_format.wanted)
     thinking, end = model.template.thinking, prompt.text.rstrip()
     if thinking and not thinking.lead and end.endswith(thinking.closing):  # the template has switched it off
         thinking = None
-    return Form(
+    return OutputConstraint(
         schema=request.response_format.wanted,
         thinking=thinking,
         is_thinking=thinking is not None and end.endswith(thinking.opening),

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer
 from shardwright.quantity import MIB, format_bytes
 from shardwright.records import Json
 from shardwright_gateway.chat.messages import Function
-from shardwright_gateway.chat.reasoning_parser import Thinking
-from shardwright_gateway.chat.sandbox import Confined, OverLimitError
-from shardwright_gateway.chat.tool_formats import Calling
+from shardwright_gateway.chat.reasoning_parser import ReasoningFormat
+from shardwright_gateway.chat.sandbox import OverLimitError, Sandbox
+from shardwright_gateway.chat.tool_formats import ToolFormat
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.structured_output.compile_check import LIMITS
 from shardwright_gateway.structured_output.schema import reach
@@ -21,7 +21,7 @@ from shardwright_gateway.structured_output.schema import reach
 MAX_SCHEMA_BYTES = 256 * 1024
 MAX_REACH = 1000  # llguidance recurses, and at twice this its stack overflows and ends the process
 TRIAL_SECONDS, TRIAL_BYTES = 1, 128 * MIB
-_trials = Confined("shardwright_gateway.structured_output.compile_check", TRIAL_BYTES, len("null"))
+_trials = Sandbox("shardwright_gateway.structured_output.compile_check", TRIAL_BYTES, len("null"))
 # Given free white space, a model can write nothing else until its context is full.
 _STYLE = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
@@ -29,13 +29,13 @@ _MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 
 
 @dataclass(frozen=True)
-class Form:
+class OutputConstraint:
     """What an answer may be."""
 
     schema: Json | None = None
-    thinking: Thinking | None = None
+    thinking: ReasoningFormat | None = None
     is_thinking: bool = False  # the prompt has begun the reasoning
-    calling: Calling | None = None
+    calling: ToolFormat | None = None
     functions: list[Function] = field(default_factory=list)
     must_call: bool = False
     many_calls: bool = True
@@ -63,7 +63,7 @@ class Grammars:
                     raise ApiError(400, message, code="unsupported_parameter") from None
             return self._table
 
-    def matcher(self, form: Form) -> LLMatcher:
+    def matcher(self, form: OutputConstraint) -> LLMatcher:
         param = "response_format" if form.schema is not None else "tools"
         schemas = [form.schema or {}, *(function.parameters for function in form.functions)]
         if len(json.dumps(schemas)) > MAX_SCHEMA_BYTES:
@@ -94,7 +94,7 @@ class _Writer:
         # Prose does not begin as a call or a list of calls does.
         self._rules = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/", r"PROSE: /([^{\[\s]|\[\s*[^{\s])(?s:.*)/"]
 
-    def write(self, form: Form) -> str:
+    def write(self, form: OutputConstraint) -> str:
         answers = [] if form.must_call or form.schema is None else [self._json(form.schema)]
         if calling := form.calling if form.functions else None:
             calls, trigger = self._calls(calling, form), self._literal(calling.trigger)
@@ -112,7 +112,7 @@ class _Writer:
             start = f"{thought} {self._literal(thinking.lead)} {start}"
         return "\n".join([f"start: {start}", *self._rules])
 
-    def _calls(self, c: Calling, form: Form) -> str:
+    def _calls(self, c: ToolFormat, form: OutputConstraint) -> str:
         each = [f"{self._literal(c.before + f.name + c.between)} {self._arguments(f)}" for f in form.functions]
         call = self._rule(f"({' | '.join(each)}) {self._literal(c.after)}")
         more = f"({self._literal(c.separator)} {call})*" if c.separator and form.many_calls else ""

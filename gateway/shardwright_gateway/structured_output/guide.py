@@ -4,17 +4,17 @@ from dataclasses import dataclass, field, replace
 
 from llguidance import LLMatcher
 
-from shardwright.protocol.frames import Score
-from shardwright.protocol.sampling_params import Steering
+from shardwright.protocol.frames import TokenLogprobs
+from shardwright.protocol.sampling_params import LogitsParams
 from shardwright_gateway.errors import ApiError
 
 
 @dataclass(eq=False)
 class Guide:
-    settings: Steering
+    settings: LogitsParams
     first_scored: int  # the position of the first token that has a score
     matcher: LLMatcher | None = None  # shared by a request's choices until each has begun
-    scores: list[Score] = field(default_factory=list)
+    scores: list[TokenLogprobs] = field(default_factory=list)
     allowed: bytes = b""  # for the next token
     _has_begun: bool = False
 
@@ -24,10 +24,10 @@ class Guide:
         position = self.first_scored + len(self.scores)
         return position if position < self.settings.prompt else None
 
-    def steering(self, start: int, tokens: list[int]) -> bytes:
+    def logits_params(self, start: int, tokens: list[int]) -> bytes:
         return replace(self.settings, start=start, tokens=tuple(tokens), allowed=self.allowed).pack()
 
-    def note(self, position: int, score: Score) -> None:
+    def note(self, position: int, score: TokenLogprobs) -> None:
         if position == self.first_scored + len(self.scores):  # or else a replay has brought it again
             self.scores.append(score)
 

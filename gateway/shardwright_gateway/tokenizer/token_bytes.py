@@ -13,7 +13,7 @@ _BYTES |= {chr(256 + at): byte for at, byte in enumerate(sorted(set(range(256)) 
 _ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class Spelling:
+class TokenBytes:
     def __init__(self, tokenizer: Tokenizer, markers: str = "") -> None:
         """The special tokens that occur in `markers` mean something in a chat's answer."""
         self._tokenizer = tokenizer

@@ -4,20 +4,20 @@ from copy import deepcopy
 
 from shardwright.records import Json, digest
 from shardwright_operator.kube.cache.lists import Lists
-from shardwright_operator.kube.client.api import FIELD_MANAGER, OWNED, Api, ApiError
+from shardwright_operator.kube.client.api import FIELD_MANAGER, OWNED, KubeApi, KubeApiError
 
-Key = tuple[str, str]  # kind and name
+ObjectKey = tuple[str, str]  # kind and name
 _PASSING = ("Deployment", "NetworkPolicy")  # a surplus one of another kind is a user's copy
 _RESTARTED = "kubectl.kubernetes.io/restartedAt"
 
 
 class Applier:
-    def __init__(self, api: Api, lists: Lists, uid: str) -> None:
+    def __init__(self, api: KubeApi, lists: Lists, uid: str) -> None:
         self._api, self._lists, self._uid = api, lists, uid
-        self._applied: dict[Key, tuple[str, object]] = {}
+        self._applied: dict[ObjectKey, tuple[str, object]] = {}
 
-    async def existing(self) -> dict[Key, Json]:
-        found: dict[Key, Json] = {}
+    async def existing(self) -> dict[ObjectKey, Json]:
+        found: dict[ObjectKey, Json] = {}
         for kind, listing in self._lists.owned.items():
             found |= {(kind, item["metadata"]["name"]): item for item in await listing.owned_by(self._uid)}
         return found
@@ -25,7 +25,7 @@ class Applier:
     def _owns(self, item: Json) -> bool:
         return any(owner["uid"] == self._uid for owner in item["metadata"].get("ownerReferences", []))
 
-    async def converge(self, wanted: list[Json], untouched: set[Key]) -> None:
+    async def converge(self, wanted: list[Json], untouched: set[ObjectKey]) -> None:
         """Apply `wanted`, and delete what is neither that nor `untouched`."""
         existing = await self.existing()
         bodies = {(body["kind"], body["metadata"]["name"]): body for body in wanted}
@@ -34,7 +34,7 @@ class Applier:
         for key in [*surplus, *bodies]:
             try:
                 await self._converge_one(key, bodies.get(key), existing.get(key))
-            except ApiError as error:
+            except KubeApiError as error:
                 # A model that runs must get a worker's replacement, whatever else is refused.
                 if not (runs and error.is_refusal):
                     raise
@@ -42,7 +42,7 @@ class Applier:
         if refusal:
             raise refusal
 
-    async def _converge_one(self, key: Key, body: Json | None, found: Json | None) -> None:
+    async def _converge_one(self, key: ObjectKey, body: Json | None, found: Json | None) -> None:
         if body is None:
             assert found is not None
             await self._api.delete(OWNED[key[0]], found)
@@ -53,12 +53,12 @@ class Applier:
             return
         self._lists.owned[key[0]].expire()
 
-    async def _write(self, key: Key, body: Json) -> Json:
+    async def _write(self, key: ObjectKey, body: Json) -> Json:
         kind, part = OWNED[key[0]], "spec" if "spec" in body else "data"
         if found := await self._api.get(kind, body["metadata"]["namespace"], key[1]):
             # Applying would take it over, and deleting the InferenceCluster would then delete it.
             if not self._owns(found):
-                raise ApiError(f"the {key[0]} {key[1]} belongs to something else; rename the InferenceCluster", 422)
+                raise KubeApiError(f"the {key[0]} {key[1]} belongs to something else; rename the InferenceCluster", 422)
             # Applying keeps what others added, and fails if that clashes, as a second port of one name does.
             if _was_edited(found, part):
                 await self._api.replace_part(kind, found, part, _with_restart(body[part], found.get(part, {})))

@@ -6,12 +6,12 @@ import sys
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json
 from shardwright_operator.kube.cache.lists import OURS
-from shardwright_operator.kube.client.api import CLUSTERS, LEASES, NODES, OWNED, PODS, Api, connect
+from shardwright_operator.kube.client.api import CLUSTERS, LEASES, NODES, OWNED, PODS, KubeApi, connect
 from shardwright_operator.kube.installation import Installation
-from shardwright_operator.kube.leader_election import Pace
+from shardwright_operator.kube.leader_election import ElectionTiming
 
 
-async def check(api: Api, here: Installation) -> str:
+async def check(api: KubeApi, here: Installation) -> str:
     await api.list(NODES, label_selector=OURS)
     clusters: list[Json] = []
     for namespace in here.namespaces or [None]:
@@ -19,7 +19,7 @@ async def check(api: Api, here: Installation) -> str:
         for kind in (PODS, *OWNED.values()):
             await api.list(kind, namespace, label_selector=OURS)
     first = None
-    for _ in range(round(4 * Pace.takeover)):
+    for _ in range(round(4 * ElectionTiming.takeover)):
         lease = (await api.get(LEASES, *here.lease) or {}).get("spec", {})
         if first is not None and lease.get("holderIdentity") and lease != first:
             return f"{lease['holderIdentity']} leads, and can see {len(clusters)} InferenceClusters"

@@ -6,15 +6,15 @@ import time
 from aiohttp import web
 
 from shardwright_operator.kube.cache.watching import Watches
-from shardwright_operator.kube.leader_election import Lease
-from shardwright_operator.kube.manager import Supervisor
+from shardwright_operator.kube.leader_election import LeaderElection
+from shardwright_operator.kube.manager import Manager
 
 log = logging.getLogger(__name__)
 HEALTH_PORT = 8080
 STUCK_SECONDS = 300
 
 
-def why_stuck(lease: Lease, supervisor: Supervisor, seconds: float = STUCK_SECONDS) -> str | None:
+def why_stuck(lease: LeaderElection, supervisor: Manager, seconds: float = STUCK_SECONDS) -> str | None:
     since = time.monotonic() - seconds
     stuck = ["the election"] * (lease.tried < since)
     if lease.failed < since:  # otherwise turns may be queueing for lists that time out
@@ -22,7 +22,7 @@ def why_stuck(lease: Lease, supervisor: Supervisor, seconds: float = STUCK_SECON
     return f"stuck for {seconds:g} s: {', '.join(stuck)}" if stuck else None
 
 
-def routes(lease: Lease, supervisor: Supervisor, watches: Watches) -> list[web.RouteDef]:
+def routes(lease: LeaderElection, supervisor: Manager, watches: Watches) -> list[web.RouteDef]:
     """They run on the loops' event loop, so they do not answer while that is blocked."""
 
     async def alive(_: web.Request) -> web.Response:

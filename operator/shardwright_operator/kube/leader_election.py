@@ -14,13 +14,13 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 
 from shardwright.records import Json
-from shardwright_operator.kube.client.api import LEASES, Api, ApiError
+from shardwright_operator.kube.client.api import LEASES, KubeApi, KubeApiError
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Pace:
+class ElectionTiming:
     """In seconds. A leader stops well before another may start, so clocks need not agree or run equally fast."""
 
     takeover: float = 15
@@ -29,8 +29,8 @@ class Pace:
     poll: float = 1
 
 
-class Lease:
-    def __init__(self, api: Api, namespace: str, name: str, holder: str, pace: Pace) -> None:
+class LeaderElection:
+    def __init__(self, api: KubeApi, namespace: str, name: str, holder: str, pace: ElectionTiming) -> None:
         self.tried = self.failed = time.monotonic()  # when it last asked the API server, and when in vain
         self.was_read = False
         self._api, self._namespace, self._name, self._holder, self._pace = api, namespace, name, holder, pace
@@ -73,7 +73,7 @@ class Lease:
         self.tried = began = time.monotonic()
         try:
             self._until = began + self._pace.deadline if await self._claim() else 0
-        except ApiError as error:
+        except KubeApiError as error:
             if error.status != HTTPStatus.CONFLICT:  # the next look will show who was faster
                 if not self._is_away:
                     log.warning("cannot read or write the Lease %s/%s: %s", self._namespace, self._name, error)
@@ -109,7 +109,7 @@ class Lease:
     async def _release(self) -> None:
         """So that another need not wait for it to run out."""
         self._until = 0
-        with suppress(ApiError, TimeoutError):
+        with suppress(KubeApiError, TimeoutError):
             async with asyncio.timeout(self._pace.renewal):
                 found = await self._api.get(LEASES, self._namespace, self._name)
                 if found and found.get("spec", {}).get("holderIdentity") == self._holder:

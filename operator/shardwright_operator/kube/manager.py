@@ -11,10 +11,10 @@ from shardwright.runtime import logs
 from shardwright_operator.kube.cache import trimming
 from shardwright_operator.kube.cache.lists import Lists
 from shardwright_operator.kube.certificate_store import KeyStore
-from shardwright_operator.kube.client.api import Api, ApiError
+from shardwright_operator.kube.client.api import KubeApi, KubeApiError
 from shardwright_operator.kube.platform import KubePlatform
-from shardwright_operator.kube.specs.templates import Settings
-from shardwright_operator.reconciler import Loop
+from shardwright_operator.kube.specs.templates import ChartSettings
+from shardwright_operator.reconciler import Reconciler
 from shardwright_operator.waiting import nap
 
 log = logging.getLogger(__name__)
@@ -22,19 +22,19 @@ _RETRY_SECONDS = 2
 _REWATCH_SECONDS = 4  # within which watches that expired together have all started again
 
 
-class Supervisor:
-    def __init__(self, api: Api, settings: Settings, namespaces: Sequence[str] = ()) -> None:
+class Manager:
+    def __init__(self, api: KubeApi, settings: ChartSettings, namespaces: Sequence[str] = ()) -> None:
         self.lists = Lists(api, namespaces)
         self.is_running = False
         self._api, self._settings = api, settings
         self._planning = asyncio.Lock()
         self._changed = asyncio.Event()
-        self._loops: dict[str, tuple[tuple[str, str], Loop, asyncio.Task[None]]] = {}
+        self._loops: dict[str, tuple[tuple[str, str], Reconciler, asyncio.Task[None]]] = {}
         self._clusters: dict[str, Json] = {}
         self._nodes: dict[str, str] = {}
         self._listed = self._doubt_at = 0.0
 
-    def supervised(self) -> list[tuple[Json, Loop]]:
+    def supervised(self) -> list[tuple[Json, Reconciler]]:
         """Each InferenceCluster as it was last listed, with its loop."""
         return [(self._clusters[uid], loop) for uid, (_, loop, _) in self._loops.items()]
 
@@ -63,7 +63,7 @@ class Supervisor:
                 self._changed.clear()
                 try:
                     self._keep(await self.lists.clusters.items(), keys)
-                except ApiError as error:
+                except KubeApiError as error:
                     log.warning("cannot list InferenceClusters: %s", error)
                 await nap(self._changed, _RETRY_SECONDS)
         finally:
@@ -79,7 +79,7 @@ class Supervisor:
         for uid in self._loops.keys() - live.keys():
             self._loops.pop(uid)[2].cancel()
         for uid in live.keys() - self._loops.keys():
-            loop = Loop(KubePlatform(self._api, self.lists, self._settings, self._planning, uid, keys))
+            loop = Reconciler(KubePlatform(self._api, self.lists, self._settings, self._planning, uid, keys))
             namespace, name = live[uid]["metadata"]["namespace"], live[uid]["metadata"]["name"]
             with logs.fields(namespace=namespace, model=name):
                 self._loops[uid] = ((namespace, name), loop, asyncio.create_task(loop.run()))

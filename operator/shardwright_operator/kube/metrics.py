@@ -10,15 +10,15 @@ from prometheus_client.registry import Collector
 
 from shardwright.runtime.metrics import CONTENT_TYPE, exposition
 from shardwright_operator.http_server import serve
-from shardwright_operator.kube.manager import Supervisor
-from shardwright_operator.policy.causes import Cause
+from shardwright_operator.kube.manager import Manager
+from shardwright_operator.policy.causes import PlanCause
 
 METRICS_PORT = 8081
 _MODEL = ["namespace", "model"]
 
 
 class OperatorMetrics(Collector):
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Manager) -> None:
         self._supervisor = supervisor
 
     def collect(self) -> Iterator[Metric]:
@@ -36,7 +36,7 @@ class OperatorMetrics(Collector):
             # As stored, since a loop decides nothing for a spec that is refused or a status of a later version.
             for item in cluster.get("status", {}).get("conditions", []):
                 conditions.add_metric([*model, item["type"], item["status"], item["reason"]], 1)
-            for cause in Cause:
+            for cause in PlanCause:
                 changes.add_metric([*model, cause], loop.plan_changes[cause])
             failures.add_metric(model, loop.failed_turns)
         yield GaugeMetricFamily("shardwright_models", "How many InferenceClusters there are.", len(supervised))
@@ -44,7 +44,7 @@ class OperatorMetrics(Collector):
 
 
 @asynccontextmanager
-async def export(supervisor: Supervisor, host: str | None = None, port: int = METRICS_PORT) -> AsyncIterator[int]:
+async def export(supervisor: Manager, host: str | None = None, port: int = METRICS_PORT) -> AsyncIterator[int]:
     """Serves /metrics meanwhile, and gives its port."""
     registry = CollectorRegistry()
     registry.register(OperatorMetrics(supervisor))

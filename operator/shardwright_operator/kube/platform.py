@@ -14,17 +14,17 @@ from shardwright.errors import ShardwrightError, SpecError
 from shardwright.protocol.control import API_PORT, GATEWAY, OTHER_GATEWAY, Assignment
 from shardwright.records import Json
 from shardwright_operator.kube import pod_status
-from shardwright_operator.kube.apply import Applier, Key
-from shardwright_operator.kube.cache.inventories import FleetReader
+from shardwright_operator.kube.apply import Applier, ObjectKey
+from shardwright_operator.kube.cache.inventories import InventoryReader
 from shardwright_operator.kube.cache.lists import Lists
 from shardwright_operator.kube.certificate_store import Identities, KeysError, KeyStore
-from shardwright_operator.kube.client.api import CLAIMS, CLUSTERS, EVENTS, FIELD_MANAGER, PODS, Api, ApiError
+from shardwright_operator.kube.client.api import CLAIMS, CLUSTERS, EVENTS, FIELD_MANAGER, PODS, KubeApi, KubeApiError
 from shardwright_operator.kube.specs import objects, volumes
-from shardwright_operator.kube.specs.templates import Owner, Settings, worker_template
+from shardwright_operator.kube.specs.templates import ChartSettings, Owner, worker_template
 from shardwright_operator.planner.cost.memory import RUNTIME_BYTES
 from shardwright_operator.planner.inventory.claims import GPU_WORKER_HOST_BYTES, amounts
-from shardwright_operator.planner.inventory.nodes import Fleet
-from shardwright_operator.platform import RefusedError, Scene
+from shardwright_operator.planner.inventory.nodes import Inventory
+from shardwright_operator.platform import RefusedError, Snapshot
 from shardwright_operator.policy.conditions import MAX_MESSAGE, stalled
 from shardwright_operator.policy.decide import Decision
 from shardwright_operator.policy.observation import Event
@@ -35,12 +35,12 @@ _CLAIM_SECONDS = 20  # claims are not watched
 
 class KubePlatform:
     def __init__(
-        self, api: Api, lists: Lists, settings: Settings, lock: asyncio.Lock, uid: str, keys: KeyStore
+        self, api: KubeApi, lists: Lists, settings: ChartSettings, lock: asyncio.Lock, uid: str, keys: KeyStore
     ) -> None:
         self._api, self._lists, self._settings, self._lock, self._uid = api, lists, settings, lock, uid
         self._applier = Applier(api, lists, uid)
         self._refusal: ShardwrightError | None = None
-        self._fleet = FleetReader(lists)
+        self._fleet = InventoryReader(lists)
         self._claim: tuple[str, float, bool] | None = None
         self._identities = Identities(api, keys)
         self._pod_waits = False
@@ -48,7 +48,7 @@ class KubePlatform:
     def planning_lock(self) -> AbstractAsyncContextManager[object]:
         return self._lock
 
-    async def observe(self, fresh: bool) -> Scene:
+    async def observe(self, fresh: bool) -> Snapshot:
         lists = self._lists
         if fresh:
             lists.clusters.expire()
@@ -62,9 +62,9 @@ class KubePlatform:
             await self._keep_identities()
             spec = _read_spec(body)
             self._settings.policy.check(spec)
-            fleet = await self._fleet.read((metadata["namespace"], metadata["name"]), spec, clusters, fresh)
+            inventory = await self._fleet.read((metadata["namespace"], metadata["name"]), spec, clusters, fresh)
             if one_node := await self._is_for_one_node(spec.model.claim):
-                volumes.check_one_node(spec, fleet, self._status.plan)
+                volumes.check_one_node(spec, inventory, self._status.plan)
         except (SpecError, KeysError, volumes.VolumeError) as error:
             await self._write(*stalled(self._status, self._status, error, metadata["generation"], time.time()))
             raise
@@ -84,14 +84,14 @@ class KubePlatform:
         if one_node and spec.model.claim:
             # The scheduler knows where the volume can be had, so the gateway's node is the one.
             nodes = [instances[GATEWAY].node, *(s.node for plan in self._status.plans[::-1] for s in plan.shards)]
-            fleet = volumes.confined(fleet, spec.model.claim, next(filter(None, nodes), "no node yet"))
-        return Scene(
+            inventory = volumes.confined(inventory, spec.model.claim, next(filter(None, nodes), "no node yet"))
+        return Snapshot(
             owner.name,
             owner.uid,
             spec,
             metadata["generation"],
             self._status,
-            fleet,
+            inventory,
             instances,
             endpoint,
             owner.pods_digest,
@@ -113,7 +113,7 @@ class KubePlatform:
             self._claim = (name, time.monotonic(), volumes.is_for_one_node(name, claim))
         return self._claim[2]
 
-    def _key(self, member: str) -> Key:
+    def _key(self, member: str) -> ObjectKey:
         return "Deployment", objects.deployment_name(self._owner, member)
 
     async def record(self, decision: Decision) -> None:
@@ -131,10 +131,10 @@ class KubePlatform:
                 self._lists.clusters.expire()
         for event in events:
             log.log(logging.WARNING if event.warning else logging.INFO, "%s: %s", event.reason, event.message)
-            with suppress(ApiError):
+            with suppress(KubeApiError):
                 await self._api.create(EVENTS, _event(metadata, event))
 
-    async def apply(self, scene: Scene, decision: Decision, assignment: Assignment) -> None:
+    async def apply(self, scene: Snapshot, decision: Decision, assignment: Assignment) -> None:
         owner, status = self._owner, decision.status
         wanted = [objects.service(owner), objects.worker_names(owner), objects.saved_assignment(owner, assignment)]
         wanted += [objects.disruption_budget(owner), objects.gateway_budget(owner), objects.gateway_deployment(owner)]
@@ -147,7 +147,7 @@ class KubePlatform:
         # Workers made from other settings cannot be built again; they stay as they are until their plan ends.
         current = [plan for plan in status.plans if plan.pods_digest == scene.pods_digest]
         shards = {s.worker: (s.node, s.resource, s) for plan in current for s in plan.shards}
-        requests = _memory_requests(status, scene.fleet)
+        requests = _memory_requests(status, scene.inventory)
         seats |= shards
         crowded = {
             seats[name][0] for name in seats.keys() & self._pods.keys() if pod_status.waits_for_room(self._pods[name])
@@ -165,9 +165,9 @@ class KubePlatform:
             await self._applier.converge(wanted, {self._key(worker) for worker in status.workers})
             # It must not stop a model whose pods have their files.
             if self._pod_waits and (refused := self._identities.refusal):
-                raise ApiError(str(refused), refused.status)
+                raise KubeApiError(str(refused), refused.status)
             self._refusal = None
-        except ApiError as error:
+        except KubeApiError as error:
             if not error.is_refusal:
                 raise
             self._refusal = error
@@ -189,12 +189,12 @@ def _memory_of(pod: Json) -> int:
     return amounts(pod["spec"]["containers"][0].get("resources", {}).get("requests"))[CPU]
 
 
-def _memory_requests(status: Status, fleet: Fleet) -> dict[str, int]:
+def _memory_requests(status: Status, inventory: Inventory) -> dict[str, int]:
     """For each worker, its shard's host RAM. A label may promise more than the scheduler sees, so that is a cap."""
     requests: dict[str, int] = {}
     for plan in status.plans:
         for shard in plan.shards:
-            pool, memory = fleet.pool(shard.node, CPU), shard.memory_bytes
+            pool, memory = inventory.pool(shard.node, CPU), shard.memory_bytes
             if shard.resource != CPU:
                 memory = shard.host_memory_bytes or GPU_WORKER_HOST_BYTES
             elif pool and pool.schedulable is not None and pool.schedulable < pool.budget:

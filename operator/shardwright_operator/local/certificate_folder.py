@@ -10,17 +10,17 @@ from pathlib import Path
 
 from shardwright.protocol.control import GATEWAY
 from shardwright.runtime.tls import OPERATOR, WORKER, calling_members
-from shardwright_operator.certificates import Keys, issue, read_lifetime
+from shardwright_operator.certificates import SigningKeys, issue, read_lifetime
 
 _SHORTEST_LIFETIME = 8
 
 
-class KeyFolder:
+class CertificateFolder:
     def __init__(self, cluster_uid: str, environment: Mapping[str, str]) -> None:
         self._uid, self._lifetime = cluster_uid, read_lifetime(environment, _SHORTEST_LIFETIME)
         self._temporary = tempfile.TemporaryDirectory(prefix="shardwright-")  # with mode 0700
         self._link = Path(self._temporary.name, "current")
-        self._hand_out(Keys.new(time.time(), self._lifetime))
+        self._hand_out(SigningKeys.new(time.time(), self._lifetime))
 
     def of(self, role: str) -> Path:
         return self._link / role
@@ -32,7 +32,7 @@ class KeyFolder:
             self._hand_out(keys)
         return self._context
 
-    def _hand_out(self, keys: Keys) -> None:
+    def _hand_out(self, keys: SigningKeys) -> None:
         """As a kubelet does it: all files change at once."""
         root = self._link.parent
         root.mkdir(mode=0o700, exist_ok=True)

@@ -8,36 +8,36 @@ from itertools import cycle, islice
 
 from shardwright.api.plan import CPU
 from shardwright.api.spec import Mode, Spec
-from shardwright.protocol.local_gpus import GPU_VARIABLE, OFF, Card, Cards
+from shardwright.protocol.local_gpus import GPU_VARIABLE, OFF, LocalGpu, LocalGpus
 from shardwright.quantity import MIB
 from shardwright.runtime import logs
 from shardwright_operator.local.machine import node_names
-from shardwright_operator.planner.inventory.nodes import Fleet, Pool, gpu_speed
+from shardwright_operator.planner.inventory.nodes import DevicePool, Inventory, gpu_speed
 
 _LISTING_SECONDS = 60
 _CUDA = "CUDA"
 _CUDA_CONTEXT_BYTES = 512 * MIB  # about what a process takes of a card before it allocates anything
 
 
-def find_cards(environment: Mapping[str, str]) -> Cards:
+def find_cards(environment: Mapping[str, str]) -> LocalGpus:
     """What a worker with this environment would find."""
     if environment.get(GPU_VARIABLE, "").lower() == OFF:
-        return Cards(why_none=f"{GPU_VARIABLE} is {OFF}")
+        return LocalGpus(why_none=f"{GPU_VARIABLE} is {OFF}")
     command = [sys.executable, "-P", "-m", "shardwright_worker.list_gpus"]
     try:
         listing = subprocess.run(
             command, env=environment, capture_output=True, text=True, errors="replace", timeout=_LISTING_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return Cards(why_none=f"the GPU's driver did not answer in {_LISTING_SECONDS} s; check it")
+        return LocalGpus(why_none=f"the GPU's driver did not answer in {_LISTING_SECONDS} s; check it")
     # A driver may print lines of its own.
     if answers := [line for line in listing.stdout.splitlines() if line.startswith('{"found"')]:
-        return Cards.model_validate_json(answers[-1])
+        return LocalGpus.model_validate_json(answers[-1])
     failure = f"exit code {listing.returncode} {logs.last_words(listing.stderr)}".strip()
-    return Cards(why_none=f"listing the GPUs failed ({failure}); check the driver")
+    return LocalGpus(why_none=f"listing the GPUs failed ({failure}); check the driver")
 
 
-def gpu_fleet(spec: Spec, cards: list[Card], host_bytes: int) -> Fleet:
+def gpu_fleet(spec: Spec, cards: list[LocalGpu], host_bytes: int) -> Inventory:
     """One worker for each card. If the manifest asks for more, they divide the memory of the cards that have most."""
     free = {
         card.name: min(card.free_bytes, host_bytes) if card.shares_host_memory else card.free_bytes for card in cards
@@ -54,8 +54,10 @@ def gpu_fleet(spec: Spec, cards: list[Card], host_bytes: int) -> Fleet:
         # What is free was measured beside one context, that of the process that listed the cards.
         contexts = (workers[name] - 1) * _CUDA_CONTEXT_BYTES if name.startswith(_CUDA) else 0
         budget, speed = max(free[name] - contexts, 0) // workers[name], gpu_speed(free[name])
-        pools.append(Pool(node, name, count, budget, speed, max_workers=count, host_budget=host_bytes // len(nodes)))
-    return Fleet(tuple(pools))
+        pools.append(
+            DevicePool(node, name, count, budget, speed, max_workers=count, host_budget=host_bytes // len(nodes))
+        )
+    return Inventory(tuple(pools))
 
 
 def _node_of_each_worker(spec: Spec, cards: int) -> list[str]:

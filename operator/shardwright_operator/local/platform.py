@@ -12,12 +12,12 @@ from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import GATEWAY, OTHER_GATEWAY, Assignment
 from shardwright.runtime import logs
 from shardwright.runtime.tls import WORKER
-from shardwright_operator.local.certificate_folder import KeyFolder
+from shardwright_operator.local.certificate_folder import CertificateFolder
 from shardwright_operator.local.gpus import card_environment
 from shardwright_operator.local.machine import member_environment
 from shardwright_operator.local.processes import HOST, Child
-from shardwright_operator.planner.inventory.nodes import Fleet
-from shardwright_operator.platform import Scene
+from shardwright_operator.planner.inventory.nodes import Inventory
+from shardwright_operator.platform import Snapshot
 from shardwright_operator.policy.decide import Decision
 
 
@@ -25,7 +25,7 @@ class LocalPlatform:
     def __init__(
         self,
         manifest: Manifest,
-        fleet: Callable[[], Fleet],
+        inventory: Callable[[], Inventory],
         port: int,
         tell: Callable[[Decision], None],
         verbose: bool,
@@ -33,10 +33,10 @@ class LocalPlatform:
     ) -> None:
         """`has_cards` says that the fleet's pools are this machine's own GPUs, and not those of a nodes file."""
         environment = member_environment(manifest.spec)
-        logs.Options.read(environment)  # so that a wrong value is told once, and not by members that crash
+        logs.LogOptions.read(environment)  # so that a wrong value is told once, and not by members that crash
         verbose = verbose or any(environment.get(name) for name in (logs.FORMAT_VARIABLE, logs.LEVEL_VARIABLE))
         self._uid = str(uuid.uuid4())
-        self._keys = KeyFolder(self._uid, environment)
+        self._keys = CertificateFolder(self._uid, environment)
         try:
             self._listener = socket.create_server((HOST, port), backlog=1024)
         except OSError as error:
@@ -46,19 +46,19 @@ class LocalPlatform:
         self.endpoint = f"http://{HOST}:{self._listener.getsockname()[1]}/v1"
         self.status = Status()
         self.on_change: Callable[[], None] = lambda: None
-        self._manifest, self._fleet, self._tell, self._verbose = manifest, fleet, tell, verbose
+        self._manifest, self._fleet, self._tell, self._verbose = manifest, inventory, tell, verbose
         self._has_cards = has_cards
         self._lock = asyncio.Lock()
         self._children: dict[str, Child] = {}
         self._flags = ["--cluster", self._uid, "--log-level", "INFO" if verbose else "WARNING"]
         self._flags += [] if manifest.spec.encryption else ["--plain-links"]
 
-    async def observe(self, fresh: bool) -> Scene:
+    async def observe(self, fresh: bool) -> Snapshot:
         nodes = {suspect.worker: suspect.node for suspect in self.status.suspects}
         nodes |= {shard.worker: shard.node for plan in self.status.plans for shard in plan.shards}
         instances = {name: child.instance(nodes.get(name, GATEWAY)) for name, child in self._children.items()}
         name, spec, tls = self._manifest.name, self._manifest.spec, self._keys.operator_context()
-        return Scene(name, self._uid, spec, 1, self.status, self._fleet(), instances, self.endpoint, tls=tls)
+        return Snapshot(name, self._uid, spec, 1, self.status, self._fleet(), instances, self.endpoint, tls=tls)
 
     def planning_lock(self) -> AbstractAsyncContextManager[object]:
         return self._lock
@@ -67,7 +67,7 @@ class LocalPlatform:
         self.status = decision.status
         self._tell(decision)
 
-    async def apply(self, scene: Scene, decision: Decision, assignment: Assignment) -> None:
+    async def apply(self, scene: Snapshot, decision: Decision, assignment: Assignment) -> None:
         gateways = [GATEWAY, *(f"{OTHER_GATEWAY}{number + 1}" for number in range(1, scene.spec.gateways))]
         wanted = [*gateways, *decision.status.workers]
         for name in self._children.keys() - set(wanted):

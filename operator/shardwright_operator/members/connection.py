@@ -32,7 +32,7 @@ class _Answer:
         self.is_whole = True
 
 
-class Connection:
+class MemberConnection:
     def __init__(self, host: str, port: int, role: str) -> None:
         self._address, self._role = (host, port), role
         self._socket: socket.socket | None = None

@@ -9,11 +9,19 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from urllib.parse import quote
 
-from shardwright.protocol.control import GATEWAY, Assignment, GatewayReport, Report, WorkerReport, identity, is_gateway
+from shardwright.protocol.control import (
+    GATEWAY,
+    Assignment,
+    GatewayReport,
+    MemberReport,
+    WorkerReport,
+    identity,
+    is_gateway,
+)
 from shardwright.runtime.tls import WORKER
-from shardwright_operator.members.connection import Connection, UnreachableError
+from shardwright_operator.members.connection import MemberConnection, UnreachableError
 from shardwright_operator.platform import Instance
-from shardwright_operator.policy.observation import Contact, Sighting
+from shardwright_operator.policy.observation import Contact, ProbeResult
 from shardwright_operator.waiting import nap
 
 log = logging.getLogger(__name__)
@@ -31,7 +39,7 @@ class _Checker:
         self._is_gateway = is_gateway(name)
         self._identity = identity(monitor.uid, GATEWAY if self._is_gateway else name)
         self._contact, self._since = Contact.ABSENT, time.monotonic()
-        self._report: Report | None = None
+        self._report: MemberReport | None = None
         self._restarts_when_well = 0
         self._has_answered = self._is_stranger = False
         self.task = asyncio.create_task(self._run())
@@ -43,10 +51,10 @@ class _Checker:
             self._note(Contact.ABSENT, None)
             self.task = asyncio.create_task(self._run())
 
-    def sighting(self) -> Sighting:
+    def probe(self) -> ProbeResult:
         instance = self.instance
         self._restarts_when_well = min(self._restarts_when_well, instance.restarts)  # a new pod counts from 0
-        return Sighting(
+        return ProbeResult(
             contact=self._contact,
             node=instance.node,
             misses=self.misses,
@@ -65,7 +73,9 @@ class _Checker:
         self._is_stranger = False
         if not (host := self.instance.address.host):
             return
-        with closing(Connection(host, self.instance.operator_port, GATEWAY if self._is_gateway else WORKER)) as line:
+        with closing(
+            MemberConnection(host, self.instance.operator_port, GATEWAY if self._is_gateway else WORKER)
+        ) as line:
             while True:
                 began, interval = time.monotonic(), self._monitor.interval
                 self.wake.clear()
@@ -76,7 +86,7 @@ class _Checker:
                     continue
                 await nap(self.wake, _HURRIED_SECONDS if self._monitor.hurry else interval)
 
-    async def _check(self, line: Connection, tries: int = 2) -> tuple[Contact, Report | None]:
+    async def _check(self, line: MemberConnection, tries: int = 2) -> tuple[Contact, MemberReport | None]:
         monitor, assignment = self._monitor, self._monitor.assignment
         assert monitor.tls is not None
         # A model's profile is most of a report, and would take most of the time that checks take.
@@ -113,7 +123,7 @@ class _Checker:
                 return await self._check(line, tries - 1)
             return Contact.REFUSED, None
 
-    def _note(self, contact: Contact, report: Report | None) -> None:
+    def _note(self, contact: Contact, report: MemberReport | None) -> None:
         if (contact is Contact.ANSWERED) != (self._contact is Contact.ANSWERED):
             self._since = time.monotonic()
         self.misses = self.misses + 1 if contact in (Contact.MUTE, Contact.UNREACHABLE) else 0
@@ -126,7 +136,7 @@ class _Checker:
             self._monitor.on_news()
 
 
-def _gist(report: Report | None) -> object:
+def _gist(report: MemberReport | None) -> object:
     fields = {"problem", "ready", "device", "model", "connected", "in_use", "draining", "assignment"}
     fields |= {"has_requests"} if isinstance(report, GatewayReport) and not report.connected else set()  # to wake
     return report and report.model_dump(include=fields)
@@ -146,7 +156,7 @@ class Monitor:
     def interval(self) -> float:
         return self.assignment.fault_tolerance.health_interval_seconds if self.assignment else 1
 
-    async def track(self, uid: str, instances: Mapping[str, Instance]) -> dict[str, Sighting]:
+    async def track(self, uid: str, instances: Mapping[str, Instance]) -> dict[str, ProbeResult]:
         is_first_look, self.uid = not self.uid, uid
         for name in self._checkers.keys() - instances.keys():
             self._checkers.pop(name).task.cancel()
@@ -158,7 +168,7 @@ class Monitor:
         for checker in self._checkers.values() if is_first_look else ():
             if checker.instance.address.host:  # a new operator must not judge pods that it has not asked yet
                 await checker.checked.wait()
-        return {name: checker.sighting() for name, checker in self._checkers.items()}
+        return {name: checker.probe() for name, checker in self._checkers.items()}
 
     def without_certificates(self) -> list[str]:
         """Members that show none which the operator accepts, and may serve all the same.

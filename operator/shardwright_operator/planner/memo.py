@@ -5,7 +5,7 @@ from dataclasses import replace
 from shardwright.api.plan import Plan
 from shardwright.errors import ShardwrightError
 from shardwright_operator.planner.planner import make_plan
-from shardwright_operator.planner.request import Request
+from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.shortlist import shortlist
 
 _KEPT_PER_REPLICA = 8
@@ -17,12 +17,12 @@ class NotAskedYetError(Exception):
 
 class RememberingPlanner:
     def __init__(self) -> None:
-        self._answers: list[tuple[Request, Plan | ShardwrightError]] = []  # the latest to be asked first
+        self._answers: list[tuple[PlanRequest, Plan | ShardwrightError]] = []  # the latest to be asked first
 
-    def recall(self, request: Request) -> Plan:
+    def recall(self, request: PlanRequest) -> Plan:
         return self(request, may_plan=False)
 
-    def __call__(self, request: Request, may_plan: bool = True) -> Plan:
+    def __call__(self, request: PlanRequest, may_plan: bool = True) -> Plan:
         at = next((at for at, (asked, _) in enumerate(self._answers) if asked == request), None)
         answer: Plan | ShardwrightError
         if at is not None:

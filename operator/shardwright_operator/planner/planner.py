@@ -11,16 +11,16 @@ from shardwright.quantity import format_bytes
 from shardwright.records import digest
 from shardwright_operator.planner.cost.step_size import gpu_steps
 from shardwright_operator.planner.explain import shortfall
-from shardwright_operator.planner.inventory.devices import Device, usable
-from shardwright_operator.planner.inventory.nodes import Fleet
-from shardwright_operator.planner.request import Request
+from shardwright_operator.planner.inventory.devices import PlannedDevice, usable
+from shardwright_operator.planner.inventory.nodes import Inventory
+from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.search import Layout
-from shardwright_operator.planner.strategies import WORTH_MOVING, Task
+from shardwright_operator.planner.strategies import WORTH_MOVING, SplitTask
 
 _WORTH_A_LARGER_STEP = 0.02  # the share of a token's time that moving a cut for it may cost
 
 
-def make_plan(request: Request) -> Plan:
+def make_plan(request: PlanRequest) -> Plan:
     """Raises SpecError or NoFitError."""
     request.check_against_model()
     current = request.current
@@ -57,7 +57,7 @@ def make_plan(request: Request) -> Plan:
     )
 
 
-def _largest_step(request: Request, task: Task, layout: Layout) -> tuple[int, Layout]:
+def _largest_step(request: PlanRequest, task: SplitTask, layout: Layout) -> tuple[int, Layout]:
     """The step takes the memory that the layout leaves. A cut may move for it, if that costs next to nothing."""
     if not any(device.pool.is_gpu for device in layout.devices):
         return CPU_STEP_TOKENS, layout
@@ -82,7 +82,7 @@ def _largest_step(request: Request, task: Task, layout: Layout) -> tuple[int, La
     return CPU_STEP_TOKENS, layout  # a CPU shard among the GPUs has no room for more
 
 
-def left_out(request: Request, shards: list[Shard]) -> list[Exclusion]:
+def left_out(request: PlanRequest, shards: list[Shard]) -> list[Exclusion]:
     """Every node without a shard, and why. With no shards, only the nodes that cannot take one."""
     spec = request.spec
     if any(shard.node for shard in spec.shards):
@@ -106,12 +106,12 @@ def left_out(request: Request, shards: list[Shard]) -> list[Exclusion]:
     return [Exclusion(node=node, reason=why) for node, why in sorted(reasons.items()) if why and node not in used]
 
 
-def overlap(old: Plan, new: Plan, request: Request) -> Plan | None:
+def overlap(old: Plan, new: Plan, request: PlanRequest) -> Plan | None:
     """`old` as a previous plan, if there is room to load `new` while it still serves."""
     shards = []
     for shard in old.shards:
         shared, heir = 0, new.shard(shard.worker)
-        pool = request.fleet.pool(shard.node, shard.resource)
+        pool = request.inventory.pool(shard.node, shard.resource)
         gpu = pool is not None and pool.is_gpu
         if heir and gpu:
             shared = request.limits.gpu_footprint.runtime
@@ -134,15 +134,15 @@ def _room(plan: Plan) -> tuple[int, int, int | None, int]:
     return plan.cache_tokens, plan.max_seq_len, plan.slots, plan.step_tokens
 
 
-def _overdrawn(shards: list[Shard], fleet: Fleet, headroom_percent: int) -> str | None:
+def _overdrawn(shards: list[Shard], inventory: Inventory, headroom_percent: int) -> str | None:
     """Why these shards cannot all be loaded at once, if they cannot."""
     workers: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for shard in shards:
         workers[shard.node, shard.resource][shard.worker] += shard.memory_bytes - (shard.shared_bytes or 0)
     for (node, resource), needs in workers.items():
-        pool = fleet.pool(node, resource)
+        pool = inventory.pool(node, resource)
         if pool is None:
-            return f"{node} is left out: {fleet.why_not(node) or f'it or its {resource} is gone'}"
+            return f"{node} is left out: {inventory.why_not(node) or f'it or its {resource} is gone'}"
         if len(needs) > pool.max_workers:
             return f"{node} has room for only {pool.max_workers} workers"
         need, room = needs.total() if resource == CPU else max(needs.values()), usable(pool.budget, headroom_percent)
@@ -151,7 +151,7 @@ def _overdrawn(shards: list[Shard], fleet: Fleet, headroom_percent: int) -> str 
     return None
 
 
-def _why_broken(request: Request) -> str | None:
+def _why_broken(request: PlanRequest) -> str | None:
     current = request.current
     if current is None:
         return "the first plan"
@@ -164,7 +164,7 @@ def _why_broken(request: Request) -> str | None:
     return _overdrawn(current.shards, request.offered, 0) or _miscounted(request, current)
 
 
-def _miscounted(request: Request, plan: Plan) -> str | None:
+def _miscounted(request: PlanRequest, plan: Plan) -> str | None:
     """A shard takes other amounts on a GPU than on a CPU, and a worker may not find the device that was planned on."""
     counted = replace(request, step_tokens=plan.step_tokens)
     for shard, cut in zip(plan.shards, request.cuts_of(plan), strict=True):
@@ -177,7 +177,7 @@ def _lowered(precisions: list[Precision]) -> tuple[int, int]:
     return precisions.count(Precision.INT4), precisions.count(Precision.INT8)
 
 
-def _why_better(request: Request, task: Task, layout: Layout) -> str | None:
+def _why_better(request: PlanRequest, task: SplitTask, layout: Layout) -> str | None:
     assert request.current is not None
     shards = request.current.shards
     was, would_be = _lowered([shard.weights for shard in shards]), _lowered([cut.precision for cut in layout.cuts])
@@ -206,11 +206,11 @@ def _why_better(request: Request, task: Task, layout: Layout) -> str | None:
     return None
 
 
-def _fingerprint(request: Request, device: Device) -> str:
+def _fingerprint(request: PlanRequest, device: PlannedDevice) -> str:
     return digest([device.node, device.pool.resource, request.pods_digest])[:5]
 
 
-def _shards(request: Request, layout: Layout) -> list[Shard]:
+def _shards(request: PlanRequest, layout: Layout) -> list[Shard]:
     names = [shard.name for shard in request.spec.shards] or [None] * len(layout.cuts)
     return [
         Shard(

@@ -11,11 +11,11 @@ from itertools import count, islice
 from shardwright.api.plan import Plan
 from shardwright.errors import NoFitError
 from shardwright_operator.planner.planner import make_plan
-from shardwright_operator.planner.request import Request
+from shardwright_operator.planner.request import PlanRequest
 
-Planner = Callable[[Request], Plan]
+Planner = Callable[[PlanRequest], Plan]
 Plans = Mapping[int, Plan]  # by replica
-Hands = Mapping[int, frozenset[str]]  # the nodes that each replica is to keep to
+NodeAllotment = Mapping[int, frozenset[str]]  # the nodes that each replica is to keep to
 
 
 def nodes_of(plan: Plan) -> set[str]:
@@ -28,19 +28,19 @@ def free_numbers(used: Iterable[int], how_many: int) -> list[int]:
 
 
 def request_for(
-    base: Request, number: int, plans: Iterable[Plan], current: Plan | None, hands: Hands | None = None
-) -> Request:
+    base: PlanRequest, number: int, plans: Iterable[Plan], current: Plan | None, hands: NodeAllotment | None = None
+) -> PlanRequest:
     """Without the nodes of other replicas: those that `plans` use, and those that were dealt to them."""
     others = (hand for other, hand in (hands or {}).items() if other != number)
     barred = {node: "it is set aside for another replica" for hand in others for node in hand}
     barred |= {node: f"it holds replica {p.replica}" for p in plans if p.replica != number for node in nodes_of(p)}
-    return replace(base, fleet=base.fleet.without(barred) if barred else base.fleet, current=current)
+    return replace(base, inventory=base.inventory.without(barred) if barred else base.inventory, current=current)
 
 
 @dataclass(frozen=True)
 class Arrangement:
     plans: dict[int, Plan]  # of the replicas that fit
-    hands: Hands | None = None  # if the nodes have to be dealt out for this; a replica without one has to go
+    hands: NodeAllotment | None = None  # if the nodes have to be dealt out for this; a replica without one has to go
     error: NoFitError | None = None  # why not all fit
 
     @property
@@ -50,7 +50,7 @@ class Arrangement:
         return len(ranks), -max(ranks, default=0), -sum(ranks)
 
 
-def arrange(base: Request, current: Plans, wanted: int, planner: Planner = make_plan) -> Arrangement:
+def arrange(base: PlanRequest, current: Plans, wanted: int, planner: Planner = make_plan) -> Arrangement:
     """Where the replicas will be once they have settled. Raises SpecError."""
     numbers = [*sorted(current), *free_numbers(current, wanted - len(current))]
     greedy = _in_turn(base, current, numbers, None, planner)
@@ -75,7 +75,9 @@ def arrange(base: Request, current: Plans, wanted: int, planner: Planner = make_
     return greedy
 
 
-def _in_turn(base: Request, current: Plans, numbers: list[int], hands: Hands | None, planner: Planner) -> Arrangement:
+def _in_turn(
+    base: PlanRequest, current: Plans, numbers: list[int], hands: NodeAllotment | None, planner: Planner
+) -> Arrangement:
     held, fitting, error = dict(current), {}, None
     for number in numbers:
         try:
@@ -88,7 +90,7 @@ def _in_turn(base: Request, current: Plans, numbers: list[int], hands: Hands | N
     return Arrangement(fitting, hands, error)
 
 
-def _sizes(base: Request) -> Counter[str]:
+def _sizes(base: PlanRequest) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for pool in base.offered.pools:
         if not (pool.spare or base.is_too_small(pool)):
@@ -104,16 +106,16 @@ def _deal(sizes: Counter[str], piles: int) -> list[frozenset[str]]:
     return [frozenset(pile) for pile in sorted(dealt, key=Counter.total, reverse=True)]
 
 
-def _fits(base: Request, nodes: frozenset[str], planner: Planner) -> bool:
-    others = {pool.node: "" for pool in base.fleet.pools if pool.node not in nodes}
+def _fits(base: PlanRequest, nodes: frozenset[str], planner: Planner) -> bool:
+    others = {pool.node: "" for pool in base.inventory.pools if pool.node not in nodes}
     try:
-        planner(replace(base, fleet=base.fleet.without(others), current=None))
+        planner(replace(base, inventory=base.inventory.without(others), current=None))
     except NoFitError:
         return False
     return True
 
 
-def _match(piles: list[frozenset[str]], kept: Plans, new: list[int]) -> Hands:
+def _match(piles: list[frozenset[str]], kept: Plans, new: list[int]) -> NodeAllotment:
     """Each replica that stays takes the pile on which it holds the most, and others the least."""
     hands, left = {}, list(piles)
     for number, plan in sorted(kept.items()):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import pairwise
 
-from shardwright.api.capacity import CPU_STEP_TOKENS, Room
+from shardwright.api.capacity import CPU_STEP_TOKENS, ShardCapacity
 from shardwright.api.plan import ModelRef, Plan, Shard
 from shardwright.api.slices import Slice
 from shardwright.api.spec import Mode, Spec
@@ -19,20 +19,20 @@ from shardwright_operator.planner import strategies
 from shardwright_operator.planner.cost.memory import Footprint, footprint, gpu_host_bytes
 from shardwright_operator.planner.cost.step_size import gpu_steps
 from shardwright_operator.planner.cost.timing import Timing
-from shardwright_operator.planner.inventory.devices import Device, double_up, name_devices, usable
-from shardwright_operator.planner.inventory.nodes import Fleet, Pool
-from shardwright_operator.planner.search import Cut, Layout, Limits
-from shardwright_operator.planner.strategies import Task
+from shardwright_operator.planner.inventory.devices import PlannedDevice, double_up, name_devices, usable
+from shardwright_operator.planner.inventory.nodes import DevicePool, Inventory
+from shardwright_operator.planner.search import Cut, Layout, MemoryLimits
+from shardwright_operator.planner.strategies import SplitTask
 from shardwright_operator.planner.tensor_parallel.grouping import Grouping
-from shardwright_operator.planner.tensor_parallel.shares import Parts
+from shardwright_operator.planner.tensor_parallel.shares import ShareCounts
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     spec: Spec
     model: ModelRef
     profile: ModelProfile
-    fleet: Fleet
+    inventory: Inventory
     measurements: Measurements = field(default_factory=Measurements)
     current: Plan | None = None
     settled: bool = True  # if not, the current plan is still loading, and only a need replaces it
@@ -82,8 +82,8 @@ class Request:
     def is_unchanged(self) -> bool:
         return self.current is not None and self.current.spec_digest == self.spec_digest
 
-    def _room(self, step_tokens: int) -> Room:
-        return Room(self.cache_tokens, self.max_seq_len, self.slots or 1, step_tokens)
+    def _room(self, step_tokens: int) -> ShardCapacity:
+        return ShardCapacity(self.cache_tokens, self.max_seq_len, self.slots or 1, step_tokens)
 
     @cached_property
     def footprint_of(self) -> Callable[[Slice | None, bool], Footprint]:
@@ -106,18 +106,18 @@ class Request:
         return gpu_host_bytes(self.profile, room, self.spec.quantization.preferred, self.group_size)
 
     @cached_property
-    def offered(self) -> Fleet:
+    def offered(self) -> Inventory:
         """The fleet, as far as this model's workers can use it."""
-        return self.fleet.with_gpu_workers_of(self.gpu_host_bytes)
+        return self.inventory.with_gpu_workers_of(self.gpu_host_bytes)
 
     @cached_property
-    def limits(self) -> Limits:
+    def limits(self) -> MemoryLimits:
         on_cpu, on_gpu = self.footprint_of(None, False), self.footprint_of(None, True)
-        return Limits(on_cpu, on_gpu, self.spec.quantization.allowed, self.spec.placement.headroom_percent)
+        return MemoryLimits(on_cpu, on_gpu, self.spec.quantization.allowed, self.spec.placement.headroom_percent)
 
     @cached_property
     def _smallest_shards(self) -> dict[bool, int]:
-        own, smallest = None if self.mode is Mode.PIPELINE else Parts.of(self.profile).thinnest, {}
+        own, smallest = None if self.mode is Mode.PIPELINE else ShareCounts.of(self.profile).thinnest, {}
         for gpu in (False, True):
             sizes = self.footprint_of(own, gpu)
             memory = sizes.memory[self.limits.precisions[-1]]
@@ -127,7 +127,7 @@ class Request:
     def smallest_shard(self, gpu: bool) -> int:
         return self._smallest_shards[gpu]
 
-    def is_too_small(self, pool: Pool) -> bool:
+    def is_too_small(self, pool: DevicePool) -> bool:
         return usable(pool.budget, self.limits.headroom_percent) < self.smallest_shard(pool.is_gpu)
 
     def check_against_model(self) -> None:
@@ -137,7 +137,7 @@ class Request:
                 f"spec.shards ends at layer {spec.ranges[-1][1]}, but the model has {layers} layers; "
                 f"the ranges must cover 0-{layers}"
             )
-        Parts.of(self.profile).check(self.group_size)
+        ShareCounts.of(self.profile).check(self.group_size)
         stages = (self.shard_count or 1) // self.group_size
         asked = f"{stages} {'shards' if self.mode is Mode.PIPELINE else 'groups'}"
         if stages > layers:
@@ -153,7 +153,7 @@ class Request:
             own = self.profile.max_seq_len
             raise SpecError(f"spec.model.maxSeqLen is {self.max_seq_len}, above the model's own {own}; lower it")
 
-    def task(self) -> Task:
+    def task(self) -> SplitTask:
         """Raises NoFitError if there are not even enough devices."""
         spec, count = self.spec, self.shard_count
         pools = [pool for pool in self.offered.pools if not self.is_too_small(pool)]
@@ -178,10 +178,10 @@ class Request:
         devices = name_devices(slots, running)
         same_model = self.current and self.current.model == self.model
         held = {shard.slot: shard for shard in running if same_model}
-        task = Task(self.limits, Timing(self.fleet, self.measurements), devices, count, held=held)
+        task = SplitTask(self.limits, Timing(self.inventory, self.measurements), devices, count, held=held)
         return _pin(task, spec)
 
-    def _keep_doubling(self, slots: dict[Pool, int], count: int, least: int) -> int:
+    def _keep_doubling(self, slots: dict[DevicePool, int], count: int, least: int) -> int:
         """How many shards there are to be, where `count` may be more than the devices.
 
         After a loss the survivors take over as they are, since more pods on them would only cost time and memory.
@@ -196,18 +196,18 @@ class Request:
                 break
         return min(count, sum(slots.values())) or count
 
-    def grouping(self, task: Task) -> Grouping:
+    def grouping(self, task: SplitTask) -> Grouping:
         return Grouping(task, self.profile, self.footprint_of, self.spec.placement.strategy)
 
     def cuts_of(self, plan: Plan) -> list[Cut]:
         """Those of its shards whose devices are still there."""
         return [
-            Cut(Device(s.slot, pool, s.budget_bytes), s.layer_start, s.layer_end, s.weights, s.rank, s.slice)
+            Cut(PlannedDevice(s.slot, pool, s.budget_bytes), s.layer_start, s.layer_end, s.weights, s.rank, s.slice)
             for s in plan.shards
             if (pool := self.offered.pool(s.node, s.resource))
         ]
 
-    def layout(self, task: Task) -> Layout | None:
+    def layout(self, task: SplitTask) -> Layout | None:
         if len(task.devices) < (task.count or (1 if self.is_unchanged else self.group_size)):
             return None
         if self.mode is Mode.TENSOR:
@@ -228,7 +228,7 @@ class Request:
         return found
 
 
-def _pin(task: Task, spec: Spec) -> Task:
+def _pin(task: SplitTask, spec: Spec) -> SplitTask:
     """Put each shard that names a node on a device there, and the others on the largest that are left."""
     pinned = frozenset(index for index, shard in enumerate(spec.shards) if shard.node)
     if not pinned or len(task.devices) < len(spec.shards):
@@ -241,7 +241,7 @@ def _pin(task: Task, spec: Spec) -> Task:
     return replace(task, devices=[chosen[index] for index in sorted(chosen)], pinned=pinned)
 
 
-def _as_before(task: Task, shards: list[Shard]) -> list[Device]:
+def _as_before(task: SplitTask, shards: list[Shard]) -> list[PlannedDevice]:
     """The running workers in their order, with the largest idle devices in the places of lost ones."""
     by_name = {device.name: device for device in task.devices}
     idle = (device for device in task.devices if device.name not in task.held)

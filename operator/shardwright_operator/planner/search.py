@@ -13,21 +13,23 @@ from numpy.typing import NDArray
 
 from shardwright.api.slices import Slice
 from shardwright.api.spec import MAX_SHARDS, Precision
-from shardwright_operator.planner.cost.memory import Footprint, Table
-from shardwright_operator.planner.inventory.devices import Device, usable
-from shardwright_operator.planner.inventory.nodes import Pool
+from shardwright_operator.planner.cost.memory import Footprint, RangeTable
+from shardwright_operator.planner.inventory.devices import PlannedDevice, usable
+from shardwright_operator.planner.inventory.nodes import DevicePool
 
 EXACT_DEVICES = 8  # up to here, every choice and order is covered
 NEVER = 2**61
 _RESOLUTION = 1e7
 
-Aim = Callable[[Device, Precision], NDArray[np.float64] | float]  # for each range; infinite where it is not allowed
-Hop = Callable[[Device, Device], float]
+Aim = Callable[
+    [PlannedDevice, Precision], NDArray[np.float64] | float
+]  # for each range; infinite where it is not allowed
+Hop = Callable[[PlannedDevice, PlannedDevice], float]
 
 
 @dataclass(frozen=True)
 class Cut:
-    device: Device
+    device: PlannedDevice
     start: int
     end: int
     precision: Precision
@@ -42,7 +44,7 @@ class Layout:
     cost: int
 
     @property
-    def devices(self) -> list[Device]:
+    def devices(self) -> list[PlannedDevice]:
         return [cut.device for cut in self.cuts]
 
 
@@ -51,32 +53,32 @@ def cheapest(*layouts: Layout | None) -> Layout | None:
 
 
 @dataclass(frozen=True)
-class Limits:
+class MemoryLimits:
     footprint: Footprint  # on a CPU, which holds every weight in one memory
     gpu_footprint: Footprint
     precisions: Sequence[Precision]  # best first
     headroom_percent: int
 
-    def on(self, pool: Pool) -> Footprint:
+    def on(self, pool: DevicePool) -> Footprint:
         return self.gpu_footprint if pool.is_gpu else self.footprint
 
-    def may_hold(self, devices: Sequence[Device]) -> bool:
+    def may_hold(self, devices: Sequence[PlannedDevice]) -> bool:
         """False if the weights alone rule these devices out, which saves a search."""
         least = self.gpu_footprint.weights[self.precisions[-1]][0, -1]
         return bool(least <= sum(device.budget for device in devices))
 
-    def fits(self, device: Device, precision: Precision) -> NDArray[np.bool_]:
+    def fits(self, device: PlannedDevice, precision: Precision) -> NDArray[np.bool_]:
         room = usable(device.budget, self.headroom_percent)
         return self.footprint.allowed & (self.on(device.pool).memory[precision] <= room)
 
-    def widths(self) -> Table:
+    def widths(self) -> RangeTable:
         edges = np.arange(self.footprint.layer_count + 1, dtype=np.int64)
-        table: Table = edges[None, :] - edges[:, None]
+        table: RangeTable = edges[None, :] - edges[:, None]
         return table
 
 
 class Search:
-    def __init__(self, limits: Limits, aim: Aim, hop: Hop = lambda a, b: 0.0) -> None:
+    def __init__(self, limits: MemoryLimits, aim: Aim, hop: Hop = lambda a, b: 0.0) -> None:
         self._limits, self._aim, self._hop_seconds = limits, aim, hop
         self._layers = limits.footprint.layer_count
         digit = (MAX_SHARDS + 1) * (self._layers + 1)
@@ -84,11 +86,11 @@ class Search:
         self._cap = self._unit // (2 * MAX_SHARDS + 1)
         lowered = limits.widths().clip(0) + self._layers + 1
         self._losses = [lowered * (self._unit * weight) for weight in (0, 1, digit)[: len(limits.precisions)]]
-        self._tables: dict[Device, Table] = {}
+        self._tables: dict[PlannedDevice, RangeTable] = {}
         self._start = np.full(self._layers + 1, NEVER, dtype=np.int64)
         self._start[0] = 0
 
-    def _table(self, device: Device) -> Table:
+    def _table(self, device: PlannedDevice) -> RangeTable:
         """What each range costs on a device, at the best precision that fits."""
         if device not in self._tables:
             table = np.full_like(self._losses[0], NEVER)
@@ -99,15 +101,15 @@ class Search:
             self._tables[device] = table
         return self._tables[device]
 
-    def _hop(self, a: Device, b: Device) -> int:
+    def _hop(self, a: PlannedDevice, b: PlannedDevice) -> int:
         return min(int(self._hop_seconds(a, b) * _RESOLUTION), self._cap)
 
-    def _extend(self, reached: Table, device: Device) -> Table:
+    def _extend(self, reached: RangeTable, device: PlannedDevice) -> RangeTable:
         """From the cost of reaching each cut, to that of reaching each with one more shard on `device`."""
-        extended: Table = np.minimum((reached[..., :, None] + self._table(device)).min(axis=-2), NEVER)
+        extended: RangeTable = np.minimum((reached[..., :, None] + self._table(device)).min(axis=-2), NEVER)
         return extended
 
-    def sequence(self, order: Sequence[Device]) -> Layout | None:
+    def sequence(self, order: Sequence[PlannedDevice]) -> Layout | None:
         """The best cuts for exactly these devices, in this order."""
         reached = [self._start]
         for device in order:
@@ -124,7 +126,7 @@ class Search:
             end = start
         return Layout(tuple(cuts[::-1]), total // self._unit, total + sum(self._hop(*pair) for pair in pairwise(order)))
 
-    def subsequence(self, order: Sequence[Device], count: int | None) -> Layout | None:
+    def subsequence(self, order: Sequence[PlannedDevice], count: int | None) -> Layout | None:
         """The best layout that keeps this order but may skip devices. With `count`, it has that many shards."""
         size = len(order)
         # best[i, k, e]: device i holds shard k, which ends at e. Without a count, k stays 0.
@@ -132,7 +134,7 @@ class Search:
         hops = [np.array([self._hop(a, b) for a in order[:i]], dtype=np.int64) for i, b in enumerate(order)]
         shift = 1 if count else 0
 
-        def arriving(i: int) -> Table:
+        def arriving(i: int) -> RangeTable:
             reached = np.full(best.shape[1:], NEVER, dtype=np.int64)
             before = best[:i, : best.shape[1] - shift] + hops[i][:, None, None]
             reached[shift:] = before.min(axis=0, initial=NEVER)
@@ -152,7 +154,7 @@ class Search:
             chosen.append(order[i])
         return self.sequence(chosen[::-1])
 
-    def any_order(self, rankings: Sequence[Sequence[Device]], count: int | None) -> Layout | None:
+    def any_order(self, rankings: Sequence[Sequence[PlannedDevice]], count: int | None) -> Layout | None:
         """The best layout on any of the devices, of which each ranking lists some, most promising first.
 
         Exact for a few devices. For more, it searches the heads of the rankings and then perfects what it found.
@@ -171,7 +173,7 @@ class Search:
             found = cheapest(found, self._exact(few, count))
         return found
 
-    def _with_best_ends(self, devices: list[Device], precision: Precision) -> list[Device]:
+    def _with_best_ends(self, devices: list[PlannedDevice], precision: Precision) -> list[PlannedDevice]:
         """Put first and last the devices that lose the fewest layers to the embeddings and the head."""
         if len(devices) < 2:
             return devices
@@ -183,13 +185,13 @@ class Search:
         a, b = divmod(int(lost.argmin()), len(devices))
         return [devices[a], *(device for i, device in enumerate(devices) if i not in (a, b)), devices[b]]
 
-    def _exact(self, devices: list[Device], count: int | None) -> Layout | None:
+    def _exact(self, devices: list[PlannedDevice], count: int | None) -> Layout | None:
         size = len(devices)
         hops = np.array([[self._hop(a, b) for b in devices] for a in devices], dtype=np.int64)
         # best[used, i, e]: the devices in the bit set `used` hold the layers up to e, and i holds the last of them.
         best = np.full((2**size, size, self._layers + 1), NEVER, dtype=np.int64)
 
-        def arriving(used: int, i: int) -> Table:
+        def arriving(used: int, i: int) -> RangeTable:
             return (best[used] + hops[:, i, None]).min(axis=0, initial=NEVER) if used else self._start
 
         for used in range(2**size):
@@ -215,5 +217,5 @@ class Search:
         return self.sequence(chosen[::-1])
 
 
-def _ends(tables: list[Table]) -> tuple[list[Table], list[Table]]:
+def _ends(tables: list[RangeTable]) -> tuple[list[RangeTable], list[RangeTable]]:
     return [table[0] for table in tables], [table[:, -1] for table in tables]

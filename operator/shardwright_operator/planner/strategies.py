@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from shardwright.api.plan import CPU, Shard
 from shardwright.api.spec import MAX_SHARDS, Precision, Strategy
-from shardwright_operator.planner.cost.memory import Table
+from shardwright_operator.planner.cost.memory import RangeTable
 from shardwright_operator.planner.cost.timing import Timing
-from shardwright_operator.planner.inventory.devices import Device
-from shardwright_operator.planner.inventory.nodes import Pool
-from shardwright_operator.planner.search import Hop, Layout, Limits, Search, cheapest
+from shardwright_operator.planner.inventory.devices import PlannedDevice
+from shardwright_operator.planner.inventory.nodes import DevicePool
+from shardwright_operator.planner.search import Hop, Layout, MemoryLimits, Search, cheapest
 
 WORTH_MOVING = 0.15  # the share of a token's time that must be gained to move a whole model
 BALANCE = 0.005  # the share that Fastest gives up for even shards, which overlap requests better
@@ -22,15 +22,15 @@ Ranges = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Task:
-    limits: Limits
+class SplitTask:
+    limits: MemoryLimits
     timing: Timing
-    devices: Sequence[Device]  # the first are preferred
+    devices: Sequence[PlannedDevice]  # the first are preferred
     count: int | None = None
     pinned: frozenset[int] = frozenset()  # if any, shard i goes on devices[i], and these places are the user's
     held: Mapping[str, Shard] = field(default_factory=dict)  # what each device's worker has loaded
 
-    def hop(self, a: Device, b: Device) -> float:
+    def hop(self, a: PlannedDevice, b: PlannedDevice) -> float:
         return self.timing.hop(a.pool, b.pool)
 
     def seconds(self, layout: Layout) -> float:
@@ -39,14 +39,14 @@ class Task:
         computing = sum(work[c.precision][c.start, c.end] / self.timing.speed(c.device.pool) for c in layout.cuts)
         return float(computing + sum(self.hop(*pair) for pair in pairwise(layout.devices)))
 
-    def to_fetch(self, device: Device, precision: Precision) -> Table:
+    def to_fetch(self, device: PlannedDevice, precision: Precision) -> RangeTable:
         """For each range, the bytes that the device lacks."""
         weights = self.limits.footprint.weights[precision]
         shard = self.held.get(device.name)
         if shard is None or shard.weights is not precision:
             return weights
         edges = np.arange(len(weights)).clip(shard.layer_start, shard.layer_end)
-        lacking: Table = weights - weights[edges[:, None], edges[None, :]] * (edges[:, None] < edges[None, :])
+        lacking: RangeTable = weights - weights[edges[:, None], edges[None, :]] * (edges[:, None] < edges[None, :])
         return lacking
 
     def moved(self, layout: Layout) -> int:
@@ -63,7 +63,7 @@ def even_ranges(cuts: list[int], count: int) -> list[tuple[int, int]]:
     return list(pairwise(edges))
 
 
-def fixed(task: Task, ranges: Ranges) -> Layout | None:
+def fixed(task: SplitTask, ranges: Ranges) -> Layout | None:
     """These ranges, on the preferred devices in turn, or else with the largest range on the largest device."""
     devices = list(task.devices[: len(ranges)])
     if len(devices) < len(ranges):
@@ -87,10 +87,10 @@ def fixed(task: Task, ranges: Ranges) -> Layout | None:
     return found
 
 
-def _shared_by_need(devices: list[Device], ranges: Ranges, needs: Table) -> list[Device]:
+def _shared_by_need(devices: list[PlannedDevice], ranges: Ranges, needs: RangeTable) -> list[PlannedDevice]:
     """Shards that double up divide their node's memory equally, unless their sizes are known, as here."""
-    budgets: Counter[Pool] = Counter()
-    wanted: Counter[Pool] = Counter()
+    budgets: Counter[DevicePool] = Counter()
+    wanted: Counter[DevicePool] = Counter()
     for device, span in zip(devices, ranges, strict=True):
         budgets[device.pool] += device.budget
         wanted[device.pool] += int(needs[span])
@@ -102,7 +102,7 @@ def _shared_by_need(devices: list[Device], ranges: Ranges, needs: Table) -> list
     ]
 
 
-def even(task: Task) -> Layout | None:
+def even(task: SplitTask) -> Layout | None:
     footprint = task.limits.footprint
     found = None
     for count in (
@@ -115,7 +115,7 @@ def even(task: Task) -> Layout | None:
     return found
 
 
-def pack(task: Task) -> Layout | None:
+def pack(task: SplitTask) -> Layout | None:
     devices = task.devices[: task.count or MAX_SHARDS]
     turn = {device: index / MAX_SHARDS for index, device in enumerate(devices)}
     shares = task.limits.widths() / task.limits.footprint.layer_count
@@ -128,7 +128,7 @@ def pack(task: Task) -> Layout | None:
     return reordered if reordered and (not found or reordered.loss < found.loss) else found
 
 
-def proportional(task: Task) -> Layout | None:
+def proportional(task: SplitTask) -> Layout | None:
     packed = pack(task)
     if packed is None:
         return None
@@ -138,7 +138,7 @@ def proportional(task: Task) -> Layout | None:
     return Search(task.limits, lambda device, precision: squares * (total / device.budget)).sequence(packed.devices)
 
 
-def fastest(task: Task) -> Layout | None:
+def fastest(task: SplitTask) -> Layout | None:
     """The least time for a token. With layers already loaded, the bytes that would have to move count too."""
     footprint, speed = task.limits.footprint, task.timing.speed
     if not task.devices:
@@ -146,11 +146,11 @@ def fastest(task: Task) -> Layout | None:
     shortest = footprint.work[task.limits.precisions[-1]][0, -1] / max(speed(device.pool) for device in task.devices)
     imbalance = BALANCE * shortest * (task.limits.widths() / footprint.layer_count) ** 2
 
-    def seconds(device: Device, precision: Precision) -> NDArray[np.float64]:
+    def seconds(device: PlannedDevice, precision: Precision) -> NDArray[np.float64]:
         table: NDArray[np.float64] = footprint.work[precision] / speed(device.pool) + imbalance
         return table
 
-    def seconds_per_byte(device: Device) -> float:
+    def seconds_per_byte(device: PlannedDevice) -> float:
         return 1 / speed(device.pool) + task.hop(device, device) / device.budget
 
     rankings = [
@@ -171,7 +171,7 @@ def fastest(task: Task) -> Layout | None:
     return near if near and near.loss <= best.loss else best
 
 
-STRATEGIES: dict[Strategy, Callable[[Task], Layout | None]] = {
+STRATEGIES: dict[Strategy, Callable[[SplitTask], Layout | None]] = {
     Strategy.FASTEST: fastest,
     Strategy.PACK: pack,
     Strategy.EVEN: even,

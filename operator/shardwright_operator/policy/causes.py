@@ -3,11 +3,11 @@
 from enum import StrEnum, auto
 
 from shardwright.api.plan import Plan
-from shardwright.api.status import Status, Suspect
-from shardwright_operator.planner.inventory.nodes import Fleet
+from shardwright.api.status import QuarantinedNode, Status
+from shardwright_operator.planner.inventory.nodes import Inventory
 
 
-class Cause(StrEnum):
+class PlanCause(StrEnum):
     FIRST = auto()
     MODEL = auto()
     SPEC = auto()
@@ -19,28 +19,30 @@ class Cause(StrEnum):
     REBALANCE = auto()
 
 
-def causes(before: Status, after: Status, fleet: Fleet) -> list[Cause]:
+def causes(before: Status, after: Status, inventory: Inventory) -> list[PlanCause]:
     """One for each new epoch."""
     old = {plan.replica: plan for plan in before.plans}
     return [
-        cause_of(old.get(new.replica), new, after.suspects, fleet) for new in after.plans if new.epoch > before.epoch
+        cause_of(old.get(new.replica), new, after.suspects, inventory)
+        for new in after.plans
+        if new.epoch > before.epoch
     ]
 
 
-def cause_of(old: Plan | None, new: Plan, suspects: list[Suspect], fleet: Fleet) -> Cause:
+def cause_of(old: Plan | None, new: Plan, suspects: list[QuarantinedNode], inventory: Inventory) -> PlanCause:
     """Of several, the one that the planner looks at first."""
     if old is None:
-        return Cause.FIRST
+        return PlanCause.FIRST
     if old.model != new.model:
-        return Cause.MODEL
+        return PlanCause.MODEL
     if old.spec_digest != new.spec_digest:
-        return Cause.SPEC
+        return PlanCause.SPEC
     if old.pods_digest != new.pods_digest:
-        return Cause.PODS
+        return PlanCause.PODS
     dropped = {shard.node for shard in old.shards} - {shard.node for shard in new.shards}
     if blamed := [suspect for suspect in suspects if suspect.left_out and suspect.node in dropped]:
-        return Cause.PACKET_LOSS if all(suspect.lossy for suspect in blamed) else Cause.FAILURE
-    if any(fleet.pool(shard.node, shard.resource) is None for shard in old.shards):
-        return Cause.NODE_LEFT
+        return PlanCause.PACKET_LOSS if all(suspect.lossy for suspect in blamed) else PlanCause.FAILURE
+    if any(inventory.pool(shard.node, shard.resource) is None for shard in old.shards):
+        return PlanCause.NODE_LEFT
     before, after = ([(shard.worker, shard.layers, shard.weights) for shard in plan.shards] for plan in (old, new))
-    return Cause.LINK_PRECISION if before == after else Cause.REBALANCE
+    return PlanCause.LINK_PRECISION if before == after else PlanCause.REBALANCE

@@ -10,16 +10,16 @@ from shardwright.errors import NoFitError, ShardwrightError
 from shardwright.protocol.control import GATEWAY, Problem
 from shardwright.quantity import counted
 from shardwright_operator.policy import gateways, gpus
-from shardwright_operator.policy.health import Verdict, is_blind
+from shardwright_operator.policy.health import Health, is_blind
 from shardwright_operator.policy.observation import Contact, Event, Observation
-from shardwright_operator.policy.rollout import Outcome
+from shardwright_operator.policy.rollout import RolloutOutcome
 
 PASSING_SECONDS = 15  # a pod's trouble often ends by itself, as when it waits for a GPU that is being freed
 MAX_MESSAGE = 1000
 Finding = tuple[bool | None, str, str]
 
 
-def serving_plans(seen: Observation, status: Status, verdicts: Mapping[str, Verdict]) -> list[Plan]:
+def serving_plans(seen: Observation, status: Status, verdicts: Mapping[str, Health]) -> list[Plan]:
     """One for each replica that takes requests."""
     connected = {epoch for report in gateways.living(seen, routable=True) for epoch in report.connected}
     reached = {plan.replica: plan.epoch for plan in status.plans if plan.epoch in connected}
@@ -37,8 +37,8 @@ def serving_plans(seen: Observation, status: Status, verdicts: Mapping[str, Verd
 def judge_conditions(
     seen: Observation,
     status: Status,
-    verdicts: Mapping[str, Verdict],
-    outcome: Outcome,
+    verdicts: Mapping[str, Health],
+    outcome: RolloutOutcome,
     serving: list[Plan],
     wanted: int,
 ) -> tuple[list[Condition], list[Event]]:
@@ -119,9 +119,9 @@ def _conditions(
 def _member_problem(seen: Observation, shards: list[Shard]) -> Problem | None:
     titles = {GATEWAY: "the gateway"} | dict.fromkeys(gateways.starting(seen), "a new gateway")
     for name, title in (titles | {shard.worker: f"the worker on {shard.node}" for shard in shards}).items():
-        sighting = seen.member(name)
-        lasting = sighting.seconds > PASSING_SECONDS or sighting.crashes >= seen.spec.fault_tolerance.failure_threshold
-        problem = sighting.trouble if lasting and sighting.contact is not Contact.ANSWERED else None
+        probe = seen.member(name)
+        lasting = probe.seconds > PASSING_SECONDS or probe.crashes >= seen.spec.fault_tolerance.failure_threshold
+        problem = probe.trouble if lasting and probe.contact is not Contact.ANSWERED else None
         if (report := seen.worker_report(name)) and not problem:
             problem = report.problem
         if problem:
@@ -130,7 +130,7 @@ def _member_problem(seen: Observation, shards: list[Shard]) -> Problem | None:
 
 
 def _activity(
-    seen: Observation, status: Status, verdicts: Mapping[str, Verdict], plans: list[Plan], wanted: int
+    seen: Observation, status: Status, verdicts: Mapping[str, Health], plans: list[Plan], wanted: int
 ) -> tuple[str, str]:
     """`plans` are those that do not serve yet."""
     reports = gateways.living(seen, routable=True)
@@ -156,7 +156,7 @@ def _activity(
     return "Switching", f"the gateway is moving to epoch {plans[0].epoch if plans else status.epoch}{delay}"
 
 
-def _shortage(outcome: Outcome, wanted: int) -> str | None:
+def _shortage(outcome: RolloutOutcome, wanted: int) -> str | None:
     if not outcome.unplaced:
         return None
     fitting = len(outcome.current.keys() - outcome.unplaced.keys())

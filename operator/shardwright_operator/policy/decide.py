@@ -4,25 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardwright.api import labels
-from shardwright.api.plan import ModelRef, Plan, Progress, ShardState
+from shardwright.api.plan import LoadProgress, ModelRef, Plan, ShardState
 from shardwright.api.spec import Precision
 from shardwright.api.status import Measurements, Status
 from shardwright.protocol.control import GATEWAY, GatewayReport, WorkerReport
 from shardwright_operator.planner.cost import timing
 from shardwright_operator.planner.planner import make_plan
 from shardwright_operator.planner.replicas import Planner, combined
-from shardwright_operator.planner.request import Request
+from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.policy import gateways
 from shardwright_operator.policy import gpus as gpu_policy
 from shardwright_operator.policy import link_quality as link_policy
 from shardwright_operator.policy import quarantine as suspect_policy
 from shardwright_operator.policy.conditions import judge_conditions, serving_plans
-from shardwright_operator.policy.health import Verdict, judge
-from shardwright_operator.policy.link_quality import Links, pair
+from shardwright_operator.policy.health import Health, judge
+from shardwright_operator.policy.link_quality import LinkQuality, pair
 from shardwright_operator.policy.observation import Event, Observation
-from shardwright_operator.policy.rollout import Planning, Rollout
+from shardwright_operator.policy.rollout import PlanningInputs, Rollout
 
-Verdicts = Mapping[str, Verdict]
+HealthByWorker = Mapping[str, Health]
 _NOTABLE_RATIO = 0.01
 PROGRESS_SECONDS = 3
 
@@ -52,9 +52,9 @@ def decide(seen: Observation, planner: Planner = make_plan) -> Decision:
     measurements = _measured(seen, rollout.settled)
     if report and report.model and report.profile:
         model, known = report.model, [gpu for gpu in gpus if gpu.pods_digest == seen.pods_digest]
-        fleet = seen.fleet.corrected(known, spec.placement.headroom_percent)
-        request = Request(spec, model, report.profile, fleet, measurements, pods_digest=seen.pods_digest)
-        planning = Planning(request, planner, suspect_policy.avoidances(seen, suspects, verdicts, model), links)
+        inventory = seen.inventory.corrected(known, spec.placement.headroom_percent)
+        request = PlanRequest(spec, model, report.profile, inventory, measurements, pods_digest=seen.pods_digest)
+        planning = PlanningInputs(request, planner, suspect_policy.avoidances(seen, suspects, verdicts, model), links)
     outcome = rollout.advance(planning)
     outcome.problem = outcome.problem or (report.problem if report else None)
     verdicts |= {
@@ -98,7 +98,7 @@ def _measured(seen: Observation, settled: list[Plan]) -> Measurements:
     measurements = seen.status.measurements
     if settled:
         reports = {worker: found for worker in seen.status.workers if (found := seen.worker_report(worker))}
-        nodes = {pool.node for pool in seen.fleet.pools} | {item.node for item in seen.fleet.excluded}
+        nodes = {pool.node for pool in seen.inventory.pools} | {item.node for item in seen.inventory.excluded}
         for plan in settled:
             measurements = timing.record(measurements, plan, reports, nodes)
     return measurements
@@ -113,7 +113,7 @@ def _model_report(seen: Observation) -> GatewayReport | None:
     return report if about == wanted else None
 
 
-def _observed(seen: Observation, plan: Plan, verdicts: Verdicts, links: Links) -> Plan:
+def _observed(seen: Observation, plan: Plan, verdicts: HealthByWorker, links: LinkQuality) -> Plan:
     """A pipeline's plan, with what is known of each shard now."""
     known = {shard.worker: shard for old in seen.status.plans for shard in old.shards}
     gateway, shards = seen.member(GATEWAY).node, []
@@ -148,11 +148,11 @@ def _observed(seen: Observation, plan: Plan, verdicts: Verdicts, links: Links) -
     return plan.with_shards(shards)
 
 
-def _progress(seen: Observation, report: WorkerReport, old: Progress | None) -> Progress | None:
+def _progress(seen: Observation, report: WorkerReport, old: LoadProgress | None) -> LoadProgress | None:
     """All shards move on the same beat, so that a load costs one write to status for each beat."""
     if not report.total_bytes:
         return None
-    new = Progress(loaded_bytes=report.loaded_bytes, total_bytes=report.total_bytes, at=int(seen.now))
+    new = LoadProgress(loaded_bytes=report.loaded_bytes, total_bytes=report.total_bytes, at=int(seen.now))
     if old and (old.at // PROGRESS_SECONDS == new.at // PROGRESS_SECONDS or old.loaded_bytes == new.loaded_bytes):
         return old
     return new

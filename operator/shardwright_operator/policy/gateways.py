@@ -9,15 +9,15 @@ from shardwright_operator.policy.observation import Contact, Observation
 def living(seen: Observation, routable: bool = False) -> list[GatewayReport]:
     """With `routable`, only those that the Service sends requests to."""
     return [
-        sighting.report
-        for name, sighting in seen.members.items()
-        if isinstance(sighting.report, GatewayReport) and is_alive(seen, name) and (sighting.routable or not routable)
+        probe.report
+        for name, probe in seen.members.items()
+        if isinstance(probe.report, GatewayReport) and is_alive(seen, name) and (probe.routable or not routable)
     ]
 
 
 def starting(seen: Observation) -> list[str]:
     """Those beside the one in charge that have no address yet, or cannot run."""
-    others = {name: sighting for name, sighting in seen.members.items() if name.startswith(OTHER_GATEWAY)}
+    others = {name: probe for name, probe in seen.members.items() if name.startswith(OTHER_GATEWAY)}
     return [name for name, s in others.items() if not s.routable and (s.contact is Contact.ABSENT or s.trouble)]
 
 

@@ -1,7 +1,7 @@
 """What workers find of the GPUs that labels promised them, and when a plan may rely on it."""
 
 from shardwright.api.plan import CPU, Shard
-from shardwright.api.status import Gpu, Status
+from shardwright.api.status import GpuFinding, Status
 from shardwright.quantity import format_bytes
 from shardwright_operator.planner.inventory.gpu_labels import back_end
 from shardwright_operator.policy.observation import Event, Observation
@@ -14,21 +14,21 @@ _NODES_NAMED = 5
 _LONGEST_CAUSE = 400
 
 
-def review(seen: Observation) -> tuple[list[Gpu], list[Event]]:
+def review(seen: Observation) -> tuple[list[GpuFinding], list[Event]]:
     """A finding outlives its worker. Otherwise the next plan would go back to the device that the last one fled."""
     shards = {shard.worker: shard for plan in seen.status.plans for shard in plan.shards if shard.resource != CPU}
     gpus, events = {}, []
     for gpu in seen.status.gpus or []:
         since = None if gpu.worker in shards else gpu.idle_since or int(seen.now)
         worth_a_try = since and seen.now - since > RETRY_SECONDS and not seen.status.holds("Ready")
-        is_current = gpu.pods_digest == seen.pods_digest and seen.fleet.pool(gpu.node, gpu.resource)
+        is_current = gpu.pods_digest == seen.pods_digest and seen.inventory.pool(gpu.node, gpu.resource)
         if not since or (is_current and not worth_a_try):
             gpus[gpu.worker] = gpu.model_copy(update={"idle_since": since, "larger_since": None})
     for worker, shard in shards.items():
         before = seen.status.gpu(worker)
         if fresh := _look(seen, shard, before):
             gpus[worker] = gpu = fresh.model_copy(update={"idle_since": None})
-            pool, headroom = seen.fleet.pool(gpu.node, gpu.resource), seen.spec.placement.headroom_percent
+            pool, headroom = seen.inventory.pool(gpu.node, gpu.resource), seen.spec.placement.headroom_percent
             was_short = pool and before and pool.is_short(before, headroom)
             if pool and gpu.found and pool.is_short(gpu, headroom) and not was_short:
                 sizes = f"{format_bytes(gpu.memory_bytes or 0)} of its {format_bytes(pool.budget)}"
@@ -36,14 +36,14 @@ def review(seen: Observation) -> tuple[list[Gpu], list[Event]]:
     return [gpus[worker] for worker in sorted(gpus)], events
 
 
-def _look(seen: Observation, shard: Shard, before: Gpu | None) -> Gpu | None:
+def _look(seen: Observation, shard: Shard, before: GpuFinding | None) -> GpuFinding | None:
     """Memory falls at once and rises late, so a neighbour that comes and goes changes little."""
-    report, pool = seen.worker_report(shard.worker), seen.fleet.pool(shard.node, shard.resource)
+    report, pool = seen.worker_report(shard.worker), seen.inventory.pool(shard.node, shard.resource)
     if not (report and report.device and pool):
         return None
     size = report.gpu_bytes if report.on_gpu else pool.host_budget
     if before is None or before.found != report.on_gpu or before.memory_bytes is None or size is None:
-        return Gpu(
+        return GpuFinding(
             worker=shard.worker,
             node=shard.node,
             resource=shard.resource,

@@ -9,7 +9,7 @@ from shardwright.api.plan import Plan, Shard
 from shardwright.api.spec import Precision, Quantization
 from shardwright.api.status import LossyLink
 from shardwright.protocol.control import GATEWAY, OTHER_GATEWAY
-from shardwright_operator.planner.request import Request
+from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.policy.health import is_alive
 from shardwright_operator.policy.observation import Contact, Observation
 
@@ -39,16 +39,16 @@ def measure(seen: Observation) -> dict[Pair, float]:
     sent: Counter[Pair] = Counter()
     received: Counter[Pair] = Counter()
     patience = seen.spec.fault_tolerance.patience
-    for name, sighting in seen.members.items():
+    for name, probe in seen.members.items():
         # Workers probe only the gateway in charge, so the others hear nothing.
-        if name.startswith(OTHER_GATEWAY) or not (sighting.node and sighting.report and is_alive(seen, name)):
+        if name.startswith(OTHER_GATEWAY) or not (probe.node and probe.report and is_alive(seen, name)):
             continue
-        for other, link in sighting.report.links.items():
+        for other, link in probe.report.links.items():
             peer = seen.member(other)
             if not peer.node:
                 continue
-            ends = pair(sighting.node, peer.node)
-            both_well = all(end.contact is Contact.ANSWERED and end.seconds > 2 * patience for end in (sighting, peer))
+            ends = pair(probe.node, peer.node)
+            both_well = all(end.contact is Contact.ANSWERED and end.seconds > 2 * patience for end in (probe, peer))
             if both_well and link.silent_seconds > patience:
                 sent[ends] += ENOUGH_PROBES * 1000  # both are up, so it is the link between them that is cut
             else:
@@ -58,7 +58,7 @@ def measure(seen: Observation) -> dict[Pair, float]:
 
 
 @dataclass(frozen=True)
-class Links:
+class LinkQuality:
     ratios: dict[Pair, float]
     lossy: dict[Pair, LossyLink]
 
@@ -72,10 +72,10 @@ class Links:
         return {other: ratio for other, ratio in others.items() if other != node and other not in ignoring}
 
 
-def assess(seen: Observation) -> Links:
+def assess(seen: Observation) -> LinkQuality:
     """Precision falls at once and climbs late, so a ratio that hovers or comes and goes changes little."""
     ratios, limits = measure(seen), seen.spec.quantization
-    present = {sighting.node for sighting in seen.members.values()}
+    present = {probe.node for probe in seen.members.values()}
     before = {pair(*link.nodes): link for link in seen.status.lossy_links if present.issuperset(link.nodes)}
     lossy = {ends: link for ends, link in before.items() if ends not in ratios}
     falls = {ends: precision_for(ratio, limits) for ends, ratio in ratios.items()}
@@ -92,7 +92,7 @@ def assess(seen: Observation) -> Links:
                 precision, since = better, None
         if precision is not Precision.FULL:
             lossy[ends] = LossyLink(nodes=list(ends), precision=precision, good_since=since)
-    return Links(ratios, dict(sorted(lossy.items())))
+    return LinkQuality(ratios, dict(sorted(lossy.items())))
 
 
 def hops(seen: Observation, plan: Plan) -> list[tuple[str, str]]:
@@ -102,7 +102,7 @@ def hops(seen: Observation, plan: Plan) -> list[tuple[str, str]]:
     return [(gateway, groups[0][0].node), *between, (groups[-1][0].node, gateway)] if gateway else between
 
 
-def with_links(request: Request, plan: Plan, links: Links) -> Plan:
+def with_links(request: PlanRequest, plan: Plan, links: LinkQuality) -> Plan:
     """Give what each shard sends the precision that its worst link calls for. To the gateway goes only a token."""
 
     def worst(shard: Shard, receivers: list[Shard]) -> tuple[str | None, Precision]:
@@ -128,7 +128,7 @@ def with_links(request: Request, plan: Plan, links: Links) -> Plan:
     return plan.with_shards(shards).model_copy(update=update)
 
 
-def blame(seen: Observation, links: Links, plan: Plan, known: set[str]) -> dict[str, float]:
+def blame(seen: Observation, links: LinkQuality, plan: Plan, known: set[str]) -> dict[str, float]:
     """For each bad link in use that `known` does not explain, the end with worse links, and its lowest ratio."""
     blamed: dict[str, float] = {}
     gateway = seen.member(GATEWAY).node

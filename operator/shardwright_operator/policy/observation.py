@@ -7,8 +7,8 @@ from enum import Enum, auto
 from shardwright.api.plan import ModelRef
 from shardwright.api.spec import Spec
 from shardwright.api.status import Status
-from shardwright.protocol.control import GATEWAY, GatewayReport, Problem, Report, WorkerReport
-from shardwright_operator.planner.inventory.nodes import Fleet
+from shardwright.protocol.control import GATEWAY, GatewayReport, MemberReport, Problem, WorkerReport
+from shardwright_operator.planner.inventory.nodes import Inventory
 
 
 class Contact(Enum):
@@ -22,14 +22,14 @@ class Contact(Enum):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ProbeResult:
     """What is known of one member."""
 
     contact: Contact = Contact.ABSENT
     node: str | None = None
     misses: int = 0  # checks in a row that timed out
     seconds: float = 0  # for how long it has answered, or has not
-    report: Report | None = None  # the last from this process
+    report: MemberReport | None = None  # the last from this process
     crashes: int = 0  # since it last had its layers loaded
     trouble: Problem | None = None  # what the platform says is wrong
     routable: bool = True  # whether its Service sends it requests
@@ -41,16 +41,16 @@ class Observation:
     spec: Spec
     generation: int
     status: Status
-    fleet: Fleet
-    members: Mapping[str, Sighting]  # workers by name, GATEWAY, and any other gateways
+    inventory: Inventory
+    members: Mapping[str, ProbeResult]  # workers by name, GATEWAY, and any other gateways
     now: float
     pods_digest: str = ""
     endpoint: str | None = None
     restarting: frozenset[str] = frozenset()  # workers that the last turn restarted, which may not have ended yet
     name: str = ""
 
-    def member(self, name: str) -> Sighting:
-        return self.members.get(name) or Sighting()
+    def member(self, name: str) -> ProbeResult:
+        return self.members.get(name) or ProbeResult()
 
     def worker_report(self, name: str) -> WorkerReport | None:
         report = self.member(name).report
@@ -59,8 +59,8 @@ class Observation:
     @property
     def gateway_report(self) -> GatewayReport | None:
         """Of the one in charge, unless it does not answer or lacks the model, and another does better."""
-        sightings = [self.member(GATEWAY), *self.members.values()]
-        reports = [(s.contact, s.report) for s in sightings if isinstance(s.report, GatewayReport)]
+        probes = [self.member(GATEWAY), *self.members.values()]
+        reports = [(s.contact, s.report) for s in probes if isinstance(s.report, GatewayReport)]
         best = max(reports, key=lambda item: (item[0] is Contact.ANSWERED, item[1].profile is not None), default=None)
         return best[1] if best else None
 

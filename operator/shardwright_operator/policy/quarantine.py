@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from shardwright.api.plan import ModelRef, Shard, ShardState
 from shardwright.api.spec import Precision
-from shardwright.api.status import Suspect
-from shardwright_operator.policy.health import Verdict
-from shardwright_operator.policy.link_quality import Links, blame
+from shardwright.api.status import QuarantinedNode
+from shardwright_operator.policy.health import Health
+from shardwright_operator.policy.link_quality import LinkQuality, blame
 from shardwright_operator.policy.observation import Contact, Event, Observation
 
 FIRST_WAIT_SECONDS = 10
@@ -15,10 +15,10 @@ MEMORY_SECONDS = 600  # how long strikes count after a node is back
 
 
 def review(
-    seen: Observation, verdicts: Mapping[str, Verdict], links: Links, resting: bool = False
-) -> tuple[list[Suspect], list[Event]]:
+    seen: Observation, verdicts: Mapping[str, Health], links: LinkQuality, resting: bool = False
+) -> tuple[list[QuarantinedNode], list[Event]]:
     """While `resting`, with no pipeline wanted, no worker stays behind to watch a node."""
-    usable = set() if resting else {pool.node for pool in seen.fleet.pools}
+    usable = set() if resting else {pool.node for pool in seen.inventory.pools}
     suspects, events = {}, []
     for before in seen.status.suspects:
         # A node that Kubernetes knows to be unusable needs no watching, and new pods deserve a new try.
@@ -35,7 +35,7 @@ def review(
         before = suspects.get(shard.node)
         if before and before.left_out and (lossy or (not before.lossy and before.good_since is None)):
             return
-        suspects[shard.node] = Suspect(
+        suspects[shard.node] = QuarantinedNode(
             node=shard.node,
             worker=shard.worker,
             resource=shard.resource,
@@ -60,9 +60,9 @@ def review(
     return [suspects[node] for node in sorted(suspects)], events
 
 
-def _watch(seen: Observation, suspect: Suspect, verdict: Verdict, links: Links) -> Suspect:
+def _watch(seen: Observation, suspect: QuarantinedNode, verdict: Health, links: LinkQuality) -> QuarantinedNode:
     others = {other.node for other in seen.status.suspects if other.left_out}
-    peers = {sighting.node for sighting in seen.members.values() if sighting.node} - others
+    peers = {probe.node for probe in seen.members.values() if probe.node} - others
     clean = all(links.precision(suspect.node, peer) is Precision.FULL for peer in peers)
     proven = not suspect.lossy or not peers or links.around(suspect.node, others)
     if verdict.state is not ShardState.HEALTHY or not (clean and proven):
@@ -75,7 +75,7 @@ def _watch(seen: Observation, suspect: Suspect, verdict: Verdict, links: Links) 
 
 
 def avoidances(
-    seen: Observation, suspects: list[Suspect], verdicts: Mapping[str, Verdict], model: ModelRef
+    seen: Observation, suspects: list[QuarantinedNode], verdicts: Mapping[str, Health], model: ModelRef
 ) -> list[dict[str, str]]:
     """The sets of nodes to plan without, most first. A suspect that works at all is better than no plan."""
     active = [suspect for suspect in suspects if suspect.left_out]

@@ -8,27 +8,27 @@ from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import DRAIN_SECONDS, Problem
 from shardwright_operator.planner import replicas
 from shardwright_operator.planner.planner import left_out, overlap
-from shardwright_operator.planner.replicas import Hands, Planner
-from shardwright_operator.planner.request import Request
+from shardwright_operator.planner.replicas import NodeAllotment, Planner
+from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.shortlist import shortlist
 from shardwright_operator.policy import gateways
 from shardwright_operator.policy import link_quality as link_policy
-from shardwright_operator.policy.health import Verdict, is_loaded
+from shardwright_operator.policy.health import Health, is_loaded
 from shardwright_operator.policy.observation import Event, Observation
 
 
 @dataclass(frozen=True)
-class Planning:
+class PlanningInputs:
     """What new plans are made from."""
 
-    base: Request
+    base: PlanRequest
     planner: Planner
     avoidances: list[dict[str, str]]
-    links: link_policy.Links
+    links: link_policy.LinkQuality
 
 
 @dataclass
-class Outcome:
+class RolloutOutcome:
     current: dict[int, Plan]  # by replica
     previous: dict[int, Plan]  # until their heirs serve; those with no heir drain
     epoch: int
@@ -41,7 +41,7 @@ class Outcome:
 
 
 class Rollout:
-    def __init__(self, seen: Observation, verdicts: Mapping[str, Verdict], wanted: int) -> None:
+    def __init__(self, seen: Observation, verdicts: Mapping[str, Health], wanted: int) -> None:
         self._seen, self._verdicts, self._wanted = seen, verdicts, wanted
         status = seen.status
         current, previous = (
@@ -51,14 +51,14 @@ class Rollout:
         self._settled = {n for n, plan in current.items() if plan.epoch in self._loaded and n not in previous}
         self._connected = {epoch for report in gateways.living(seen) for epoch in report.connected}
         self._draining: set[int] = set()  # replicas that still have to, to make room for another model
-        self._to = Outcome(current, previous, status.epoch)
+        self._to = RolloutOutcome(current, previous, status.epoch)
         self._to.previous = {number: plan for number, plan in previous.items() if self._is_needed(plan)}
 
     @property
     def settled(self) -> list[Plan]:
         return [plan for number, plan in self._to.current.items() if number in self._settled]
 
-    def advance(self, planning: Planning | None) -> Outcome:
+    def advance(self, planning: PlanningInputs | None) -> RolloutOutcome:
         """Without `planning`, as while the model cannot be read, pipelines can only go."""
         to = self._to
         for number in self._least_useful(planning)[: max(len(to.current) - self._wanted, 0)]:
@@ -96,7 +96,7 @@ class Rollout:
         """Whether its answers could go on elsewhere."""
         return any(other.model == plan.model for other in self._others_serving(plan.replica))
 
-    def _least_useful(self, planning: Planning | None) -> list[int]:
+    def _least_useful(self, planning: PlanningInputs | None) -> list[int]:
         def use(number: int) -> tuple[bool, bool, int, int]:
             plan = self._to.current[number]
             is_current = planning is None or not _is_outdated(plan, planning.base)
@@ -117,7 +117,7 @@ class Rollout:
             to.previous[number] = last.with_pipeline(draining_since=int(self._seen.now))
         to.events.append(Event("Draining", f"replica {number} takes no more requests, because {why}"))
 
-    def _plan_all(self, planning: Planning) -> None:
+    def _plan_all(self, planning: PlanningInputs) -> None:
         to = self._to
         for number, plan in list(to.previous.items()):  # one that is still loaded is the soonest to serve
             usable = plan.epoch in self._loaded and not _is_outdated(plan, planning.base)
@@ -148,27 +148,27 @@ class Rollout:
         """A failed plan goes before sound ones, which would otherwise wait for it even if nothing can replace it."""
         return self._serving(number) is not None, not self._has_failed(self._to.current[number]), number
 
-    def _hands(self, planning: Planning) -> Hands | None:
+    def _hands(self, planning: PlanningInputs) -> NodeAllotment | None:
         if self._wanted < 2:
             return None
-        base = replace(planning.base, fleet=planning.base.fleet.without(planning.avoidances[0]))
+        base = replace(planning.base, inventory=planning.base.inventory.without(planning.avoidances[0]))
         current = {number: _bare(plan) for number, plan in self._to.current.items()}
         try:
             return replicas.arrange(base, current, self._wanted, planning.planner).hands
         except ShardwrightError:
             return None
 
-    def _plan(self, number: int, planning: Planning, hands: Hands | None) -> None:
+    def _plan(self, number: int, planning: PlanningInputs, hands: NodeAllotment | None) -> None:
         """If nothing fits, the plan stays: it may still serve, and it is the soonest to serve again if not."""
         to, old, serving = self._to, self._to.current.get(number), self._serving(number)
         base = replace(planning.base, settled=number in self._settled)
         held = [*to.current.values(), *to.previous.values()]
-        attempts: list[tuple[dict[str, str], Hands | None]] = [(planning.avoidances[0], hands)] if hands else []
+        attempts: list[tuple[dict[str, str], NodeAllotment | None]] = [(planning.avoidances[0], hands)] if hands else []
         if hands and not old and any(replicas.nodes_of(plan) & hands.get(number, set()) for plan in held):
             to.waiting.add(number)
             return
         for avoided, hand in [*attempts, *((avoided, None) for avoided in planning.avoidances)]:
-            request = replace(base, fleet=base.fleet.without(avoided))
+            request = replace(base, inventory=base.inventory.without(avoided))
             request = replicas.request_for(request, number, held, _bare(old) if old else None, hand)
             try:
                 to.latest = plan = link_policy.with_links(request, planning.planner(request), planning.links)
@@ -188,7 +188,7 @@ class Rollout:
         if old and serving and _is_outdated(old, planning.base):
             to.problem = to.problem or problem
 
-    def _replace(self, number: int, plan: Plan, serving: Plan | None, base: Request) -> None:
+    def _replace(self, number: int, plan: Plan, serving: Plan | None, base: PlanRequest) -> None:
         to, previous = self._to, None
         if serving:
             previous = overlap(serving, plan, base)
@@ -207,7 +207,7 @@ class Rollout:
         whose = f" for replica {number}" if self._wanted > 1 else ""
         to.events.append(Event("Planned", f"epoch {plan.epoch}{whose}, because {plan.reason}: {plan.summary()}"))
 
-    def _must_wait(self, number: int, is_update: bool, interrupts: bool, base: Request) -> bool:
+    def _must_wait(self, number: int, is_update: bool, interrupts: bool, base: PlanRequest) -> bool:
         """One pipeline changes at a time. An update that fails on one goes no further."""
         to = self._to
         for other, plan in to.current.items() if is_update or interrupts else ():
@@ -245,5 +245,5 @@ def _bare(plan: Plan) -> Plan:
     return plan.bare().with_pipeline(draining_since=None).model_copy(update={"excluded": []})
 
 
-def _is_outdated(plan: Plan, base: Request) -> bool:
+def _is_outdated(plan: Plan, base: PlanRequest) -> bool:
     return (plan.model, plan.spec_digest, plan.pods_digest) != (base.model, base.spec_digest, base.pods_digest)

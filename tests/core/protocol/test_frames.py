@@ -9,7 +9,8 @@ from shardwright.api.spec import Precision
 from shardwright.protocol import codecs
 from shardwright.protocol import frames as wire
 from shardwright.protocol.control import Address, Assignment
-from shardwright.runtime.probes import Window, peers_of
+from shardwright.protocol.sampling_params import SamplingParams
+from shardwright.runtime.probes import ProbeWindow, peers_of
 from tests.support import frames
 from tests.support.engine import step_of, through_link
 
@@ -22,10 +23,10 @@ ROWS = np.random.default_rng(0).normal(size=(5, 576)).astype(np.float32)
         wire.Hello(role=1, to="a/b", session="s"),
         wire.Welcome(),
         wire.Refusal("nö"),
-        wire.Result(((), (7, 8), (wire.NO_ROOM,))),
-        wire.Result(((), (7, 8)), {1: [wire.Score(-0.5, ()), wire.Score(-2, ((3, -1), (8, -2)))]}),
+        wire.StepResult(((), (7, 8), (wire.NO_ROOM,))),
+        wire.StepResult(((), (7, 8)), {1: [wire.TokenLogprobs(-0.5, ()), wire.TokenLogprobs(-2, ((3, -1), (8, -2)))]}),
         wire.Release(7, keep=True),
-        wire.Share(8, 7, 3),
+        wire.SharePrefix(8, 7, 3),
     ],
 )
 def test_frames_survive_a_link(frame):
@@ -38,12 +39,15 @@ def test_an_assignment_with_a_worker_that_has_no_address_yet_survives_the_trip()
 
 
 def test_a_step_keeps_its_shape_type_and_sampling():
-    sampling = wire.Sampling(0.7, 0.9, 2**64 - 1, 40, 0.1)
+    sampling = SamplingParams(0.7, 0.9, 2**64 - 1, 40, 0.1)
     for data in (ROWS, np.array([[1], [2]], np.int32)):
-        parts = wire.Part(3, 9, len(data) - 1, 1, sampling, steering=b"abc"), wire.Part(4, 0, 0, fault=wire.NO_ROOM)
-        parts += (wire.Part(5, 0, 1),)
+        parts = (
+            wire.BatchEntry(3, 9, len(data) - 1, 1, sampling, logits_params=b"abc"),
+            wire.BatchEntry(4, 0, 0, fault=wire.NO_ROOM),
+        )
+        parts += (wire.BatchEntry(5, 0, 1),)
         step = through_link(wire.Step(parts, data, alone=False))
-        assert (step.parts, step.alone, step.data.dtype) == (parts, False, data.dtype)
+        assert (step.entries, step.alone, step.data.dtype) == (parts, False, data.dtype)
         assert np.array_equal(step.data, data)
 
 
@@ -53,9 +57,11 @@ def test_a_frame_of_a_stale_epoch_is_refused():
 
 
 def test_an_order_keeps_its_places():
-    order = wire.Order(ROWS, (wire.Place(62, 4, 1, (7, 2)), wire.Place(0, 1, 0, (3,))), ((2, 9),), alone=False)
+    order = wire.RankStep(
+        ROWS, (wire.PlacedEntry(62, 4, 1, (7, 2)), wire.PlacedEntry(0, 1, 0, (3,))), ((2, 9),), alone=False
+    )
     back = through_link(order)
-    assert (back.places, back.swaps, back.alone) == (order.places, order.swaps, False)
+    assert (back.entries, back.swaps, back.alone) == (order.entries, order.swaps, False)
     assert np.array_equal(back.data, ROWS)
 
 
@@ -66,12 +72,12 @@ def test_a_damaged_frame_is_a_link_error_and_nothing_worse(data):
         kind, _, length = wire.decode_header(data[: wire.HEADER.size])
         match frame := wire.decode_body(kind, data[wire.HEADER.size :][:length]):
             case wire.Step():
-                assert len(frame.data) == sum(part.tokens for part in frame.parts) <= wire.MAX_STEP_TOKENS
-                assert all(part.sampling.temperature >= 0 for part in frame.parts)
-            case wire.Order():
-                assert all(len(it.pages) == wire.pages_for(it.position + it.tokens) for it in frame.places)
-            case wire.Result():
-                assert all(part < len(frame.tokens) for part in frame.scores)
+                assert len(frame.data) == sum(part.tokens for part in frame.entries) <= wire.MAX_STEP_TOKENS
+                assert all(part.sampling.temperature >= 0 for part in frame.entries)
+            case wire.RankStep():
+                assert all(len(it.pages) == wire.pages_for(it.position + it.tokens) for it in frame.entries)
+            case wire.StepResult():
+                assert all(part < len(frame.tokens) for part in frame.logprobs)
 
 
 @pytest.mark.parametrize(("precision", "share"), [(Precision.INT8, 0.3), (Precision.INT4, 0.2)])
@@ -92,7 +98,7 @@ def test_values_beyond_float16_survive_every_codec(precision, columns):
 
 
 def test_an_outage_is_silence_and_not_loss():
-    window = Window(0)
+    window = ProbeWindow(0)
     for burst in range(200):
         for _ in range(0 if 150 <= burst < 170 else 5 if burst < 90 else 9):
             window.add(burst, burst * 0.2)

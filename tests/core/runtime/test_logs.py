@@ -17,7 +17,7 @@ from prometheus_client import CollectorRegistry
 from shardwright.runtime import logs
 from shardwright_gateway.api.request_log import RequestLog
 
-logs.configure(logs.Options(sys.argv[1], "debug"), sees_prompts=True)
+logs.configure(logs.LogOptions(sys.argv[1], "debug"), sees_prompts=True)
 prompt, app = sys.argv[2], FastAPI()
 
 def fail():
@@ -68,6 +68,8 @@ def test_errors_keep_their_place_and_lose_their_text(form):
 
 
 def test_a_wrong_setting_names_the_right_ones():
-    assert logs.Options.read({logs.LEVEL_VARIABLE: "DEBUG", logs.FORMAT_VARIABLE: ""}) == logs.Options("text", "debug")
+    assert logs.LogOptions.read({logs.LEVEL_VARIABLE: "DEBUG", logs.FORMAT_VARIABLE: ""}) == logs.LogOptions(
+        "text", "debug"
+    )
     with pytest.raises(ShardwrightError, match="SHARDWRIGHT_LOG_FORMAT is 'xml'; set it to one of text, json"):
-        logs.Options.read({logs.FORMAT_VARIABLE: "xml"})
+        logs.LogOptions.read({logs.FORMAT_VARIABLE: "xml"})

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from shardwright.errors import ModelError
 from shardwright.quantity import GIB, MIB
 from shardwright.sources.disk_cache import quota
-from shardwright.sources.disk_cache.cache import Cache, Entry
+from shardwright.sources.disk_cache.cache import CacheEntry, DiskCache
 from shardwright.sources.disk_cache.entries import BLOCK
 from shardwright.sources.http import client, parallel
 from tests.support.hub import commit_of
@@ -218,7 +218,7 @@ def test_the_last_of_the_disk_is_left_alone(hub, cache, caplog, monkeypatch):
 def test_old_entries_give_way_when_the_disk_runs_low(cache, monkeypatch):
     usage = shutil.disk_usage("/")._replace(total=10 * MIB)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=10 * MIB - taken(cache)))
-    store = Cache(cache, GIB, 50)
+    store = DiskCache(cache, GIB, 50)
     for index in range(10):
         put(store, index * MIB, DATA[:MIB])
         assert taken(cache) <= 5 * MIB
@@ -238,11 +238,11 @@ def test_a_cache_that_cannot_be_written_warns_once(hub, cache, caplog, monkeypat
 
 
 def test_the_least_recently_used_goes_first(cache):
-    store = Cache(cache, int(3.5 * MIB), 0)
+    store = DiskCache(cache, int(3.5 * MIB), 0)
     for index in range(3):
         put(store, index * MIB, DATA[:MIB])
         os.utime(entries(cache)[index], (index, index))
-    assert b"".join(store.read(Entry(KEY, 0, MIB), 0, 9)) == DATA[:9]
+    assert b"".join(store.read(CacheEntry(KEY, 0, MIB), 0, 9)) == DATA[:9]
     (cache / "v1" / "not ours").mkdir()
     (cache / "v1" / "not ours" / "kept").touch()
     put(store, 3 * MIB, DATA[:MIB])
@@ -322,7 +322,7 @@ def test_a_stored_cache_of_format_1_opens_whole(cache, monkeypatch):
         raise client.TransientError("down")
 
     shutil.copytree(ROOT / "tests" / "stored" / "cache-1", cache)
-    monkeypatch.setattr(client.Client, "open", down)  # its keys hold a port, which may be another's now
+    monkeypatch.setattr(client.DownloadClient, "open", down)  # its keys hold a port, which may be another's now
     monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:47123")
     monkeypatch.setenv("HF_TOKEN", "token")
     with opened(commit=commit_of("main")) as source:
@@ -335,7 +335,7 @@ def test_a_stored_cache_of_format_1_opens_whole(cache, monkeypatch):
 @given(st.integers(1, 2 * BLOCK + 9), st.data())
 def test_whatever_is_done_to_an_entry_it_gives_its_bytes_or_stops(cache, length, data):
     shutil.rmtree(cache, ignore_errors=True)
-    put(store := Cache(cache, GIB, 0), 7, DATA[:length])
+    put(store := DiskCache(cache, GIB, 0), 7, DATA[:length])
     (path,) = entries(cache)
     stored = path.read_bytes()
     at, gone, new = data.draw(st.tuples(st.integers(0, len(stored)), st.integers(0, 9), st.binary(max_size=9)))

@@ -151,7 +151,7 @@ def test_a_slow_template_holds_up_no_other_and_its_process_has_no_token_and_does
 
     monkeypatch.setenv("HF_TOKEN", "secret")
     monkeypatch.setattr(sandbox, "SPARE_SECONDS", 0.1)
-    before, renderers = set(psutil.Process().children()), sandbox.Confined(render_process.__name__, 256 * MIB, 100)
+    before, renderers = set(psutil.Process().children()), sandbox.Sandbox(render_process.__name__, 256 * MIB, 100)
     renderers.run(["", None], 9)
     (first,) = started()
     assert "HF_TOKEN" not in first.environ()

@@ -8,12 +8,12 @@ from fastapi import FastAPI
 
 from shardwright.api.plan import Exclusion, ModelRef
 from shardwright.api.status import Condition, Status
-from shardwright.protocol.control import Assignment, Standing
+from shardwright.protocol.control import Assignment, ShownStatus
 from shardwright_gateway.api import status as overview
 from shardwright_gateway.gateway import Gateway
 from shardwright_gateway.metrics.meter import Meter
 from shardwright_gateway.metrics.recent import MAX_TIMES, Recent
-from shardwright_gateway.plan_history import MAX_CHANGES, History
+from shardwright_gateway.plan_history import MAX_CHANGES, PlanHistory
 from tests.support.manifests import ROOT
 
 STORED = Status.read(json.loads((ROOT / "tests" / "stored" / "status-1.json").read_text()))
@@ -62,7 +62,7 @@ def test_times_have_a_median_and_a_95th_percentile_of_the_latest():
 
 
 def test_each_plan_is_noted_once_and_only_the_latest_are_kept():
-    history = History()
+    history = PlanHistory()
     for number in range(1, 30):
         history.note([epoch(number), epoch(number + 1)], now=number)
     changes = history.to_json()
@@ -81,7 +81,7 @@ def test_status_has_the_same_keys_before_any_assignment_and_the_manual_names_the
 def test_status_has_the_plan_that_loads_and_what_the_operator_says_but_no_signature():
     gateway, model = Gateway(None, None), ModelRef(source="https://models.example/m.gguf?sig=secret")
     plans = [epoch(1, model=model), epoch(2, model=model)]
-    standing = Standing(conditions=STORED.conditions, excluded=[Exclusion(node="a", reason="cordoned")])
+    standing = ShownStatus(conditions=STORED.conditions, excluded=[Exclusion(node="a", reason="cordoned")])
     gateway.assignment = Assignment(name="test", model=model, plans=plans, standing=standing)
     assert get(gateway, "/status").json()["nextPlan"] is None  # while nothing serves, the newest is the plan
     gateway.serving = lambda: plans[:1]
@@ -99,7 +99,7 @@ def test_without_a_plan_the_message_is_the_operators_cause():
     stalled = Condition(
         type="Stalled", status="True", reason="DoesNotFit", message="add a node", last_transition_time=""
     )
-    gateway.assignment = Assignment(name="test", model=STORED.model, standing=Standing(conditions=[stalled]))
+    gateway.assignment = Assignment(name="test", model=STORED.model, standing=ShownStatus(conditions=[stalled]))
     assert get(gateway, "/status").json()["message"] == "add a node"
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from shardwright_gateway.chat.messages import Function
 from shardwright_gateway.chat.tool_formats import QWEN
-from shardwright_gateway.chat.tool_parser import CallSplitter
+from shardwright_gateway.chat.tool_parser import ToolParser
 from shardwright_gateway.dialects.requests import MAX_MESSAGES, ChatRequest
 from shardwright_gateway.processing.input import MAX_SCORES, prepare
 from shardwright_gateway.structured_output.grammar import MAX_REACH, MAX_SCHEMA_BYTES
@@ -264,6 +264,6 @@ def test_without_max_tokens_a_chat_ends_at_the_limit_of_logprobs(qwen):
     st.lists(st.sampled_from(["<tool_call>", "<tool", "</tool_call>", " ", "\n", "a", "{", '"name"', "[", "]", ","]))
 )
 def test_text_that_holds_no_call_is_never_lost(pieces):
-    splitter = CallSplitter(QWEN, [Function(name="a")])
+    splitter = ToolParser(QWEN, [Function(name="a")])
     sent = "".join(map(splitter.add, pieces))
     assert splitter.finish() == ("".join(pieces).removeprefix(sent), [])

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
-from shardwright.protocol.frames import NO_ROOM, PAGE_TOKENS, Release, Result, Sampling, Share, Step
+from shardwright.protocol.frames import NO_ROOM, PAGE_TOKENS, Release, SharePrefix, Step, StepResult
+from shardwright.protocol.sampling_params import SamplingParams
 from shardwright_gateway.engine.scheduler import Scheduler, Sequence
-from shardwright_worker.kv_cache.allocator import Lease, Pages
+from shardwright_worker.kv_cache.allocator import BlockTable, PageAllocator
 
 CACHE = 1024
 
@@ -39,12 +40,16 @@ class Rig:
 
     def restart(self):
         cache, _, slots = self._shape
-        self.pages, self.cells, self._leases = Pages(cache, slots), np.zeros(cache, int), defaultdict(Lease)
+        self.pages, self.cells, self._leases = (
+            PageAllocator(cache, slots),
+            np.zeros(cache, int),
+            defaultdict(BlockTable),
+        )
         self.link = deque()
         self.scheduler.restart(*self._shape)
 
     def ask(self, prompt, more, scope=b""):
-        limits = len(prompt) + more, Sampling(), frozenset()
+        limits = len(prompt) + more, SamplingParams(), frozenset()
         self.scheduler.waiting.append(Sequence(list(prompt), *limits, self.ended.append, scope, self._rewinds))
         return self.scheduler.waiting[-1]
 
@@ -57,16 +62,16 @@ class Rig:
             case Release(request, True):
                 self.pages.keep(self._leases[request])
             case Release(request):
-                self.pages.release(self._leases.pop(request, Lease()))
-            case Share(request, source, _) if self._leases[source].fault:
+                self.pages.release(self._leases.pop(request, BlockTable()))
+            case SharePrefix(request, source, _) if self._leases[source].fault:
                 self._leases[request].fault = NO_ROOM
-            case Share(request, source, count):
+            case SharePrefix(request, source, count):
                 self.pages.share(self._leases[request], self._leases[source], count)
             case Step():
                 assert len(frame.data) <= CPU_STEP_TOKENS
                 self.steps.append(frame)
                 self.now += 1 + self._row_cost * len(frame.data)
-                self.scheduler.take(Result(tuple(self._run(p, frame.data[rows, 0]) for p, rows in frame.rows())))
+                self.scheduler.take(StepResult(tuple(self._run(p, frame.data[rows, 0]) for p, rows in frame.rows())))
                 self.scheduler.crowded = False
         return True
 
@@ -126,7 +131,7 @@ def test_streams_are_spread_over_a_step_for_each_shard():
     for _ in range(20):
         rig.turn()
     rig.link.extend(rig.scheduler.frames())
-    assert [len(step.parts) for step in rig.link] == [4, 4]
+    assert [len(step.entries) for step in rig.link] == [4, 4]
 
 
 def test_a_long_prompt_goes_in_small_chunks_between_a_stream_s_tokens():

@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from shardwright.protocol.frames import NO_ROOM, Result, Sampling, Step
+from shardwright.protocol.frames import NO_ROOM, Step, StepResult
+from shardwright.protocol.sampling_params import SamplingParams
 from shardwright_gateway.engine.scheduler import Scheduler, Sequence
 
 TIMEOUT = 30
@@ -37,7 +38,7 @@ class Pipeline:
         """Returns the times of its tokens, as they come. `prompt` is its tokens, or how many."""
         self.asked += 1
         tokens, times = prompt if isinstance(prompt, list) else [self.asked] * prompt, []
-        sequence = Sequence(tokens, len(tokens) + more, Sampling(), frozenset())
+        sequence = Sequence(tokens, len(tokens) + more, SamplingParams(), frozenset())
         sequence.emit = lambda token: token is None or times.append(self.now)
         self.scheduler.waiting.append(sequence)
         return times
@@ -47,7 +48,7 @@ class Pipeline:
             if isinstance(step, Step):
                 self._send(step)
         self.now, step = self._results.popleft()
-        self.scheduler.take(Result(tuple((7,) * part.wanted for part in step.parts)))
+        self.scheduler.take(StepResult(tuple((7,) * part.wanted for part in step.entries)))
 
     def first_token(self, prompt):
         """The seconds that it takes."""
@@ -59,7 +60,7 @@ class Pipeline:
     def _send(self, step):
         at = self.now
         for index, shard in enumerate(self.shards):
-            seconds = shard(len(step.data), max(part.position for part in step.parts))
+            seconds = shard(len(step.data), max(part.position for part in step.entries))
             at = self._free[index] = max(at, self._free[index]) + seconds
             self.longest = max(self.longest, seconds)
         self.sizes.append(len(step.data))
@@ -140,7 +141,7 @@ def test_a_step_that_was_refused_says_nothing_of_speed():
     pipeline = Pipeline(cpu(2))
     times = pipeline.ask(500)
     pipeline.scheduler.frames()
-    pipeline.scheduler.take(Result(((NO_ROOM,),)))
+    pipeline.scheduler.take(StepResult(((NO_ROOM,),)))
     pipeline.scheduler.crowded = False
     while not times:
         pipeline.turn()

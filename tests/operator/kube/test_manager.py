@@ -14,21 +14,21 @@ from shardwright.api.status import Status
 from shardwright.quantity import GIB
 from shardwright_operator.kube.apply import Applier
 from shardwright_operator.kube.cache import inventories, lists
-from shardwright_operator.kube.cache.inventories import FleetReader
+from shardwright_operator.kube.cache.inventories import InventoryReader
 from shardwright_operator.kube.cache.lists import Lists
-from shardwright_operator.kube.client.api import CLUSTERS, NODES, PODS, ApiError
+from shardwright_operator.kube.client.api import CLUSTERS, NODES, PODS, KubeApiError
 from shardwright_operator.kube.health import why_stuck
-from shardwright_operator.kube.leader_election import Lease, Pace
-from shardwright_operator.kube.manager import Supervisor
-from shardwright_operator.kube.specs.templates import Settings
+from shardwright_operator.kube.leader_election import ElectionTiming, LeaderElection
+from shardwright_operator.kube.manager import Manager
+from shardwright_operator.kube.specs.templates import ChartSettings
 from shardwright_operator.planner.inventory.claims import read_claims
 from shardwright_operator.planner.inventory.nodes import read_fleet
 from shardwright_operator.planner.planner import make_plan
 from tests.support.manifests import gpu_node, manifest, node, pod
 from tests.support.planning import make_spec, profile, request
 
-QUICK = Pace(takeover=0.45, deadline=0.3, renewal=0.02, poll=0.01)
-PATIENT = Pace(takeover=600, deadline=400, renewal=0.02, poll=0.01)
+QUICK = ElectionTiming(takeover=0.45, deadline=0.3, renewal=0.02, poll=0.01)
+PATIENT = ElectionTiming(takeover=600, deadline=400, renewal=0.02, poll=0.01)
 
 
 class Server:
@@ -44,24 +44,24 @@ class Server:
         self.reads[kind] += 1
         await asyncio.sleep(0)
         if namespace in self.forbidden:
-            raise ApiError("forbidden", 403)
+            raise KubeApiError("forbidden", 403)
         items = deepcopy(self.objects.get(kind.plural, []))
         return [trim(item) for item in items if namespace in (None, item["metadata"].get("namespace"))]
 
     def write(self, body, before):
         if (self.lease and self.lease["metadata"]["resourceVersion"]) != before:
-            raise ApiError("conflict", 409)
+            raise KubeApiError("conflict", 409)
         self.lease = body | {"metadata": {"resourceVersion": (before or 0) + 1}}
 
 
 class Replica:
     def __init__(self, server, name, pace):
         self.server, self.fault, self.works, self.returns = server, None, False, 0
-        self.lease = Lease(self, "ops", "lease", name, pace)
+        self.lease = LeaderElection(self, "ops", "lease", name, pace)
 
     async def _travel(self):
         if self.fault == "refused":
-            raise ApiError("cannot reach the API server")
+            raise KubeApiError("cannot reach the API server")
         await asyncio.sleep(3600 if self.fault == "silent" else 0)
 
     async def get(self, *_):
@@ -171,7 +171,7 @@ def test_liveness_fails_for_a_stuck_turn_but_not_while_the_api_server_is_away():
 
     async def scenario():
         server = Hanging(inferenceclusters=[cluster("m") | {"spec": {"model": {"source": "pvc://claim"}}}])
-        supervisor, lease = Supervisor(server, Settings("image")), Lease(server, "ops", "lease", "a", QUICK)
+        supervisor, lease = Manager(server, ChartSettings("image")), LeaderElection(server, "ops", "lease", "a", QUICK)
         running = asyncio.create_task(supervisor.run())
         await until(lambda: "default/m" in supervisor.stuck(time.monotonic() - 0.1))
         assert why_stuck(lease, supervisor) is None
@@ -209,7 +209,7 @@ def test_a_fleet_that_is_read_node_by_node_is_the_one_read_whole(monkeypatch):
         }
         server = Server(**{kind: list(map(make, names)) for kind, (make, names) in makers.items()})
         lists = Lists(server)
-        readers = {("default", name): FleetReader(lists) for name in "xyz"}
+        readers = {("default", name): InventoryReader(lists) for name in "xyz"}
         for _ in range(40):
             kind, (make, names) = draw.choice([*makers.items()])
             index = draw.randrange(len(names))
@@ -217,8 +217,8 @@ def test_a_fleet_that_is_read_node_by_node_is_the_one_read_whole(monkeypatch):
             lists.expire()
             nodes, pods, clusters = server.objects.values()
             for own, reader in readers.items():
-                fleet = await reader.read(own, spec, await lists.clusters.items(), fresh=False)
-                assert fleet == read_fleet(nodes, read_claims(pods, clusters, own), spec)
+                inventory = await reader.read(own, spec, await lists.clusters.items(), fresh=False)
+                assert inventory == read_fleet(nodes, read_claims(pods, clusters, own), spec)
 
     asyncio.run(scenario())
 
@@ -228,7 +228,7 @@ def test_news_of_other_nodes_may_wait_but_not_of_its_own_nor_for_a_new_plan(monk
     plan = make_plan(request(profile([GIB]), [node("a")]))
     server, clusters = Server(), [cluster("m", Status(plan=plan).to_json())]
     lists = Lists(server)
-    reader = FleetReader(lists)
+    reader = InventoryReader(lists)
 
     async def usable(cordoned, fresh=False, names="abc"):
         server.objects["nodes"] = [node(name, unschedulable=name in cordoned) for name in names]
@@ -249,8 +249,8 @@ def test_news_of_other_nodes_may_wait_but_not_of_its_own_nor_for_a_new_plan(monk
 def test_those_that_plan_in_turn_share_one_fresh_read_and_a_heartbeat_causes_none():
     async def scenario():
         server = Server(nodes=[node("a")])
-        supervisor = Supervisor(server, Settings("image"))
-        readers = [FleetReader(supervisor.lists) for _ in range(3)]
+        supervisor = Manager(server, ChartSettings("image"))
+        readers = [InventoryReader(supervisor.lists) for _ in range(3)]
         supervisor.notice(node("a"), False)
 
         async def reads(fresh=False):
@@ -278,7 +278,7 @@ def test_it_notices_that_the_last_of_a_kind_went_during_a_gap_in_the_watches(mon
 
     async def scenario():
         server = Server(deployments=[cluster("d")])
-        supervisor = Supervisor(server, Settings("image"))
+        supervisor = Manager(server, ChartSettings("image"))
         assert await supervisor.lists.owned["Deployment"].items()
         server.objects.clear()
         supervisor.notice(node("a"), False, relisted=True)
@@ -322,7 +322,7 @@ def test_neither_a_copied_service_nor_a_refused_policy_keeps_a_running_model_fro
 
         async def apply(self, _, body):
             if body["kind"] == "NetworkPolicy":
-                raise ApiError("over quota", 403)
+                raise KubeApiError("over quota", 403)
             done.append(body["metadata"]["name"])
             return body
 
@@ -331,6 +331,6 @@ def test_neither_a_copied_service_nor_a_refused_policy_keeps_a_running_model_fro
 
     server, done = Strict(services=[owned("Service", "copy")], deployments=[owned("Deployment", "lost")]), []
     wanted = [owned("NetworkPolicy", "policy"), owned("Deployment", "spare")]
-    with pytest.raises(ApiError, match="over quota"):
+    with pytest.raises(KubeApiError, match="over quota"):
         asyncio.run(Applier(server, Lists(server), "model").converge(wanted, set()))
     assert done == ["no lost", "spare"]

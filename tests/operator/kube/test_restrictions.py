@@ -6,12 +6,12 @@ import pytest
 
 from shardwright.api.manifest import parse_spec
 from shardwright.errors import ShardwrightError
-from shardwright_operator.kube.specs.restrictions import VARIABLE, NotAllowedError, Policy
+from shardwright_operator.kube.specs.restrictions import VARIABLE, NotAllowedError, Restrictions
 
 
 def check(source="hf://org/model", model=None, spec=None, **policy):
     spec = parse_spec({"model": {"source": source, **(model or {})}, **(spec or {})})
-    Policy.read({VARIABLE: json.dumps(policy)}).check(spec)
+    Restrictions.read({VARIABLE: json.dumps(policy)}).check(spec)
 
 
 def env(name, **origin):

@@ -7,19 +7,19 @@ from shardwright.quantity import GIB
 from shardwright_operator.kube.platform import _memory_requests
 from shardwright_operator.kube.pod_status import by_member
 from shardwright_operator.kube.specs.objects import network_policy
-from shardwright_operator.kube.specs.restrictions import NotAllowedError, Policy
-from shardwright_operator.kube.specs.templates import Owner, Settings, gateway_template, worker_template
+from shardwright_operator.kube.specs.restrictions import NotAllowedError, Restrictions
+from shardwright_operator.kube.specs.templates import ChartSettings, Owner, gateway_template, worker_template
 from shardwright_operator.kube.specs.volumes import VolumeError, check_one_node, is_for_one_node
 from shardwright_operator.planner.planner import make_plan
 from tests.support.manifests import gpu_node, node
-from tests.support.planning import fleet, make_spec, profile, request
+from tests.support.planning import inventory, make_spec, profile, request
 
 BOTH = {"cuda": "c", "vulkan": "v"}
 ON_CLAIM = {"source": "pvc://models/m.gguf"}
 
 
 def owner(spec=None, **settings):
-    return Owner("test", "default", "uid", spec or make_spec(), Settings("plain", **settings))
+    return Owner("test", "default", "uid", spec or make_spec(), ChartSettings("plain", **settings))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_gpu_worker_s_pod_requests_its_shard_s_host_memory():
     nodes = [gpu_node("a", 81920)]
     plan = make_plan(request(profile([GIB] * 4, embedding=2 * GIB), nodes))
     (shard,) = plan.shards
-    memory = _memory_requests(Status(plan=plan), fleet(nodes))[shard.worker]
+    memory = _memory_requests(Status(plan=plan), inventory(nodes))[shard.worker]
     (container,) = worker_template(owner(), shard.worker, "a", shard.resource, memory)["spec"]["containers"]
     assert container["resources"]["requests"] == {"memory": str(shard.host_memory_bytes), "nvidia.com/gpu": "1"}
     assert memory > 2 * GIB
@@ -78,7 +78,7 @@ def test_a_bound_volumes_modes_count_and_not_the_claims():
 def test_read_write_once_allows_several_shards_only_where_one_node_is_meant():
     def check(nodes, **fields):
         spec = make_spec(ON_CLAIM, **fields)
-        check_one_node(spec, fleet(nodes, spec), None)
+        check_one_node(spec, inventory(nodes, spec), None)
 
     two = [node("a"), node("b")]
     check([node("a")], shardCount=2)
@@ -99,7 +99,7 @@ def test_each_role_has_a_secret_of_its_own_that_no_spec_may_name():
     assert len(names) == 2
     for name in [*names, plain.settings.keys_secret]:
         with pytest.raises(NotAllowedError):
-            Policy().check(make_spec({"tokenSecretRef": {"name": name}}))
+            Restrictions().check(make_spec({"tokenSecretRef": {"name": name}}))
 
 
 def test_the_network_policy_opens_each_port_of_a_pod_to_its_callers_alone():

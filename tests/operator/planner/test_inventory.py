@@ -5,19 +5,19 @@ from shardwright.quantity import GIB, MIB
 from shardwright_operator.planner.inventory.claims import pod_requests
 from shardwright_operator.planner.planner import make_plan
 from tests.support.manifests import gpu_node, node, pod
-from tests.support.planning import fleet, make_spec, profile, request
+from tests.support.planning import inventory, make_spec, profile, request
 
 NVIDIA, OVERRIDE = "nvidia.com/gpu", "shardwright.dev/memory"
 A100 = 40960 * MIB
 
 
 def devices(item, spec=None, **held):
-    found = fleet([item], spec, **held)
+    found = inventory([item], spec, **held)
     return [(pool.resource, pool.units, pool.budget) for pool in found.pools if not pool.spare]
 
 
 def reason(item, spec=None, **held):
-    found = fleet([item, node("fine")], spec, **held)
+    found = inventory([item, node("fine")], spec, **held)
     assert "a" not in [pool.node for pool in found.pools]
     return found.why_not("a")
 
@@ -151,4 +151,4 @@ def test_another_inference_clusters_plan_counts_once_with_or_without_its_pod(wit
 
 
 def test_a_node_listed_twice_counts_once():
-    assert len(fleet([node("a"), node("a")]).pools) == 1
+    assert len(inventory([node("a"), node("a")]).pools) == 1

@@ -5,7 +5,7 @@ from itertools import combinations, pairwise, permutations
 
 import pytest
 
-from shardwright.api.status import Measurements, RoundTrip, Speed
+from shardwright.api.status import DeviceSpeed, Measurements, RoundTrip
 from shardwright.errors import NoFitError
 from shardwright.quantity import MIB
 from shardwright_operator.planner.planner import make_plan
@@ -42,7 +42,7 @@ class Case:
     def plan(self, strategy="Fastest", nodes=None):
         measured = Measurements(
             speeds=[
-                Speed(node=n, resource=GPU if n in self.gpus else "memory", bytes_per_second=s)
+                DeviceSpeed(node=n, resource=GPU if n in self.gpus else "memory", bytes_per_second=s)
                 for n, s in self.speeds.items()
             ],
             round_trips=[RoundTrip(nodes=list(pair), microseconds=trip) for pair, trip in self.trips.items()],

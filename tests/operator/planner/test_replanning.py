@@ -7,7 +7,7 @@ from shardwright.quantity import GIB
 from shardwright_operator.planner.planner import make_plan, overlap
 from tests.operator.planner.test_splits import gpus, speeds
 from tests.support.manifests import node
-from tests.support.planning import fleet, layout, make_spec, profile, request
+from tests.support.planning import inventory, layout, make_spec, profile, request
 
 MODEL = profile([GIB] * 24)
 
@@ -98,7 +98,7 @@ def test_a_switch_claims_no_more_of_a_neighbours_node_than_it_takes():
     plan = make_plan(asked)
     switching = Status(plan=plan, previous_plan=overlap(plan, plan, asked))
     cluster = {"metadata": {"name": "neighbour"}, "status": switching.to_json()}
-    assert fleet([node("a", "32Gi")], clusters=[cluster]).pools[0].budget == 8 * GIB
+    assert inventory([node("a", "32Gi")], clusters=[cluster]).pools[0].budget == 8 * GIB
 
 
 def test_doubled_shards_spread_out_when_nodes_join():

@@ -1,6 +1,6 @@
 import pytest
 
-from shardwright.api.status import Measurements, RoundTrip, Speed
+from shardwright.api.status import DeviceSpeed, Measurements, RoundTrip
 from shardwright.errors import NoFitError, SpecError
 from shardwright.quantity import GIB
 from shardwright_operator.planner.planner import make_plan
@@ -22,7 +22,10 @@ def spans(found):
 
 
 def speeds(**by_node):
-    return [Speed(node=name, resource="nvidia.com/gpu", bytes_per_second=int(value)) for name, value in by_node.items()]
+    return [
+        DeviceSpeed(node=name, resource="nvidia.com/gpu", bytes_per_second=int(value))
+        for name, value in by_node.items()
+    ]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
 from shardwright.api.plan import Plan
-from shardwright.api.status import Gpu, Status
+from shardwright.api.status import GpuFinding, Status
 from shardwright.errors import NoFitError
 from shardwright.protocol.frames import MAX_BODY_BYTES
 from shardwright.quantity import GIB, MIB
@@ -137,8 +137,8 @@ def test_a_shard_is_counted_for_the_device_that_its_worker_finds():
     asked = ask([gpu_node("a", 81920)])
     plan = make_plan(asked)
     for found, step, device in [(False, CPU_STEP_TOKENS, "the CPU"), (True, LARGE, "its GPU")]:
-        gpu = Gpu(worker="w", node="a", resource="nvidia.com/gpu", pods_digest="", found=found)
-        corrected = replace(asked, fleet=asked.fleet.corrected([gpu], 0))
+        gpu = GpuFinding(worker="w", node="a", resource="nvidia.com/gpu", pods_digest="", found=found)
+        corrected = replace(asked, inventory=asked.inventory.corrected([gpu], 0))
         plan = make_plan(replace(corrected, current=plan))
         assert (plan.step_tokens, plan.reason) == (step, f"the worker on a computes on {device}")
         assert make_plan(replace(corrected, current=plan)) == plan

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwright.api.spec import Precision, Strategy
-from shardwright.api.status import Measurements, RoundTrip, Speed
+from shardwright.api.status import DeviceSpeed, Measurements, RoundTrip
 from shardwright.errors import NoFitError, SpecError
 from shardwright.quantity import GIB
 from shardwright_operator.planner.explain.warnings import warnings_about
 from shardwright_operator.planner.planner import make_plan, overlap
 from tests.support.manifests import gpu_node, node
-from tests.support.planning import fleet, make_spec, profile, request
+from tests.support.planning import inventory, make_spec, profile, request
 
 MODEL = profile([GIB] * 16, embedding=GIB, head=GIB, key_heads=8)
 
@@ -58,7 +58,7 @@ def test_unequal_nodes_get_unequal_slices():
         assert shares(plan(unequal, strategy=strategy), "feed") == [48, 16]
     with pytest.raises(NoFitError, match=r"set spec\.placement\.strategy to Fastest"):
         plan(unequal, strategy="Even")
-    speeds = [Speed(node=name, resource="memory", bytes_per_second=n * GIB) for name, n in (("a", 10), ("b", 30))]
+    speeds = [DeviceSpeed(node=name, resource="memory", bytes_per_second=n * GIB) for name, n in (("a", 10), ("b", 30))]
     assert shares(plan(nodes("ab"), measurements=Measurements(speeds=speeds)), "heads") == [2, 6]
 
 
@@ -141,7 +141,7 @@ def test_a_spare_takes_the_lost_rank_and_the_others_keep_their_weights():
 
 def test_survivors_that_were_measured_keep_their_slices_too():
     speeds = zip("abc", (10, 10.3, 9.8), strict=True)
-    speeds = [Speed(node=name, resource="memory", bytes_per_second=int(n * GIB)) for name, n in speeds]
+    speeds = [DeviceSpeed(node=name, resource="memory", bytes_per_second=int(n * GIB)) for name, n in speeds]
     first = plan(nodes("abcd", 9), shardCount=3)
     second = plan(nodes("bcd", 9), shardCount=3, current=first, measurements=Measurements(speeds=speeds))
     assert [shard.slice for shard in second.shards] == [shard.slice for shard in first.shards]
@@ -207,11 +207,11 @@ def test_every_plan_covers_the_model_once_fits_and_stays(sizes, parallelism, str
             for each in zip(*(vars(shard.slice).values() for shard in group), strict=True):
                 assert (each[0].start, each[-1].end) == (0, each[0].of)
                 assert all(a.start < a.end == b.start < b.end for a, b in pairwise(each))
-        for pool in asked.fleet.pools:
+        for pool in asked.inventory.pools:
             assert sum(shard.memory_bytes for shard in made.shards if shard.node == pool.node) <= pool.budget
         asked = replace(asked, current=made)
         for _ in range(2):  # survivors that shared a node may first spread out
             asked = replace(asked, current=make_plan(asked))
         assert make_plan(asked).epoch == asked.current.epoch <= made.epoch + 1
         left = [each for each in machines if each["metadata"]["name"] != made.shards[0].node]
-        asked = replace(asked, fleet=fleet(left, asked.spec))
+        asked = replace(asked, inventory=inventory(left, asked.spec))

@@ -7,9 +7,9 @@ import pytest
 
 from shardwright.protocol.control import GATEWAY
 from shardwright_operator.members.monitor import Monitor
-from shardwright_operator.platform import Scene
+from shardwright_operator.platform import Snapshot
 from shardwright_operator.policy.causes import cause_of
-from shardwright_operator.reconciler import Loop
+from shardwright_operator.reconciler import Reconciler
 from tests.operator.policy.world import Machine, World, serving_world
 
 
@@ -55,8 +55,8 @@ class Replay:
         self.world, self.status, self.events, self.turns = world, world.status, [], asyncio.Semaphore(0)
 
     async def observe(self, fresh):
-        spec, fleet = self.world.spec_and_fleet()
-        return Scene("test", "uid", spec, 1, self.status, fleet, {}, "", self.world.image)
+        spec, inventory = self.world.spec_and_fleet()
+        return Snapshot("test", "uid", spec, 1, self.status, inventory, {}, "", self.world.image)
 
     async def track(self, uid, instances):
         return {name: self.world._sight(name) for name in [GATEWAY, *self.world.processes]}
@@ -82,7 +82,7 @@ def three_turns(world, monkeypatch):
         await asyncio.wait([running])
 
     platform = Replay(world)
-    loop = Loop(platform)
+    loop = Reconciler(platform)
     monkeypatch.setattr(Monitor, "track", platform.track)
     asyncio.run(run())
     return loop, platform.events

@@ -4,48 +4,53 @@ import pytest
 
 from shardwright.protocol.control import GATEWAY, GatewayReport, LinkReport, Problem, WorkerReport
 from shardwright_operator.policy.health import judge
-from shardwright_operator.policy.observation import Contact, Observation, Sighting
+from shardwright_operator.policy.observation import Contact, Observation, ProbeResult
 from tests.operator.policy.world import serving_world
 
 LOADED = WorkerReport(ready=[1])
 
 
-def verdict(sighting, heard_seconds_ago=60):
+def verdict(probe, heard_seconds_ago=60):
     world = serving_world()
-    worker, (spec, fleet) = world.worker_on("a"), world.spec_and_fleet()
+    worker, (spec, inventory) = world.worker_on("a"), world.spec_and_fleet()
     links = {worker: LinkReport(sent=10, received=1, silent_seconds=heard_seconds_ago)}
-    members = {GATEWAY: Sighting(Contact.ANSWERED, report=GatewayReport(links=links)), worker: sighting}
-    found = judge(Observation(spec, 1, world.status, fleet, members, world.now), worker)
+    members = {GATEWAY: ProbeResult(Contact.ANSWERED, report=GatewayReport(links=links)), worker: probe}
+    found = judge(Observation(spec, 1, world.status, inventory, members, world.now), worker)
     return found.state, found.restart
 
 
 @pytest.mark.parametrize(
-    ("sighting", "expected"),
+    ("probe", "expected"),
     [
-        (Sighting(Contact.UNREACHABLE, misses=2, report=LOADED), ("Healthy", False)),
-        (Sighting(Contact.UNREACHABLE, misses=3, report=LOADED), ("Failed", False)),
-        (Sighting(Contact.REFUSED, seconds=9), ("Recovering", False)),  # its container will be back
-        (Sighting(Contact.REFUSED, seconds=11), ("Failed", False)),
-        (Sighting(Contact.MUTE, misses=3, report=LOADED), ("Recovering", True)),
-        (Sighting(seconds=61, trouble=Problem(reason="Unschedulable", message="")), ("Failed", False)),
-        (Sighting(Contact.MUTE, misses=3), ("Recovering", False)),  # still starting
-        (Sighting(Contact.ANSWERED, report=WorkerReport(ready=[1], step_seconds=29)), ("Healthy", False)),
-        (Sighting(Contact.ANSWERED, report=WorkerReport(ready=[1], step_seconds=31)), ("Recovering", True)),
-        (Sighting(Contact.ANSWERED, seconds=3600, report=WorkerReport()), ("Recovering", False)),  # a slow download
+        (ProbeResult(Contact.UNREACHABLE, misses=2, report=LOADED), ("Healthy", False)),
+        (ProbeResult(Contact.UNREACHABLE, misses=3, report=LOADED), ("Failed", False)),
+        (ProbeResult(Contact.REFUSED, seconds=9), ("Recovering", False)),  # its container will be back
+        (ProbeResult(Contact.REFUSED, seconds=11), ("Failed", False)),
+        (ProbeResult(Contact.MUTE, misses=3, report=LOADED), ("Recovering", True)),
+        (ProbeResult(seconds=61, trouble=Problem(reason="Unschedulable", message="")), ("Failed", False)),
+        (ProbeResult(Contact.MUTE, misses=3), ("Recovering", False)),  # still starting
+        (ProbeResult(Contact.ANSWERED, report=WorkerReport(ready=[1], step_seconds=29)), ("Healthy", False)),
+        (ProbeResult(Contact.ANSWERED, report=WorkerReport(ready=[1], step_seconds=31)), ("Recovering", True)),
+        (ProbeResult(Contact.ANSWERED, seconds=3600, report=WorkerReport()), ("Recovering", False)),  # a slow download
     ],
 )
-def test_each_kind_of_silence_is_told_apart(sighting, expected):
-    assert verdict(sighting) == expected
+def test_each_kind_of_silence_is_told_apart(probe, expected):
+    assert verdict(probe) == expected
 
 
 def test_a_load_is_tried_again_a_bounded_number_of_times():
-    failing = Sighting(Contact.ANSWERED, report=WorkerReport(problem=Problem(reason="", message=""), failed_loads=10))
+    failing = ProbeResult(
+        Contact.ANSWERED, report=WorkerReport(problem=Problem(reason="", message=""), failed_loads=10)
+    )
     assert verdict(failing)[0] == "Recovering"
     assert verdict(replace(failing, report=failing.report.model_copy(update={"failed_loads": 11})))[0] == "Failed"
 
 
 def test_a_node_that_its_peers_still_hear_is_lossy_and_not_dead():
-    assert verdict(Sighting(Contact.UNREACHABLE, misses=9, report=LOADED), heard_seconds_ago=0.3) == ("Healthy", False)
+    assert verdict(ProbeResult(Contact.UNREACHABLE, misses=9, report=LOADED), heard_seconds_ago=0.3) == (
+        "Healthy",
+        False,
+    )
 
 
 def test_the_operators_own_lost_connection_changes_no_plan():

@@ -4,7 +4,7 @@ import pytest
 
 from shardwright.api.status import Status
 from shardwright.protocol.control import DRAIN_SECONDS, GatewayReport, Problem
-from shardwright_operator.policy.observation import Contact, Sighting
+from shardwright_operator.policy.observation import Contact, ProbeResult
 from tests.operator.policy.world import Machine, World
 
 
@@ -223,19 +223,19 @@ def test_an_idle_model_sleeps_and_a_request_wakes_it(replicas, awake):
 @pytest.mark.parametrize("contact", [Contact.REFUSED, Contact.ABSENT, Contact.UNREACHABLE])
 def test_requests_to_a_gateway_that_is_lost_keep_the_model_awake_for_its_idle_time(contact):
     world = started([8] * 2, idleSeconds=40, gateways=2)
-    world.other_gateways = {"gateway/2": Sighting(Contact.ANSWERED, report=GatewayReport(has_requests=True))}
+    world.other_gateways = {"gateway/2": ProbeResult(Contact.ANSWERED, report=GatewayReport(has_requests=True))}
     world.run(60)
     for seconds, asleep in [(0, None), (39, None), (40, True), (0, True)]:  # and a loss wakes nothing
-        world.other_gateways = {"gateway/2": Sighting(contact, misses=10, seconds=seconds)}
+        world.other_gateways = {"gateway/2": ProbeResult(contact, misses=10, seconds=seconds)}
         world.tick()
         assert world.status.asleep is asleep
 
 
 def test_a_new_gateway_that_does_not_start_shows_while_the_old_one_serves():
     world = started([8] * 2)
-    unpulled = Sighting(routable=False, seconds=60, trouble=Problem(reason="ErrImagePull", message="no such image"))
-    for sighting, expected in [(Sighting(routable=False), "Reconciling"), (unpulled, "Stalled")]:
-        world.other_gateways = {"gateway/new": sighting}
+    unpulled = ProbeResult(routable=False, seconds=60, trouble=Problem(reason="ErrImagePull", message="no such image"))
+    for probe, expected in [(ProbeResult(routable=False), "Reconciling"), (unpulled, "Stalled")]:
+        world.other_gateways = {"gateway/new": probe}
         world.tick()
         assert holding(world) == {"Ready", expected}
     assert world.status.condition("Stalled").message == "a new gateway: no such image"

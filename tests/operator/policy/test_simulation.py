@@ -9,7 +9,7 @@ import pytest
 from shardwright.errors import NoFitError
 from shardwright.quantity import GIB
 from shardwright_operator.planner.planner import make_plan
-from shardwright_operator.planner.request import Request
+from shardwright_operator.planner.request import PlanRequest
 from tests.operator.policy.world import Machine, World
 from tests.support.planning import MODEL, profile
 
@@ -115,13 +115,13 @@ def simulate(seed):
             break
     else:
         pytest.fail("it never settles")
-    spec, fleet = world.spec_and_fleet([name for name, m in machines.items() if m.down_since or m.crashing])
-    fleet = fleet.corrected(world.status.gpus or [], 0)
+    spec, inventory = world.spec_and_fleet([name for name, m in machines.items() if m.down_since or m.crashing])
+    inventory = inventory.corrected(world.status.gpus or [], 0)
     if not spec.replicas:
         assert (world.processes, world.status.condition("Ready").reason) == ({}, "ScaledToZero")
         return "off"
     try:
-        make_plan(Request(spec, MODEL, world.profile, fleet))
+        make_plan(PlanRequest(spec, MODEL, world.profile, inventory))
     except NoFitError:
         assert world.status.holds("Stalled") or world.status.holds("Ready")
         return "nothing fits"

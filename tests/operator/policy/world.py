@@ -9,9 +9,9 @@ from shardwright.quantity import GIB
 from shardwright_operator.planner.memo import RememberingPlanner
 from shardwright_operator.policy.decide import decide
 from shardwright_operator.policy.gpus import held_back
-from shardwright_operator.policy.observation import Contact, Observation, Sighting
+from shardwright_operator.policy.observation import Contact, Observation, ProbeResult
 from tests.support.manifests import gpu_node, node
-from tests.support.planning import MODEL, fleet, make_spec, profile
+from tests.support.planning import MODEL, inventory, make_spec, profile
 
 START_SECONDS, LOAD_SECONDS, NOT_READY_SECONDS, WINDOW = 2, 2, 50, 20
 HOME = "gateway-node"
@@ -79,7 +79,7 @@ class World:
                 else node(name, f"{gib}Gi", ready=ready, unschedulable=cordoned)
                 for name, gib, gpu, host, cordoned, ready in states
             ]
-            self._fleets[key] = spec, fleet(nodes, spec)
+            self._fleets[key] = spec, inventory(nodes, spec)
         return self._fleets[key]
 
     def is_up(self, worker):
@@ -202,7 +202,7 @@ class World:
         answers = contact is Contact.ANSWERED
         if self._since.get(name, (None,))[0] != answers:
             self._since[name] = (answers, self.now)
-        return Sighting(
+        return ProbeResult(
             contact=contact,
             node=place,
             misses=int(self.now - max(silent_since, self._watching_since)) if silent_since else 0,

@@ -9,9 +9,9 @@ import time
 
 if "shardwright_worker" in sys.orig_argv:
     from shardwright_worker.ggml import Device
-    from shardwright_worker.runner.batch import Requests
+    from shardwright_worker.runner.batch import BatchRunner
 
-    run, compute, owed = Requests.run, Device.compute, []
+    run, compute, owed = BatchRunner.run, Device.compute, []
 
     def run_slowly(self, step):
         owed.append(len(step.data) * float(os.environ["SECONDS_PER_TOKEN"]))
@@ -21,4 +21,4 @@ if "shardwright_worker" in sys.orig_argv:
         time.sleep(owed.pop() if owed else 0)
         return compute(self, *arguments, **options)
 
-    Requests.run, Device.compute = run_slowly, compute_slowly
+    BatchRunner.run, Device.compute = run_slowly, compute_slowly

@@ -9,20 +9,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwright.protocol.frames import LinkError, Part, Result, Sampling, Step
-from shardwright.protocol.sampling_params import Penalties, Steering
+from shardwright.protocol.frames import BatchEntry, LinkError, Step, StepResult
+from shardwright.protocol.sampling_params import LogitsParams, Penalties, SamplingParams
 from shardwright_gateway.engine.scheduler import Scheduler, Sequence
 from shardwright_gateway.structured_output.guide import Guide
-from shardwright_worker.sampling.logits_processors import Chooser
+from shardwright_worker.sampling.logits_processors import LogitsProcessor
 from tests.support.engine import through_link
 
 LOGITS = np.array([2, 1.5, -1, -1.2], np.float32)
 
 
 def choose(prompt, answer, **settings):
-    chooser, length = Chooser(4), len(prompt) + len(answer)
-    chooser.follow(Part(1, 0, length, 1, steering=Steering(len(prompt), 0, (*prompt, *answer), **settings).pack()))
-    return chooser.choose(LOGITS, Sampling(), length)
+    chooser, length = LogitsProcessor(4), len(prompt) + len(answer)
+    chooser.follow(
+        BatchEntry(1, 0, length, 1, logits_params=LogitsParams(len(prompt), 0, (*prompt, *answer), **settings).pack())
+    )
+    return chooser.choose(LOGITS, SamplingParams(), length)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ def test_what_is_chosen(prompt, answer, settings, expected):
 
 
 def test_a_score_is_the_model_s_own():
-    _, (logprob, others) = choose([0], [], bias=((3, 50),), alternatives=2)
+    _, (logprob, others) = choose([0], [], bias=((3, 50),), top_logprobs=2)
     expected = LOGITS - np.log(np.exp(LOGITS).sum())
     assert [logprob, *np.ravel(others)] == pytest.approx([expected[3], 0, expected[0], 1, expected[1]])
 
@@ -52,22 +54,25 @@ def test_a_score_is_the_model_s_own():
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.integers(0, 60), st.binary(max_size=4), st.integers(0, 99))
 def test_damaged_steering_is_a_link_error_and_nothing_worse(at, noise, length):
-    data = Steering(1, 0, (1, 2), Penalties(1, 1, 2), ((1, 1),), 2, b"\x07").pack()
-    chooser = Chooser(4)
+    data = LogitsParams(1, 0, (1, 2), Penalties(1, 1, 2), ((1, 1),), 2, b"\x07").pack()
+    chooser = LogitsProcessor(4)
     with suppress(LinkError), np.errstate(all="ignore"):
-        chooser.follow(Part(1, 0, 2, 1, steering=(data[:at] + noise + data[at + len(noise) :])[:length]))
-        assert chooser.choose(LOGITS, Sampling(), 2)[0] < 4
+        chooser.follow(BatchEntry(1, 0, 2, 1, logits_params=(data[:at] + noise + data[at + len(noise) :])[:length]))
+        assert chooser.choose(LOGITS, SamplingParams(), 2)[0] < 4
 
 
 def steered(draw, faults):
     """The model's logits depend on the position alone, so all else comes from what the worker was told."""
-    scheduler, steering = Scheduler(), Steering(300, penalties=Penalties(0.1, 0.01, 1.1), alternatives=1)
+    scheduler, logits_params = Scheduler(), LogitsParams(300, penalties=Penalties(0.1, 0.01, 1.1), top_logprobs=1)
     scheduler.max_concurrency, scheduler.prefix_reuse, scheduler.speculation = 4, faults, faults
-    asked = [Sequence([0, 1, 2] * 100, 400, Sampling(), frozenset(), guide=Guide(steering, at)) for at in (1, 300, 1)]
+    asked = [
+        Sequence([0, 1, 2] * 100, 400, SamplingParams(), frozenset(), guide=Guide(logits_params, at))
+        for at in (1, 300, 1)
+    ]
     scheduler.waiting.extend(asked)
     while scheduler.sequences:
         scheduler.restart(768, 3)
-        choosers, link = defaultdict(lambda: Chooser(8)), []
+        choosers, link = defaultdict(lambda: LogitsProcessor(8)), []
         while (link := link + scheduler.frames()) and not (faults and draw.random() < 0.03):
             if isinstance(step := through_link(link.pop(0)), Step):
                 scheduler.take(through_link(run(step, choosers)))
@@ -76,15 +81,17 @@ def steered(draw, faults):
 
 def run(step, choosers):
     tokens, scores = [], {}
-    for index, part in enumerate(step.parts):
+    for index, part in enumerate(step.entries):
         chooser, end = choosers[part.request], part.position + part.tokens
         if part.wanted:
             chooser.follow(part)
         positions = range(end - part.wanted + 1, end + 1)
-        chosen = [chooser.choose(np.roll(np.arange(8, dtype=np.float32), at % 5), Sampling(), at) for at in positions]
+        chosen = [
+            chooser.choose(np.roll(np.arange(8, dtype=np.float32), at % 5), SamplingParams(), at) for at in positions
+        ]
         tokens.append(tuple(token for token, _ in chosen))
         scores[index] = [score for _, score in chosen]
-    return Result(tuple(tokens), scores)
+    return StepResult(tuple(tokens), scores)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -3,7 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shardwright.protocol.frames import NOT_FINITE, Sampling
+from shardwright.protocol.frames import NOT_FINITE
+from shardwright.protocol.sampling_params import SamplingParams
 from shardwright_worker.sampling.sampler import Logits, sample
 
 ODDS = np.array([0.05, 0.5, 0.15, 0.3])
@@ -16,7 +17,7 @@ MANY = np.random.default_rng(0).normal(0, 3, 5000).astype(np.float32)
     [(1, 1, ODDS), (0.5, 1, ODDS**2), (1, 0.7, [0, 0.5, 0, 0.3]), (1, 0, [0, 1, 0, 0]), (0, 1, [0, 1, 0, 0])],
 )
 def test_tokens_come_as_often_as_they_should(temperature, top_p, expected):
-    counts = Counter(sample(LOGITS, Sampling(temperature, top_p, 1), position) for position in range(4000))
+    counts = Counter(sample(LOGITS, SamplingParams(temperature, top_p, 1), position) for position in range(4000))
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(np.divide(expected, sum(expected)), abs=0.025)
 
 
@@ -30,7 +31,7 @@ def test_tokens_come_as_often_as_they_should(temperature, top_p, expected):
     ],
 )
 def test_top_k_and_min_p_come_before_top_p(narrowing, expected):
-    assert {sample(LOGITS, Sampling(1, **narrowing), position) for position in range(300)} == expected
+    assert {sample(LOGITS, SamplingParams(1, **narrowing), position) for position in range(300)} == expected
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_the_distribution_over_thousands_of_tokens(top_k, top_p, min_p):
     expected = expected[expected >= min_p * expected[0]]
     expected = expected[expected.cumsum() - expected < top_p * expected.sum()]
     expected *= draws / expected.sum()
-    tokens = [sample(Logits(MANY), Sampling(0.9, top_p, 7, top_k, min_p), position) for position in range(draws)]
+    tokens = [sample(Logits(MANY), SamplingParams(0.9, top_p, 7, top_k, min_p), position) for position in range(draws)]
     counts = np.bincount(tokens, minlength=len(MANY))[order]
     assert not counts[len(expected) :].any()
     # Pearson's test, with rare tokens pooled. The bound is four standard deviations above its mean.
@@ -51,7 +52,7 @@ def test_the_distribution_over_thousands_of_tokens(top_k, top_p, min_p):
     assert ((seen - due) ** 2 / due).sum() < len(due) + 4 * (2 * len(due)) ** 0.5
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1, 0.95, 5, 20), Sampling(3, 1, 5, 64)])
+@pytest.mark.parametrize("sampling", [SamplingParams(), SamplingParams(1, 0.95, 5, 20), SamplingParams(3, 1, 5, 64)])
 def test_the_top_k_from_a_device_give_the_token_that_all_logits_do(sampling):
     """So an answer goes on the same when its last shard moves between a GPU and a CPU."""
     ids = np.random.default_rng(0).permutation(np.argsort(-MANY)[:64]).astype(np.int32)
@@ -61,21 +62,23 @@ def test_the_top_k_from_a_device_give_the_token_that_all_logits_do(sampling):
 
 def test_rounding_that_swaps_two_tokens_in_the_order_changes_few_draws():
     a, b = (Logits(np.array([1, 1 + error, 0, -9], np.float32)) for error in (1e-4, -1e-4))
-    assert all(sample(a, Sampling(1, top_k=3), at) == sample(b, Sampling(1, top_k=3), at) for at in range(200))
+    assert all(
+        sample(a, SamplingParams(1, top_k=3), at) == sample(b, SamplingParams(1, top_k=3), at) for at in range(200)
+    )
 
 
 def test_top_k_draws_nothing_that_a_grammar_forbids():
     logits = np.full(5000, -np.inf, np.float32)
     logits[[7, 4999]] = 0
-    assert {sample(Logits(logits), Sampling(1, top_k=20), position) for position in range(50)} == {7, 4999}
+    assert {sample(Logits(logits), SamplingParams(1, top_k=20), position) for position in range(50)} == {7, 4999}
 
 
 def test_the_draw_depends_on_seed_and_position_alone():
     def draws(seed):
-        return [sample(LOGITS, Sampling(1, 1, seed), position) for position in range(40)]
+        return [sample(LOGITS, SamplingParams(1, 1, seed), position) for position in range(40)]
 
     assert draws(1) == draws(1) != draws(2)
 
 
 def test_a_broken_output_is_reported():
-    assert sample(Logits(np.array([1, np.nan], np.float32)), Sampling(), 0) == NOT_FINITE
+    assert sample(Logits(np.array([1, np.nan], np.float32)), SamplingParams(), 0) == NOT_FINITE

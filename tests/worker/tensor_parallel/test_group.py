@@ -16,12 +16,22 @@ from shardwright.api.plan import ModelRef, Pipeline, Plan
 from shardwright.api.spec import Timeouts
 from shardwright.protocol import frames
 from shardwright.protocol.control import Address, Assignment
-from shardwright.protocol.frames import Hello, LinkError, Order, Part, Place, Release, Role, Share, Step
-from shardwright.protocol.sampling_params import Steering
-from shardwright_operator.planner.tensor_parallel.shares import Parts, for_time
+from shardwright.protocol.frames import (
+    BatchEntry,
+    Hello,
+    LinkError,
+    LinkRole,
+    PlacedEntry,
+    RankStep,
+    Release,
+    SharePrefix,
+    Step,
+)
+from shardwright.protocol.sampling_params import LogitsParams, SamplingParams
+from shardwright_operator.planner.tensor_parallel.shares import ShareCounts, for_time
 from shardwright_worker.ggml.threads import Threads
-from shardwright_worker.loading.shard_manager import Holder
-from shardwright_worker.runner.batch import Requests
+from shardwright_worker.loading.shard_manager import ShardManager
+from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.tensor_parallel import all_reduce
 from shardwright_worker.tensor_parallel import group as worker_groups
 from shardwright_worker.transport.link import Link
@@ -44,7 +54,7 @@ class Gateway:
     results: Link
 
     def ask(self, request, ids, position=0):
-        self.steps.send(Step((Part(request, position, len(ids), 1),), np.array(ids, np.int32)[:, None]))
+        self.steps.send(Step((BatchEntry(request, position, len(ids), 1),), np.array(ids, np.int32)[:, None]))
         return self.results.receive().tokens[0][0]
 
     def answer(self, request, prompt, tokens=6, known=0):
@@ -61,10 +71,10 @@ class Gateway:
 class Workers:
     def __init__(self, folder):
         self.folder, self.credentials = write_checkpoint(folder, CONFIG), credentials_in(folder / "tls")
-        self.slices = for_time(Parts.of(engine.describe(folder)), (1, 1, 1))
+        self.slices = for_time(ShareCounts.of(engine.describe(folder)), (1, 1, 1))
         self.holders, self.addresses, self.epoch = {}, {}, 0
         for name in ("r0", "r1", "r2"):
-            holder, listener = Holder(name, Threads(lambda: 64)), socket.create_server(("127.0.0.1", 0))
+            holder, listener = ShardManager(name, Threads(lambda: 64)), socket.create_server(("127.0.0.1", 0))
             self.holders[name], self.addresses[name] = holder, Address(host="127.0.0.1", port=listener.getsockname()[1])
             threading.Thread(
                 target=Sessions("uid", holder, self.credentials).run, args=(listener,), daemon=True
@@ -78,8 +88,8 @@ class Workers:
             pairs = zip(shards_of(self.slices, range(2), **shards), order, strict=True)
             pipeline = Pipeline(shards=[shard.model_copy(update={"worker": f"r{name}"}) for shard, name in pairs])
             self.epoch += 1
-            room = {"max_seq_len": 512, "cache_tokens": CACHE}
-            self.plans.append(Plan(epoch=self.epoch, model=model, pipelines=[pipeline], **room))
+            capacity = {"max_seq_len": 512, "cache_tokens": CACHE}
+            self.plans.append(Plan(epoch=self.epoch, model=model, pipelines=[pipeline], **capacity))
         more = {"addresses": self.addresses, "timeouts": Timeouts(requestSeconds=request_seconds)}
         for holder in self.holders.values():
             holder.assign(Assignment(name="test", model=model, plans=self.plans, **more))
@@ -94,7 +104,7 @@ class Workers:
     def gateway(self, index=0):
         plan, session = self.plans[index], uuid.uuid4().hex
         results, steps = (
-            self.dial(plan.shards[0].worker, plan, r, session=session) for r in (Role.RESULTS, Role.STEPS)
+            self.dial(plan.shards[0].worker, plan, r, session=session) for r in (LinkRole.RESULTS, LinkRole.STEPS)
         )
         return Gateway(steps, results)
 
@@ -131,7 +141,7 @@ def test_gateways_share_a_group_and_those_that_die_leave_nothing_and_break_nothi
         with closing(workers.gateway()) as gateway:
             for request in range(0, 8, 2):  # every gateway uses the same numbers
                 assert gateway.answer(request, PROMPTS[number]) == answers[number]
-                gateway.steps.send(Share(request + 1, request, 1))
+                gateway.steps.send(SharePrefix(request + 1, request, 1))
                 gateway.steps.send(Release(request))
                 assert gateway.answer(request + 1, PROMPTS[number], known=64) == answers[number]
                 gateway.steps.send(Release(request + 1, keep=request == 0))
@@ -162,14 +172,17 @@ def test_a_group_with_lossy_links_answers_as_the_unsplit_model(workers, answers)
 
 
 def test_sampling_and_scores_see_every_rank_s_logits(workers):
-    scored = Steering(20, 0, (1,) * 20, alternatives=20).pack()
+    scored = LogitsParams(20, 0, (1,) * 20, top_logprobs=20).pack()
     with engine.pipeline(workers.folder) as ((stage,), _), closing(workers.gateway()) as gateway:
-        for part in (Part(1, 0, 20, 20, frames.Sampling(3, seed=4)), Part(2, 0, 20, 1, steering=scored)):
+        for part in (
+            BatchEntry(1, 0, 20, 20, SamplingParams(3, seed=4)),
+            BatchEntry(2, 0, 20, 1, logits_params=scored),
+        ):
             step = Step((part,), np.ones((20, 1), np.int32))
             gateway.steps.send(step)
-            found, expected = gateway.results.receive(), Requests(stage).run(step)
+            found, expected = gateway.results.receive(), BatchRunner(stage).run(step)
             assert found.tokens == expected.tokens
-    assert np.allclose(found.scores[0][0].alternatives, expected.scores[0][0].alternatives, atol=0.01)
+    assert np.allclose(found.logprobs[0][0].top_logprobs, expected.logprobs[0][0].top_logprobs, atol=0.01)
 
 
 def test_pages_that_rank_0_moves_or_takes_back_do_so_on_every_rank(workers, answers):
@@ -178,10 +191,10 @@ def test_pages_that_rank_0_moves_or_takes_back_do_so_on_every_rank(workers, answ
         keeping.ask(request, PROMPTS[request % 4])
         keeping.steps.send(Release(request, keep=True))
     assert other.answer(0, PROMPTS[0]) == answers[0]
-    keeping.steps.send(Share(20, 0, 1))
+    keeping.steps.send(SharePrefix(20, 0, 1))
     assert keeping.ask(20, PROMPTS[0][64:], 64) == frames.NO_ROOM
     for request in (7, 1, 6):
-        keeping.steps.send(Share(30, request, 1))
+        keeping.steps.send(SharePrefix(30, request, 1))
         keeping.steps.send(Release(request))
         assert keeping.answer(30, PROMPTS[request % 4], known=64) == answers[request % 4]
         keeping.steps.send(Release(30))
@@ -248,7 +261,7 @@ def test_a_worker_survives_damaged_frames_and_another_session_goes_on(workers, a
     eventually(lambda: workers.pages() == 2, every=0.01)
 
 
-ORDER = Order(np.ones((2, 1), np.int32), (Place(64, 2, 0, (0, 1)),), ((1, 2),))
+ORDER = RankStep(np.ones((2, 1), np.int32), (PlacedEntry(64, 2, 0, (0, 1)),), ((1, 2),))
 
 
 def test_a_rank_survives_orders_that_are_wrong_or_damaged(workers, answers):
@@ -258,19 +271,19 @@ def test_a_rank_survives_orders_that_are_wrong_or_damaged(workers, answers):
     def as_rank_0():
         session = uuid.uuid4().hex
         with (
-            closing(workers.dial("r2", plan, Role.PEER, session=session, rank=1)),
-            closing(workers.dial("r2", plan, Role.PEER, session=session)) as link,
+            closing(workers.dial("r2", plan, LinkRole.PEER, session=session, rank=1)),
+            closing(workers.dial("r2", plan, LinkRole.PEER, session=session)) as link,
         ):
             yield link
 
     beyond = CACHE // frames.PAGE_TOKENS
     for wrong in [
-        replace(ORDER, places=(Place(64, 2, 0, (0, beyond)),)),
-        replace(ORDER, places=(Place(64, 2, 1, (0, 1)),)),
+        replace(ORDER, entries=(PlacedEntry(64, 2, 0, (0, beyond)),)),
+        replace(ORDER, entries=(PlacedEntry(64, 2, 1, (0, 1)),)),
         replace(ORDER, swaps=((0, beyond),)),
         replace(ORDER, data=ORDER.data * 256),
-        Order(np.ones((17, 96), np.float32)),
-        Order(np.ones((1, 95), np.float32)),
+        RankStep(np.ones((17, 96), np.float32)),
+        RankStep(np.ones((1, 95), np.float32)),
     ]:
         with as_rank_0() as link:
             link.send(wrong)
@@ -278,7 +291,7 @@ def test_a_rank_survives_orders_that_are_wrong_or_damaged(workers, answers):
                 link.receive()
     with as_rank_0() as link:
         link.send(ORDER)
-        assert isinstance(link.receive(), frames.Summand)
+        assert isinstance(link.receive(), frames.PartialSum)
 
     @settings(derandomize=True, max_examples=20, deadline=None, database=None)
     @given(damaged(st.just(sound)))
@@ -290,7 +303,7 @@ def test_a_rank_survives_orders_that_are_wrong_or_damaged(workers, answers):
 
     survives()
     with pytest.raises(LinkError, match="only rank 0"):
-        workers.dial("r1", plan, Role.STEPS)
+        workers.dial("r1", plan, LinkRole.STEPS)
     assert workers.gateway().answer(0, PROMPTS[0]) == answers[0]
 
 

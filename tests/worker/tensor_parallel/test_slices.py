@@ -12,14 +12,14 @@ from shardwright.errors import SpecError
 from shardwright.model.checkpoint import open_checkpoint
 from shardwright.model.tensor_parallel import cropping
 from shardwright_operator.planner.cost.memory import footprint
-from shardwright_operator.planner.tensor_parallel.shares import Parts, for_time
+from shardwright_operator.planner.tensor_parallel.shares import ShareCounts, for_time
 from shardwright_worker import ggml
 from shardwright_worker.ggml.threads import Threads
-from shardwright_worker.kv_cache.allocator import Lease
+from shardwright_worker.kv_cache.allocator import BlockTable
 from shardwright_worker.loading.weights import Weights
 from tests.support import architectures, engine, ggufs, groups, models
 from tests.support.architectures import CASES, errors
-from tests.support.engine import ROOM, describe, kl_divergence
+from tests.support.engine import CAPACITY, describe, kl_divergence
 from tests.support.groups import LAYOUTS
 from tests.support.remote import opened
 
@@ -79,9 +79,11 @@ def test_so_do_the_layouts_of_a_gguf_and_each_slice_takes_what_the_planner_count
     with groups.groups(file, (1, 2), weights="Int4") as (group,):
         for stage, held in zip(group.stages, group.weights, strict=True):
             profile = describe(file).sliced(stage.slice)
-            counted, masks = footprint(profile, ROOM, overhead=0), 2 * 2 * ROOM.cache_tokens
+            counted, masks = footprint(profile, CAPACITY, overhead=0), 2 * 2 * CAPACITY.cache_tokens
             assert held.size == pytest.approx(counted.weights[Precision.INT4][0, -1], rel=0.04)
-            assert 0 < stage.size - counted.cache_bytes <= ROOM.step_tokens * (profile.working_bytes_per_token + masks)
+            assert (
+                0 < stage.size - counted.cache_bytes <= CAPACITY.step_tokens * (profile.working_bytes_per_token + masks)
+            )
 
 
 @pytest.mark.parametrize("name", ["gemma-4-shared", "qwen3.5-moe"])
@@ -101,7 +103,7 @@ def test_ranks_that_pad_differently_agree_on_a_step_of_many_requests(wide, monke
     spans.has_paged_attention = lambda _: False
     (folder, whole), sizes = wide("qwen3-moe"), [1, 40, 3, 1, 33, 9]
     with groups.groups(folder, (1, 1, 1), devices=[spans, lists, engine.device()]) as (group,):
-        seats = [group.seat(Lease(), 0, tokens) for tokens in sizes]
+        seats = [group.seat(BlockTable(), 0, tokens) for tokens in sizes]
         ids = np.array([token for tokens in sizes for token in IDS[:tokens]], np.int32)[:, None]
         found = engine.head(group, group.forward(seats, ids))
     assert kl_divergence(np.concatenate([whole[:tokens] for tokens in sizes]), found) < LIMIT
@@ -127,7 +129,7 @@ def test_slices_hold_whole_quantization_blocks(kind, most, tmp_path):
     """Four heads of 64 values, and blocks of 32, 128 and 256."""
     file, ids = ggufs.random_llama(tmp_path, kind)[0], [token % 64 for token in IDS[:24]]
     with pytest.raises(SpecError, match={4: "2 to 4 would work", 2: "of 2 would work", 1: "no group size works"}[most]):
-        Parts.of(describe(file)).check(most + 1)
+        ShareCounts.of(describe(file)).check(most + 1)
     if most > 1:
         assert np.median(errors(engine.logits(file, ids, decoded=2), groups.logits(file, ids, [1] * most))) < 0.02
 
@@ -137,7 +139,7 @@ def test_a_shard_fetches_its_own_rows_and_whole_rows_for_its_columns(hub, files,
     models.write_checkpoint(files, models.TINY | {"intermediate_size": 128})
     with opened() as source:
         weights = Weights(open_checkpoint(source), engine.device())
-        own = for_time(Parts.of(weights.checkpoint.profile()), (1, 1))[1]
+        own = for_time(ShareCounts.of(weights.checkpoint.profile()), (1, 1))[1]
         hub.reset()
         weights.load(weights.keys(range(4), Precision.FULL, own))
         weights.keep_only(set())
@@ -152,7 +154,7 @@ def test_smollm_matches_in_f32_and_from_a_quantized_gguf(tmp_path):
     exact, quantized = (groups.smollm_as(kind, tmp_path) for kind in ("F32", "Q8_0"))
     expected = engine.logits(exact, ids, decoded=2)
     unsplit = kl_divergence(expected, engine.logits(quantized, ids, decoded=2))
-    total = footprint(describe(quantized), ROOM).weights[Precision.FULL][0, -1]
+    total = footprint(describe(quantized), CAPACITY).weights[Precision.FULL][0, -1]
     for name, (shares, cuts) in LAYOUTS.items():
         divergence = kl_divergence(expected, groups.logits(exact, ids, shares, cuts))
         with groups.groups(quantized, shares, cuts) as made:

@@ -35,9 +35,9 @@ def test_the_next_step_arrives_whole_before_it_is_asked_for(links):
     before, own, _ = links
     with ThreadPoolExecutor(1) as pool:
         sent = [pool.submit(before.send, frame) for frame in (step_of(ROWS, 1), step_of(ROWS, 2), frames.Ping())]
-        assert own.receive().parts[0].request == 1
+        assert own.receive().entries[0].request == 1
         sent[1].result(60)
-        assert own.receive().parts[0].request == 2
+        assert own.receive().entries[0].request == 2
         assert own.receive() == frames.Ping()
 
 

@@ -12,7 +12,7 @@ from shardwright.api.plan import ModelRef, Pipeline, Plan, Shard
 from shardwright.protocol import frames
 from shardwright.protocol.control import Address, Assignment
 from shardwright_worker.ggml.threads import Threads
-from shardwright_worker.loading.shard_manager import Holder
+from shardwright_worker.loading.shard_manager import ShardManager
 from shardwright_worker.transport.link import Link
 from shardwright_worker.transport.sessions import Sessions
 from tests.support.clients import eventually
@@ -31,7 +31,7 @@ def worker(tmp_path):
     sizes = {"node": "n", "weights": "Full", "memory_bytes": 1, "budget_bytes": 1}
     shards = [Shard(name=n, worker=n, layer_start=a, layer_end=b, **sizes) for n, a, b in (("a", 0, 1), ("b", 1, 4))]
     plan = Plan(epoch=1, model=model, max_seq_len=CACHE, cache_tokens=CACHE, pipelines=[Pipeline(shards=shards)])
-    holder, listener, following = Holder("a", Threads()), *(socket.create_server(("127.0.0.1", 0)) for _ in "ab")
+    holder, listener, following = ShardManager("a", Threads()), *(socket.create_server(("127.0.0.1", 0)) for _ in "ab")
     ours = credentials_in(tmp_path / "tls")
     threading.Thread(target=Sessions("uid", holder, ours).run, args=(listener,), daemon=True).start()
     threading.Thread(target=holder.run, daemon=True).start()
@@ -41,7 +41,7 @@ def worker(tmp_path):
 
     def open_session(welcome=True, caller=ours):
         inward = Link(socket.create_connection(listener.getsockname()), 1, caller and caller.context(server=False))
-        inward.send(frames.Hello(role=frames.Role.STEPS, to="uid/a"))
+        inward.send(frames.Hello(role=frames.LinkRole.STEPS, to="uid/a"))
         if caller is not ours:
             return inward.receive()
         onward = Link(following.accept()[0], 1, ours.context(server=True), server=True)
@@ -88,11 +88,11 @@ def test_a_cache_that_another_gateway_filled_refuses_one_request_and_not_the_ses
         first_out.receive()
     for position in (0, len(TOKENS)):
         second.send(step_of(TOKENS, position=position))
-        assert second_out.receive().parts == (frames.Part(1, position, 0, fault=frames.NO_ROOM),)
+        assert second_out.receive().entries == (frames.BatchEntry(1, position, 0, fault=frames.NO_ROOM),)
     first.send(frames.Release(0))
     first_out.receive()
     second.send(step_of(TOKENS, 2))
-    assert second_out.receive().parts == (frames.Part(2, 0, len(TOKENS)),)
+    assert second_out.receive().entries == (frames.BatchEntry(2, 0, len(TOKENS)),)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_cache_that_another_gateway_filled_refuses_one_request_and_not_the_ses
         step_of(TOKENS * 256),
         step_of(TOKENS, position=5),
         step_of(np.ones((1, 512), np.float32)),
-        frames.Step((frames.Part(1, 0, 64),) * 2, TOKENS),
+        frames.Step((frames.BatchEntry(1, 0, 64),) * 2, TOKENS),
     ],
 )
 def test_a_wrong_step_ends_its_session_and_not_the_worker(worker, step):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ctypes import c_size_t
 from typing import Any
 
-from shardwright.protocol.local_gpus import GPU_VARIABLE, OFF, Card
+from shardwright.protocol.local_gpus import GPU_VARIABLE, OFF, LocalGpu
 from shardwright_worker.ggml.library import GPU, INTEGRATED_GPU, bind, c, folder, logged_errors
 
 _SIGNATURES = {
@@ -44,7 +44,7 @@ def gpus() -> list[int]:
     return [device for device in devices if back_end_of(device) == back_end_of(devices[0])]
 
 
-def cards() -> list[Card]:
+def cards() -> list[LocalGpu]:
     """`gpus` with their free memory. One that cannot tell it, being full or another process's alone, is left out."""
     found = []
     for device in gpus():
@@ -55,7 +55,9 @@ def cards() -> list[Card]:
         is_shared = _functions()["backend_dev_type"](device) == INTEGRATED_GPU or name.startswith("MTL")
         if total.value:
             free_bytes = min(free.value, total.value)
-            found.append(Card(name=name, description=description, free_bytes=free_bytes, shares_host_memory=is_shared))
+            found.append(
+                LocalGpu(name=name, description=description, free_bytes=free_bytes, shares_host_memory=is_shared)
+            )
     return found
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 from shardwright.model.blueprint import Activation, Rope
 from shardwright.model.storage import F32, TensorType
 from shardwright_worker.ggml.library import Tensor, c, new_context
-from shardwright_worker.ggml.tensors import Header, Shape
+from shardwright_worker.ggml.tensors import Shape, TensorHeader
 
 _ROPE_NEIGHBOURS, _ROPE_HALVES = 0, 2
 _PRECISION_F32 = 10
@@ -29,7 +29,7 @@ class Graph:
         self._stretches: list[int] = []
         self._stretch_context: int | None = None
         self.attentions: list[Tensor] = []
-        self._followers: list[tuple[Header, Header]] = []
+        self._followers: list[tuple[TensorHeader, TensorHeader]] = []
 
     def _op(self, name: str, *arguments: object) -> Tensor:
         return Tensor(c()[name](self._context, *arguments))
@@ -44,7 +44,7 @@ class Graph:
 
     def as_long_as(self, mask: Tensor, view: Tensor) -> Tensor:
         """Give the view a row for each column of an input, now and at each `follow_inputs`."""
-        self._followers.append((Header.from_address(mask), Header.from_address(view)))
+        self._followers.append((TensorHeader.from_address(mask), TensorHeader.from_address(view)))
         self.follow_inputs(first=-1)
         return view
 

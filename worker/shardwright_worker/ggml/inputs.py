@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardwright.model.storage import F16, F32, I32, I64, TensorType
 from shardwright_worker.ggml.device import Device
 from shardwright_worker.ggml.library import Tensor, c
-from shardwright_worker.ggml.tensors import Header, Storage, write
+from shardwright_worker.ggml.tensors import Storage, TensorHeader, write
 
 InputShapes = dict[Hashable, tuple[TensorType, tuple[int, ...]]]  # in ggml's order of axes
 InputTensors = dict[Hashable, Tensor]
@@ -50,9 +50,9 @@ class InputBuffer:
     def place(self, tensors: InputTensors, shapes: InputShapes) -> InputArrays:
         """Give each tensor its shape and its memory, for the first time or anew. Returns where to write its values."""
         assert self.holds(shapes)
-        whole, arrays, offset = Header.from_address(self._on_device.tensors[0]), InputArrays(), 0
+        whole, arrays, offset = TensorHeader.from_address(self._on_device.tensors[0]), InputArrays(), 0
         for name, (kind, shape) in shapes.items():
-            header = Header.from_address(tensors[name])
+            header = TensorHeader.from_address(tensors[name])
             header.reshape(kind, shape)
             if header.data:
                 header.data = whole.data + offset

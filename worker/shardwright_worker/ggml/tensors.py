@@ -27,7 +27,7 @@ class _Traits(ctypes.Structure):
     )
 
 
-class Header(ctypes.Structure):
+class TensorHeader(ctypes.Structure):
     """The beginning of ggml.h's struct ggml_tensor."""
 
     _fields_ = (

@@ -20,7 +20,7 @@ class Page:
 
 
 @dataclass(eq=False)
-class Lease:
+class BlockTable:
     """One request's part of the cache."""
 
     length: int = 0
@@ -35,22 +35,22 @@ class Lease:
 
 
 @dataclass(frozen=True)
-class Seat:
+class PagedEntry:
     """A request's tokens in a step."""
 
-    lease: Lease
+    lease: BlockTable
     position: int
     tokens: int
 
 
-class Pages:
+class PageAllocator:
     def __init__(self, tokens: int, slots: int | None = None) -> None:
         self.slots, self._taken = slots, set[int]()
         self.total = pages_for(tokens)
         self._pages = [Page(index) for index in range(self.total)]
         self._holders = np.zeros(self.total, np.int32)
         self._workers = np.zeros(self.total, np.int32)  # the holders that do not rest
-        self._resting: dict[Lease, None] = {}  # the longest at rest first
+        self._resting: dict[BlockTable, None] = {}  # the longest at rest first
         self._moves = 0
         self._lock = threading.RLock()
 
@@ -58,7 +58,7 @@ class Pages:
     def lent(self) -> int:
         return int(np.count_nonzero(self._holders))
 
-    def cells(self, lease: Lease) -> NDArray[np.int32]:
+    def cells(self, lease: BlockTable) -> NDArray[np.int32]:
         """Where each position of its pages is. Every step asks, so it is kept until it gains a page or any moves."""
         now = len(lease.pages), self._moves
         if not lease.known_cells or lease.known_cells[0] != now:
@@ -67,7 +67,7 @@ class Pages:
             lease.known_cells = now, cells.reshape(-1)
         return lease.known_cells[1]
 
-    def seat(self, lease: Lease, position: int, tokens: int) -> Seat:
+    def seat(self, lease: BlockTable, position: int, tokens: int) -> PagedEntry:
         """Whatever the lease held from `position` on is forgotten."""
         with self._lock:
             if lease.fault:
@@ -86,9 +86,9 @@ class Pages:
                 self._hold(lease, [self._pages[index] for index in free])
         lease.length = position + tokens
         lease.reach = max(lease.reach, lease.length)
-        return Seat(lease, position, tokens)
+        return PagedEntry(lease, position, tokens)
 
-    def share(self, lease: Lease, source: Lease, pages: int) -> None:
+    def share(self, lease: BlockTable, source: BlockTable, pages: int) -> None:
         """Begin a lease with the first pages of another."""
         if self.slots or lease.pages:
             raise LinkError("only a new request can share pages, and not in layers with slots")
@@ -98,13 +98,13 @@ class Pages:
             self._hold(lease, source.pages[:pages])
         lease.length = lease.reach = pages * PAGE_TOKENS
 
-    def keep(self, lease: Lease) -> None:
+    def keep(self, lease: BlockTable) -> None:
         """For a later request that begins the same."""
         with self._lock:
             self._rest(lease, True)
             lease.known_cells = None
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: BlockTable) -> None:
         with self._lock:
             self._rest(lease, False)
             if lease.pages:
@@ -113,7 +113,7 @@ class Pages:
                 self._workers[lease.indices()] -= 1
             lease.pages, lease.length, lease.reach, lease.known_cells = [], 0, 0, None
 
-    def gather(self, lease: Lease) -> list[tuple[int, int]]:
+    def gather(self, lease: BlockTable) -> list[tuple[int, int]]:
         """Bring its pages down among those at work. Returns the pairs whose contents must change places, in order."""
         swaps = []
         with self._lock:
@@ -136,13 +136,13 @@ class Pages:
             self.release(evicted := next(iter(self._resting)))
             evicted.fault = NO_ROOM
 
-    def _hold(self, lease: Lease, pages: list[Page]) -> None:
+    def _hold(self, lease: BlockTable, pages: list[Page]) -> None:
         indices = [page.index for page in pages]
         self._holders[indices] += 1
         self._workers[indices] += 1
         lease.pages += pages
 
-    def _rest(self, lease: Lease, resting: bool) -> None:
+    def _rest(self, lease: BlockTable, resting: bool) -> None:
         if (lease in self._resting) != resting:
             if resting:
                 self._resting[lease] = None

@@ -6,7 +6,7 @@ Building a graph takes longer than a GPU takes to decode a token, and CUDA repla
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardwright_worker.kv_cache.allocator import Seat
+from shardwright_worker.kv_cache.allocator import PagedEntry
 
 CHUNK_TOKENS = 64  # flash attention works on tiles of at most this many queries
 _EXACT_UP_TO = 8  # for so few rows, each one more slows a GPU's products down
@@ -14,7 +14,7 @@ _BESIDE_CHUNKS = 16
 _LONG_FROM = 8192  # tokens of context; below this, more layouts would cost more than they save
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """A graph's rows: some that stand alone, and then chunks of equal width, each of one request's tokens."""
 
     singles: int
@@ -28,17 +28,17 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class PaddedBatch:
     """Seats, with the row at which each begins. The rows between them are padding."""
 
-    seats: list[Seat]
-    layout: Layout
+    seats: list[PagedEntry]
+    layout: RowLayout
     starts: list[int]
 
     def rows_of_tokens(self) -> list[int]:
         return [row for seat, start in self.placed() for row in range(start, start + seat.tokens)]
 
-    def placed(self) -> "zip[tuple[Seat, int]]":
+    def placed(self) -> "zip[tuple[PagedEntry, int]]":
         return zip(self.seats, self.starts, strict=True)
 
 
@@ -53,16 +53,16 @@ def bucket(count: int) -> int:
     return round_up(count, min(1 << (count - 1).bit_length() - 2, CHUNK_TOKENS))
 
 
-def in_order(seats: list[Seat], rows: int | None = None) -> Batch:
+def in_order(seats: list[PagedEntry], rows: int | None = None) -> PaddedBatch:
     """One after another, with any padding at the end."""
     starts, end = [], 0
     for seat in seats:
         starts.append(end)
         end += seat.tokens
-    return Batch(seats, Layout(rows or end), starts)
+    return PaddedBatch(seats, RowLayout(rows or end), starts)
 
 
-def in_chunks(seats: list[Seat], most_rows: int, exact: bool) -> Batch:
+def in_chunks(seats: list[PagedEntry], most_rows: int, exact: bool) -> PaddedBatch:
     """Seats of one token first. It may have more than `most_rows`, unless there is only one seat.
 
     `exact` is for one seat, or for seats of one token each, and leaves out all padding.
@@ -70,7 +70,7 @@ def in_chunks(seats: list[Seat], most_rows: int, exact: bool) -> Batch:
     single_seats, longest = [seat for seat in seats if seat.tokens == 1], max(seat.tokens for seat in seats)
     singles = len(single_seats)
     if exact and longest > 1:
-        return Batch(seats, Layout(0, 1, longest), [0])
+        return PaddedBatch(seats, RowLayout(0, 1, longest), [0])
     if longest == 1:
         singles, width = singles if exact else max(min(bucket(singles), most_rows), singles), 0
     elif singles:  # what comes together here varies the most, so its shapes are the coarsest
@@ -84,13 +84,13 @@ def in_chunks(seats: list[Seat], most_rows: int, exact: bool) -> Batch:
         if seat.tokens > 1:
             starts[seat.lease] = singles + chunks * width
             chunks += -(-seat.tokens // width)
-    layout = Layout(singles, chunks if chunks <= 2 else round_up(chunks, 2), width, long)
+    layout = RowLayout(singles, chunks if chunks <= 2 else round_up(chunks, 2), width, long)
     if layout.rows > most_rows:
         layout = layout._replace(chunks=chunks)
-    return Batch(seats, layout, [starts[seat.lease] for seat in seats])
+    return PaddedBatch(seats, layout, [starts[seat.lease] for seat in seats])
 
 
-def _count_long(seats: list[Seat], rows: int) -> int:
+def _count_long(seats: list[PagedEntry], rows: int) -> int:
     """How many single rows are best attended apart, if any.
 
     CUDA shares out its processors by the padded length of the lists, and only then skips the padding. So one long

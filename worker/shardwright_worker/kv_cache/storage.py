@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.api.capacity import Room
+from shardwright.api.capacity import ShardCapacity
 from shardwright.model.blueprint import Attention, Blueprint, DeltaNet, Rope
 from shardwright.model.storage import F16, F32, I32, I64, TensorType
-from shardwright.protocol.frames import PAGE_TOKENS, LinkError, Order
+from shardwright.protocol.frames import PAGE_TOKENS, LinkError, RankStep
 from shardwright_worker import ggml
 from shardwright_worker.kv_cache import backends
-from shardwright_worker.kv_cache.allocator import Lease, Page, Pages, Seat
-from shardwright_worker.kv_cache.padding import Batch, Layout
+from shardwright_worker.kv_cache.allocator import BlockTable, Page, PageAllocator, PagedEntry
+from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout
 from shardwright_worker.layers.attention import attend
 from shardwright_worker.layers.block import Block
 from shardwright_worker.layers.decoder import Mix
@@ -21,22 +21,24 @@ from shardwright_worker.layers.gated_delta_net import recur
 Swaps = tuple[tuple[int, int], ...]
 
 
-class State:
-    def __init__(self, device: ggml.Device, model: Blueprint, layers: range, room: Room) -> None:
-        self._model, self._room = model, room
+class KvStorage:
+    def __init__(self, device: ggml.Device, model: Blueprint, layers: range, capacity: ShardCapacity) -> None:
+        self._model, self._capacity = model, capacity
         attentions = {i: mixer for i in layers if isinstance(mixer := model.layers[i].mixer, Attention)}
         self.recurrent = {i: mixer for i in layers if isinstance(mixer := model.layers[i].mixer, DeltaNet)}
         self._caches = {index: attention for index, attention in attentions.items() if attention.reads is None}
         windows = list(dict.fromkeys(attention.window for attention in attentions.values()))
-        slotted = self.recurrent or any(map(room.ring, windows))
-        self.pages = Pages(room.cache_tokens, room.slots if slotted else None)
+        slotted = self.recurrent or any(map(capacity.sliding_window_cells, windows))
+        self.pages = PageAllocator(capacity.cache_tokens, capacity.slots if slotted else None)
         # How far back a request may start again. A ring holds a step more than its window.
-        self._rewind = 0 if self.recurrent else self._room.step_tokens if slotted else room.cache_tokens
+        self._rewind = 0 if self.recurrent else self._capacity.step_tokens if slotted else capacity.cache_tokens
         self._attends = bool(attentions)
-        self._cells = backends.Cells(self.pages, room, windows)
+        self._cells = backends.Cells(self.pages, capacity, windows)
         self.backend = backends.choose(device, attentions.values(), self._cells, bool(self.recurrent))
         shapes: dict[int | Rope, list[tuple[TensorType, tuple[int, int, int]]]] = {}
-        shapes |= {i: [(F32, (values, room.slots, 1)) for values in n.state_values] for i, n in self.recurrent.items()}
+        shapes |= {
+            i: [(F32, (values, capacity.slots, 1)) for values in n.state_values] for i, n in self.recurrent.items()
+        }
         shapes |= {i: [(F16, (a.key_width, self._cells.spare(a.window) + 1, 1))] * 2 for i, a in self._caches.items()}
         shapes |= {a.rope: [(F32, (len(a.rope.slowdowns), 1, 1))] for a in attentions.values()}
         self.storage = ggml.Storage(device.buffer_type, *(shape for group in shapes.values() for shape in group))
@@ -44,21 +46,24 @@ class State:
         made = iter(self.storage.tensors)
         self._tensors = {key: [next(made) for _ in group] for key, group in shapes.items()}
         for rope in {attention.rope for attention in attentions.values()}:
-            ggml.write(self._tensors[rope][0], np.array(rope.slowdowns_for(room.max_seq_len), np.float32))
+            ggml.write(self._tensors[rope][0], np.array(rope.slowdowns_for(capacity.max_seq_len), np.float32))
 
-    def seat(self, lease: Lease, position: int, tokens: int) -> Seat:
+    def seat(self, lease: BlockTable, position: int, tokens: int) -> PagedEntry:
         """Make room for a request's next tokens. Raises CacheFullError."""
         if lease.reach - position > self._rewind:
             raise LinkError(f"these layers cannot go back from position {lease.reach} to {position}")
         return self.pages.seat(lease, position, tokens)
 
-    def batches(self, seats: list[Seat]) -> Iterator[list[Seat]]:
+    def batches(self, seats: list[PagedEntry]) -> Iterator[list[PagedEntry]]:
         """Recurrent layers take one request's tokens, or one token each of as many as there is room to compute for."""
         most = min(
-            (self._room.step_tokens * n.working_values // 3 // sum(n.state_values) for n in self.recurrent.values()),
+            (
+                self._capacity.step_tokens * n.working_values // 3 // sum(n.state_values)
+                for n in self.recurrent.values()
+            ),
             default=0,
         )
-        batch: list[Seat] = []
+        batch: list[PagedEntry] = []
         for seat in seats:
             if batch and self.recurrent and (seat.tokens > 1 or batch[0].tokens > 1 or len(batch) >= most):
                 yield batch
@@ -66,16 +71,16 @@ class State:
             batch.append(seat)
         yield batch
 
-    def suits_any_rank(self, seats: list[Seat]) -> bool:
+    def suits_any_rank(self, seats: list[PagedEntry]) -> bool:
         """Whether they are one batch on every attention back end, since a group's ranks may be on unlike devices."""
         if len(seats) == 1:
             return True
         lists = backends.CellLists(self._cells, exact=bool(self.recurrent))
         batch = lists.arrange(seats)
         has_room = ggml.InputBuffer.needed(lists.input_shapes(batch)) <= lists.input_bytes or not self._attends
-        return has_room and batch.layout.rows <= self._room.step_tokens and len(seats) <= self._room.head_rows
+        return has_room and batch.layout.rows <= self._capacity.step_tokens and len(seats) <= self._capacity.head_rows
 
-    def input_shapes(self, batch: Batch) -> ggml.InputShapes:
+    def input_shapes(self, batch: PaddedBatch) -> ggml.InputShapes:
         shapes = ggml.InputShapes()
         if self._attends:
             shapes["positions"] = I32, (batch.layout.rows,)
@@ -83,7 +88,7 @@ class State:
             shapes["slots"] = I32, (len(batch.seats),)
         return shapes | self.backend.input_shapes(batch)
 
-    def mixing(self, g: ggml.Graph, layout: Layout, requests: int, inputs: ggml.InputTensors) -> Mix:
+    def mixing(self, g: ggml.Graph, layout: RowLayout, requests: int, inputs: ggml.InputTensors) -> Mix:
         """The way to run mixers on this state."""
         access = self.backend.bind(g, layout, inputs)
 
@@ -96,7 +101,7 @@ class State:
 
         return mix
 
-    def fill(self, batch: Batch, inputs: ggml.InputArrays) -> None:
+    def fill(self, batch: PaddedBatch, inputs: ggml.InputArrays) -> None:
         if self._attends:
             positions = inputs["positions"]
             positions[:] = 0
@@ -109,26 +114,26 @@ class State:
                     self._forget(seat.lease.slot)
         self.backend.fill(batch, inputs)
 
-    def gather(self, seats: list[Seat], for_others: bool) -> Swaps:
+    def gather(self, seats: list[PagedEntry], for_others: bool) -> Swaps:
         """A span costs the same whoever holds its pages, so those that are only kept must not widen it."""
         wanted = for_others or self.backend.reads_others_cells
         return tuple(pair for seat in seats for pair in self.pages.gather(seat.lease)) if wanted else ()
 
-    def seats_of(self, order: Order) -> list[Seat]:
+    def seats_of(self, order: RankStep) -> list[PagedEntry]:
         """As rank 0 lent them."""
         seats = [
-            Seat(Lease(position + tokens, slot=slot, pages=list(map(Page, pages))), position, tokens)
-            for position, tokens, slot, pages in order.places
+            PagedEntry(BlockTable(position + tokens, slot=slot, pages=list(map(Page, pages))), position, tokens)
+            for position, tokens, slot, pages in order.entries
         ]
-        highest = max(map(max, [*(place.pages for place in order.places), *order.swaps]))
-        beyond = highest >= self.pages.total or max(place.slot for place in order.places) >= self._room.slots
+        highest = max(map(max, [*(place.pages for place in order.entries), *order.swaps]))
+        beyond = highest >= self.pages.total or max(place.slot for place in order.entries) >= self._capacity.slots
         if beyond:
             raise LinkError("an order does not suit this shard's cache")
         return seats
 
     def moves(self, swaps: Swaps) -> Iterator[tuple[ggml.InputShapes, dict[str, NDArray[np.int64]]]]:
         """The inputs of `build_move` that carry the swaps out, a step's worth of cells at a time."""
-        pairs = max(self._room.step_tokens // (2 * PAGE_TOKENS), 1)
+        pairs = max(self._capacity.step_tokens // (2 * PAGE_TOKENS), 1)
         count = 2 * pairs * PAGE_TOKENS
         for start in range(0, len(swaps) if swaps and self._paged() else 0, pairs):
             sources = dict[int, int]()  # by the page that they end up in
@@ -146,7 +151,7 @@ class State:
             g.set_rows(tensor, g.get_rows(tensor, inputs["from"]), inputs["to"])
         return {}
 
-    def wipe(self, seats: list[Seat]) -> bool:
+    def wipe(self, seats: list[PagedEntry]) -> bool:
         """After a step that was not finite, since a mask does not hide NaN. Returns whether it could have spread."""
         if not self.backend.reads_others_cells:
             return False
@@ -158,7 +163,11 @@ class State:
         return True
 
     def _paged(self) -> list[ggml.Tensor]:
-        caches = (index for index, attention in self._caches.items() if not self._room.ring(attention.window))
+        caches = (
+            index
+            for index, attention in self._caches.items()
+            if not self._capacity.sliding_window_cells(attention.window)
+        )
         return [tensor for index in caches for tensor in self._tensors[index]]
 
     def _forget(self, slot: int) -> None:

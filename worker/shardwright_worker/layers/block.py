@@ -8,7 +8,7 @@ from shardwright_worker.ggml import Graph, Tensor, Tiles
 
 
 @dataclass(frozen=True)
-class Held:
+class DeviceWeight:
     """A weight on the device."""
 
     tensor: Tensor
@@ -17,7 +17,7 @@ class Held:
     kind: TensorType
 
 
-Tensors = dict[str, list[Held]]  # a part's weights
+Tensors = dict[str, list[DeviceWeight]]  # a part's weights
 
 
 @dataclass(frozen=True)

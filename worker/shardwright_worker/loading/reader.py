@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.model.storage import MXFP4, Form, Piece, StoredTensor
+from shardwright.model.storage import MXFP4, StoredTensor, Transform, WeightPiece
 from shardwright.quantity import MIB
 from shardwright.sources import Source
 
@@ -16,7 +16,7 @@ _BLOCK_VALUES = MIB // 2
 _MOST_PADDING = 256  # between tensors that are fetched with one request
 
 
-def read_rows(source: Source, pieces: Iterable[Piece]) -> Generator[tuple[Piece, int, Rows], None, None]:
+def read_rows(source: Source, pieces: Iterable[WeightPiece]) -> Generator[tuple[WeightPiece, int, Rows], None, None]:
     """In the order of the files, each block with the number of values of its piece that come before it."""
     for run in _adjacent(sorted(pieces, key=lambda piece: (piece.stored.file, piece.stored.start))):
         with closing(_Stream(source, run[0].stored, run[-1].stored)) as stream:
@@ -28,7 +28,7 @@ def read_rows(source: Source, pieces: Iterable[Piece]) -> Generator[tuple[Piece,
                     done += len(rows) * piece.kept_columns
 
 
-def _kept(piece: Piece, blocks: Iterator[Rows]) -> Iterator[Rows]:
+def _kept(piece: WeightPiece, blocks: Iterator[Rows]) -> Iterator[Rows]:
     first, size = 0, piece.kind.size
     for rows in blocks:
         numbers = np.arange(first, first := first + len(rows))
@@ -41,8 +41,8 @@ def _kept(piece: Piece, blocks: Iterator[Rows]) -> Iterator[Rows]:
             yield rows
 
 
-def _adjacent(pieces: Iterable[Piece]) -> list[list[Piece]]:
-    runs: list[list[Piece]] = []
+def _adjacent(pieces: Iterable[WeightPiece]) -> list[list[WeightPiece]]:
+    runs: list[list[WeightPiece]] = []
     for piece in pieces:
         last = runs[-1][-1].stored if runs else None
         if last and last.file == piece.stored.file and 0 <= piece.stored.start - last.end <= _MOST_PADDING:
@@ -76,11 +76,11 @@ class _Stream:
         self._chunks.close()
 
 
-def _blocks(source: Source, stream: _Stream, piece: Piece) -> Iterator[Rows]:
+def _blocks(source: Source, stream: _Stream, piece: WeightPiece) -> Iterator[Rows]:
     columns = piece.shape[-1]
     total, step = math.prod(piece.shape[:-1]), max(_BLOCK_VALUES // columns, 1)
     counts = [min(step, total - row) for row in range(0, total, step)]
-    if piece.form is Form.TRANSPOSE:
+    if piece.form is Transform.TRANSPOSE:
         experts, rows, _ = piece.shape
         for _ in range(experts):
             matrix = stream.take(columns, piece.kind.size(rows)).view(f"<u{piece.kind.block_bytes}").T

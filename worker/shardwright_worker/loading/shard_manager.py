@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from shardwright.api.capacity import Room
+from shardwright.api.capacity import ShardCapacity
 from shardwright.api.plan import CPU, ModelRef, Plan, Shard
 from shardwright.api.slices import Slice
 from shardwright.api.spec import Precision
@@ -17,8 +17,8 @@ from shardwright.protocol.frames import LinkError
 from shardwright.sources import open_source
 from shardwright_worker import ggml
 from shardwright_worker.ggml.threads import Threads
-from shardwright_worker.loading.weights import Key, Weights
-from shardwright_worker.runner.model_runner import Stage
+from shardwright_worker.loading.weights import WeightKey, Weights
+from shardwright_worker.runner.model_runner import ModelRunner
 from shardwright_worker.runner.warm_up import warm_up
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class _Need:
     model: ModelRef
     layers: range
     precision: Precision
-    room: Room
+    capacity: ShardCapacity
     gpu: bool
     slice: Slice | None
     epoch: int | None  # in a group, whose cache is lent by that epoch's rank 0
@@ -43,13 +43,13 @@ class _SupersededError(Exception):
     pass
 
 
-class Holder:
+class ShardManager:
     def __init__(self, name: str, threads: Threads) -> None:
         self.name, self._threads = name, threads
         self.assignment: Assignment | None = None
         self.on_change: Callable[[], None] = lambda: None
         self._wanted: dict[int, _Need] = {}
-        self._stages: dict[_Need, Stage] = {}
+        self._stages: dict[_Need, ModelRunner] = {}
         self._weights: dict[ModelRef, Weights] = {}
         self._device: ggml.Device | None = None
         self._changed = threading.Event()
@@ -71,7 +71,7 @@ class Holder:
             self._changed.set()
             self.on_change()
 
-    def stage(self, epoch: int) -> Stage | None:
+    def stage(self, epoch: int) -> ModelRunner | None:
         need = self._wanted.get(epoch)
         return self._stages.get(need) if need else None
 
@@ -141,13 +141,13 @@ class Holder:
             weights.checkpoint.source.close()
         for model, weights in self._weights.items():
             kept = (weights.keys(need.layers, need.precision, need.slice) for need in needs if need.model == model)
-            weights.keep_only(set[Key]().union(*kept))
+            weights.keep_only(set[WeightKey]().union(*kept))
         for need in needs:
             if need not in self._stages:
                 began, self._progress = time.monotonic(), (0, 0)
                 weights = self._open(need)
                 weights.load(weights.keys(need.layers, need.precision, need.slice), self._note_progress)
-                stage = Stage(weights, need.layers, need.precision, need.room, need.slice)
+                stage = ModelRunner(weights, need.layers, need.precision, need.capacity, need.slice)
                 try:
                     if weights.device.is_gpu:
                         warm_up(stage)
@@ -173,4 +173,4 @@ class Holder:
 
 def _need(plan: Plan, shard: Shard) -> _Need:
     epoch = plan.epoch if shard.slice else None
-    return _Need(plan.model, shard.layers, shard.weights, plan.room, shard.resource != CPU, shard.slice, epoch)
+    return _Need(plan.model, shard.layers, shard.weights, plan.capacity, shard.resource != CPU, shard.slice, epoch)

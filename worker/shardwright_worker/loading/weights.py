@@ -14,15 +14,25 @@ from numpy.typing import NDArray
 from shardwright.api.slices import Slice
 from shardwright.api.spec import Precision
 from shardwright.model.checkpoint import Checkpoint
-from shardwright.model.storage import F32, FLOAT_TYPES, Form, Part, Piece, Role, TensorType, Weight, weights_of
+from shardwright.model.storage import (
+    F32,
+    FLOAT_TYPES,
+    ModuleWeights,
+    TensorType,
+    Transform,
+    Weight,
+    WeightPiece,
+    WeightRole,
+    weights_of,
+)
 from shardwright_worker import ggml
-from shardwright_worker.layers.block import Held, Tensors
+from shardwright_worker.layers.block import DeviceWeight, Tensors
 from shardwright_worker.loading.reader import Rows, read_rows
 
-Progress = Callable[[int, int], None]  # bytes done and in all; it may raise, to stop the load
+ProgressCallback = Callable[[int, int], None]  # bytes done and in all; it may raise, to stop the load
 
 
-class Key(NamedTuple):
+class WeightKey(NamedTuple):
     weight: Weight
     kind: TensorType
     on_host: bool = False  # beside a GPU
@@ -33,7 +43,7 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, device: ggml.Device) -> None:
         self.checkpoint, self.device = checkpoint, device
-        self._held: dict[Key, tuple[ggml.Storage, Held]] = {}
+        self._held: dict[WeightKey, tuple[ggml.Storage, DeviceWeight]] = {}
         self.seen_by: Callable[[Slice | None], Checkpoint] = lru_cache(maxsize=4)(
             lambda own: checkpoint.sliced(own) if own else checkpoint
         )
@@ -43,39 +53,41 @@ class Weights:
         """On the device."""
         return sum(storage.size for key, (storage, _) in self._held.items() if not key.on_host)
 
-    def keys(self, layers: range, precision: Precision, own: Slice | None = None) -> set[Key]:
+    def keys(self, layers: range, precision: Precision, own: Slice | None = None) -> set[WeightKey]:
         checkpoint = self.seen_by(own)
         head = [checkpoint.head] if layers.stop == len(checkpoint.layers) else []
         computed = weights_of(*checkpoint.layers[layers.start : layers.stop], *head)
-        keys = {Key(weight, weight.held_as(precision)) for weight in computed}
+        keys = {WeightKey(weight, weight.held_as(precision)) for weight in computed}
         if layers.start == 0:
             keys |= {self._embedding_key(weight, precision) for weight in weights_of(checkpoint.embedding)}
         return keys
 
-    def tensors(self, part: Part, precision: Precision) -> Tensors:
+    def tensors(self, part: ModuleWeights, precision: Precision) -> Tensors:
         return {
-            name: [self._held[Key(weight, weight.held_as(precision))][1] for weight in group]
+            name: [self._held[WeightKey(weight, weight.held_as(precision))][1] for weight in group]
             for name, group in part.items()
         }
 
-    def beside_tables(self, embedding: Part, precision: Precision) -> Tensors:
+    def beside_tables(self, embedding: ModuleWeights, precision: Precision) -> Tensors:
         """Those of the embedding's weights that graphs use."""
-        rest = {name: group for name, group in embedding.items() if all(it.role is not Role.TABLE for it in group)}
+        rest = {
+            name: group for name, group in embedding.items() if all(it.role is not WeightRole.TABLE for it in group)
+        }
         return self.tensors(rest, precision)
 
-    def table(self, weight: Weight, precision: Precision) -> "Table":
-        return Table(*self._held[self._embedding_key(weight, precision)])
+    def table(self, weight: Weight, precision: Precision) -> "EmbeddingTable":
+        return EmbeddingTable(*self._held[self._embedding_key(weight, precision)])
 
-    def _embedding_key(self, weight: Weight, precision: Precision) -> Key:
+    def _embedding_key(self, weight: Weight, precision: Precision) -> WeightKey:
         """A step reads only a few rows of a table, so a GPU's memory is better spent on anything else."""
-        return Key(weight, weight.held_as(precision), self.device.is_gpu and weight.role is Role.TABLE)
+        return WeightKey(weight, weight.held_as(precision), self.device.is_gpu and weight.role is WeightRole.TABLE)
 
-    def keep_only(self, keys: set[Key]) -> None:
+    def keep_only(self, keys: set[WeightKey]) -> None:
         for key in self._held.keys() - keys:
             self._held.pop(key)[0].free()
 
-    def load(self, keys: set[Key], progress: Progress = lambda done, total: None) -> None:
-        uploads = defaultdict[Piece, list[tuple[_Upload, int]]](list)  # a tied table is read once, for two
+    def load(self, keys: set[WeightKey], progress: ProgressCallback = lambda done, total: None) -> None:
+        uploads = defaultdict[WeightPiece, list[tuple[_Upload, int]]](list)  # a tied table is read once, for two
         for key in keys - self._held.keys():
             upload, at = _Upload(self.device, key), 0
             for piece in key.weight.pieces:
@@ -98,10 +110,10 @@ class Weights:
                     upload.abandon()
 
 
-class Table:
+class EmbeddingTable:
     """An embedding table in host memory. Its rows are looked up outside any graph."""
 
-    def __init__(self, storage: ggml.Storage, held: Held) -> None:
+    def __init__(self, storage: ggml.Storage, held: DeviceWeight) -> None:
         self._held, self._rows = held, storage.raw().reshape(held.rows, -1)
 
     def look_up(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
@@ -121,13 +133,13 @@ class _Converter(ThreadPoolExecutor):
         self._count = device.threads
         super().__init__(self._count)
 
-    def convert(self, rows: Rows, piece: Piece, kind: TensorType) -> NDArray[np.uint8]:
-        if piece.kind == kind and piece.form in (Form.PLAIN, Form.TRANSPOSE):
+    def convert(self, rows: Rows, piece: WeightPiece, kind: TensorType) -> NDArray[np.uint8]:
+        if piece.kind == kind and piece.form in (Transform.PLAIN, Transform.TRANSPOSE):
             return rows.ravel()
         values = ggml.dequantize(rows, piece.kind).reshape(len(rows), -1)
-        if piece.form is Form.ADD_ONE:
+        if piece.form is Transform.ADD_ONE:
             values = values + np.float32(1)
-        elif piece.form is Form.NEGATED_EXP:
+        elif piece.form is Transform.NEGATED_EXP:
             values = -np.exp(values)
         if kind == F32:
             return values.view(np.uint8).ravel()
@@ -136,16 +148,16 @@ class _Converter(ThreadPoolExecutor):
 
 
 class _Upload:
-    def __init__(self, device: ggml.Device, key: Key) -> None:
+    def __init__(self, device: ggml.Device, key: WeightKey) -> None:
         weight, kind, _ = self.key = key
         self.weight, self.kind, self._device = weight, kind, device
         self._missing = kind.size(math.prod(weight.shape))
         self._storage: ggml.Storage | None = None
         self._repacks = False
-        tiled = weight.role is not Role.VECTOR and not weight.routed and ggml.can_tile(kind, weight.shape)
+        tiled = weight.role is not WeightRole.VECTOR and not weight.routed and ggml.can_tile(kind, weight.shape)
         self._kernels = device.kernels if tiled else None
 
-    def put(self, at: int, data: NDArray[np.uint8]) -> tuple[ggml.Storage, Held] | None:
+    def put(self, at: int, data: NDArray[np.uint8]) -> tuple[ggml.Storage, DeviceWeight] | None:
         """`at` counts values. Hands over the weight once it is complete."""
         storage = self._storage = self._storage or self._allocate()
         offset = self.kind.size(at)
@@ -160,7 +172,7 @@ class _Upload:
             storage.repack()
         self._storage, tensor, shape = None, storage.tensors[0], self.weight.shape
         tiles = self._kernels.tile(tensor, self.kind, shape) if self._kernels else None
-        return storage, Held(tensor, shape[1], tiles, self.kind)
+        return storage, DeviceWeight(tensor, shape[1], tiles, self.kind)
 
     def abandon(self) -> None:
         if self._storage:
@@ -172,10 +184,10 @@ class _Upload:
         if self.key.on_host:
             return ggml.Storage(device.cpu_buffer_type, shape)
         # The CPU multiplies some quantized types much faster with their rows interleaved.
-        repacks = role is Role.MATRIX and self.kind.name not in FLOAT_TYPES and not self._kernels
+        repacks = role is WeightRole.MATRIX and self.kind.name not in FLOAT_TYPES and not self._kernels
         repacking = device.repacking if repacks else None
         storage = ggml.Storage(repacking or device.buffer_type, shape)
-        if role is Role.VECTOR or device.can_multiply(storage.tensors[0], self.weight.shape):
+        if role is WeightRole.VECTOR or device.can_multiply(storage.tensors[0], self.weight.shape):
             self._repacks = repacking is not None
             return storage
         # Also for a type that the GPU lacks: there it would have to be copied back at every step.

@@ -7,19 +7,19 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.api.capacity import Room
+from shardwright.api.capacity import ShardCapacity
 from shardwright.api.slices import Slice, token_ids
 from shardwright.api.spec import Precision
 from shardwright.model.storage import F32, I32
 from shardwright.protocol.frames import LinkError, pages_for
 from shardwright_worker import ggml
-from shardwright_worker.kv_cache.allocator import Lease, Page, Seat
-from shardwright_worker.kv_cache.padding import Batch, Layout, round_up
-from shardwright_worker.kv_cache.storage import State, Swaps
+from shardwright_worker.kv_cache.allocator import BlockTable, Page, PagedEntry
+from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout, round_up
+from shardwright_worker.kv_cache.storage import KvStorage, Swaps
 from shardwright_worker.layers.block import Block
 from shardwright_worker.layers.decoder import graph_tensors, run_head, run_layers
 from shardwright_worker.loading.weights import Weights
-from shardwright_worker.runner.graph_cache import Outputs, Program, Programs
+from shardwright_worker.runner.graph_cache import CachedGraph, GraphCache, Outputs
 from shardwright_worker.runner.lm_head import TOP_K, build_head
 
 _END_TENSORS = 96  # that a graph has beside those of its layers
@@ -27,15 +27,17 @@ _KEPT_PADDED, _KEPT_EXACT = 64, 16  # graphs
 _HEAD_UNIT = 16
 
 
-class Runner:
+class ForwardPass:
     """Its caller holds the device's lock."""
 
-    def __init__(self, weights: Weights, layers: range, precision: Precision, room: Room, own: Slice | None) -> None:
+    def __init__(
+        self, weights: Weights, layers: range, precision: Precision, capacity: ShardCapacity, own: Slice | None
+    ) -> None:
         checkpoint, self._device = weights.seen_by(own), weights.device
         self.model = model = checkpoint.blueprint
         self.ids = token_ids(own.vocabulary, model.vocab_size) if own else range(model.vocab_size)
         self.busy_since: float | None = None
-        self._room, self._is_slice = room, bool(own)
+        self._capacity, self._is_slice = capacity, bool(own)
         self._width = model.link_width(layers.start)
         scales = {"table": model.embedding_scale, "layer_table": model.layer_inputs**0.5}
         tables = {name: checkpoint.embedding[name][0] for name in scales if name in checkpoint.embedding}
@@ -44,12 +46,12 @@ class Runner:
         self._embedding = weights.beside_tables(checkpoint.embedding, precision) if layers.start == 0 else None
         self._head = weights.tensors(checkpoint.head, precision) if layers.stop == len(checkpoint.layers) else {}
         self._takes_top = model.vocab_size > TOP_K and self._device.has_top_k(model.vocab_size, TOP_K)
-        self.state = State(self._device, model, layers, room)
-        capacity = _END_TENSORS + sum(graph_tensors(model.layers[index]) for index in layers)
-        input_bytes = room.step_tokens * (F32.size(self._width) + I32.size(3)) + self.state.backend.input_bytes
+        self.state = KvStorage(self._device, model, layers, capacity)
+        most_tensors = _END_TENSORS + sum(graph_tensors(model.layers[index]) for index in layers)
+        input_bytes = capacity.step_tokens * (F32.size(self._width) + I32.size(3)) + self.state.backend.input_bytes
         kept = _KEPT_PADDED if self.state.backend.pads or self._device.is_gpu else _KEPT_EXACT
         try:
-            self.programs = Programs(self._device, capacity, input_bytes, self._is_slice, kept)
+            self.programs = GraphCache(self._device, most_tensors, input_bytes, self._is_slice, kept)
         except ggml.EngineError:
             self.state.storage.free()
             raise
@@ -59,7 +61,7 @@ class Runner:
             self.free()
             raise
 
-    def batches(self, seats: list[Seat]) -> Iterator[tuple[Batch, ggml.InputShapes]]:
+    def batches(self, seats: list[PagedEntry]) -> Iterator[tuple[PaddedBatch, ggml.InputShapes]]:
         """The seats in their order, in as few batches as the layers and the room for padding allow."""
         for group in self.state.batches(seats):
             batch = self.state.backend.arrange(group)
@@ -70,16 +72,16 @@ class Runner:
                 yield from self.batches(group[:half])
                 yield from self.batches(group[half:])
             else:
-                raise LinkError(f"a step goes beyond the context of {self._room.max_seq_len} tokens")
+                raise LinkError(f"a step goes beyond the context of {self._capacity.max_seq_len} tokens")
 
-    def input_shapes(self, batch: Batch) -> ggml.InputShapes:
+    def input_shapes(self, batch: PaddedBatch) -> ggml.InputShapes:
         """Those that graphs take views of come first, since only the lengths of the last ones change."""
         hidden: ggml.InputShapes = {"hidden": (F32, (self._width, batch.layout.rows))}
-        return hidden | {"head_rows": (I32, (self._room.head_rows,))} | self.state.input_shapes(batch)
+        return hidden | {"head_rows": (I32, (self._capacity.head_rows,))} | self.state.input_shapes(batch)
 
     def build_ahead(self, sizes: list[int], wanted: int) -> None:
         """The graph for seats of these sizes, of whose tokens so many have their logits wanted."""
-        seats = [Seat(Lease(tokens, pages=[Page(0)] * pages_for(tokens)), 0, tokens) for tokens in sizes]
+        seats = [PagedEntry(BlockTable(tokens, pages=[Page(0)] * pages_for(tokens)), 0, tokens) for tokens in sizes]
         batch = self.state.backend.arrange(seats)
         shapes = self.input_shapes(batch)
         if self._fits(batch, shapes):
@@ -96,8 +98,8 @@ class Runner:
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def prepare(
-        self, batch: Batch, shapes: ggml.InputShapes, given: NDArray[np.float32], head: list[int] | None
-    ) -> tuple[Program, list[int] | slice]:
+        self, batch: PaddedBatch, shapes: ggml.InputShapes, given: NDArray[np.float32], head: list[int] | None
+    ) -> tuple[CachedGraph, list[int] | slice]:
         """The batch's graph with its inputs filled in, and the rows of its tokens.
 
         With `head`, the graph ends with the logits of those tokens in place of activations.
@@ -129,7 +131,7 @@ class Runner:
                 program.inputs[name][:] = cells
             self.run(program, alone=False)
 
-    def run(self, program: Program, alone: bool, pause: ggml.Pause | None = None) -> float:
+    def run(self, program: CachedGraph, alone: bool, pause: ggml.Pause | None = None) -> float:
         """Returns the seconds that it took, without those of waiting."""
         self.busy_since = time.monotonic()
         try:
@@ -145,33 +147,33 @@ class Runner:
 
     def _reserve(self) -> None:
         """The largest graphs come first, so that a lack of memory shows now and not in the middle of an answer."""
-        self.build_ahead([self._room.step_tokens], self._room.head_rows)
+        self.build_ahead([self._capacity.step_tokens], self._capacity.head_rows)
         if self._head:
-            self._head_program(self._room.head_rows)
+            self._head_program(self._capacity.head_rows)
 
-    def _fits(self, batch: Batch, shapes: ggml.InputShapes) -> bool:
-        return batch.layout.rows <= self._room.step_tokens and self.programs.inputs.holds(shapes)
+    def _fits(self, batch: PaddedBatch, shapes: ggml.InputShapes) -> bool:
+        return batch.layout.rows <= self._capacity.step_tokens and self.programs.inputs.holds(shapes)
 
-    def _head_rows(self, batch: Batch, wanted: int) -> int:
+    def _head_rows(self, batch: PaddedBatch, wanted: int) -> int:
         if not self.state.backend.pads:
             return wanted
-        if batch.layout.rows <= self._room.head_rows and wanted == sum(seat.tokens for seat in batch.seats):
+        if batch.layout.rows <= self._capacity.head_rows and wanted == sum(seat.tokens for seat in batch.seats):
             return batch.layout.rows
-        return min(round_up(wanted or 1, _HEAD_UNIT), self._room.head_rows)
+        return min(round_up(wanted or 1, _HEAD_UNIT), self._capacity.head_rows)
 
-    def _program(self, layout: Layout, shapes: ggml.InputShapes, seats: int, head_rows: int | None) -> Program:
+    def _program(self, layout: RowLayout, shapes: ggml.InputShapes, seats: int, head_rows: int | None) -> CachedGraph:
         requests = seats if self.state.recurrent else 1
         build = partial(self._build, layout, requests, head_rows)
         return self.programs.get(("layers", layout, requests, head_rows), shapes, build)
 
-    def _head_program(self, rows: int) -> Program:
+    def _head_program(self, rows: int) -> CachedGraph:
         def build(g: ggml.Graph, inputs: ggml.InputTensors) -> Outputs:
             return {"logits": g.output(run_head(Block(g, self.model, self._head, rows), inputs["hidden"]))}
 
         return self.programs.get(("head", rows), {"hidden": (F32, (self.model.width, rows))}, build)
 
     def _build(
-        self, layout: Layout, requests: int, head_rows: int | None, g: ggml.Graph, inputs: ggml.InputTensors
+        self, layout: RowLayout, requests: int, head_rows: int | None, g: ggml.Graph, inputs: ggml.InputTensors
     ) -> Outputs:
         model, rows = self.model, layout.rows
         blocks = {index: Block(g, model, weights, rows, self._is_slice) for index, weights in self._layers.items()}

@@ -8,11 +8,11 @@ from shardwright_worker import ggml
 
 Outputs = dict[str, ggml.Tensor]
 Build = Callable[[ggml.Graph, ggml.InputTensors], Outputs]
-Key = tuple[Hashable, ...]  # what kind of graph it is, and then its shape
+GraphKey = tuple[Hashable, ...]  # what kind of graph it is, and then its shape
 
 
 @dataclass
-class Program:
+class CachedGraph:
     graph: ggml.Graph
     tensors: ggml.InputTensors
     shapes: ggml.InputShapes
@@ -22,11 +22,11 @@ class Program:
     attention_bytes: list[int]  # that it was placed with
 
 
-class Programs:
+class GraphCache:
     def __init__(self, device: ggml.Device, capacity: int, input_bytes: int, pauses: bool, kept: int) -> None:
         """`capacity` counts the tensors of the largest graph."""
         self._device, self._capacity, self._most_kept = device, capacity, kept
-        self._kept: dict[Key, Program] = {}  # the least recently used first
+        self._kept: dict[GraphKey, CachedGraph] = {}  # the least recently used first
         self.inputs = ggml.InputBuffer(device, input_bytes)
         self._scratch = ggml.Scratch(device) if pauses else ggml.OptimizingScratch(device, capacity)
         self._scratch_size = 0
@@ -37,7 +37,7 @@ class Programs:
         """On the device."""
         return self._scratch_size + self.inputs.size
 
-    def get(self, key: Key, shapes: ggml.InputShapes, build: Build) -> Program:
+    def get(self, key: GraphKey, shapes: ggml.InputShapes, build: Build) -> CachedGraph:
         """A graph that is kept serves for inputs of any length."""
         program = self._kept.pop(key, None)
         if program and program.shapes != shapes and not self._resize(program, shapes):
@@ -51,7 +51,7 @@ class Programs:
         self._scratch.free()
         self.inputs.free()
 
-    def _resize(self, program: Program, shapes: ggml.InputShapes) -> bool:
+    def _resize(self, program: CachedGraph, shapes: ggml.InputShapes) -> bool:
         """Returns whether the graph is still sound."""
         if program.graph.scheduler:  # its copies between devices have the old lengths
             return False
@@ -60,7 +60,7 @@ class Programs:
         self._device.note_resizing(program.graph)
         return all(map(operator.le, self._device.attention_bytes(program.graph), program.attention_bytes))
 
-    def _new(self, key: Key, shapes: ggml.InputShapes, build: Build) -> Program:
+    def _new(self, key: GraphKey, shapes: ggml.InputShapes, build: Build) -> CachedGraph:
         self.built += 1
         graph = self._device.new_graph(self._capacity)
         try:
@@ -81,10 +81,10 @@ class Programs:
             self._forget(list(self._kept))
             raise
         self._forget(list(self._kept)[: 1 - self._most_kept])
-        return Program(
+        return CachedGraph(
             graph, tensors, shapes, inputs, self.inputs.needed(shapes), outputs, self._device.attention_bytes(graph)
         )
 
-    def _forget(self, keys: list[Key]) -> None:
+    def _forget(self, keys: list[GraphKey]) -> None:
         for key in keys:
             self._kept.pop(key).graph.free()

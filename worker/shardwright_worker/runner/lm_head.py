@@ -15,7 +15,7 @@ TOP_K = 64  # the largest top_k that models' makers advise
 
 
 @dataclass
-class Wanted:
+class WantedLogits:
     """The tokens of a step whose logits are wanted, by their number in it, and then those logits."""
 
     whole: list[int]
@@ -38,7 +38,7 @@ def build_head(b: Block, x: ggml.Tensor, takes_top: bool) -> Outputs:
     return {"logits": logits, "top_ids": ids, "top_logits": values}
 
 
-def read_head(outputs: Outputs, wanted: Wanted, tokens: list[int], whole: int) -> None:
+def read_head(outputs: Outputs, wanted: WantedLogits, tokens: list[int], whole: int) -> None:
     """`tokens` are those of the head's rows. However many they are, it takes at most three copies."""
     if "top_ids" not in outputs:
         whole = len(tokens)

@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.api.capacity import Room
+from shardwright.api.capacity import ShardCapacity
 from shardwright.api.slices import Slice
 from shardwright.api.spec import Precision
 from shardwright.model.storage import weights_of
-from shardwright.protocol.frames import LinkError, Order, Place
+from shardwright.protocol.frames import LinkError, PlacedEntry, RankStep
 from shardwright_worker import ggml
-from shardwright_worker.kv_cache.allocator import Seat
-from shardwright_worker.kv_cache.padding import Batch
+from shardwright_worker.kv_cache.allocator import PagedEntry
+from shardwright_worker.kv_cache.padding import PaddedBatch
 from shardwright_worker.loading.weights import Weights
-from shardwright_worker.runner.forward import Runner
-from shardwright_worker.runner.lm_head import Wanted, read_head
+from shardwright_worker.runner.forward import ForwardPass
+from shardwright_worker.runner.lm_head import WantedLogits, read_head
 from shardwright_worker.tensor_parallel import all_reduce
-from shardwright_worker.tensor_parallel.communicator import Peers
+from shardwright_worker.tensor_parallel.communicator import Communicator
 
 _STEPS_PER_SPEED = 48
 _DEVICE_LOCK = threading.Lock()
@@ -31,13 +31,13 @@ Floats = NDArray[np.float32]
 T = TypeVar("T")
 
 
-class Stage:
+class ModelRunner:
     def __init__(
-        self, weights: Weights, layers: range, precision: Precision, room: Room, own: Slice | None = None
+        self, weights: Weights, layers: range, precision: Precision, capacity: ShardCapacity, own: Slice | None = None
     ) -> None:
         """`weights` must hold these layers."""
         checkpoint = weights.seen_by(own)
-        self.model, self.slice, self.room, self._range = checkpoint.blueprint, own, room, layers
+        self.model, self.slice, self.capacity, self._range = checkpoint.blueprint, own, capacity, layers
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(checkpoint.layers)
         self.input_width = 1 if self.is_first else self.model.link_width(layers.start)
         self._turn = threading.Lock()  # for a whole step, whereas the device's is given up at each sum
@@ -49,7 +49,7 @@ class Stage:
         self._timings: list[float] = []
         self._speeds: deque[float] = deque(maxlen=3)
         with _DEVICE_LOCK:
-            self.runner = Runner(weights, layers, precision, room, own)
+            self.runner = ForwardPass(weights, layers, precision, capacity, own)
         self._state, self._is_freed = self.runner.state, False
         self.pages, self.seat = self._state.pages, self._state.seat
 
@@ -64,11 +64,11 @@ class Stage:
 
     def forward(
         self,
-        seats: list[Seat],
+        seats: list[PagedEntry],
         data: NDArray[Any],
         alone: bool = True,
-        peers: Peers | None = None,
-        wanted: Wanted | None = None,
+        peers: Communicator | None = None,
+        wanted: WantedLogits | None = None,
     ) -> Floats:
         """Run the seats' tokens (ids on the first shard, activations on the others) through the layers.
 
@@ -82,24 +82,24 @@ class Stage:
         return output
 
     def logits(
-        self, hidden: Floats, into: Floats, alone: bool = True, peers: Peers | None = None, greedy: bool = False
+        self, hidden: Floats, into: Floats, alone: bool = True, peers: Communicator | None = None, greedy: bool = False
     ) -> None:
         """Of up to `room.head_rows` rows. If `greedy`, only the largest of each need be right."""
         with self._taking_turn(peers):
             if not peers:
                 ggml.read(self.runner.run_head(hidden, alone), into)
                 return
-            logits = self.runner.run_head(self._waiting(peers.give, Order(hidden, greedy=greedy)).data, alone)
+            logits = self.runner.run_head(self._waiting(peers.give, RankStep(hidden, greedy=greedy)).data, alone)
             own = len(self.runner.ids)
             for number, row in enumerate(into[:, :own]):
                 ggml.read(logits, row, number * row.nbytes)
             others = self._waiting(all_reduce.collect, peers, len(hidden), self.model.vocab_size, greedy)
         np.concatenate(others, axis=1, out=into[:, own:])
 
-    def obey(self, order: Order, peers: Peers) -> None:
+    def obey(self, order: RankStep, peers: Communicator) -> None:
         """Do its part of what rank 0 does in `forward` or `logits`."""
         data = order.data
-        if order.places:
+        if order.entries:
             self._check(data)
             output = np.empty((len(data), self.model.link_width(self._range.stop)), np.float32)
             with self._taking_turn(peers):
@@ -111,7 +111,7 @@ class Stage:
                 self._run_batch(batch, shapes, range(len(data)), data, output, order.alone, peers, None)
             return
         is_hidden = (data.dtype.name, data.shape[1]) == ("float32", self.model.width)
-        if not (self.is_last and is_hidden and len(data) <= self.room.head_rows):
+        if not (self.is_last and is_hidden and len(data) <= self.capacity.head_rows):
             raise LinkError(f"rows of shape {data.shape} and type {data.dtype} do not suit this shard's head")
         logits = np.empty((len(data), len(self.runner.ids)), np.float32)
         with self._taking_turn(peers):
@@ -123,7 +123,7 @@ class Stage:
         with self._taking_turn(None):
             self.runner.build_ahead(sizes, len(sizes))
 
-    def ping(self, peers: Peers | None) -> None:
+    def ping(self, peers: Communicator | None) -> None:
         if peers:
             with self._turn:
                 peers.ping()
@@ -136,7 +136,7 @@ class Stage:
 
     def _check(self, data: NDArray[Any]) -> None:
         expected = np.dtype(np.int32 if self.is_first else np.float32), self.input_width
-        if (data.dtype, data.shape[1]) != expected or not 0 < len(data) <= self.room.step_tokens:
+        if (data.dtype, data.shape[1]) != expected or not 0 < len(data) <= self.capacity.step_tokens:
             raise LinkError(f"a step of shape {data.shape} and type {data.dtype} does not suit this shard")
         if self.is_first and data.view(np.uint32).max() >= self.model.vocab_size:
             raise LinkError(f"a token id is outside the vocabulary of {self.model.vocab_size}")
@@ -148,7 +148,7 @@ class Stage:
             self._timings.clear()
 
     @contextmanager
-    def _taking_turn(self, peers: Peers | None) -> Iterator[None]:
+    def _taking_turn(self, peers: Communicator | None) -> Iterator[None]:
         with self._turn, _DEVICE_LOCK, peers.in_step() if peers else nullcontext():
             if self._is_freed:
                 raise LinkError("this epoch has ended")
@@ -167,13 +167,13 @@ class Stage:
 
     def _run_seats(
         self,
-        seats: list[Seat],
+        seats: list[PagedEntry],
         first: int,
         data: NDArray[Any],
         output: Floats,
         alone: bool,
-        peers: Peers | None,
-        wanted: Wanted | None,
+        peers: Communicator | None,
+        wanted: WantedLogits | None,
     ) -> None:
         """Their tokens begin at row `first` of `data` and `output`."""
         for batch, shapes in self.runner.batches(seats):
@@ -183,8 +183,10 @@ class Stage:
             tokens = range(first, first := first + sum(seat.tokens for seat in batch.seats))
             given, own = data[tokens.start : tokens.stop], output[tokens.start : tokens.stop]
             if peers:
-                places = (Place(s.position, s.tokens, s.lease.slot, tuple(s.lease.indices())) for s in batch.seats)
-                given = self._waiting(peers.give, Order(given, tuple(places), swaps, alone)).data
+                places = (
+                    PlacedEntry(s.position, s.tokens, s.lease.slot, tuple(s.lease.indices())) for s in batch.seats
+                )
+                given = self._waiting(peers.give, RankStep(given, tuple(places), swaps, alone)).data
             if self._run_batch(batch, shapes, tokens, given, own, alone, peers, wanted):
                 row = tokens.start
                 for seat in batch.seats:  # apart, so that only the one at fault fails
@@ -193,14 +195,14 @@ class Stage:
 
     def _run_batch(
         self,
-        batch: Batch,
+        batch: PaddedBatch,
         shapes: ggml.InputShapes,
         tokens: range,
         data: NDArray[Any],
         output: Floats,
         alone: bool,
-        peers: Peers | None,
-        wanted: Wanted | None,
+        peers: Communicator | None,
+        wanted: WantedLogits | None,
     ) -> bool:
         """Returns whether to run its seats again, because values that are not finite may have spread among them."""
         given = self.runner.embed(data[:, 0]) if self.is_first else data
@@ -224,9 +226,9 @@ class Stage:
             read_head(program.outputs, wanted, head, whole)
         return False
 
-    def _adding(self, peers: Peers, rows: list[int] | slice, tokens: int) -> ggml.Pause:
+    def _adding(self, peers: Communicator, rows: list[int] | slice, tokens: int) -> ggml.Pause:
         """Only tokens are added up, since each rank pads as its own device needs."""
-        each = all_reduce.Sum(peers, tokens, self.model.width)
+        each = all_reduce.AllReduce(peers, tokens, self.model.width)
         read, write = ggml.row_reader(rows, each.own), ggml.row_writer(rows, each.total)
 
         def add_up(tensor: ggml.Tensor) -> None:

@@ -10,35 +10,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.protocol.frames import PAGE_TOKENS, Part, Sampling, Step
+from shardwright.protocol.frames import PAGE_TOKENS, BatchEntry, Step
+from shardwright.protocol.sampling_params import SamplingParams
 from shardwright_worker.kv_cache.padding import CHUNK_TOKENS, bucket
-from shardwright_worker.runner.batch import Requests
-from shardwright_worker.runner.model_runner import Stage
+from shardwright_worker.runner.batch import BatchRunner
+from shardwright_worker.runner.model_runner import ModelRunner
 
 _SLOW_SECONDS = 2  # after a step as long as this, larger ones would hold up the start for more than they gain
-_SAMPLING = Sampling(temperature=1, top_k=2)
+_SAMPLING = SamplingParams(temperature=1, top_k=2)
 
 
-def warm_up(stage: Stage) -> None:
-    room = stage.room
-    most_seats = min(stage.pages.slots or room.head_rows, room.cache_tokens // PAGE_TOKENS)
-    longest = min(room.step_tokens, room.max_seq_len, room.cache_tokens)
+def warm_up(stage: ModelRunner) -> None:
+    capacity = stage.capacity
+    most_seats = min(stage.pages.slots or capacity.head_rows, capacity.cache_tokens // PAGE_TOKENS)
+    longest = min(capacity.step_tokens, capacity.max_seq_len, capacity.cache_tokens)
     decodes = [[1] * streams for streams in (1, 1, 2, 4, 8, 16) if streams <= most_seats]
     prefills = [[tokens] for tokens in sorted({min(tokens, longest) for tokens in (16, 32, 64, 256, 512, longest)})]
     _run(stage, decodes + prefills)
     if stage.runner.state.backend.pads:  # then a few graphs serve nearly all steps
         chunks = [CHUNK_TOKENS, *range(2 * CHUNK_TOKENS, longest + 1, 2 * CHUNK_TOKENS)]
-        beside_streams = [[1, tokens] for tokens in chunks if tokens <= room.step_tokens // 2 + 2 * CHUNK_TOKENS]
+        beside_streams = [[1, tokens] for tokens in chunks if tokens <= capacity.step_tokens // 2 + 2 * CHUNK_TOKENS]
         streams = [[1] * count for count in sorted(set(map(bucket, range(1, 17))))]
         for sizes in [*([tokens] for tokens in chunks), *beside_streams, *streams]:
             stage.build_ahead(sizes)
 
 
-def _run(stage: Stage, steps: list[list[int]]) -> None:
+def _run(stage: ModelRunner, steps: list[list[int]]) -> None:
     """Steps of growing size, for each takes other kernels. A slice runs its own part, with nothing added up."""
-    requests, random, wanted = Requests(stage), np.random.default_rng(0), 0 if stage.slice else 1
+    requests, random, wanted = BatchRunner(stage), np.random.default_rng(0), 0 if stage.slice else 1
     for number, sizes in enumerate(steps):
-        parts = tuple(Part(request, 0, tokens, wanted, _SAMPLING) for request, tokens in enumerate(sizes))
+        parts = tuple(BatchEntry(request, 0, tokens, wanted, _SAMPLING) for request, tokens in enumerate(sizes))
         data: NDArray[Any]
         if stage.is_first:
             data = random.integers(stage.model.vocab_size, size=(sum(sizes), 1), dtype=np.int32)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.protocol.frames import NOT_FINITE, Sampling
+from shardwright.protocol.frames import NOT_FINITE
+from shardwright.protocol.sampling_params import SamplingParams
 
 GREEDY_BELOW = 1e-5
 _HEAT = 256  # ids that race each other, after their heats have raced
@@ -14,7 +15,7 @@ _TRIES = 4
 _LANES = 1024  # of the first pass over a row for its top k
 _MASK = 2**64 - 1
 _GOLDEN, _MIX_1, _MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64's
-Odds = NDArray[np.float32]
+Probabilities = NDArray[np.float32]
 
 
 class Logits(NamedTuple):
@@ -24,12 +25,12 @@ class Logits(NamedTuple):
     ids: NDArray[np.int32] | None = None
 
 
-def needs_only(count: int, sampling: Sampling) -> bool:
+def needs_only(count: int, sampling: SamplingParams) -> bool:
     """Whether so many of the largest logits give the same token as all would."""
     return sampling.temperature < GREEDY_BELOW or 0 < sampling.top_k <= count
 
 
-def sample(logits: Logits, sampling: Sampling, position: int) -> int:
+def sample(logits: Logits, sampling: SamplingParams, position: int) -> int:
     """The draw depends only on the seed and the position, so a replayed or guessed token comes out as it would have."""
     values, ids = logits
     best = int(values.argmax())  # a NaN wins
@@ -54,7 +55,9 @@ def _candidates(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     return np.flatnonzero(logits >= floor)
 
 
-def _sample_top_k(values: NDArray[np.float32], ids: NDArray[np.integer], sampling: Sampling, position: int) -> int:
+def _sample_top_k(
+    values: NDArray[np.float32], ids: NDArray[np.integer], sampling: SamplingParams, position: int
+) -> int:
     order = np.lexsort((ids, -values))[: sampling.top_k]
     values, ids = values[order], ids[order]
     odds = np.exp((values - values[0]) / sampling.temperature, dtype=np.float64)
@@ -80,7 +83,7 @@ def _mixed(bits: Any) -> Any:
     return bits ^ bits >> 31
 
 
-def _sample_all(odds: Odds, sampling: Sampling, position: int) -> int:
+def _sample_all(odds: Probabilities, sampling: SamplingParams, position: int) -> int:
     """`odds` begins as the logits, less the largest."""
     odds /= np.float32(sampling.temperature)
     np.exp(odds, out=odds)
@@ -98,17 +101,17 @@ def _sample_all(odds: Odds, sampling: Sampling, position: int) -> int:
     return _draw(_nucleus(odds, sampling.top_p), random)
 
 
-def _draw(odds: Odds, random: np.random.Generator) -> int:
+def _draw(odds: Probabilities, random: np.random.Generator) -> int:
     heat = _race(np.add.reduceat(odds, np.arange(0, len(odds), _HEAT)), random) * _HEAT
     return heat + _race(odds[heat : heat + _HEAT], random)
 
 
-def _race(odds: Odds, random: np.random.Generator) -> int:
+def _race(odds: Probabilities, random: np.random.Generator) -> int:
     """The best odds over exponential noise is a fair draw, and unlike a running sum it shrugs off rounding."""
     return int((odds / np.maximum(random.standard_exponential(len(odds)), 1e-30)).argmax())
 
 
-def _nucleus(odds: Odds, top_p: float) -> Odds:
+def _nucleus(odds: Probabilities, top_p: float) -> Probabilities:
     total = float(odds.sum(dtype=np.float64))
     # Tokens below this add up to less than what top_p cuts off, so they need not be sorted.
     ids = np.flatnonzero(odds >= min((1 - top_p) * total / len(odds), 1))

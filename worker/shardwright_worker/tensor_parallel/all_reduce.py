@@ -8,7 +8,7 @@ from shardwright.protocol import codecs
 from shardwright.protocol import frames as wire
 from shardwright.protocol.codecs import Floats
 from shardwright.protocol.frames import HEADER, LinkError
-from shardwright_worker.tensor_parallel.communicator import OUT_OF_STEP, Peers
+from shardwright_worker.tensor_parallel.communicator import OUT_OF_STEP, Communicator
 
 
 class _Frame:
@@ -16,7 +16,7 @@ class _Frame:
 
     def __init__(self, epoch: int, rows: int, columns: int, precision: Precision) -> None:
         size = codecs.size(rows, columns, precision)
-        self.header, self.data = wire.summand_header(epoch, size), bytearray(HEADER.size + size)
+        self.header, self.data = wire.partial_sum_header(epoch, size), bytearray(HEADER.size + size)
         self.data[: HEADER.size] = self.header
         self.is_exact, self._form = precision is Precision.FULL, (rows, columns, precision)
         self._payload = memoryview(self.data)[HEADER.size :]
@@ -34,10 +34,10 @@ class _Frame:
             raise LinkError("a Summand frame is damaged") from None
 
 
-class Sum:
+class AllReduce:
     """Made once for all sums of a step, for each finds the processor's caches cold and every call counts."""
 
-    def __init__(self, peers: Peers, rows: int, columns: int) -> None:
+    def __init__(self, peers: Communicator, rows: int, columns: int) -> None:
         frames = [_Frame(peers.epoch, rows, columns, shard.group_link) for shard in peers.group]
         self._move, self._sent, (self._first, *self._rest) = peers.move, frames[peers.rank], frames
         self._transfers = [peers.sending(rank, self._sent.data) for rank in peers.links]
@@ -54,21 +54,21 @@ class Sum:
             total = np.add(total, frame.open(), self.total)
 
 
-def add_up(peers: Peers, own: Floats) -> Floats:
-    once = Sum(peers, *own.shape)
+def add_up(peers: Communicator, own: Floats) -> Floats:
+    once = AllReduce(peers, *own.shape)
     once.own[:] = own
     once.add_up()
     return once.total
 
 
-def hand_in(peers: Peers, logits: Floats, greedy: bool) -> None:
+def hand_in(peers: Communicator, logits: Floats, greedy: bool) -> None:
     """To rank 0, and exactly: rounding would change which token wins. If `greedy`, each row's best and its place."""
     if greedy:
         logits = np.array([(row[best := row.argmax()], best) for row in logits], np.float32)
-    peers.send(0, wire.Summand(codecs.pack(logits, Precision.FULL)))
+    peers.send(0, wire.PartialSum(codecs.pack(logits, Precision.FULL)))
 
 
-def collect(peers: Peers, rows: int, vocab_size: int, greedy: bool) -> list[Floats]:
+def collect(peers: Communicator, rows: int, vocab_size: int, greedy: bool) -> list[Floats]:
     """On rank 0: the logits of the others, by rank."""
     widths = [len(token_ids(shard.slice.vocabulary, vocab_size)) for shard in peers.group[1:] if shard.slice]
     frames = [_Frame(peers.epoch, rows, 2 if greedy else width, Precision.FULL) for width in widths]

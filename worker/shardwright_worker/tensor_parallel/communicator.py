@@ -15,7 +15,7 @@ import numpy as np
 from shardwright.api.plan import Shard
 from shardwright.api.spec import Precision
 from shardwright.protocol import frames
-from shardwright.protocol.frames import HEADER, Frame, LinkError, Order, Ping
+from shardwright.protocol.frames import HEADER, Frame, LinkError, Ping, RankStep
 from shardwright_worker.transport.link import Link
 
 OUT_OF_STEP = "the shards of a group are out of step"
@@ -25,7 +25,7 @@ _LOOK_UP_SECONDS = 1  # in case another thread closed the link just before the w
 Transfer = tuple[Callable[[memoryview], int], memoryview, int, int]  # how, what is left, the rank, what to poll for
 
 
-class Peers:
+class Communicator:
     def __init__(self, group: Sequence[Shard], rank: int, links: dict[int, Link], patience: float) -> None:
         """`links` are by rank. `patience` is for how many seconds it waits for a peer within a step."""
         self.group, self.rank, self.links, self._patience = group, rank, links, patience
@@ -47,15 +47,15 @@ class Peers:
             self.close()
             raise
 
-    def give(self, order: Order) -> Order:
+    def give(self, order: RankStep) -> RankStep:
         """From rank 0. Returns the order as the others decode it."""
-        precision = self.precision if order.places else Precision.FULL  # as in a pipeline, the head's rows are exact
+        precision = self.precision if order.entries else Precision.FULL  # as in a pipeline, the head's rows are exact
         frame = frames.encode(order, self.epoch, precision)
         self.move([self.sending(rank, frame) for rank in self.links])
         if precision is Precision.FULL:
             return order
         decoded = frames.decode_body(frames.decode_header(frame[: HEADER.size])[0], frame[HEADER.size :])
-        assert isinstance(decoded, Order)
+        assert isinstance(decoded, RankStep)
         return decoded
 
     def ping(self) -> None:

@@ -12,10 +12,10 @@ from contextlib import ExitStack, suppress
 from shardwright.api.plan import Shard
 from shardwright.errors import ShardwrightError
 from shardwright.protocol import frames
-from shardwright.protocol.frames import Hello, LinkError, Order, Ping, Role
-from shardwright_worker.loading.shard_manager import Holder
-from shardwright_worker.runner.model_runner import Stage
-from shardwright_worker.tensor_parallel.communicator import Peers
+from shardwright.protocol.frames import Hello, LinkError, LinkRole, Ping, RankStep
+from shardwright_worker.loading.shard_manager import ShardManager
+from shardwright_worker.runner.model_runner import ModelRunner
+from shardwright_worker.tensor_parallel.communicator import Communicator
 from shardwright_worker.transport.link import Link
 
 log = logging.getLogger(__name__)
@@ -24,9 +24,9 @@ Dial = Callable[[Shard, Hello, int], Link]
 
 
 class Groups:
-    def __init__(self, holder: Holder, dial: Dial) -> None:
+    def __init__(self, holder: ShardManager, dial: Dial) -> None:
         self._holder, self._dial = holder, dial
-        self._peers: dict[int, Peers] = {}  # by epoch
+        self._peers: dict[int, Communicator] = {}  # by epoch
         self._forming: dict[int, threading.Lock] = {}
         self._early: dict[tuple[str, int, int], Link] = {}  # from lower ranks, until rank 0 calls
 
@@ -37,7 +37,7 @@ class Groups:
                 if peers := self._peers.pop(epoch, None):
                     peers.close()
 
-    def lead(self, epoch: int, stage: Stage) -> Peers:
+    def lead(self, epoch: int, stage: ModelRunner) -> Communicator:
         """On rank 0, for a new session. Returns once every rank has answered."""
         with self._forming.setdefault(epoch, threading.Lock()):
             if peers := self._peers.get(epoch):
@@ -46,7 +46,7 @@ class Groups:
                     return peers
             return self._link_up(epoch, uuid.uuid4().hex, {})
 
-    def serve(self, link: Link, hello: Hello, stage: Stage) -> None:
+    def serve(self, link: Link, hello: Hello, stage: ModelRunner) -> None:
         """A link from a lower rank. Rank 0 calls each in turn, and each first calls all after it."""
         name, epoch, rank = hello.session, link.epoch, self._place(link.epoch)[1]
         if not 0 <= hello.rank < rank:
@@ -75,14 +75,16 @@ class Groups:
         plan, name = self._holder.plan(epoch), self._holder.name
         return next((group, rank) for group in plan.groups for rank, it in enumerate(group) if it.worker == name)
 
-    def _link_up(self, epoch: int, name: str, links: dict[int, Link]) -> Peers:
+    def _link_up(self, epoch: int, name: str, links: dict[int, Link]) -> Communicator:
         (group, rank), assignment = self._place(epoch), self._holder.assignment
         assert assignment is not None
         with ExitStack() as undo:
             for other in range(rank + 1, len(group)):
-                links[other] = self._dial(group[other], Hello(role=Role.PEER, to="", session=name, rank=rank), epoch)
+                links[other] = self._dial(
+                    group[other], Hello(role=LinkRole.PEER, to="", session=name, rank=rank), epoch
+                )
                 undo.callback(links[other].close)
-            peers = Peers(group, rank, links, assignment.timeouts.request_seconds + GRACE_SECONDS)
+            peers = Communicator(group, rank, links, assignment.timeouts.request_seconds + GRACE_SECONDS)
             undo.pop_all()
         if earlier := self._peers.get(epoch):
             earlier.close()
@@ -91,10 +93,10 @@ class Groups:
         return peers
 
 
-def follow(peers: Peers, stage: Stage) -> None:
+def follow(peers: Communicator, stage: ModelRunner) -> None:
     while True:
         match frame := peers.receive(0, idle=True):
-            case Order():
+            case RankStep():
                 stage.obey(frame, peers)
             case Ping():
                 peers.send(0, frame)

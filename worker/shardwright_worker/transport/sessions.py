@@ -16,13 +16,13 @@ from shardwright.api.spec import Precision
 from shardwright.errors import ShardwrightError
 from shardwright.protocol import frames
 from shardwright.protocol.control import identity
-from shardwright.protocol.frames import Hello, LinkError, Ping, Release, Role, Share, Step
+from shardwright.protocol.frames import Hello, LinkError, LinkRole, Ping, Release, SharePrefix, Step
 from shardwright.runtime.tls import Credentials
-from shardwright_worker.loading.shard_manager import Holder
+from shardwright_worker.loading.shard_manager import ShardManager
 from shardwright_worker.metrics import StepTimes
-from shardwright_worker.runner.batch import Requests
-from shardwright_worker.runner.model_runner import Stage
-from shardwright_worker.tensor_parallel.communicator import Peers
+from shardwright_worker.runner.batch import BatchRunner
+from shardwright_worker.runner.model_runner import ModelRunner
+from shardwright_worker.tensor_parallel.communicator import Communicator
 from shardwright_worker.tensor_parallel.group import Groups
 from shardwright_worker.transport.link import Link
 from shardwright_worker.transport.overlap import Overlap
@@ -33,7 +33,11 @@ _HELLO_SECONDS = 30
 
 class Sessions:
     def __init__(
-        self, cluster_uid: str, holder: Holder, credentials: Credentials | None = None, times: StepTimes | None = None
+        self,
+        cluster_uid: str,
+        holder: ShardManager,
+        credentials: Credentials | None = None,
+        times: StepTimes | None = None,
     ) -> None:
         self._uid, self._holder, self._credentials = cluster_uid, holder, credentials
         self._times = times or StepTimes()
@@ -74,11 +78,11 @@ class Sessions:
         stage = self._holder.stage(link.epoch)
         if stage is None:
             raise LinkError(f"epoch {link.epoch} is not loaded")
-        if hello.role is Role.PEER:
+        if hello.role is LinkRole.PEER:
             self._groups.serve(link, hello, stage)
         elif stage.slice and stage.slice.heads.start:
             raise LinkError("only rank 0 of a group takes sessions")
-        elif hello.role is Role.RESULTS:
+        elif hello.role is LinkRole.RESULTS:
             self._returns[hello.session, link.epoch] = link
             try:
                 link.send(frames.Welcome())
@@ -105,10 +109,10 @@ class Sessions:
         address, seconds = assignment.addresses[shard.worker], assignment.timeouts.connect_seconds
         return Link.dial(address, hello, epoch, seconds, self._credentials)
 
-    def _run_session(self, inward: Link, hello: Hello, stage: Stage) -> None:
+    def _run_session(self, inward: Link, hello: Hello, stage: ModelRunner) -> None:
         peers = self._groups.lead(inward.epoch, stage) if stage.slice else None
         onward, precision = self._onward(hello, inward.epoch)
-        requests, links = Requests(stage, peers), Overlap(inward, onward)
+        requests, links = BatchRunner(stage, peers), Overlap(inward, onward)
         try:
             inward.send(frames.Welcome())
             threading.Thread(target=_close_together, args=(onward, inward, peers), daemon=True).start()
@@ -120,13 +124,13 @@ class Sessions:
                         self._times.note(step, time.monotonic() - began)
                     case Release():
                         requests.release(frame)
-                    case Share():
+                    case SharePrefix():
                         requests.share(frame)
                     case Ping():
                         stage.ping(peers)
                     case _:
                         raise LinkError(f"a {type(frame).__name__} frame has no place on this link")
-                if not (stage.is_last and isinstance(frame, Release | Share)):
+                if not (stage.is_last and isinstance(frame, Release | SharePrefix)):
                     links.send(frame, precision)
         except ShardwrightError as error:
             log.warning("ending a session of epoch %d: %s", inward.epoch, error)
@@ -137,7 +141,7 @@ class Sessions:
             links.close()
 
 
-def _close_together(onward: Link, inward: Link, peers: Peers | None) -> None:
+def _close_together(onward: Link, inward: Link, peers: Communicator | None) -> None:
     """In a thread of its own, because the session's may be stuck sending to a node that is gone."""
     onward.wait_until_closed(inward, *(peers.links.values() if peers else ()))
     inward.close()

@@ -10,9 +10,9 @@ from shardwright.model.architectures.qwen2 import Qwen2
 from shardwright.model.architectures.qwen3 import Qwen3
 from shardwright.model.architectures.qwen3_5 import Qwen35, Qwen35Moe
 from shardwright.model.architectures.qwen3_moe import Qwen3Moe
-from shardwright.model.settings import Settings
+from shardwright.model.settings import ModelSettings
 
-ARCHITECTURES: tuple[type[Settings], ...] = (
+ARCHITECTURES: tuple[type[ModelSettings], ...] = (
     Llama,
     Mistral,
     Qwen2,

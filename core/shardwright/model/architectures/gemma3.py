@@ -4,15 +4,15 @@ from dataclasses import replace
 from typing import Literal
 
 from shardwright.model.blueprint import Activation, Attention, Blueprint
-from shardwright.model.formats.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import GgufKeys
 from shardwright.model.rope import Positive, RopeSettings
-from shardwright.model.settings import FULL, SLIDING, HeadDim, Settings, Size, merged
+from shardwright.model.settings import FULL, SLIDING, HeadDim, ModelSettings, Size, merged
 from shardwright.records import Json
 
 _LAYERS_OF_27B = 62
 
 
-class Gemma(Settings):
+class Gemma(ModelSettings):
     known_layer_types = (FULL, SLIDING)
     default_rope = {"rope_theta": 1e6}
 
@@ -30,7 +30,7 @@ class Gemma(Settings):
     attn_logit_softcapping: Literal[None] = None
 
     @classmethod
-    def from_gguf(cls, keys: Keys) -> Json:
+    def from_gguf(cls, keys: GgufKeys) -> Json:
         config = keys.common()
         return config | {
             "sliding_window": keys.get("attention.sliding_window") or None,
@@ -79,7 +79,7 @@ class Gemma3(Gemma):
     query_pre_attn_scalar: Positive = 256
 
     @classmethod
-    def from_gguf(cls, keys: Keys) -> Json:
+    def from_gguf(cls, keys: GgufKeys) -> Json:
         config = super().from_gguf(keys)
         if not config["sliding_window"]:
             config["layer_types"] = [FULL] * keys.layers

@@ -6,7 +6,7 @@ from pydantic import Field, TypeAdapter
 
 from shardwright.model.architectures.gemma3 import Gemma
 from shardwright.model.blueprint import Blueprint, Experts, Layer, Mlp
-from shardwright.model.formats.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import GgufKeys
 from shardwright.model.settings import FULL, SLIDING, HeadDim, Size, UnsupportedSettingError
 from shardwright.records import Json
 
@@ -35,7 +35,7 @@ class Gemma4(Gemma):
     moe_intermediate_size: Size = 1
 
     @classmethod
-    def from_gguf(cls, keys: Keys) -> Json:
+    def from_gguf(cls, keys: GgufKeys) -> Json:
         config, widths = super().from_gguf(keys), keys.per_layer("feed_forward_length")
         dims = {FULL: config["head_dim"], SLIDING: keys.number("attention.key_length_swa")}
         if (turning := keys.number("rope.dimension_count_swa", dims[SLIDING])) != dims[SLIDING]:

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from shardwright.model.blueprint import Layer
-from shardwright.model.formats.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import GgufKeys
 from shardwright.model.rope import Positive
-from shardwright.model.settings import FULL, SLIDING, HeadDim, Settings, Size, WithExperts
+from shardwright.model.settings import FULL, SLIDING, HeadDim, ModelSettings, Size, WithExperts
 from shardwright.records import Json
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 
 
-class GptOss(Settings, WithExperts):
+class GptOss(ModelSettings, WithExperts):
     title = "gpt-oss"
     model_types = ("gpt_oss",)
     classes = ("GptOssForCausalLM",)
@@ -29,7 +29,7 @@ class GptOss(Settings, WithExperts):
     swiglu_limit: Positive = 7.0
 
     @classmethod
-    def from_gguf(cls, keys: Keys) -> Json:
+    def from_gguf(cls, keys: GgufKeys) -> Json:
         config = keys.common() | keys.experts()
         return config | {
             "intermediate_size": config["moe_intermediate_size"],

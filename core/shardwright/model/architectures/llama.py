@@ -1,12 +1,12 @@
 """Llama 2 and 3, and the many models built like them."""
 
 from shardwright.model.blueprint import Layer, Mlp
-from shardwright.model.formats.gguf_keys import Keys
-from shardwright.model.settings import Settings, Size
+from shardwright.model.formats.gguf_keys import GgufKeys
+from shardwright.model.settings import ModelSettings, Size
 from shardwright.records import Json
 
 
-class Llama(Settings):
+class Llama(ModelSettings):
     title = "Llama"
     model_types = ("llama",)
     classes = ("LlamaForCausalLM",)
@@ -17,7 +17,7 @@ class Llama(Settings):
     mlp_bias: bool = False
 
     @classmethod
-    def from_gguf(cls, keys: Keys) -> Json:
+    def from_gguf(cls, keys: GgufKeys) -> Json:
         biases = {"attention_bias": keys.has("blk.0.attn_output.bias"), "mlp_bias": keys.has("blk.0.ffn_down.bias")}
         return keys.common() | biases
 

@@ -1,9 +1,9 @@
 """Mistral: Llama with a sliding window. Most of its GGUFs call themselves llama, and have no window."""
 
-from shardwright.model.settings import FULL, SLIDING, Settings, Size
+from shardwright.model.settings import FULL, SLIDING, ModelSettings, Size
 
 
-class Mistral(Settings):
+class Mistral(ModelSettings):
     title = "Mistral"
     model_types = ("mistral", "ministral")
     classes = ("MistralForCausalLM", "MinistralForCausalLM", "Mistral3ForConditionalGeneration")

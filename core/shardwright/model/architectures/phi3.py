@@ -1,12 +1,12 @@
 """Phi-3, Phi-3.5 and Phi-4: stored with fused matrices, and stretched by a factor for each frequency."""
 
-from shardwright.model.formats.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import GgufKeys
 from shardwright.model.rope import Positive
-from shardwright.model.settings import SLIDING, Settings, Size
+from shardwright.model.settings import SLIDING, ModelSettings, Size
 from shardwright.records import Json
 
 
-class Phi3(Settings):
+class Phi3(ModelSettings):
     title = "Phi-3"
     model_types = ("phi3",)
     classes = ("Phi3ForCausalLM",)
@@ -18,7 +18,7 @@ class Phi3(Settings):
     rms_norm_eps: Positive = 1e-5
 
     @classmethod
-    def from_gguf(cls, keys: Keys) -> Json:
+    def from_gguf(cls, keys: GgufKeys) -> Json:
         config: Json = keys.common() | {"sliding_window": keys.get("attention.sliding_window") or None}
         gain = keys.get("rope.scaling.attn_factor")
         if long := keys.floats("rope_factors_long.weight"):

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from shardwright.model.blueprint import Attention
-from shardwright.model.settings import FULL, SLIDING, Settings, Size
+from shardwright.model.settings import FULL, SLIDING, ModelSettings, Size
 
 
-class Qwen(Settings):
+class Qwen(ModelSettings):
     known_layer_types = (FULL, SLIDING)
 
     use_sliding_window: bool = False

@@ -6,14 +6,14 @@ from typing import Literal
 from pydantic import Field
 
 from shardwright.model.blueprint import Attention, DeltaNet, Layer, Mlp
-from shardwright.model.formats.gguf_keys import Keys
-from shardwright.model.settings import FULL, HeadDim, Settings, Size, UnsupportedSettingError, WithExperts
+from shardwright.model.formats.gguf_keys import GgufKeys
+from shardwright.model.settings import FULL, HeadDim, ModelSettings, Size, UnsupportedSettingError, WithExperts
 from shardwright.records import Json
 
 _RECURRENT = "linear_attention"
 
 
-class Qwen35(Settings):
+class Qwen35(ModelSettings):
     title = "Qwen3.5"
     model_types = ("qwen3_5_text",)
     classes = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
@@ -33,7 +33,7 @@ class Qwen35(Settings):
     attn_output_gate: Literal[True] = True
 
     @classmethod
-    def from_gguf(cls, keys: Keys) -> Json:
+    def from_gguf(cls, keys: GgufKeys) -> Json:
         period, heads = keys.number("full_attention_interval", 4), keys.number("ssm.time_step_rank", least=1)
         return keys.common() | {
             "layer_types": keys.layer_types("attention.recurrent_layers", period, _RECURRENT),
@@ -75,7 +75,7 @@ class Qwen35Moe(Qwen35, WithExperts):
     shared_expert_intermediate_size: Size
 
     @classmethod
-    def from_gguf(cls, keys: Keys) -> Json:
+    def from_gguf(cls, keys: GgufKeys) -> Json:
         shared = {"shared_expert_intermediate_size": keys.number("expert_shared_feed_forward_length")}
         return super().from_gguf(keys) | keys.experts() | shared
 

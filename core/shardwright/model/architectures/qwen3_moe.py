@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from shardwright.model.architectures.qwen2 import Qwen
 from shardwright.model.blueprint import Layer, Mlp
-from shardwright.model.formats.gguf_keys import Keys
+from shardwright.model.formats.gguf_keys import GgufKeys
 from shardwright.model.settings import SLIDING, Size, WithExperts
 from shardwright.records import Json
 
@@ -21,7 +21,7 @@ class Qwen3Moe(Qwen, WithExperts):
     mlp_only_layers: list[int] = []
 
     @classmethod
-    def from_gguf(cls, keys: Keys) -> Json:
+    def from_gguf(cls, keys: GgufKeys) -> Json:
         return keys.common() | keys.experts() | {"norm_topk_prob": True}
 
     def usual_layer_type(self, index: int) -> str:

@@ -4,12 +4,12 @@ import math
 import re
 
 from shardwright.errors import ModelError, UnsupportedModelError
-from shardwright.model.storage import WEIGHT_TYPES, Piece, StoredTensor
+from shardwright.model.storage import WEIGHT_TYPES, StoredTensor, WeightPiece
 
 Shape = tuple[int, ...]
 
 
-class Catalog:
+class TensorCatalog:
     """Of a GGUF. It notes which tensors were taken, so that none is ignored in silence."""
 
     def __init__(self, source_name: str, tensors: dict[str, StoredTensor]) -> None:
@@ -23,9 +23,9 @@ class Catalog:
     def find(self, name: str) -> StoredTensor | None:
         return next((self.tensors[spelt] for spelt in self.spellings(name) if spelt in self.tensors), None)
 
-    def take(self, name: str, shape: Shape) -> tuple[Piece, ...]:
+    def take(self, name: str, shape: Shape) -> tuple[WeightPiece, ...]:
         tensor = self.claim(self.spellings(name), shape)
-        return (Piece(tensor, WEIGHT_TYPES[tensor.dtype], shape),)
+        return (WeightPiece(tensor, WEIGHT_TYPES[tensor.dtype], shape),)
 
     def claim(self, spellings: list[str], shape: Shape) -> StoredTensor:
         tensor = next((self.tensors[spelt] for spelt in spellings if spelt in self.tensors), None)

@@ -23,12 +23,12 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     metadata: Json
     tensors: dict[str, StoredTensor]
 
 
-def read_gguf(source: Source, file: str, vocabulary: bool) -> Header:
+def read_gguf(source: Source, file: str, vocabulary: bool) -> GgufHeader:
     """`file` may be any of the parts. Without `vocabulary`, the tokenizer's long lists are passed over."""
     named = _PART.fullmatch(file)
     files = [file]
@@ -54,7 +54,7 @@ def read_gguf(source: Source, file: str, vocabulary: bool) -> Header:
             raise ModelError(f"{name} of {source.name} does not belong with the other parts; copy them all again")
         metadata = metadata or part.metadata
         tensors |= part.tensors
-    return Header(metadata, tensors)
+    return GgufHeader(metadata, tensors)
 
 
 class _Reader:
@@ -63,7 +63,7 @@ class _Reader:
         self._buffer, self._buffer_start, self._at = b"", 0, 0
         self._items = 0
 
-    def header(self, vocabulary: bool) -> Header:
+    def header(self, vocabulary: bool) -> GgufHeader:
         self._check_magic()
         tensor_count, key_count = self._numbers("Q", 2)
         if max(tensor_count, key_count) > MAX_ENTRIES:
@@ -85,7 +85,7 @@ class _Reader:
             raise self._damaged("a tensor is there twice, or out of line")
         check_extents(self._source.name, tensors.values())
         self._source.require(self._file, max((tensor.end for tensor in tensors.values()), default=0))
-        return Header(metadata, tensors)
+        return GgufHeader(metadata, tensors)
 
     def _check_magic(self) -> None:
         what = f"{self._file} of {self._source.name}"

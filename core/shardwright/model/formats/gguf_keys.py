@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.errors import ModelError, UnsupportedModelError
-from shardwright.model.formats.gguf import Header
+from shardwright.model.formats.gguf import GgufHeader
 from shardwright.records import Json
 from shardwright.sources import Source
 
@@ -40,10 +40,10 @@ _NO_EFFECT = (
 )
 
 
-class Keys:
+class GgufKeys:
     """The keys under the architecture's name. It notes which were read, so that none is ignored in silence."""
 
-    def __init__(self, source: Source, header: Header, architecture: str) -> None:
+    def __init__(self, source: Source, header: GgufHeader, architecture: str) -> None:
         self._source, self._header, self._prefix = source, header, f"{architecture}."
         self._read: set[str] = set()
         # Layers that draft further tokens come last, and the answer does not depend on them.

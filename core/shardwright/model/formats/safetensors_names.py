@@ -4,9 +4,9 @@ import math
 import re
 
 from shardwright.errors import ModelError, UnsupportedModelError
-from shardwright.model.formats.catalog import Catalog, Shape
-from shardwright.model.settings import Settings
-from shardwright.model.storage import FLOAT_TYPES, MXFP4, Form, Piece, StoredTensor
+from shardwright.model.formats.catalog import Shape, TensorCatalog
+from shardwright.model.settings import ModelSettings
+from shardwright.model.storage import FLOAT_TYPES, MXFP4, StoredTensor, Transform, WeightPiece
 
 # Each with a weight, and perhaps a bias.
 _MODULES = {
@@ -66,8 +66,8 @@ _ROOTS = ("model.", "model.language_model.", "language_model.model.", "language_
 _FIRST_EXPERT = "experts.0."
 
 
-class SafetensorsCatalog(Catalog):
-    def __init__(self, source_name: str, tensors: dict[str, StoredTensor], settings: Settings) -> None:
+class SafetensorsCatalog(TensorCatalog):
+    def __init__(self, source_name: str, tensors: dict[str, StoredTensor], settings: ModelSettings) -> None:
         super().__init__(source_name, tensors)
         self._settings = settings
         self._root = next((root for root in _ROOTS if f"{root}embed_tokens.weight" in tensors), _ROOTS[0])
@@ -84,7 +84,7 @@ class SafetensorsCatalog(Catalog):
         module, _, suffix = name.partition(".")
         return [f"{prefix}{spelt}.{suffix}" for spelt in _MODULES.get(module, module).split()]
 
-    def take(self, name: str, shape: Shape) -> tuple[Piece, ...]:
+    def take(self, name: str, shape: Shape) -> tuple[WeightPiece, ...]:
         found = self.find(name)
         spelt = found.name if found else self.spellings(name)[0]
         if _FIRST_EXPERT in spelt:
@@ -98,30 +98,30 @@ class SafetensorsCatalog(Catalog):
             scales = self._bytes(spelt.removesuffix("blocks") + "scales", blocks)
             if shape[-1] % MXFP4.block_values:
                 raise ModelError(f"the rows of {spelt} of {self.source_name} do not fill whole MXFP4 blocks")
-            return (Piece(self._bytes(spelt, (*blocks, 16)), MXFP4, shape, scales=scales),)
+            return (WeightPiece(self._bytes(spelt, (*blocks, 16)), MXFP4, shape, scales=scales),)
         return (self._floats(spelt, shape, self._form(name)),)
 
     def matters(self, stored_name: str, layers: int) -> bool:
         in_layer = re.match(rf"{re.escape(self._root)}layers\.(\d{{1,9}})\.", stored_name)
         return bool(in_layer and int(in_layer[1]) < layers and "rotary_emb" not in stored_name)
 
-    def _form(self, name: str) -> Form:
+    def _form(self, name: str) -> Transform:
         if name.endswith("ssm_a"):
-            return Form.NEGATED_EXP
+            return Transform.NEGATED_EXP
         if name.endswith("_exps.weight") and self._settings.experts_transposed:
-            return Form.TRANSPOSE
+            return Transform.TRANSPOSE
         if name.endswith("norm.weight") and "ssm_norm" not in name and self._settings.norms_around_zero:
-            return Form.ADD_ONE
-        return Form.PLAIN
+            return Transform.ADD_ONE
+        return Transform.PLAIN
 
-    def _floats(self, spelt: str, shape: Shape, form: Form = Form.PLAIN) -> Piece:
+    def _floats(self, spelt: str, shape: Shape, form: Transform = Transform.PLAIN) -> WeightPiece:
         if spelt in self.tensors and (dtype := self.tensors[spelt].dtype) not in FLOAT_TYPES:
             raise UnsupportedModelError(
                 f"{spelt} of {self.source_name} is stored as {dtype}; use an F32, F16 or BF16 checkpoint, or a GGUF"
             )
-        tensor = self.claim([spelt], (shape[0], shape[2], shape[1]) if form is Form.TRANSPOSE else shape)
+        tensor = self.claim([spelt], (shape[0], shape[2], shape[1]) if form is Transform.TRANSPOSE else shape)
         kind = FLOAT_TYPES[tensor.dtype]
-        return Piece(_sized(tensor, kind.block_bytes), kind, shape, form)
+        return WeightPiece(_sized(tensor, kind.block_bytes), kind, shape, form)
 
     def _bytes(self, spelt: str, shape: Shape) -> StoredTensor:
         return _sized(self.claim([spelt], shape), 1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shardwright.errors import UnsupportedModelError
-from shardwright.model.storage import Form, Piece, Role, StoredTensor, Weight
+from shardwright.model.storage import StoredTensor, Transform, Weight, WeightPiece, WeightRole
 from shardwright.quantity import MIB
 
 _WORTH_A_REQUEST = MIB  # a smaller gap between two experts' rows is read and dropped
@@ -22,7 +22,7 @@ def with_rows(group: Sequence[Weight], spans: Sequence[range]) -> tuple[Weight, 
     cropped, at = [], 0
     for weight in group:
         columns, rows, experts = weight.shape
-        own, pieces, row = _within(spans, at, rows), list[Piece](), 0
+        own, pieces, row = _within(spans, at, rows), list[WeightPiece](), 0
         for piece in weight.pieces:
             pieces += _piece_rows(piece, _within(own, row, piece.shape[-2]), weight.role)
             row += 0 if weight.routed else piece.shape[-2]
@@ -54,10 +54,10 @@ def _within(spans: Sequence[range], start: int, count: int) -> tuple[range, ...]
     return tuple(filter(None, (range(max(span.start - start, 0), min(span.stop - start, count)) for span in spans)))
 
 
-def _piece_rows(piece: Piece, spans: tuple[range, ...], role: Role) -> Iterator[Piece]:
+def _piece_rows(piece: WeightPiece, spans: tuple[range, ...], role: WeightRole) -> Iterator[WeightPiece]:
     matrices, (rows, columns) = math.prod(piece.shape[:-2]), piece.shape[-2:]
     gap = piece.kind.size((rows - sum(map(len, spans))) * columns) // len(spans)
-    if piece.form is Form.TRANSPOSE or role is Role.VECTOR or (matrices > 1 and gap < _WORTH_A_REQUEST):
+    if piece.form is Transform.TRANSPOSE or role is WeightRole.VECTOR or (matrices > 1 and gap < _WORTH_A_REQUEST):
         yield replace(piece, rows=spans)
         return
 

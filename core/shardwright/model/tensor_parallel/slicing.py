@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from shardwright.api.slices import Slice
 from shardwright.model.blueprint import Attention, DeltaNet, Layer
-from shardwright.model.storage import Q8_0, WEIGHT_TYPES, Part, Weight
+from shardwright.model.storage import Q8_0, WEIGHT_TYPES, ModuleWeights, Weight
 from shardwright.model.tensor_parallel.cropping import with_columns, with_rows, with_values
 
 _LARGE_BLOCK = WEIGHT_TYPES["Q4_K"].block_values
@@ -22,7 +22,7 @@ class Seam:
     units: int
     slots: tuple[str, ...]
 
-    def weights(self, part: Part) -> list[Weight]:
+    def weights(self, part: ModuleWeights) -> list[Weight]:
         return [weight for slot in self.slots for weight in part.get(slot, ())]
 
 
@@ -31,7 +31,7 @@ def _block(columns: int, matrix: Weight) -> int:
     return math.lcm(matrix.pieces[0].kind.block_values, math.gcd(columns, Q8_0.block_values))
 
 
-def heads_seam(layer: Layer, part: Part) -> Seam:
+def heads_seam(layer: Layer, part: ModuleWeights) -> Seam:
     mixer, (out,) = layer.mixer, part["out"]
     block = _block(out.shape[0], out)
     is_tiled = isinstance(mixer, DeltaNet) and mixer.tiled
@@ -41,7 +41,7 @@ def heads_seam(layer: Layer, part: Part) -> Seam:
     return Seam(1 if mixer.key_heads % together else mixer.key_heads // together, slots)
 
 
-def feed_seams(part: Part) -> dict[str, Seam]:
+def feed_seams(part: ModuleWeights) -> dict[str, Seam]:
     """By the prefix of their weights' names: the MLP or the shared expert, and the routed experts."""
     seams = {}
     for prefix in ("", "experts_"):
@@ -54,7 +54,7 @@ def feed_seams(part: Part) -> dict[str, Seam]:
     return seams
 
 
-def slice_layer(layer: Layer, part: Part, own: Slice) -> tuple[Layer, Part]:
+def slice_layer(layer: Layer, part: ModuleWeights, own: Slice) -> tuple[Layer, ModuleWeights]:
     sliced, units = dict(part), heads_seam(layer, part).units
     groups = _times(own.heads.among(units), layer.mixer.key_heads // units)
     if isinstance(layer.mixer, Attention):
@@ -75,11 +75,11 @@ def slice_layer(layer: Layer, part: Part, own: Slice) -> tuple[Layer, Part]:
     return layer, sliced
 
 
-def slice_tables(part: Part, ids: range) -> Part:
+def slice_tables(part: ModuleWeights, ids: range) -> ModuleWeights:
     return part | {name: with_rows(part[name], [ids]) for name in TABLES if name in part}
 
 
-def _attention(a: Attention, part: Part, groups: range) -> Attention:
+def _attention(a: Attention, part: ModuleWeights, groups: range) -> Attention:
     heads, step = _times(groups, a.heads // a.key_heads), a.head_dim * (2 if a.gated else 1)
     keys = _moved(_times(groups, a.head_dim), a.heads * step)
     # Spans beyond the last row take nothing, which suits layers without keys or values of their own.
@@ -90,7 +90,7 @@ def _attention(a: Attention, part: Part, groups: range) -> Attention:
     return replace(a, heads=len(heads), key_heads=len(groups))
 
 
-def _delta_net(net: DeltaNet, part: Part, groups: range) -> DeltaNet:
+def _delta_net(net: DeltaNet, part: ModuleWeights, groups: range) -> DeltaNet:
     each, key_width = net.value_heads // net.key_heads, net.key_heads * net.head_dim
     heads = [_moved(groups, turn * net.key_heads) for turn in range(each)] if net.tiled else [_times(groups, each)]
     keys, values = _times(groups, net.head_dim), [_times(span, net.head_dim) for span in heads]
@@ -103,14 +103,14 @@ def _delta_net(net: DeltaNet, part: Part, groups: range) -> DeltaNet:
     return replace(net, key_heads=len(groups), value_heads=len(groups) * each)
 
 
-def _rows(part: Part, slot: str, spans: Spans) -> None:
+def _rows(part: ModuleWeights, slot: str, spans: Spans) -> None:
     """Keep these outputs."""
     part[slot] = with_rows(part[slot], spans)
     if bias := part.get(f"{slot}.bias"):
         part[f"{slot}.bias"] = with_values(bias, spans)
 
 
-def _columns(part: Part, slot: str, spans: Spans) -> None:
+def _columns(part: ModuleWeights, slot: str, spans: Spans) -> None:
     """Keep these inputs. The bias is added once, by the first slice."""
     part[slot] = tuple(with_columns(weight, spans) for weight in part[slot])
     if spans[0].start:

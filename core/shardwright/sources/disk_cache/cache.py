@@ -16,8 +16,8 @@ from pathlib import Path
 from shardwright.errors import ModelError
 from shardwright.quantity import KIB, MIB, parse_quantity
 from shardwright.sources.base import Chunks
-from shardwright.sources.disk_cache.entries import BLOCK, DRAFT, DamagedError, Draft, read_entry, stored_size
-from shardwright.sources.disk_cache.quota import Room
+from shardwright.sources.disk_cache.entries import BLOCK, DRAFT, DamagedError, UnfinishedEntry, read_entry, stored_size
+from shardwright.sources.disk_cache.quota import DiskQuota
 from shardwright.sources.http.headers import count
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def key_of(*parts: object) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     key: str  # of one version of one file
     start: int
     end: int
@@ -45,18 +45,18 @@ class Entry:
         return f"{self.start}-{self.end}"
 
 
-class Cache:
+class DiskCache:
     def __init__(self, folder: Path | None, limit: int, reserve_percent: int) -> None:
         """With no folder it holds nothing."""
         self._root = folder / f"v{FORMAT_VERSION}" if folder else None
-        self._room = Room(self._root, limit, reserve_percent) if self._root else None
+        self._room = DiskQuota(self._root, limit, reserve_percent) if self._root else None
         # Small enough that a few downloads under way leave room for what is kept.
         self.largest_entry: int = min(max(limit // 16, 64 * KIB), LARGEST_ENTRY) if folder else LARGEST_ENTRY
-        self._bad: set[Entry] = set()  # those that could not be removed
+        self._bad: set[CacheEntry] = set()  # those that could not be removed
         self._warned, self._rests_until = False, 0.0
 
     @classmethod
-    def from_environment(cls) -> "Cache":
+    def from_environment(cls) -> "DiskCache":
         folder = os.environ.get("SHARDWRIGHT_CACHE", "")
         if folder.lower() == "off":
             return cls(None, 0, 0)
@@ -73,19 +73,19 @@ class Cache:
             return cls(None, 0, 0)
         return cls(Path(folder).absolute() if limit else None, limit, percent)
 
-    def find(self, key: str, start: int, end: int) -> tuple[Entry | None, int]:
+    def find(self, key: str, start: int, end: int) -> tuple[CacheEntry | None, int]:
         """The entry that holds the byte at `start`, if any, and how far towards `end` that answer holds."""
         entries = []
         with suppress(OSError):
             for name in os.listdir(self._root / key) if self._root else []:
                 if (match := _RANGE.fullmatch(name)) and int(match[2]) > max(start, int(match[1])):
-                    entries.append(Entry(key, int(match[1]), int(match[2])))
+                    entries.append(CacheEntry(key, int(match[1]), int(match[2])))
         entries = [entry for entry in entries if entry not in self._bad]
         if found := max((e for e in entries if e.start <= start), key=lambda entry: entry.end, default=None):
             return found, min(found.end, end)
         return None, min([end, *(entry.start for entry in entries)])
 
-    def read(self, entry: Entry, start: int, end: int) -> Chunks:
+    def read(self, entry: CacheEntry, start: int, end: int) -> Chunks:
         """It ends early if the entry is damaged or gone, and then `find` no longer offers it."""
         try:
             for chunk in self._read(entry, start, end):
@@ -100,23 +100,23 @@ class Cache:
             except OSError:
                 self._bad.add(entry)
 
-    def _path(self, entry: Entry) -> Path:
+    def _path(self, entry: CacheEntry) -> Path:
         assert self._root
         return self._root / entry.key / entry.name
 
-    def _read(self, entry: Entry, start: int, end: int) -> Chunks:
+    def _read(self, entry: CacheEntry, start: int, end: int) -> Chunks:
         label, length = f"{entry.key}/{entry.start}", entry.end - entry.start
         return read_entry(self._path(entry), label, length, start - entry.start, end - entry.start)
 
-    def _salvage(self, entry: Entry, end: int) -> None:
+    def _salvage(self, entry: CacheEntry, end: int) -> None:
         """What came before the damage is not fetched now, so it would be missing next time."""
         if end > entry.start:
             with closing(self.begin(entry.key, entry.start, end)) as writer, suppress(DamagedError, OSError):
                 for chunk in self._read(entry, entry.start, end):
                     writer.add(chunk)
 
-    def begin(self, key: str, start: int, end: int) -> "Writer":
-        return Writer(self, self._draft(key, str(start), end - start), start)
+    def begin(self, key: str, start: int, end: int) -> "CacheWriter":
+        return CacheWriter(self, self._draft(key, str(start), end - start), start)
 
     def recall(self, key: str, name: str) -> bytes | None:
         """A note: a small entry that has a name in place of a range."""
@@ -151,22 +151,22 @@ class Cache:
                 error.strerror or error,
             )
 
-    def _draft(self, key: str, place: str, most: int) -> Draft | None:
+    def _draft(self, key: str, place: str, most: int) -> UnfinishedEntry | None:
         if not (self._root and self._room) or time.monotonic() < self._rests_until:
             return None
         try:
             with self._room.taking(stored_size(most)):
                 (self._root / key).mkdir(exist_ok=True)
-                return Draft(self._root / key, f"{key}/{place}", most)
+                return UnfinishedEntry(self._root / key, f"{key}/{place}", most)
         except OSError as error:
             self.failed(error)
             return None
 
 
-class Writer:
+class CacheWriter:
     """Keeps as much of the beginning of a range as arrives and fits."""
 
-    def __init__(self, cache: Cache, draft: Draft | None, start: int) -> None:
+    def __init__(self, cache: DiskCache, draft: UnfinishedEntry | None, start: int) -> None:
         self._cache, self._draft, self._start = cache, draft, start
         self._stopped = False
 

@@ -44,7 +44,7 @@ def read_entry(path: Path, label: str, length: int, start: int, end: int) -> Chu
             yield data[max(start - offset, 0) : end - offset]
 
 
-class Draft:
+class UnfinishedEntry:
     """An entry being written, under a name that readers pass over. It is locked for as long as its writer lives."""
 
     def __init__(self, folder: Path, label: str, most: int) -> None:

@@ -24,7 +24,7 @@ def _cost(size: int) -> int:
     return (-(-size // _PAGE) + 1) * _PAGE
 
 
-class Room:
+class DiskQuota:
     """The file `used` is the lock, and holds a total that may be too high but not too low. A count corrects it."""
 
     def __init__(self, root: Path, limit: int, reserve_percent: int) -> None:

@@ -51,7 +51,7 @@ class BackOff:
         time.sleep(seconds)
 
 
-class Client:
+class DownloadClient:
     def __init__(self, home: URL, token: str) -> None:
         """The token is for `home`'s scheme, host and port alone."""
         self.home, self._token = home, token

@@ -10,17 +10,17 @@ _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18})", 
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedRange:
     start: int
     end: int  # exclusive
     size: int  # of the whole file
 
 
-def content_range(text: str) -> Served | None:
+def content_range(text: str) -> ServedRange | None:
     if not (match := _CONTENT_RANGE.fullmatch(text.strip())):
         return None
     first, last, size = map(int, match.groups())
-    return Served(first, last + 1, size) if first <= last < size else None
+    return ServedRange(first, last + 1, size) if first <= last < size else None
 
 
 def count(text: str) -> int | None:

@@ -7,7 +7,7 @@ from contextlib import closing
 
 from shardwright.quantity import KIB, MIB
 from shardwright.sources.base import Chunks
-from shardwright.sources.disk_cache.cache import Cache, Entry
+from shardwright.sources.disk_cache.cache import CacheEntry, DiskCache
 from shardwright.sources.http.client import BackOff, TransientError
 from shardwright.sources.http.remote_file import RemoteFile
 
@@ -21,7 +21,7 @@ _READ = 256 * KIB
 class _Cached:
     failed = False
 
-    def __init__(self, cache: Cache, entry: Entry, start: int, end: int) -> None:
+    def __init__(self, cache: DiskCache, entry: CacheEntry, start: int, end: int) -> None:
         self.start, self.end = start, end
         self.chunks = cache.read(entry, start, end)
 
@@ -32,7 +32,7 @@ class _Cached:
 class _Download:
     """One request, on a thread. It runs ahead of its reader on disk, or a little way in memory if it must."""
 
-    def __init__(self, file: RemoteFile, cache: Cache, start: int, end: int) -> None:
+    def __init__(self, file: RemoteFile, cache: DiskCache, start: int, end: int) -> None:
         self.start, self.end = start, end
         self._writer = cache.begin(file.key, start, end)
         self._changed = threading.Condition()
@@ -98,8 +98,8 @@ class _Download:
         self.chunks.close()
 
 
-class Parallel:
-    def __init__(self, cache: Cache) -> None:
+class ParallelDownloader:
+    def __init__(self, cache: DiskCache) -> None:
         self._cache, self._calm_at = cache, 0.0
 
     def stream(self, file: RemoteFile, start: int, end: int, back_off: BackOff) -> Chunks:

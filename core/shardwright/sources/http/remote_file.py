@@ -8,11 +8,11 @@ from httpx2 import URL, Response
 from shardwright.errors import ModelError
 from shardwright.records import Record
 from shardwright.sources.base import Chunks
-from shardwright.sources.http.client import Client, TransientError
+from shardwright.sources.http.client import DownloadClient, TransientError
 from shardwright.sources.http.headers import content_range, count
 
 
-class Facts(Record):
+class FileFacts(Record):
     """What a server said of a file. The cache keeps it as a note."""
 
     status: int = 200  # 200 if it is there, whether in ranges or not
@@ -23,7 +23,7 @@ class Facts(Record):
     commit: str | None = None
 
 
-def read_facts(response: Response) -> Facts:
+def read_facts(response: Response) -> FileFacts:
     """From the answer to a request for the first byte."""
     status, headers = response.status_code, response.headers
 
@@ -33,12 +33,12 @@ def read_facts(response: Response) -> Facts:
     commit = first("x-repo-commit")
     commit = commit if commit and commit.isascii() and commit.isalnum() and len(commit) <= 64 else None
     if status not in (200, 206, 416):
-        return Facts(status=status, commit=commit)
+        return FileFacts(status=status, commit=commit)
     served = content_range(headers.get("content-range", "")) if status == 206 else None
     size = served.size if served else {200: count(headers.get("content-length", "")), 416: 0}.get(status)
     if status != 416 and _is_encoded(response):
         served, size = None, None
-    return Facts(
+    return FileFacts(
         size=size,
         ranged=served is not None,
         validator=_validator(response) if size != 0 else "empty",
@@ -65,7 +65,13 @@ def changed(what: str) -> ModelError:
 
 class RemoteFile:
     def __init__(
-        self, client: Client, url: URL, what: str, facts: Facts, key: str, refused: Callable[[int], ModelError]
+        self,
+        client: DownloadClient,
+        url: URL,
+        what: str,
+        facts: FileFacts,
+        key: str,
+        refused: Callable[[int], ModelError],
     ) -> None:
         self._client, self._url, self._refused = client, url, refused
         self.what, self.facts, self.key = what, facts, key

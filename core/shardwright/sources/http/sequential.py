@@ -6,7 +6,7 @@ All that passes on the way is cached, and the answer stays open for the next ran
 from contextlib import closing
 
 from shardwright.sources.base import Chunks
-from shardwright.sources.disk_cache.cache import Cache
+from shardwright.sources.disk_cache.cache import DiskCache
 from shardwright.sources.http.client import BackOff, TransientError
 from shardwright.sources.http.remote_file import RemoteFile
 
@@ -29,8 +29,8 @@ class _Cursor:
         self._chunks.close()
 
 
-class Sequential:
-    def __init__(self, cache: Cache) -> None:
+class SequentialDownloader:
+    def __init__(self, cache: DiskCache) -> None:
         self._cache = cache
         self._idle: _Cursor | None = None
 

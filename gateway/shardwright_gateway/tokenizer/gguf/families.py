@@ -21,7 +21,7 @@ def _by_case(digits: str, ending: str = "") -> str:
 
 
 @dataclass(frozen=True)
-class Family:
+class TokenizerFamily:
     byte_level: bool = True  # or else SentencePiece's alphabet: characters, and bytes for those that it lacks
     pattern: str | None = None  # None: GPT-2's, which the tokenizers library has built in
     lone_digits: bool = False
@@ -30,22 +30,24 @@ class Family:
     add_bos: bool = False  # where the header does not say
 
 
-SENTENCEPIECE = Family(byte_level=False, add_bos=True)
-_LLAMA3 = Family(pattern=_by_word(_THREE_DIGITS), ignore_merges=True, add_bos=True)
-_QWEN2 = Family(pattern=_by_word(_DIGIT), nfc=True)
+SENTENCEPIECE = TokenizerFamily(byte_level=False, add_bos=True)
+_LLAMA3 = TokenizerFamily(pattern=_by_word(_THREE_DIGITS), ignore_merges=True, add_bos=True)
+_QWEN2 = TokenizerFamily(pattern=_by_word(_DIGIT), nfc=True)
 
 FAMILIES = {
-    "dbrx": Family(pattern=_by_word(_THREE_DIGITS)),  # Phi-4
+    "dbrx": TokenizerFamily(pattern=_by_word(_THREE_DIGITS)),  # Phi-4
     "deepseek-r1-qwen": _QWEN2,
     "gemma4": SENTENCEPIECE,
-    "gpt-2": Family(),
-    "gpt-4o": Family(pattern=_by_case(_THREE_DIGITS, f"{_CONTRACTION}?"), ignore_merges=True),  # gpt-oss, Phi-4-mini
+    "gpt-2": TokenizerFamily(),
+    "gpt-4o": TokenizerFamily(
+        pattern=_by_case(_THREE_DIGITS, f"{_CONTRACTION}?"), ignore_merges=True
+    ),  # gpt-oss, Phi-4-mini
     "llama-bpe": _LLAMA3,
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
     "qwen2": _QWEN2,
-    "qwen35": Family(pattern=_by_word(_DIGIT, r"\p{L}\p{M}"), nfc=True),
-    "smaug-bpe": Family(pattern=_by_word(_THREE_DIGITS)),  # Llama 3, saved without ignore_merges
-    "smollm": Family(lone_digits=True),
-    "tekken": Family(pattern=_by_case(_DIGIT), ignore_merges=True, add_bos=True),
+    "qwen35": TokenizerFamily(pattern=_by_word(_DIGIT, r"\p{L}\p{M}"), nfc=True),
+    "smaug-bpe": TokenizerFamily(pattern=_by_word(_THREE_DIGITS)),  # Llama 3, saved without ignore_merges
+    "smollm": TokenizerFamily(lone_digits=True),
+    "tekken": TokenizerFamily(pattern=_by_case(_DIGIT), ignore_merges=True, add_bos=True),
 }

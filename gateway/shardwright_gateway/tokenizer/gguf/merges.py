@@ -8,7 +8,7 @@ from shardwright_gateway.tokenizer.gguf.token_table import (
     MAX_MERGES,
     MAX_TABLE_CHARACTERS,
     PREFIX,
-    Kind,
+    TokenKind,
     TokenTable,
     damaged,
 )
@@ -52,7 +52,7 @@ def merges_from_scores(name: str, table: TokenTable, ids: Mapping[str, int]) -> 
 def _scores(name: str, table: TokenTable, ids: Mapping[str, int]) -> dict[str, float]:
     if not table.scores:
         raise damaged(name, f"{PREFIX}scores is missing")
-    scores = {piece: table.scores[at] for piece, at in ids.items() if table.token_type[at] == Kind.NORMAL}
+    scores = {piece: table.scores[at] for piece, at in ids.items() if table.token_type[at] == TokenKind.NORMAL}
     if sum(not score.is_integer() for score in scores.values()) > len(scores) / 2:  # BPE's scores are ranks
         raise UnsupportedModelError(
             f"{name} has a SentencePiece Unigram tokenizer, and only BPE is read from a GGUF; "
@@ -63,4 +63,4 @@ def _scores(name: str, table: TokenTable, ids: Mapping[str, int]) -> dict[str, f
         # Llama 2 and Mistral join runs of spaces last.
         scores = {piece: -ids[piece] if piece.strip(SPACE) else -len(table.tokens) for piece in scores}
     # The converter overwrites the scores of user-defined pieces, which SentencePiece ranks first.
-    return scores | {piece: 1.0 for piece, at in ids.items() if table.token_type[at] == Kind.USER_DEFINED}
+    return scores | {piece: 1.0 for piece, at in ids.items() if table.token_type[at] == TokenKind.USER_DEFINED}

@@ -20,7 +20,7 @@ _Text = Annotated[str, Field(max_length=MAX_TOKEN_CHARACTERS + 1)]  # a merge is
 _Name = Annotated[str, Field(max_length=100)]
 
 
-class Kind(IntEnum):
+class TokenKind(IntEnum):
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
@@ -37,7 +37,7 @@ class TokenTable(BaseModel):
     tokens: list[Annotated[str, Field(max_length=MAX_TOKEN_CHARACTERS)]] = Field(
         min_length=1, max_length=MAX_TOKENS, fail_fast=True
     )
-    token_type: list[Annotated[int, Field(ge=1, le=len(Kind))]] = Field(max_length=MAX_TOKENS, fail_fast=True)
+    token_type: list[Annotated[int, Field(ge=1, le=len(TokenKind))]] = Field(max_length=MAX_TOKENS, fail_fast=True)
     scores: list[Annotated[float, Field(allow_inf_nan=False)]] = Field([], max_length=MAX_TOKENS, fail_fast=True)
     merges: list[_Text] = Field([], max_length=MAX_MERGES, fail_fast=True)
     bos_token_id: int | None = None

@@ -8,9 +8,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 
 from shardwright.errors import UnsupportedModelError
-from shardwright_gateway.tokenizer.gguf.families import FAMILIES, SENTENCEPIECE, Family
+from shardwright_gateway.tokenizer.gguf.families import FAMILIES, SENTENCEPIECE, TokenizerFamily
 from shardwright_gateway.tokenizer.gguf.merges import SPACE, listed_merges, merges_from_scores
-from shardwright_gateway.tokenizer.gguf.token_table import PREFIX, Kind, TokenTable, damaged, read_table
+from shardwright_gateway.tokenizer.gguf.token_table import PREFIX, TokenKind, TokenTable, damaged, read_table
 
 MAX_ADDED_CHARACTERS = 2**19  # Gemma 3 has the most, about 80,000
 
@@ -37,7 +37,7 @@ def tokenizer_from_gguf(name: str, metadata: Mapping[str, Any]) -> Tokenizer:
         tokenizer = _byte_level(table, family, ids, merges(name, table, ids))
     else:
         tokenizer = _sentencepiece(name, table, ids, merges(name, table, ids))
-    added = [token for token, at in ids.items() if at in control or table.token_type[at] == Kind.USER_DEFINED]
+    added = [token for token, at in ids.items() if at in control or table.token_type[at] == TokenKind.USER_DEFINED]
     if (characters := sum(map(len, added))) > MAX_ADDED_CHARACTERS:
         raise damaged(name, f"its special tokens have {characters} characters, and the limit is {MAX_ADDED_CHARACTERS}")
     is_phi = metadata.get("general.architecture") == "phi3"
@@ -73,7 +73,7 @@ def stop_ids(metadata: Mapping[str, Any]) -> frozenset[int]:
     return frozenset(at for at in stops if at is not None)
 
 
-def _family(name: str, metadata: Mapping[str, Any]) -> Family:
+def _family(name: str, metadata: Mapping[str, Any]) -> TokenizerFamily:
     def refusal(what: str, known: str = "") -> UnsupportedModelError:
         return UnsupportedModelError(
             f"{name} has {what}{f' (supported: {known})' if known else ''}; "
@@ -95,7 +95,7 @@ def _family(name: str, metadata: Mapping[str, Any]) -> Family:
     raise refusal(what, ", ".join(FAMILIES) if model == "gpt2" else "default")
 
 
-def _ids(name: str, table: TokenTable, family: Family) -> dict[str, int]:
+def _ids(name: str, table: TokenTable, family: TokenizerFamily) -> dict[str, int]:
     ids: dict[str, int] = {}
     for at, token in enumerate(table.tokens):
         is_padding = not token or (token.startswith("[PAD") and token == f"[PAD{at}]")  # fills the embedding's rows
@@ -109,14 +109,16 @@ def _ids(name: str, table: TokenTable, family: Family) -> dict[str, int]:
 
 
 def _control_ids(table: TokenTable) -> set[int]:
-    control = {at for at, kind in enumerate(table.token_type) if kind in (Kind.CONTROL, Kind.UNKNOWN)}
+    control = {at for at, kind in enumerate(table.token_type) if kind in (TokenKind.CONTROL, TokenKind.UNKNOWN)}
     control |= {at for at in (table.bos_token_id, table.eos_token_id) if at is not None}
     if table.model != "gpt2":
         control |= {at for at, token in enumerate(table.tokens) if _GEMMA_MARKER.fullmatch(token)}
     return control
 
 
-def _byte_level(table: TokenTable, family: Family, ids: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
+def _byte_level(
+    table: TokenTable, family: TokenizerFamily, ids: dict[str, int], merges: list[tuple[str, str]]
+) -> Tokenizer:
     tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=family.ignore_merges))
     if family.nfc if table.nfc is None else table.nfc:
         tokenizer.normalizer = normalizers.NFC()
@@ -133,7 +135,7 @@ def _byte_level(table: TokenTable, family: Family, ids: dict[str, int], merges: 
 
 def _sentencepiece(name: str, table: TokenTable, ids: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
     unknown = (
-        token for token, at in ids.items() if at == table.unknown_token_id or table.token_type[at] == Kind.UNKNOWN
+        token for token, at in ids.items() if at == table.unknown_token_id or table.token_type[at] == TokenKind.UNKNOWN
     )
     tokenizer = Tokenizer(BPE(ids, merges, unk_token=next(unknown, None), fuse_unk=True, byte_fallback=True))
     rewrites: list[normalizers.Normalizer] = [normalizers.NFC()] if table.nfc else []
@@ -163,7 +165,7 @@ def _phi_strips(table: TokenTable, token: str) -> dict[str, bool]:
     return {"rstrip": token not in ("<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>")}
 
 
-def _bos_and_eos(name: str, table: TokenTable, family: Family) -> processors.TemplateProcessing:
+def _bos_and_eos(name: str, table: TokenTable, family: TokenizerFamily) -> processors.TemplateProcessing:
     wanted = {"bos": family.add_bos if table.add_bos_token is None else table.add_bos_token, "eos": table.add_eos_token}
     ends = [(end, at) for end, at in (("bos", table.bos_token_id), ("eos", table.eos_token_id)) if wanted[end]]
     for end, at in ends:

@@ -13,16 +13,16 @@ from http import HTTPStatus
 from shardwright.api import labels
 from shardwright.records import Json
 from shardwright_operator.kube.cache import trimming
-from shardwright_operator.kube.cache.nodes import Sites
+from shardwright_operator.kube.cache.nodes import NodeStates
 from shardwright_operator.kube.client.api import (
     CLUSTERS,
     FIELD_MANAGER,
     NODES,
     OWNED,
     PODS,
-    Api,
-    ApiError,
-    Kind,
+    KubeApi,
+    KubeApiError,
+    ResourceKind,
     without_managers,
 )
 
@@ -39,8 +39,8 @@ _REST = 50  # a list that nothing made stale rests for this many times as long a
 class Listing:
     def __init__(
         self,
-        api: Api,
-        kind: Kind,
+        api: KubeApi,
+        kind: ResourceKind,
         namespaces: Sequence[str] = (),
         trim: Callable[[Json], Json] = without_managers,
         max_age: float = _RESYNC_SECONDS,
@@ -96,7 +96,7 @@ class Listing:
             try:
                 items += await self._api.list(self._kind, namespace, trim=self._trim, **self._selectors)
                 self._forbidden.pop(namespace, None)
-            except ApiError as error:
+            except KubeApiError as error:
                 if error.status != HTTPStatus.FORBIDDEN:  # a deleted namespace takes its Role along
                     raise
                 if time.monotonic() - self._forbidden.setdefault(namespace, time.monotonic()) < _PASSING_SECONDS:
@@ -107,7 +107,7 @@ class Listing:
 
 
 class Lists:
-    def __init__(self, api: Api, namespaces: Sequence[str] = ()) -> None:
+    def __init__(self, api: KubeApi, namespaces: Sequence[str] = ()) -> None:
         self.clusters = Listing(api, CLUSTERS, namespaces)
         self.nodes = Listing(api, NODES, trim=trimming.node)
         self.our_pods = Listing(api, PODS, namespaces, label_selector=OURS, field_selector=UNFINISHED)
@@ -115,7 +115,7 @@ class Lists:
         placed = f"spec.nodeName!=,{UNFINISHED}"
         self.all_pods = Listing(api, PODS, namespaces, trimming.pod, _UNWATCHED_SECONDS, field_selector=placed)
         self.owned = {name: Listing(api, kind, namespaces, label_selector=OURS) for name, kind in OWNED.items()}
-        self.sites = Sites()
+        self.sites = NodeStates()
 
     def expire(self) -> None:
         for listing in (self.clusters, self.nodes, self.our_pods, self.all_pods, *self.owned.values()):

@@ -8,17 +8,17 @@ from shardwright.api import labels
 from shardwright.records import Json
 from shardwright_operator.planner.inventory.claims import Claims, read_claims
 
-Name = tuple[str, str]  # an InferenceCluster's namespace and name
+NamespacedName = tuple[str, str]  # an InferenceCluster's namespace and name
 _NOBODY = ("", "")
 
 
 @dataclass
-class Site:
+class NodeState:
     node: Json
     pods: list[Json]
     clusters: list[Json]  # whose plans use it
 
-    def claims(self, own: Name) -> dict[str, Claims]:
+    def claims(self, own: NamespacedName) -> dict[str, Claims]:
         return read_claims(self.pods, self.clusters, own) if own in self.tenants else self._all_claims
 
     @cached_property
@@ -27,19 +27,19 @@ class Site:
         return {name: read_claims(self.pods, self.clusters, _NOBODY).get(name, Claims())}
 
     @cached_property
-    def tenants(self) -> set[Name]:
+    def tenants(self) -> set[NamespacedName]:
         planned = {(item["metadata"]["namespace"], item["metadata"]["name"]) for item in self.clusters}
         tagged = (pod["metadata"] for pod in self.pods)
         return planned | {(item["namespace"], item["labels"].get(labels.CLUSTER, "")) for item in tagged}
 
 
-class Sites:
+class NodeStates:
     def __init__(self) -> None:
         self._sources: list[list[Json]] = [[], [], []]
-        self._sites: dict[str, Site] = {}
+        self._sites: dict[str, NodeState] = {}
         self._planned: dict[str, tuple[Json, list[str]]] = {}
 
-    def read(self, nodes: list[Json], pods: list[Json], clusters: list[Json]) -> dict[str, Site]:
+    def read(self, nodes: list[Json], pods: list[Json], clusters: list[Json]) -> dict[str, NodeState]:
         """In order of name. The same dictionary until one of the lists is another."""
         if all(old is new for old, new in zip(self._sources, (nodes, pods, clusters), strict=True)):
             return self._sites
@@ -52,7 +52,7 @@ class Sites:
                 clusters_on[name].append(cluster)
         sites = {}
         for name, node in sorted({node["metadata"]["name"]: node for node in nodes}.items()):
-            site, old = Site(node, pods_on[name], clusters_on[name]), self._sites.get(name)
+            site, old = NodeState(node, pods_on[name], clusters_on[name]), self._sites.get(name)
             sites[name] = old if old is not None and old == site else site
         self._sources, self._sites = [nodes, pods, clusters], sites
         return sites

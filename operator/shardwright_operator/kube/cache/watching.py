@@ -13,7 +13,7 @@ import kopf
 from shardwright.api.spec import GROUP
 from shardwright.records import Json
 from shardwright_operator.kube.cache.lists import OURS, Listing
-from shardwright_operator.kube.client.api import CLUSTERS, NODES, OWNED, PODS, Api, ApiError
+from shardwright_operator.kube.client.api import CLUSTERS, NODES, OWNED, PODS, KubeApi, KubeApiError
 
 log = logging.getLogger(__name__)
 Notice = Callable[[Json, bool, bool], None]  # an object, whether it was deleted, and whether it was only listed
@@ -21,7 +21,7 @@ _RETRY_SECONDS = 3
 
 
 class Watches:
-    def __init__(self, api: Api, namespaces: Sequence[str]) -> None:
+    def __init__(self, api: KubeApi, namespaces: Sequence[str]) -> None:
         self.have_begun = False
         self._api, self._namespaces = api, namespaces
 
@@ -40,7 +40,7 @@ class Watches:
                 await Listing(self._api, CLUSTERS, self._namespaces).items()  # kopf looks for the CRD only once
                 self.have_begun = True
                 await _in_thread(lambda: asyncio.run(_watch(pass_on, self._namespaces)))
-            except ApiError as error:
+            except KubeApiError as error:
                 log.warning("cannot list InferenceClusters: %s%s", error, "; install the CRD" * (error.status == 404))
             except Exception as error:
                 log.warning("the watches ended, and will start again: %r", error)

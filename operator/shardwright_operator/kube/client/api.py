@@ -25,7 +25,7 @@ _TIMEOUT_SECONDS = 10
 _PING_SECONDS = 20
 
 
-class ApiError(ShardwrightError):
+class KubeApiError(ShardwrightError):
     reason = "Rejected"
 
     def __init__(self, message: str, status: int = 0) -> None:
@@ -39,7 +39,7 @@ class ApiError(ShardwrightError):
 
 
 @dataclass(frozen=True)
-class Kind:
+class ResourceKind:
     api_version: str
     plural: str
     page: int = 200  # objects are whole until they are trimmed, and a process keeps what memory it once took
@@ -50,16 +50,16 @@ class Kind:
         return "/" + "/".join(filter(None, steps))
 
 
-CLUSTERS = Kind(API_VERSION, PLURAL)
-NODES, PODS, EVENTS = Kind("v1", "nodes", page=50), Kind("v1", "pods"), Kind("v1", "events")
-CLAIMS, SECRETS = Kind("v1", "persistentvolumeclaims"), Kind("v1", "secrets")
-LEASES = Kind("coordination.k8s.io/v1", "leases")
+CLUSTERS = ResourceKind(API_VERSION, PLURAL)
+NODES, PODS, EVENTS = ResourceKind("v1", "nodes", page=50), ResourceKind("v1", "pods"), ResourceKind("v1", "events")
+CLAIMS, SECRETS = ResourceKind("v1", "persistentvolumeclaims"), ResourceKind("v1", "secrets")
+LEASES = ResourceKind("coordination.k8s.io/v1", "leases")
 OWNED = {
-    "ConfigMap": Kind("v1", "configmaps"),
-    "Service": Kind("v1", "services"),
-    "PodDisruptionBudget": Kind("policy/v1", "poddisruptionbudgets"),
-    "NetworkPolicy": Kind("networking.k8s.io/v1", "networkpolicies"),
-    "Deployment": Kind("apps/v1", "deployments"),
+    "ConfigMap": ResourceKind("v1", "configmaps"),
+    "Service": ResourceKind("v1", "services"),
+    "PodDisruptionBudget": ResourceKind("policy/v1", "poddisruptionbudgets"),
+    "NetworkPolicy": ResourceKind("networking.k8s.io/v1", "networkpolicies"),
+    "Deployment": ResourceKind("apps/v1", "deployments"),
 }
 
 
@@ -68,19 +68,19 @@ def without_managers(item: Json) -> Json:
     return item
 
 
-class Api:
+class KubeApi:
     def __init__(self, client: ApiClient, namespace: str, may_write: Callable[[], bool] = lambda: True) -> None:
         self._may_write = may_write
         self.namespace = namespace  # the kubeconfig's own
         self.server: str = client.configuration.host
         self._client = DynamicClient(client)  # never awaited: with known paths it needs no discovery
 
-    def writing_while(self, may_write: Callable[[], bool]) -> "Api":
-        return Api(self._client.client, self.namespace, may_write)
+    def writing_while(self, may_write: Callable[[], bool]) -> "KubeApi":
+        return KubeApi(self._client.client, self.namespace, may_write)
 
     async def _request(self, method: str, path: str, body: object = None, **options: Any) -> Json:
         if method != "get" and not self._may_write():
-            raise ApiError("this replica no longer leads")
+            raise KubeApiError("this replica no longer leads")
         try:
             answer: Json = await self._client.request(
                 method, path, body, serializer=lambda _, data: data, _request_timeout=_TIMEOUT_SECONDS, **options
@@ -90,13 +90,13 @@ class Api:
             message = error.reason
             with suppress(ValueError, TypeError, KeyError):
                 message = json.loads(error.body or "")["message"]
-            raise ApiError(str(message), error.status or 0) from None
+            raise KubeApiError(str(message), error.status or 0) from None
         except (aiohttp.ClientError, OSError) as error:
             raise self._unreachable(error) from None
 
-    def _unreachable(self, error: Exception) -> ApiError:
+    def _unreachable(self, error: Exception) -> KubeApiError:
         cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-        return ApiError(f"cannot reach the API server at {self.server}: {str(cause) or 'no answer'}")
+        return KubeApiError(f"cannot reach the API server at {self.server}: {str(cause) or 'no answer'}")
 
     @asynccontextmanager
     async def websocket(self, path: str, protocol: str) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
@@ -117,7 +117,9 @@ class Api:
                     )
             except aiohttp.WSServerHandshakeError as error:
                 refusal = f"{error.status} {responses.get(error.status, '')}"
-                raise ApiError(f"the API server answers {refusal} to {path.partition('?')[0]}", error.status) from None
+                raise KubeApiError(
+                    f"the API server answers {refusal} to {path.partition('?')[0]}", error.status
+                ) from None
             except (aiohttp.ClientError, OSError) as error:
                 raise self._unreachable(error) from None
             async with socket:
@@ -125,7 +127,7 @@ class Api:
 
     async def list(
         self,
-        kind: Kind,
+        kind: ResourceKind,
         namespace: str | None = None,
         /,
         *,
@@ -141,28 +143,28 @@ class Api:
             if not (token := page["metadata"].get("continue")):
                 return items
 
-    async def get(self, kind: Kind, namespace: str, name: str) -> Json | None:
+    async def get(self, kind: ResourceKind, namespace: str, name: str) -> Json | None:
         try:
             return await self._request("get", kind.path(namespace, name))
-        except ApiError as error:
+        except KubeApiError as error:
             if error.status != 404:
                 raise
             return None
 
-    async def create(self, kind: Kind, body: Json) -> Json:
+    async def create(self, kind: ResourceKind, body: Json) -> Json:
         return await self._request("post", kind.path(body["metadata"].get("namespace")), body)
 
-    async def apply(self, kind: Kind, body: Json) -> Json:
+    async def apply(self, kind: ResourceKind, body: Json) -> Json:
         options = {"field_manager": FIELD_MANAGER, "force_conflicts": "true"}
         return await self._request(
             "patch", _path(kind, body), body, content_type="application/apply-patch+yaml", **options
         )
 
-    async def replace(self, kind: Kind, body: Json) -> Json:
+    async def replace(self, kind: ResourceKind, body: Json) -> Json:
         """If it has a resourceVersion, fails if the object has changed since."""
         return await self._request("put", _path(kind, body), body)
 
-    async def replace_part(self, kind: Kind, item: Json, part: str, value: Json) -> Json:
+    async def replace_part(self, kind: ResourceKind, item: Json, part: str, value: Json) -> Json:
         """Unlike applying, this drops the fields that others added. Only in this very object."""
         steps = [
             {"op": "test", "path": "/metadata/uid", "value": item["metadata"]["uid"]},
@@ -171,25 +173,27 @@ class Api:
         options = {"field_manager": FIELD_MANAGER, "content_type": "application/json-patch+json"}
         return await self._request("patch", _path(kind, item), steps, **options)
 
-    async def replace_status(self, kind: Kind, body: Json) -> Json:
+    async def replace_status(self, kind: ResourceKind, body: Json) -> Json:
         """Fails if the object has changed since it was read."""
         return await self._request("put", f"{_path(kind, body)}/status", body)
 
-    async def delete(self, kind: Kind, item: Json) -> None:
+    async def delete(self, kind: ResourceKind, item: Json) -> None:
         """Only this very object, not a later one of its name."""
         try:
             await self._request("delete", _path(kind, item), {"preconditions": {"uid": item["metadata"]["uid"]}})
-        except ApiError as error:
+        except KubeApiError as error:
             if error.status not in (404, 409):
                 raise
 
 
-def _path(kind: Kind, item: Json) -> str:
+def _path(kind: ResourceKind, item: Json) -> str:
     return kind.path(item["metadata"].get("namespace"), item["metadata"]["name"])
 
 
 @asynccontextmanager
-async def connect(in_cluster: bool, kubeconfig: str | None = None, context: str | None = None) -> AsyncIterator[Api]:
+async def connect(
+    in_cluster: bool, kubeconfig: str | None = None, context: str | None = None
+) -> AsyncIterator[KubeApi]:
     settings, namespace = Configuration(), "default"
     try:
         if in_cluster:
@@ -200,8 +204,10 @@ async def connect(in_cluster: bool, kubeconfig: str | None = None, context: str 
             namespace = loader.current_context["context"].get("namespace") or namespace
         client = ApiClient(settings)  # which reads the certificates
     except KubeconfigError as error:
-        raise ApiError(str(error)) from None
+        raise KubeApiError(str(error)) from None
     except Exception as error:  # a damaged kubeconfig raises all sorts
-        raise ApiError(f"the cluster's address or credentials cannot be used: {error}; check the kubeconfig") from None
+        raise KubeApiError(
+            f"the cluster's address or credentials cannot be used: {error}; check the kubeconfig"
+        ) from None
     async with client:
-        yield Api(client, namespace)
+        yield KubeApi(client, namespace)

@@ -31,7 +31,7 @@ class NotAllowedError(SpecError):
     reason = "NotAllowed"
 
 
-class Policy(Record):
+class Restrictions(Record):
     model_config = ConfigDict(extra="forbid")
 
     sources: tuple[str, ...] = _ANY  # prefixes; the others are patterns
@@ -45,7 +45,7 @@ class Policy(Record):
     annotations: tuple[str, ...] = _ANY
 
     @classmethod
-    def read(cls, environment: Mapping[str, str]) -> "Policy":
+    def read(cls, environment: Mapping[str, str]) -> "Restrictions":
         try:
             return cls.model_validate_json(environment.get(VARIABLE) or "{}")
         except ValidationError as error:

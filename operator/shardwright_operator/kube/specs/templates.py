@@ -18,10 +18,10 @@ from shardwright.protocol.control import (
     VOLUME_PATH,
 )
 from shardwright.records import Json, digest
-from shardwright.runtime.logs import Options
+from shardwright.runtime.logs import LogOptions
 from shardwright_operator.certificates import LIFETIME, read_lifetime
 from shardwright_operator.kube.client.api import FIELD_MANAGER
-from shardwright_operator.kube.specs.restrictions import Policy
+from shardwright_operator.kube.specs.restrictions import Restrictions
 from shardwright_operator.planner.inventory.gpu_labels import back_end
 
 ASSIGNMENT_FILE = "assignment.json"
@@ -34,7 +34,7 @@ _GATEWAY_PATIENCE_SECONDS = 10  # on a node that is gone, in place of Kubernetes
 
 
 @dataclass(frozen=True)
-class Settings:
+class ChartSettings:
     """From the chart."""
 
     image: str
@@ -44,14 +44,14 @@ class Settings:
     gpu_images: dict[str, str] = field(default_factory=dict)  # by back end
     cache_volume: Json | None = None
     cache_size: str = "100Gi"
-    logs: Options = field(default_factory=Options)
-    policy: Policy = field(default_factory=Policy)
+    logs: LogOptions = field(default_factory=LogOptions)
+    policy: Restrictions = field(default_factory=Restrictions)
     keys_secret: str = "shardwright-operator-keys"  # the operator's own, as namespace/name
     certificate_seconds: int = LIFETIME
     network_peers: dict[str, list[Json]] | None = None  # who reaches the ports operator, api and metrics
 
     @classmethod
-    def from_environment(cls) -> "Settings":
+    def from_environment(cls) -> "ChartSettings":
         gpu_images = json.loads(os.environ.get("SHARDWRIGHT_GPU_IMAGES", "{}"))
         return cls(
             image=os.environ["SHARDWRIGHT_IMAGE"],
@@ -61,8 +61,8 @@ class Settings:
             gpu_images={name: image for name, image in gpu_images.items() if image},
             cache_volume=json.loads(os.environ.get("SHARDWRIGHT_CACHE_VOLUME", "null")),
             cache_size=os.environ.get("SHARDWRIGHT_CACHE_SIZE", cls.cache_size),
-            logs=Options.read(os.environ),
-            policy=Policy.read(os.environ),
+            logs=LogOptions.read(os.environ),
+            policy=Restrictions.read(os.environ),
             keys_secret=os.environ.get("SHARDWRIGHT_KEYS_SECRET", cls.keys_secret),
             certificate_seconds=read_lifetime(os.environ, _SHORTEST_LIFETIME),
             network_peers=json.loads(os.environ.get("SHARDWRIGHT_NETWORK_POLICY") or "null"),
@@ -80,7 +80,7 @@ class Owner:
     namespace: str
     uid: str
     spec: Spec
-    settings: Settings
+    settings: ChartSettings
     one_node: bool = False  # its claim can be mounted on only one
 
     def labels(self, component: str) -> dict[str, str]:

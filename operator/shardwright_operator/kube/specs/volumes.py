@@ -6,7 +6,7 @@ from shardwright.api.plan import Plan
 from shardwright.api.spec import Spec
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json
-from shardwright_operator.planner.inventory.nodes import Fleet
+from shardwright_operator.planner.inventory.nodes import Inventory
 
 _CURE = "use a ReadOnlyMany or ReadWriteMany claim"
 
@@ -30,7 +30,7 @@ def is_for_one_node(name: str, claim: Json | None) -> bool:
     return not modes & {"ReadOnlyMany", "ReadWriteMany"}
 
 
-def check_one_node(spec: Spec, fleet: Fleet, plan: Plan | None) -> None:
+def check_one_node(spec: Spec, inventory: Inventory, plan: Plan | None) -> None:
     """Refuse a spec that asks for several nodes, before any pod is made for it."""
     once = f"the claim {spec.model.claim} is ReadWriteOnce, so only one node can mount it"
     if spec.gateways > 1:
@@ -39,7 +39,7 @@ def check_one_node(spec: Spec, fleet: Fleet, plan: Plan | None) -> None:
     if len(named) > 1:
         raise VolumeError(f"{once}, but spec.shards names {', '.join(named)}; {_CURE}, or name one node")
     devices: Counter[str] = Counter()
-    for pool in fleet.pools:
+    for pool in inventory.pools:
         devices[pool.node] += 0 if pool.spare else pool.units
     count, shards = spec.shard_count or 1, plan.shards if plan else []
     is_running = len(shards) == count and len({shard.node for shard in shards}) == 1
@@ -50,8 +50,8 @@ def check_one_node(spec: Spec, fleet: Fleet, plan: Plan | None) -> None:
         )
 
 
-def confined(fleet: Fleet, claim: str, node: str) -> Fleet:
+def confined(inventory: Inventory, claim: str, node: str) -> Inventory:
     """These reasons come first, since a shortfall shows only the first few."""
     reason = f"the claim {claim} is ReadWriteOnce and in use on {node}; {_CURE}"
-    left = Fleet(fleet.pools).without({pool.node: reason for pool in fleet.pools if pool.node != node})
-    return Fleet(left.pools, left.excluded + fleet.excluded)
+    left = Inventory(inventory.pools).without({pool.node: reason for pool in inventory.pools if pool.node != node})
+    return Inventory(left.pools, left.excluded + inventory.excluded)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.api.capacity import Room
+from shardwright.api.capacity import ShardCapacity
 from shardwright.api.spec import Precision
 from shardwright.model.profile import ModelProfile
 from shardwright.model.storage import F16
@@ -19,20 +19,20 @@ RUNTIME_BYTES = 92 * MIB
 GPU_RUNTIME_BYTES = 900 * MIB
 _SAMPLING_BYTES_PER_ID = 32  # beside the logits
 
-Table = NDArray[np.int64]  # indexed by [layer_start, layer_end]
+RangeTable = NDArray[np.int64]  # indexed by [layer_start, layer_end]
 
 
 @dataclass(frozen=True)
 class Footprint:
     layer_count: int
     cuts: list[int]  # where a shard may start or end
-    memory: dict[Precision, Table]
-    weights: dict[Precision, Table]
-    work: dict[Precision, Table]  # the bytes that are read for one token
+    memory: dict[Precision, RangeTable]
+    weights: dict[Precision, RangeTable]
+    work: dict[Precision, RangeTable]  # the bytes that are read for one token
     cache_bytes: int
     overhead: int  # what any shard takes with no layers
     runtime: int  # the part of that which a worker takes once, however many plans it holds
-    sums: Table  # how often the shards of a tensor-parallel group wait for each other in one token
+    sums: RangeTable  # how often the shards of a tensor-parallel group wait for each other in one token
 
     @cached_property
     def allowed(self) -> NDArray[np.bool_]:
@@ -41,13 +41,13 @@ class Footprint:
         return np.triu(is_cut[:, None] & is_cut[None, :], 1)
 
 
-def _over_ranges(per_layer: list[int]) -> Table:
+def _over_ranges(per_layer: list[int]) -> RangeTable:
     sums = np.cumsum([0, *per_layer], dtype=np.int64)
-    table: Table = sums[None, :] - sums[:, None]
+    table: RangeTable = sums[None, :] - sums[:, None]
     return table
 
 
-def footprint(profile: ModelProfile, room: Room, overhead: int | None = None, gpu: bool = False) -> Footprint:
+def footprint(profile: ModelProfile, room: ShardCapacity, overhead: int | None = None, gpu: bool = False) -> Footprint:
     """In the memory of the device that computes. `gpu_host_bytes` has what a GPU's worker takes beside that."""
     layers = profile.layers
     cache = _over_ranges(
@@ -78,7 +78,7 @@ def footprint(profile: ModelProfile, room: Room, overhead: int | None = None, gp
     return Footprint(len(layers), profile.cuts, memory, weights, work, int(cache[0, -1]), overhead, runtime, sums)
 
 
-def gpu_host_bytes(profile: ModelProfile, room: Room, precision: Precision, group_size: int) -> int:
+def gpu_host_bytes(profile: ModelProfile, room: ShardCapacity, precision: Precision, group_size: int) -> int:
     """The most host RAM that a GPU's worker takes, whichever layers it is given.
 
     A pod's request cannot grow without a restart, and after a loss any worker may become the first or the last.
@@ -91,7 +91,7 @@ def gpu_host_bytes(profile: ModelProfile, room: Room, precision: Precision, grou
     return GPU_WORKER_HOST_BYTES + profile.embedding[precision] + step + head
 
 
-def _mask_bytes(profile: ModelProfile, room: Room, gpu: bool) -> int:
+def _mask_bytes(profile: ModelProfile, room: ShardCapacity, gpu: bool) -> int:
     """Of one step's attention masks, in float16: one for each size of window."""
     cells: dict[int | None, int] = {layer.window: room.cells(layer.window) for layer in profile.layers}
     if gpu and None in cells:
@@ -101,10 +101,10 @@ def _mask_bytes(profile: ModelProfile, room: Room, gpu: bool) -> int:
     return F16.size(room.step_tokens * sum(cells.values()))
 
 
-def _logits_bytes(profile: ModelProfile, room: Room) -> int:
+def _logits_bytes(profile: ModelProfile, room: ShardCapacity) -> int:
     return 4 * room.head_rows * profile.vocab_size
 
 
-def _sampling_bytes(profile: ModelProfile, room: Room) -> int:
+def _sampling_bytes(profile: ModelProfile, room: ShardCapacity) -> int:
     """It works on a copy of the logits, so that the device is free meanwhile."""
     return _logits_bytes(profile, room) + _SAMPLING_BYTES_PER_ID * profile.vocab_size

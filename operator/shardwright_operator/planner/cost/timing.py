@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from statistics import fmean, median
 
 from shardwright.api.plan import CPU, Plan
-from shardwright.api.status import Measurements, RoundTrip, Speed
+from shardwright.api.status import DeviceSpeed, Measurements, RoundTrip
 from shardwright.protocol.control import WorkerReport
-from shardwright_operator.planner.inventory.nodes import Fleet, Pool
+from shardwright_operator.planner.inventory.nodes import DevicePool, Inventory
 
 _HANDOVER_SECONDS = 200e-6  # waking the next worker, beside the link's own delay
 _SAME_NODE, _SAME_ZONE, _SAME_REGION, _FAR = 0.1e-3, 0.5e-3, 2e-3, 40e-3  # round trips
@@ -16,27 +16,27 @@ _NOTABLE_MICROSECONDS = 500
 
 
 class Timing:
-    def __init__(self, fleet: Fleet, measurements: Measurements) -> None:
+    def __init__(self, inventory: Inventory, measurements: Measurements) -> None:
         self._speeds = {(item.node, item.resource): item.bytes_per_second for item in measurements.speeds}
         self._trips = {tuple(item.nodes): item.microseconds / 1e6 for item in measurements.round_trips}
         # An untried device is taken to miss its estimate as its kind does. Otherwise each would look better than
         # those in use, and the model would tour them all.
         misses = defaultdict(list)
-        for pool in fleet.pools:
+        for pool in inventory.pools:
             if measured := self._speeds.get((pool.node, pool.resource)):
                 misses[pool.resource == CPU].append(measured / pool.speed)
         self._correction = {kind: median(ratios) for kind, ratios in misses.items()}
         apart = [seconds for nodes, seconds in self._trips.items() if nodes[0] != nodes[-1]]
         self._usual_trip = min(apart, default=_SAME_ZONE)
 
-    def speed(self, pool: Pool) -> float:
+    def speed(self, pool: DevicePool) -> float:
         estimate = pool.speed * self._correction.get(pool.resource == CPU, 1.0)
         return self._speeds.get((pool.node, pool.resource)) or estimate
 
-    def hop(self, a: Pool, b: Pool) -> float:
+    def hop(self, a: DevicePool, b: DevicePool) -> float:
         return _HANDOVER_SECONDS + self.trip(a, b) / 2
 
-    def trip(self, a: Pool, b: Pool) -> float:
+    def trip(self, a: DevicePool, b: DevicePool) -> float:
         trip = self._trips.get((a.node, b.node) if a.node < b.node else (b.node, a.node))
         if trip is None and a.node == b.node:
             trip = min(_SAME_NODE, self._usual_trip)
@@ -67,7 +67,9 @@ def record(old: Measurements, plan: Plan, reports: Mapping[str, WorkerReport], n
         if _differs(trips.get(pair), min(values), _NOTABLE_MICROSECONDS):
             trips[pair] = min(values)
     return Measurements(
-        speeds=[Speed(node=key[0], resource=key[1], bytes_per_second=value) for key, value in sorted(speeds.items())],
+        speeds=[
+            DeviceSpeed(node=key[0], resource=key[1], bytes_per_second=value) for key, value in sorted(speeds.items())
+        ],
         round_trips=[RoundTrip(nodes=list(pair), microseconds=value) for pair, value in sorted(trips.items())],
     )
 

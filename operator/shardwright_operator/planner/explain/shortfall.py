@@ -6,18 +6,18 @@ from shardwright.api.spec import MAX_SHARDS, Mode, Parallelism, Precision, Spec,
 from shardwright.errors import NoFitError
 from shardwright.quantity import MIB, counted, format_bytes
 from shardwright_operator.planner.inventory.devices import usable
-from shardwright_operator.planner.inventory.nodes import Pool
-from shardwright_operator.planner.request import Request
-from shardwright_operator.planner.search import Limits
-from shardwright_operator.planner.strategies import Task, even_ranges
-from shardwright_operator.planner.tensor_parallel.shares import Parts
+from shardwright_operator.planner.inventory.nodes import DevicePool
+from shardwright_operator.planner.request import PlanRequest
+from shardwright_operator.planner.search import MemoryLimits
+from shardwright_operator.planner.strategies import SplitTask, even_ranges
+from shardwright_operator.planner.tensor_parallel.shares import ShareCounts
 
 _SHORTEST_CONTEXT = 256
 
 
-def explain(request: Request, task: Task) -> str:
+def explain(request: PlanRequest, task: SplitTask) -> str:
     precision, headroom = request.limits.precisions[-1], request.limits.headroom_percent
-    most = Parts.of(request.profile).largest_group if request.mode is Mode.TENSOR else MAX_SHARDS
+    most = ShareCounts.of(request.profile).largest_group if request.mode is Mode.TENSOR else MAX_SHARDS
     devices, wanted = task.devices[: task.count or most], task.count or request.group_size
     pools = [d.pool for d in devices] or list(request.offered.pools)
     budgets = [d.budget for d in devices] or [pool.budget for pool in pools for _ in range(pool.units)]
@@ -42,14 +42,14 @@ def explain(request: Request, task: Task) -> str:
     return message + ", or ".join(cures) + _absentees(request)
 
 
-def _needs(limits: Limits, pools: list[Pool], shards: int) -> int:
+def _needs(limits: MemoryLimits, pools: list[DevicePool], shards: int) -> int:
     """What the model takes on so many shards. Any beyond the pools are taken to be like the last."""
     kinds = [limits.on(pool) for pool in pools[:shards]] or [limits.footprint]
     first, *others = kinds + kinds[-1:] * (shards - len(kinds))
     return int(first.memory[limits.precisions[-1]][0, -1]) + sum(sizes.overhead for sizes in others)
 
 
-def _absentees(request: Request) -> str:
+def _absentees(request: PlanRequest) -> str:
     # The nodes that the current plan has lost explain the most.
     used = {shard.node for shard in request.current.shards} if request.current else set()
     excluded = sorted(request.offered.excluded, key=lambda item: item.node not in used)
@@ -58,7 +58,7 @@ def _absentees(request: Request) -> str:
     return f". Left out: {', '.join(shown)}" if shown else ""
 
 
-def _why_no_cut(request: Request, task: Task) -> str:
+def _why_no_cut(request: PlanRequest, task: SplitTask) -> str:
     ranges = request.spec.ranges
     if not ranges and request.spec.placement.strategy is Strategy.EVEN and task.count and request.mode is Mode.PIPELINE:
         ranges = even_ranges(request.limits.footprint.cuts, task.count)
@@ -81,7 +81,7 @@ def _why_no_cut(request: Request, task: Task) -> str:
     return f"whole {pieces} leave gaps, and each device is about {format_bytes(high)} short"
 
 
-def _quick(request: Request, spec: Spec) -> Request:
+def _quick(request: PlanRequest, spec: Spec) -> PlanRequest:
     """Whether it fits is all that matters here, and Pack finds whatever Fastest or Proportional would."""
     strategy = Strategy.EVEN if spec.placement.strategy is Strategy.EVEN else Strategy.PACK
     placement = spec.placement.model_copy(update={"strategy": strategy})
@@ -95,7 +95,7 @@ def _halves(number: int) -> list[int]:
     return [number >> shift for shift in range(1, number.bit_length())]
 
 
-def _cures(request: Request, task: Task) -> list[str]:
+def _cures(request: PlanRequest, task: SplitTask) -> list[str]:
     spec = request.spec
     if spec.placement.shard_count:  # after a loss there may be fewer
         spec = spec.model_copy(update={"placement": spec.placement.model_copy(update={"shard_count": task.count})})

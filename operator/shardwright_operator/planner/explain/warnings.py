@@ -4,15 +4,15 @@ from itertools import groupby
 
 from shardwright.api.plan import CPU, Plan
 from shardwright_operator.planner.cost.timing import Timing
-from shardwright_operator.planner.request import Request
-from shardwright_operator.planner.strategies import Task
+from shardwright_operator.planner.request import PlanRequest
+from shardwright_operator.planner.strategies import SplitTask
 from shardwright_operator.planner.tensor_parallel.grouping import SUM_SECONDS
 from shardwright_operator.planner.tensor_parallel.membership import longest_trip
 
 
-def warnings_about(request: Request, plan: Plan) -> list[str]:
+def warnings_about(request: PlanRequest, plan: Plan) -> list[str]:
     """`plan` has one pipeline."""
-    task = Task(request.limits, Timing(request.fleet, request.measurements), [])
+    task = SplitTask(request.limits, Timing(request.inventory, request.measurements), [])
     grouping, warnings = request.grouping(task), []
     for _, members in groupby(request.cuts_of(plan), lambda cut: cut.start):
         group = list(members)

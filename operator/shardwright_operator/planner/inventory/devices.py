@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from shardwright.api.plan import CPU, Shard
 from shardwright.records import digest
-from shardwright_operator.planner.inventory.nodes import Pool
+from shardwright_operator.planner.inventory.nodes import DevicePool
 
 
 @dataclass(frozen=True)
-class Device:
+class PlannedDevice:
     name: str
-    pool: Pool
+    pool: DevicePool
     budget: int
 
     @property
@@ -25,7 +25,7 @@ def usable(budget: int, headroom_percent: int) -> int:
     return budget * (100 - headroom_percent) // 100
 
 
-def double_up(slots: dict[Pool, int], candidates: list[Pool], count: int, least: int) -> bool:
+def double_up(slots: dict[DevicePool, int], candidates: list[DevicePool], count: int, least: int) -> bool:
     """Divide CPU memory until `candidates` have `count` slots of `least` bytes or more. False if it cannot be done."""
     for _ in range(count - sum(slots[pool] for pool in candidates)):
         divisible = [
@@ -39,7 +39,7 @@ def double_up(slots: dict[Pool, int], candidates: list[Pool], count: int, least:
     return True
 
 
-def name_devices(slots: Mapping[Pool, int], current: Iterable[Shard]) -> list[Device]:
+def name_devices(slots: Mapping[DevicePool, int], current: Iterable[Shard]) -> list[PlannedDevice]:
     """Largest first. A worker that already runs on a pool lends its name, so that its pod is kept."""
     running = defaultdict(list)
     for shard in current:
@@ -50,7 +50,7 @@ def name_devices(slots: Mapping[Pool, int], current: Iterable[Shard]) -> list[De
         names = running[pool.node, pool.resource]
         for slot in range(count):
             name = names[slot] if slot < len(names) else _fresh_name(pool.node, taken)
-            devices.append(Device(name, pool, pool.budget // count if pool.resource == CPU else pool.budget))
+            devices.append(PlannedDevice(name, pool, pool.budget // count if pool.resource == CPU else pool.budget))
     return sorted(devices, key=lambda device: -device.budget)
 
 

@@ -22,7 +22,7 @@ class UnusableError(Exception):
 
 
 @dataclass(frozen=True)
-class Gpu:
+class LabelledGpu:
     memory: int  # of one card or MIG slice
     replicas: int  # how many units of the resource share that memory
 
@@ -61,7 +61,7 @@ def override(tags: dict[str, str]) -> int | None:
     return size
 
 
-def read_gpu(resource: str, tags: dict[str, str], offered: Amounts) -> Gpu:
+def read_gpu(resource: str, tags: dict[str, str], offered: Amounts) -> LabelledGpu:
     base = resource.removesuffix(".shared")
     if "/mig-" in base:
         memory = _memory(tags, [f"{base}.memory"]) or override(tags)
@@ -72,11 +72,11 @@ def read_gpu(resource: str, tags: dict[str, str], offered: Amounts) -> Gpu:
     if not memory:
         raise UnusableError(f"the memory of its {resource} is unknown; label the node {labels.MEMORY}, such as 24Gi")
     if offered[f"{resource}.shared"]:  # the shared cards have their own name, so these are whole
-        return Gpu(memory, 1)
+        return LabelledGpu(memory, 1)
     # More units than cards means sharing, whether or not a label says so.
     cards = _number(tags, counts)
     implied = -(-offered[resource] // cards) if cards else 1
-    return Gpu(memory, max(_number(tags, replica_labels) or 1, implied))
+    return LabelledGpu(memory, max(_number(tags, replica_labels) or 1, implied))
 
 
 def _memory(tags: dict[str, str], names: list[str]) -> int | None:

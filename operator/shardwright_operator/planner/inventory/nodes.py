@@ -8,7 +8,7 @@ from itertools import groupby
 from shardwright.api import labels
 from shardwright.api.plan import CPU, Exclusion
 from shardwright.api.spec import MAX_SHARDS, Spec, Toleration
-from shardwright.api.status import Gpu
+from shardwright.api.status import GpuFinding
 from shardwright.quantity import GIB, format_bytes
 from shardwright.records import Json
 from shardwright_operator.planner.inventory import gpu_labels
@@ -19,7 +19,7 @@ _DRAINS = ("node.kubernetes.io/unschedulable", "ToBeDeletedByClusterAutoscaler",
 
 
 @dataclass(frozen=True)
-class Pool:
+class DevicePool:
     """The free units of one kind of device on one node. CPU memory is one unit, which shards can divide."""
 
     node: str
@@ -38,31 +38,31 @@ class Pool:
     def is_gpu(self) -> bool:
         return self.resource != CPU and not self.gpu_missing
 
-    def is_short(self, gpu: Gpu, headroom_percent: int) -> bool:
+    def is_short(self, gpu: GpuFinding, headroom_percent: int) -> bool:
         """A driver always takes some of a card. That is what the first half of the headroom is for."""
         slack = headroom_percent if gpu.found else 0
         return gpu.memory_bytes is not None and gpu.memory_bytes * 200 < self.budget * (200 - slack)
 
 
 @dataclass(frozen=True)
-class Fleet:
-    pools: tuple[Pool, ...]
+class Inventory:
+    pools: tuple[DevicePool, ...]
     excluded: tuple[Exclusion, ...] = ()
 
-    def pool(self, node: str, resource: str) -> Pool | None:
+    def pool(self, node: str, resource: str) -> DevicePool | None:
         return next((pool for pool in self.pools if (pool.node, pool.resource) == (node, resource)), None)
 
-    def without(self, reasons: Mapping[str, str]) -> "Fleet":
+    def without(self, reasons: Mapping[str, str]) -> "Inventory":
         """With these nodes left out too."""
         gone = {pool.node for pool in self.pools} & reasons.keys()
         if not gone:
             return self
         more = (Exclusion(node=node, reason=reasons[node]) for node in sorted(gone))
-        return Fleet(tuple(pool for pool in self.pools if pool.node not in gone), (*self.excluded, *more))
+        return Inventory(tuple(pool for pool in self.pools if pool.node not in gone), (*self.excluded, *more))
 
-    def corrected(self, found: list[Gpu], headroom_percent: int) -> "Fleet":
+    def corrected(self, found: list[GpuFinding], headroom_percent: int) -> "Inventory":
         """With no more memory than workers found. A pod may get any unit of a pool, so the smallest counts."""
-        pools: list[Pool] = []
+        pools: list[DevicePool] = []
         borrowed, nodes = Counter[str](), {gpu.node for gpu in found}
         for pool in self.pools:  # a node's spare memory comes after its GPUs
             if pool.node not in nodes:
@@ -75,11 +75,11 @@ class Fleet:
                 borrowed[pool.node] += budget * pool.units
             if budget > 0 or not pool.spare:
                 pools.append(replace(pool, budget=budget, gpu_missing=bool(here) and not any(g.found for g in here)))
-        return self if tuple(pools) == self.pools else Fleet(tuple(pools), self.excluded)
+        return self if tuple(pools) == self.pools else Inventory(tuple(pools), self.excluded)
 
-    def with_gpu_workers_of(self, host_bytes: int) -> "Fleet":
+    def with_gpu_workers_of(self, host_bytes: int) -> "Inventory":
         """With only the GPUs whose workers can each have this much host RAM, and the spare memory that they leave."""
-        pools: list[Pool] = []
+        pools: list[DevicePool] = []
         excluded = list(self.excluded)
         for node, group in groupby(self.pools, lambda pool: pool.node):
             here = list(group)
@@ -98,14 +98,14 @@ class Fleet:
             else:
                 asked = f"a GPU worker of this model asks {format_bytes(host_bytes)}"
                 excluded.append(Exclusion(node=node, reason=f"has {format_bytes(free)} of memory free, and {asked}"))
-        return Fleet(tuple(pools), tuple(excluded))
+        return Inventory(tuple(pools), tuple(excluded))
 
     def why_not(self, node: str) -> str | None:
         return next((item.reason for item in self.excluded if item.node == node), None)
 
 
-def read_fleet(nodes: Iterable[Json], claims: Mapping[str, Claims], spec: Spec) -> Fleet:
-    pools: list[Pool] = []
+def read_fleet(nodes: Iterable[Json], claims: Mapping[str, Claims], spec: Spec) -> Inventory:
+    pools: list[DevicePool] = []
     excluded = []
     for name, node in sorted({str(node["metadata"]["name"]): node for node in nodes}.items()):
         try:
@@ -116,7 +116,7 @@ def read_fleet(nodes: Iterable[Json], claims: Mapping[str, Claims], spec: Spec) 
             excluded.append(Exclusion(node=name, reason=str(error)))
         except (AttributeError, KeyError, TypeError):  # only in a file written by hand
             excluded.append(Exclusion(node=name, reason="its labels, spec or status are not shaped like a Node's"))
-    return Fleet(tuple(pools), tuple(excluded))
+    return Inventory(tuple(pools), tuple(excluded))
 
 
 def _text(value: object) -> str:
@@ -152,7 +152,7 @@ def _tolerates(toleration: Toleration, taint: Json) -> bool:
     return (toleration.key, toleration.value) == (taint["key"], _text(taint.get("value", "")))
 
 
-def _read_pools(name: str, status: Json, tags: dict[str, str], claims: Claims, spec: Spec) -> list[Pool]:
+def _read_pools(name: str, status: Json, tags: dict[str, str], claims: Claims, spec: Spec) -> list[DevicePool]:
     stated = status.get("allocatable") or status.get("capacity")
     offered = amounts(stated) if stated else Counter(gpu_labels.offered_by_labels(tags))
     free = {resource: count - claims.total[resource] for resource, count in offered.items()}
@@ -160,9 +160,9 @@ def _read_pools(name: str, status: Json, tags: dict[str, str], claims: Claims, s
     place = (tags.get("topology.kubernetes.io/region", ""), tags.get("topology.kubernetes.io/zone", ""))
     has_gpu = gpu_labels.claims_gpu(tags) or bool(gpu_labels.gpu_resources(offered + amounts(status.get("capacity"))))
 
-    def cpu_pool(budget: int, max_workers: int, spare: bool = False) -> Pool:
+    def cpu_pool(budget: int, max_workers: int, spare: bool = False) -> DevicePool:
         speed = 5e9 * min(max(offered["cpu"] / 1000 or 4, 1), 8)
-        return Pool(name, CPU, 1, budget, speed, place, max_workers, spare, free.get(CPU))
+        return DevicePool(name, CPU, 1, budget, speed, place, max_workers, spare, free.get(CPU))
 
     if not (has_gpu and spec.use_gpu):
         # On a GPU node the label describes the GPU.
@@ -185,7 +185,7 @@ def _read_pools(name: str, status: Json, tags: dict[str, str], claims: Claims, s
             reasons.append(f"other pods hold all of its {resource} ({offered[resource]})")
             continue
         workers -= units
-        pools.append(Pool(name, resource, units, gpu.memory // gpu.replicas, gpu_speed(gpu.memory), place, units))
+        pools.append(DevicePool(name, resource, units, gpu.memory // gpu.replicas, gpu_speed(gpu.memory), place, units))
     if not pools:
         plugin = "has a GPU, but none is allocatable; check its device plugin, or set spec.useGpu to false"
         raise UnusableError(reasons[0] if reasons else plugin)

@@ -11,11 +11,11 @@ from shardwright.api.slices import Slice
 from shardwright.api.spec import MAX_SHARDS, Precision, Strategy
 from shardwright.model.profile import ModelProfile
 from shardwright_operator.planner.cost.memory import Footprint
-from shardwright_operator.planner.inventory.devices import Device, usable
-from shardwright_operator.planner.search import Cut, Layout, Limits, Search
-from shardwright_operator.planner.strategies import BALANCE, WORTH_MOVING, Task, even_ranges
+from shardwright_operator.planner.inventory.devices import PlannedDevice, usable
+from shardwright_operator.planner.search import Cut, Layout, MemoryLimits, Search
+from shardwright_operator.planner.strategies import BALANCE, WORTH_MOVING, SplitTask, even_ranges
 from shardwright_operator.planner.tensor_parallel import shares
-from shardwright_operator.planner.tensor_parallel.membership import Group, formations, longest_trip
+from shardwright_operator.planner.tensor_parallel.membership import DeviceGroup, formations, longest_trip
 
 SUM_SECONDS = 60e-6  # what a sum takes beside the link's own delay
 _BLENDS = (0.25, 0.5, 0.75)  # from slices that suit speed towards those that suit memory
@@ -24,23 +24,23 @@ Seconds = NDArray[np.float64]  # for each range
 
 
 @dataclass(frozen=True)
-class _Fitting(Limits):
-    fitting: Callable[[Device, Precision], NDArray[np.bool_]]
+class _Fitting(MemoryLimits):
+    fitting: Callable[[PlannedDevice, Precision], NDArray[np.bool_]]
 
-    def fits(self, device: Device, precision: Precision) -> NDArray[np.bool_]:
+    def fits(self, device: PlannedDevice, precision: Precision) -> NDArray[np.bool_]:
         return self.fitting(device, precision)
 
 
 @dataclass(frozen=True)
 class Grouping:
-    task: Task
+    task: SplitTask
     profile: ModelProfile
     footprint_of: Callable[[Slice | None, bool], Footprint]  # of a slice, on a GPU or not
     strategy: Strategy
 
     def tensor(self) -> Layout | None:
         """One group. With no count: of the fastest size, or else the smallest that fits."""
-        most = min(len(self.task.devices), shares.Parts.of(self.profile).largest_group)
+        most = min(len(self.task.devices), shares.ShareCounts.of(self.profile).largest_group)
         sizes = [self.task.count] if self.task.count else range(min(most, 2) or 1, most + 1)
         return self._best([found for size in sizes for found in self._layouts(size, size)])
 
@@ -68,23 +68,23 @@ class Grouping:
     def summing(self, group: Sequence[Cut]) -> float:
         return float(self._summing([cut.device for cut in group])[group[0].start, group[0].end])
 
-    def _footprint(self, device: Device, own: Slice | None) -> Footprint:
+    def _footprint(self, device: PlannedDevice, own: Slice | None) -> Footprint:
         return self.footprint_of(own, device.pool.is_gpu)
 
-    def _computing(self, group: Group, deal: Deal, precision: Precision) -> Seconds:
+    def _computing(self, group: DeviceGroup, deal: Deal, precision: Precision) -> Seconds:
         works = (self._footprint(device, own).work[precision] for device, own in zip(group, deal, strict=True))
         slowest: Seconds = np.max([w / self.task.timing.speed(d.pool) for w, d in zip(works, group, strict=True)], 0)
         return slowest
 
-    def _summing(self, group: Sequence[Device]) -> Seconds:
+    def _summing(self, group: Sequence[PlannedDevice]) -> Seconds:
         return self.task.limits.footprint.sums * (SUM_SECONDS + longest_trip(self.task, group) / 2) * (len(group) > 1)
 
-    def _deals(self, group: Group, precision: Precision) -> Iterator[Deal]:
+    def _deals(self, group: DeviceGroup, precision: Precision) -> Iterator[Deal]:
         """The strategy's own first, and then those that lean more and more on the shards with room."""
         if len(group) == 1:
             yield (None,)
             return
-        limits, parts = self.task.limits, shares.Parts.of(self.profile)
+        limits, parts = self.task.limits, shares.ShareCounts.of(self.profile)
         rooms = np.array([max(self._room(device) - limits.on(device.pool).overhead, 1) for device in group], float)
         if self.strategy is Strategy.FASTEST:
             yield from self._inherited(group)
@@ -94,7 +94,7 @@ class Grouping:
         wanted = [1.0] * len(group) if self.strategy is Strategy.EVEN else list(rooms)
         yield shares.for_memory(parts, self.profile, precision, limits.on(group[0].pool), wanted)
 
-    def _inherited(self, group: Group) -> Iterator[Deal]:
+    def _inherited(self, group: DeviceGroup) -> Iterator[Deal]:
         """Where spares take lost ranks, the others keep their slices. Any gain in speed is a later plan's."""
         held, present = self.task.held, {device.name for device in self.task.devices}
         ranges = {held[device.name].layers for device in group if device.name in held}
@@ -104,10 +104,10 @@ class Grouping:
             if replaced and not replaced & present:
                 yield tuple(shard.slice for shard in before)
 
-    def _room(self, device: Device) -> int:
+    def _room(self, device: PlannedDevice) -> int:
         return usable(device.budget, self.task.limits.headroom_percent)
 
-    def _dealt(self, group: Group, precision: Precision) -> tuple[list[Deal], NDArray[np.int64]]:
+    def _dealt(self, group: DeviceGroup, precision: Precision) -> tuple[list[Deal], NDArray[np.int64]]:
         """Some deals, and for each range the number of the first that fits, or -1."""
         allowed, deals = self.task.limits.footprint.allowed, list[Deal]()
         first = np.full(allowed.shape, -1)
@@ -124,12 +124,12 @@ class Grouping:
         if self.task.limits.may_hold(self.task.devices[:count]):
             yield from filter(None, map(self._cut, formations(self.task, count, size)))
 
-    def _cut(self, groups: tuple[Group, ...]) -> Layout | None:
+    def _cut(self, groups: tuple[DeviceGroup, ...]) -> Layout | None:
         limits, led = self.task.limits, {group[0]: group for group in groups}
         dealt = {(group[0], p): self._dealt(group, p) for group in groups for p in limits.precisions}
         share = limits.widths() / limits.footprint.layer_count
 
-        def aim(leader: Device, precision: Precision) -> Seconds:
+        def aim(leader: PlannedDevice, precision: Precision) -> Seconds:
             group, (deals, first) = led[leader], dealt[leader, precision]
             if self.strategy is Strategy.FASTEST:
                 each = [self._computing(group, deal, precision) for deal in deals]

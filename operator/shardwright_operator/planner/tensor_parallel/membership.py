@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from shardwright.api.spec import MAX_SHARDS
-from shardwright_operator.planner.inventory.devices import Device
-from shardwright_operator.planner.strategies import Task
+from shardwright_operator.planner.inventory.devices import PlannedDevice
+from shardwright_operator.planner.strategies import SplitTask
 
-Group = tuple[Device, ...]  # by rank
+DeviceGroup = tuple[PlannedDevice, ...]  # by rank
 
 
-def formations(task: Task, count: int, size: int) -> list[tuple[Group, ...]]:
+def formations(task: SplitTask, count: int, size: int) -> list[tuple[DeviceGroup, ...]]:
     """The ways worth trying to put `count` devices in groups of `size`. The last group may be smaller."""
     if task.pinned:
         return [tuple(tuple(task.devices[start : start + size]) for start in range(0, count, size))]
@@ -27,11 +27,11 @@ def formations(task: Task, count: int, size: int) -> list[tuple[Group, ...]]:
     return list(dict.fromkeys(_as_held(task, groups) for groups in formed))
 
 
-def longest_trip(task: Task, group: Sequence[Device]) -> float:
+def longest_trip(task: SplitTask, group: Sequence[PlannedDevice]) -> float:
     return max((task.timing.trip(a.pool, b.pool) for i, a in enumerate(group) for b in group[:i]), default=0)
 
 
-def _nearest(task: Task, left: list[Device], count: int, size: int) -> Iterator[Group]:
+def _nearest(task: SplitTask, left: list[PlannedDevice], count: int, size: int) -> Iterator[DeviceGroup]:
     """The tightest group first. Of equals, the devices that come first."""
     place = {device.name: index for index, device in enumerate(left)}
     distances = {
@@ -47,7 +47,7 @@ def _nearest(task: Task, left: list[Device], count: int, size: int) -> Iterator[
         yield tuple(left[index] for index in members)
 
 
-def _mended(task: Task, count: int, size: int) -> tuple[Group, ...] | None:
+def _mended(task: SplitTask, count: int, size: int) -> tuple[DeviceGroup, ...] | None:
     """The running groups, with the nearest idle device in the place of each that is lost."""
     held = [[shard.slot for shard in group] for _, group in groupby(task.held.values(), lambda shard: shard.layers)]
     by_name, idle = {d.name: d for d in task.devices}, [d for d in task.devices if d.name not in task.held]
@@ -61,16 +61,16 @@ def _mended(task: Task, count: int, size: int) -> tuple[Group, ...] | None:
     return tuple(map(tuple, groups))
 
 
-def _as_held(task: Task, groups: tuple[Group, ...]) -> tuple[Group, ...]:
+def _as_held(task: SplitTask, groups: tuple[DeviceGroup, ...]) -> tuple[DeviceGroup, ...]:
     """Running workers keep their ranks and their order where they can, and so their weights."""
 
-    def seated(group: Group) -> Group:
+    def seated(group: DeviceGroup) -> DeviceGroup:
         by_rank = {task.held[d.name].rank or 0: d for d in group if d.name in task.held}
         kept = {rank: device for rank, device in by_rank.items() if rank < len(group)}
         others = (device for device in group if device not in kept.values())
         return tuple(kept.get(rank) or next(others) for rank in range(len(group)))
 
-    def start(group: Group) -> float:
+    def start(group: DeviceGroup) -> float:
         starts = [task.held[device.name].layer_start for device in group if device.name in task.held]
         return sum(starts) / len(starts) if starts else task.limits.footprint.layer_count
 

@@ -14,7 +14,7 @@ _FINEST = 240  # parts; more would even out nothing that shows
 
 
 @dataclass(frozen=True)
-class Parts:
+class ShareCounts:
     """How many of each there are to deal. Every shard must get one."""
 
     heads: int
@@ -22,7 +22,7 @@ class Parts:
     vocabulary: int
 
     @classmethod
-    def of(cls, profile: ModelProfile) -> "Parts":
+    def of(cls, profile: ModelProfile) -> "ShareCounts":
         return cls(
             min(layer.heads.units for layer in profile.layers),
             min(_FINEST, *(block.units for layer in profile.layers for block in layer.feed)),
@@ -55,13 +55,13 @@ class Parts:
         )
 
 
-def for_time(parts: Parts, speeds: Sequence[float]) -> tuple[Slice, ...]:
+def for_time(parts: ShareCounts, speeds: Sequence[float]) -> tuple[Slice, ...]:
     """All wait for the slowest at every sum, so a shard with more heads gains nothing by having less width."""
     return _slices(*(_deal(count, 1, speeds, [0] * len(speeds)) for count in vars(parts).values()))
 
 
 def for_memory(
-    parts: Parts, profile: ModelProfile, precision: Precision, whole: Footprint, rooms: Sequence[float]
+    parts: ShareCounts, profile: ModelProfile, precision: Precision, whole: Footprint, rooms: Sequence[float]
 ) -> tuple[Slice, ...]:
     """Bytes in proportion to `rooms`. The width evens out what the heads, being few, leave uneven."""
     sizes = (

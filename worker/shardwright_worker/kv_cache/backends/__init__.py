@@ -16,7 +16,7 @@ def choose(device: Device, layers: Collection[Attention], cells: Cells, exact: b
     """`exact` forbids padding, which would pass through recurrent layers as if it were tokens."""
     kinds = list(dict.fromkeys(layers))
     if kinds and device.kernels and all(map(device.kernels.can_attend, kinds)):
-        return PageTables(device.kernels, cells.room)
+        return PageTables(device.kernels, cells.capacity)
     if all(map(device.has_paged_attention, kinds)):
         return CellLists(cells, exact)
     return Spans(cells, exact)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.api.capacity import Room
+from shardwright.api.capacity import ShardCapacity
 from shardwright_worker.ggml import Graph, InputArrays, InputShapes, InputTensors, Tensor
-from shardwright_worker.kv_cache.allocator import Pages, Seat
-from shardwright_worker.kv_cache.padding import Batch, Layout
+from shardwright_worker.kv_cache.allocator import PageAllocator, PagedEntry
+from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout
 from shardwright_worker.layers.attention import CacheAccess
 
 Window = int | None
@@ -27,38 +27,38 @@ class AttentionBackend(ABC):
         """Enough for the inputs of any one seat."""
 
     @abstractmethod
-    def arrange(self, seats: list[Seat]) -> Batch: ...
+    def arrange(self, seats: list[PagedEntry]) -> PaddedBatch: ...
 
     @abstractmethod
-    def input_shapes(self, batch: Batch) -> InputShapes:
+    def input_shapes(self, batch: PaddedBatch) -> InputShapes:
         """For one layout they differ only in length, so that a graph outlives the growth of its requests."""
 
     @abstractmethod
-    def bind(self, g: Graph, layout: Layout, inputs: InputTensors) -> CacheAccess: ...
+    def bind(self, g: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess: ...
 
     @abstractmethod
-    def fill(self, batch: Batch, inputs: InputArrays) -> None: ...
+    def fill(self, batch: PaddedBatch, inputs: InputArrays) -> None: ...
 
 
 @dataclass(frozen=True)
 class Cells:
     """Where tokens are in the KV caches of the layers with each window."""
 
-    pages: Pages
-    room: Room
+    pages: PageAllocator
+    capacity: ShardCapacity
     windows: list[Window]
 
-    def of(self, seat: Seat, window: Window) -> NDArray[np.int32]:
+    def of(self, seat: PagedEntry, window: Window) -> NDArray[np.int32]:
         """Those that any of the seat's tokens attends to, in order. They end with the seat's own."""
         end = seat.position + seat.tokens
         first = max(seat.position + 1 - window, 0) if window else 0
-        if ring := self.room.ring(window):
+        if ring := self.capacity.sliding_window_cells(window):
             return seat.lease.slot * ring + np.arange(first, end, dtype=np.int32) % ring
         return self.pages.cells(seat.lease)[first:end]
 
     def spare(self, window: Window) -> int:
         """One more than is ever lent, which padding writes to."""
-        return self.room.cells(window)
+        return self.capacity.cells(window)
 
 
 def write_cells(g: Graph, cache: list[Tensor], keys: Tensor, values: Tensor, cells: Tensor) -> None:

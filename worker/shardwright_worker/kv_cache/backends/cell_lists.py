@@ -15,9 +15,9 @@ from shardwright.api.capacity import whole_spans
 from shardwright.model.blueprint import Attention
 from shardwright.model.storage import F16, I32, I64
 from shardwright_worker.ggml import Graph, InputArrays, InputShapes, InputTensors, Tensor
-from shardwright_worker.kv_cache.allocator import Seat
+from shardwright_worker.kv_cache.allocator import PagedEntry
 from shardwright_worker.kv_cache.backends.base import HIDDEN, SEEN, AttentionBackend, Cells, Window, write_cells
-from shardwright_worker.kv_cache.padding import CHUNK_TOKENS, Batch, Layout, in_chunks, round_up
+from shardwright_worker.kv_cache.padding import CHUNK_TOKENS, PaddedBatch, RowLayout, in_chunks, round_up
 from shardwright_worker.layers.attention import CacheAccess
 
 
@@ -28,7 +28,7 @@ class _Group(NamedTuple):
     lists: int
     width: int  # the rows that share a list
 
-    def placed(self, batch: Batch) -> list[tuple[Seat, int]]:
+    def placed(self, batch: PaddedBatch) -> list[tuple[PagedEntry, int]]:
         """Its seats, each with its first list."""
         rows = range(self.start, self.start + self.lists * self.width)
         return [(seat, (row - self.start) // self.width) for seat, row in batch.placed() if row in rows]
@@ -40,17 +40,17 @@ class CellLists(AttentionBackend):
 
     @property
     def input_bytes(self) -> int:
-        rows, total = self._cells.room.step_tokens, 0
+        rows, total = self._cells.capacity.step_tokens, 0
         for window in self._cells.windows:
-            longest = max(self._cells.room.max_seq_len, rows)
+            longest = max(self._cells.capacity.max_seq_len, rows)
             length = whole_spans(min(window + rows, longest) + CHUNK_TOKENS if window else longest + CHUNK_TOKENS)
             total += I64.size(rows) + F16.size(rows * length) + I32.size(-(-rows // CHUNK_TOKENS) * length)
         return total
 
-    def arrange(self, seats: list[Seat]) -> Batch:
-        return in_chunks(seats, self._cells.room.step_tokens, self._exact)
+    def arrange(self, seats: list[PagedEntry]) -> PaddedBatch:
+        return in_chunks(seats, self._cells.capacity.step_tokens, self._exact)
 
-    def input_shapes(self, batch: Batch) -> InputShapes:
+    def input_shapes(self, batch: PaddedBatch) -> InputShapes:
         layout, shapes = batch.layout, InputShapes()
         for window in self._cells.windows:
             shapes["written", window] = I64, (layout.rows,)
@@ -62,10 +62,10 @@ class CellLists(AttentionBackend):
                 shapes["mask", group.start, window] = F16, (length, group.width, 1, group.lists)
         return shapes
 
-    def bind(self, g: Graph, layout: Layout, inputs: InputTensors) -> CacheAccess:
+    def bind(self, g: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess:
         return _Access(g, self._cells, layout, inputs)
 
-    def fill(self, batch: Batch, inputs: InputArrays) -> None:
+    def fill(self, batch: PaddedBatch, inputs: InputArrays) -> None:
         for window in self._cells.windows:
             written, spare = inputs["written", window], self._cells.spare(window)
             written[:] = spare
@@ -82,13 +82,13 @@ class CellLists(AttentionBackend):
                     lists[used:], masks[used:], masks[used:, ..., 0] = spare, HIDDEN, SEEN
 
 
-def _groups(layout: Layout) -> list[_Group]:
+def _groups(layout: RowLayout) -> list[_Group]:
     singles, chunks, width, long = layout
     groups = _Group(0, long, 1), _Group(long, singles - long, 1), _Group(singles, chunks, width)
     return [group for group in groups if group.lists]
 
 
-def _listed(seat: Seat, width: int, window: Window) -> int:
+def _listed(seat: PagedEntry, width: int, window: Window) -> int:
     """The length of its last list, which is its longest."""
     end = seat.position + round_up(seat.tokens, width)
     return min(end, window + width - 1) if window else end
@@ -112,7 +112,7 @@ def _fill_one(
 class _Access:
     g: Graph
     cells: Cells
-    layout: Layout
+    layout: RowLayout
     inputs: InputTensors
 
     def remember(self, a: Attention, cache: list[Tensor], keys: Tensor, values: Tensor) -> None:

@@ -9,9 +9,9 @@ from shardwright.api.capacity import SPAN_CELLS, whole_spans
 from shardwright.model.blueprint import Attention
 from shardwright.model.storage import F16, I64
 from shardwright_worker.ggml import Graph, InputArrays, InputShapes, InputTensors, Tensor
-from shardwright_worker.kv_cache.allocator import Seat
+from shardwright_worker.kv_cache.allocator import PagedEntry
 from shardwright_worker.kv_cache.backends.base import HIDDEN, SEEN, AttentionBackend, Cells, write_cells
-from shardwright_worker.kv_cache.padding import Batch, Layout, bucket, in_order
+from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout, bucket, in_order
 from shardwright_worker.layers.attention import CacheAccess
 
 
@@ -23,24 +23,26 @@ class Spans(AttentionBackend):
 
     @property
     def input_bytes(self) -> int:
-        room = self._cells.room
-        return room.step_tokens * sum(I64.size(1) + F16.size(room.cells(window)) for window in self._cells.windows)
+        capacity = self._cells.capacity
+        return capacity.step_tokens * sum(
+            I64.size(1) + F16.size(capacity.cells(window)) for window in self._cells.windows
+        )
 
-    def arrange(self, seats: list[Seat]) -> Batch:
+    def arrange(self, seats: list[PagedEntry]) -> PaddedBatch:
         tokens = sum(seat.tokens for seat in seats)
-        return in_order(seats, min(bucket(tokens), self._cells.room.step_tokens) if self.pads else tokens)
+        return in_order(seats, min(bucket(tokens), self._cells.capacity.step_tokens) if self.pads else tokens)
 
-    def input_shapes(self, batch: Batch) -> InputShapes:
+    def input_shapes(self, batch: PaddedBatch) -> InputShapes:
         rows, shapes = batch.layout.rows, InputShapes()
         for window in self._cells.windows:
             span = whole_spans(1 + max(int(self._cells.of(seat, window).max()) for seat in batch.seats))
             shapes["written", window], shapes["mask", window] = (I64, (rows,)), (F16, (span, rows))
         return shapes
 
-    def bind(self, g: Graph, layout: Layout, inputs: InputTensors) -> CacheAccess:
+    def bind(self, g: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess:
         return _Access(g, inputs)
 
-    def fill(self, batch: Batch, inputs: InputArrays) -> None:
+    def fill(self, batch: PaddedBatch, inputs: InputArrays) -> None:
         for window in self._cells.windows:
             written, mask, end = inputs["written", window], inputs["mask", window], 0
             for seat, start in batch.placed():
