@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from shardwright.api.plan import ModelRef, Plan
+from shardwright.api.plan import ModelRef, Plan, ReplicaPlan
 from shardwright.api.spec import FaultTolerance
 from shardwright.api.status import ASLEEP, SCALED_TO_ZERO
 from shardwright.errors import ShardwrightError
@@ -79,7 +79,7 @@ class Gateway:
         for pipeline in served:
             pipeline.is_superseded = newest[pipeline.replica] is not pipeline
 
-    def _open(self) -> list[tuple[Model, Replica, Plan]]:
+    def _open(self) -> list[tuple[Model, Replica, ReplicaPlan]]:
         return [
             (model, pipeline, pipeline.last_plan)
             for ref, router in self.routers.items()
@@ -87,14 +87,14 @@ class Gateway:
             if pipeline.last_plan and isinstance(model := self._models.get(ref), Model)
         ]
 
-    def current(self) -> tuple[Model, Balancer, Plan] | None:
+    def current(self) -> tuple[Model, Balancer, ReplicaPlan] | None:
         """The model for a new request. While two serve, the older one takes what the newer has no room for."""
         if not (choices := self._open()):
             return None
         model, pipeline, plan = max(choices, key=lambda c: (bool(c[1].session), c[1].has_room, c[2].epoch))
         return model, self.routers[pipeline.model], plan
 
-    def serving(self) -> list[Plan]:
+    def serving(self) -> list[ReplicaPlan]:
         """Those that new requests go to, oldest first."""
         return sorted((plan for _, pipeline, plan in self._open() if pipeline.session), key=lambda plan: plan.epoch)
 
@@ -141,7 +141,7 @@ class Gateway:
         problems += ["its pipelines are letting their last answers end"] * bool(self.pipelines)
         return next(iter(problems), "there is no plan yet")
 
-    async def wait_for_model(self) -> tuple[Model, Balancer, Plan]:
+    async def wait_for_model(self) -> tuple[Model, Balancer, ReplicaPlan]:
         began = time.monotonic()
         self._waiting += 1
         try:

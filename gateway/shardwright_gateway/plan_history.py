@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from shardwright.api.plan import Plan
+from shardwright.api.plan import ReplicaPlan
 from shardwright.records import Json
 
 MAX_CHANGES = 20
@@ -13,7 +13,7 @@ class PlanHistory:
     def __init__(self) -> None:
         self._changes: deque[Json] = deque(maxlen=MAX_CHANGES)
 
-    def note(self, plans: list[Plan], now: float) -> None:
+    def note(self, plans: list[ReplicaPlan], now: float) -> None:
         """`plans` are oldest first. Each comes again whenever something is observed of it."""
         for plan in plans:
             if not self._changes or plan.epoch > self._changes[0]["epoch"]:

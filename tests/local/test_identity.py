@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 import pytest
 from cryptography import x509
 
-from shardwright.api.plan import Plan
+from shardwright.api.plan import ReplicaPlan
 from shardwright.protocol import frames
 from shardwright.protocol.control import Address, Assignment
 from shardwright.runtime.tls import Credentials, calling_members
@@ -61,7 +61,7 @@ def greet(worker, tls, epoch=1):
 
 
 def next_assignment(served, ports):
-    plan = Plan.model_validate(served.status()["plan"]).bare()
+    plan = ReplicaPlan.model_validate(served.status()["plan"]).bare()
     addresses = {name: Address(host="127.0.0.1", port=port) for name, port in ports.items()}
     plans = [plan.model_copy(update={"epoch": plan.epoch + 1})]
     return Assignment(name="test", model=plan.model, plans=plans, addresses=addresses)

@@ -109,7 +109,7 @@ class ModelView(Record):
 
 def _by_age(plan: Json | None, following: Json | None) -> Json:
     """As status has them: each replica's newest pipeline, and those that serve meanwhile."""
-    now, coming = ({p.replica: p for p in Plan.model_validate(x).apart()} if x else {} for x in (plan, following))
+    now, coming = ({p.replica: p for p in Plan.model_validate(x).split()} if x else {} for x in (plan, following))
     previous = (now[replica] for replica in now.keys() & coming.keys())
     return {"plan": Plan.joined((now | coming).values()), "previousPlan": Plan.joined(previous)}
 

@@ -10,7 +10,7 @@ from shardwright.errors import NoFitError, ShardwrightError
 from shardwright.model.checkpoint import open_checkpoint
 from shardwright.sources import open_source
 from shardwright_cli.flags import Output, Target
-from shardwright_cli.inputs import ClusterObjects, read_local_manifest, read_objects
+from shardwright_cli.inputs import ClusterObjects, read_cluster_objects, read_local_manifest
 from shardwright_cli.render import tables, terminal
 from shardwright_operator.planner.explain.warnings import warnings_about
 from shardwright_operator.planner.planner import left_out
@@ -22,7 +22,7 @@ def show_plan(path: str, nodes: str | None, target: Target, form: Output) -> Non
     manifest = read_local_manifest(path)
     if target.namespace and manifest.namespace not in (None, target.namespace):
         raise ShardwrightError(f"{path} is for namespace {manifest.namespace}, not {target.namespace}; leave out -n")
-    objects = read_objects(nodes) if nodes else asyncio.run(_read_cluster(target))
+    objects = read_cluster_objects(nodes) if nodes else asyncio.run(_read_cluster(target))
     objects = replace(objects, namespace=target.namespace or objects.namespace)
     inventory, status = objects.inventory(manifest), Status()
     for cluster in objects.clusters:  # if it already runs, show what applying this manifest would do
@@ -57,7 +57,7 @@ def show_plan(path: str, nodes: str | None, target: Target, form: Output) -> Non
 def _plan_all(request: PlanRequest, status: Status) -> tuple[Plan, list[str]]:
     """With no replicas, the one that scaling up would bring. Raises NoFitError if none fits."""
     wanted, epoch, parts = max(request.spec.replicas, 1), status.epoch, []
-    current = {part.replica: part.bare() for part in (status.plan.apart() if status.plan else [])[:wanted]}
+    current = {part.replica: part.bare() for part in (status.plan.split() if status.plan else [])[:wanted]}
     found = arrange(request, current, wanted)
     for number, part in found.plans.items():
         if number not in current or part.epoch != current[number].epoch:

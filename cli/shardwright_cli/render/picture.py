@@ -8,7 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shardwright.api.plan import CPU, Plan, Shard, ShardState
+from shardwright.api.plan import CPU, ReplicaPlan, Shard, ShardState
 from shardwright.api.spec import Precision, Quantization
 from shardwright.api.status import ASLEEP, SCALED_TO_ZERO
 from shardwright.quantity import format_bytes
@@ -31,7 +31,7 @@ _STATES = {
 
 def draw_model(output: Console, view: ModelView, target: Target, now: datetime) -> Group:
     sections: list[list[RenderableType]] = [list(_heading(view)), list(_trouble(view, target))]
-    parts = [part for plan in (view.previous_plan, view.plan) if plan for part in plan.apart()]
+    parts = [part for plan in (view.previous_plan, view.plan) if plan for part in plan.split()]
     for part in sorted(parts, key=lambda part: (part.replica, part.epoch)):
         sections.append(list(_plan(output, part, view.quantization, parts)))
     if view.excluded:
@@ -91,7 +91,7 @@ def _trouble(view: ModelView, target: Target) -> Iterator[Text]:
             yield line(f"  {advice[1]}")
 
 
-def _plan(output: Console, plan: Plan, limits: Quantization, among: list[Plan]) -> Iterator[Text]:
+def _plan(output: Console, plan: ReplicaPlan, limits: Quantization, among: list[ReplicaPlan]) -> Iterator[Text]:
     epochs = [other.epoch for other in among if other.replica == plan.replica]
     title = f"Replica {plan.replica}, epoch" if any(other.replica for other in among) else "Epoch"
     role = " (serves until the next is loaded)" * (plan.epoch < max(epochs)) + " (next)" * (plan.epoch > min(epochs))

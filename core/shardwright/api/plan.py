@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from enum import StrEnum
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import Field
 
@@ -115,8 +115,8 @@ class Exclusion(Record):
     reason: str = Field(description="Why it has no shard.")
 
 
-class Plan(PlanTerms):
-    """Each pipeline has an epoch of its own, so one can change while the others serve. Members get them apart."""
+class _PlanDocument(PlanTerms):
+    """The JSON that a whole plan and one replica's plan have in common."""
 
     format_version: int = Field(FORMAT_VERSION, description="The version of this structure.")
     pipelines: list[Pipeline] = Field(description="Each holds the whole model once.")
@@ -124,71 +124,34 @@ class Plan(PlanTerms):
         [], description="The nodes that were left out. In status up to 32, and a count of the rest."
     )
 
-    @classmethod
-    def joined(cls, parts: "Iterable[Plan]") -> "Plan | None":
-        """From plans of one pipeline each."""
-        ordered = sorted(parts, key=lambda part: (part.replica, part.epoch))
-        if not ordered:
-            return None
-        newest = max(ordered, key=lambda part: part.epoch)
-        terms = [None if part is newest else PlanTerms(**_terms_of(part)) for part in ordered]
-        pipelines = [
-            part.pipelines[0].model_copy(update={"terms": own}) for part, own in zip(ordered, terms, strict=True)
-        ]
-        return newest.model_copy(update={"pipelines": pipelines})
-
-    def apart(self) -> "list[Plan]":
-        """A plan for each pipeline. The newest has the nodes that are left out."""
-        if len(self.pipelines) == 1:
-            return [self]
-        return [
-            self.model_copy(
-                update={
-                    **_terms_of(each.terms or self),
-                    "pipelines": [each.model_copy(update={"terms": None})],
-                    "excluded": [] if each.terms else self.excluded,
-                }
-            )
-            for each in self.pipelines
-        ]
-
     @property
     def shards(self) -> list[Shard]:
         return [shard for pipeline in self.pipelines for shard in pipeline.shards]
 
     @property
     def precision(self) -> Precision:
-        """The worst in use."""
+        """The lowest precision of any shard's weights."""
         return max((shard.weights for shard in self.shards), key=lambda precision: precision.rank)
 
     def shard(self, worker: str) -> Shard | None:
         return next((shard for shard in self.shards if shard.worker == worker), None)
 
-    def with_shards(self, shards: list[Shard]) -> "Plan":
-        """As many as it has, in their order, unless it has one pipeline."""
-        rest, pipelines = shards, []
-        for pipeline in self.pipelines:
-            count = len(pipeline.shards) if len(self.pipelines) > 1 else len(shards)
-            pipelines.append(pipeline.model_copy(update={"shards": rest[:count]}))
-            rest = rest[count:]
-        return self.model_copy(update={"pipelines": pipelines})
-
-    def bare(self) -> "Plan":
-        """As it was planned, without what was observed since."""
-        unknown = dict.fromkeys(["state", "delivery_ratio", "device", "progress", "pid"])
-        return self.with_shards([shard.model_copy(update=unknown) for shard in self.shards])
-
-    def shown(self) -> "Plan":
-        """For clients, who must not get a signed URL."""
-        pipelines = [each.model_copy(update={"terms": each.terms and _shown(each.terms)}) for each in self.pipelines]
-        return _shown(self).model_copy(update={"pipelines": pipelines})
-
     def summary(self) -> str:
-        return ", ".join(
-            f"layers {s.span}{f' ({s.slice})' if s.slice else ''} on {s.node} at {s.weights}" for s in self.shards
-        )
+        """Says in one line which layers are where, for an Event."""
+        places = []
+        for shard in self.shards:
+            share = f" ({shard.slice})" if shard.slice else ""
+            places.append(f"layers {shard.span}{share} on {shard.node} at {shard.weights}")
+        return ", ".join(places)
 
-    # The rest is for a plan of one pipeline.
+
+class ReplicaPlan(_PlanDocument):
+    """The plan of one replica: a single pipeline, with the epoch and the terms that it was planned on.
+
+    The planner makes these, a rollout replaces them one at a time, and workers and gateways are assigned them.
+    """
+
+    pipelines: list[Pipeline] = Field(min_length=1, max_length=1)
 
     @property
     def replica(self) -> int:
@@ -198,20 +161,66 @@ class Plan(PlanTerms):
     def draining_since(self) -> int | None:
         return self.pipelines[0].draining_since
 
-    def with_pipeline(self, **changes: int | None) -> "Plan":
-        return self.model_copy(update={"pipelines": [self.pipelines[0].model_copy(update=changes)]})
-
     @property
     def groups(self) -> list[list[Shard]]:
-        """The shards that share each range, by rank. The first of each is on the chain of links."""
+        """The shards that share each range of layers, by rank. The first of each is on the chain of links."""
         return [list(group) for _, group in groupby(self.shards, lambda shard: shard.layers)]
 
     def receivers(self, shard: Shard) -> list[Shard]:
-        """Those that it sends activations to: the rest of its group and, from rank 0, the next group's first."""
+        """The shards that `shard` sends activations to: the rest of its group and, from rank 0, the next group."""
         groups = self.groups
         index = next(index for index, group in enumerate(groups) if group[0].layers == shard.layers)
-        onward = [group[0] for group in groups[index + 1 : index + 2] if not shard.rank]
-        return [*onward, *(peer for peer in groups[index] if peer.worker != shard.worker)]
+        peers = [peer for peer in groups[index] if peer.worker != shard.worker]
+        if shard.rank or index + 1 == len(groups):
+            return peers
+        return [groups[index + 1][0], *peers]
+
+    def with_pipeline(self, **changes: int | list[Shard] | None) -> Self:
+        return self.model_copy(update={"pipelines": [self.pipelines[0].model_copy(update=changes)]})
+
+    def with_shards(self, shards: list[Shard]) -> Self:
+        return self.with_pipeline(shards=shards)
+
+    def bare(self) -> Self:
+        """The plan as it was made, without what has been observed of its workers since."""
+        unknown = dict.fromkeys(["state", "delivery_ratio", "device", "progress", "pid"])
+        return self.with_shards([shard.model_copy(update=unknown) for shard in self.shards])
+
+
+class Plan(_PlanDocument):
+    """The plans of all replicas as one document, which status and `shardwright plan` show.
+
+    Its own terms are those of the newest replica. Each older one carries its terms in its pipeline, so one replica can
+    change while the others serve.
+    """
+
+    @classmethod
+    def joined(cls, replica_plans: Iterable[ReplicaPlan]) -> Self | None:
+        ordered = sorted(replica_plans, key=lambda plan: (plan.replica, plan.epoch))
+        if not ordered:
+            return None
+        newest = max(ordered, key=lambda plan: plan.epoch)
+        pipelines = []
+        for plan in ordered:
+            terms = None if plan is newest else PlanTerms(**_terms_of(plan))
+            pipelines.append(plan.pipelines[0].model_copy(update={"terms": terms}))
+        return cls(**vars(newest) | {"pipelines": pipelines})
+
+    def split(self) -> list[ReplicaPlan]:
+        """The inverse of `joined`. The nodes that are left out go with the newest replica."""
+        plans = []
+        for pipeline in self.pipelines:
+            fields = vars(self) | {"pipelines": [pipeline]}
+            if pipeline.terms:
+                fields |= _terms_of(pipeline.terms)
+                fields |= {"pipelines": [pipeline.model_copy(update={"terms": None})], "excluded": []}
+            plans.append(ReplicaPlan(**fields))
+        return plans
+
+    def shown(self) -> Self:
+        """The plan as clients may see it, without the query of a signed URL."""
+        pipelines = [each.model_copy(update={"terms": each.terms and _shown(each.terms)}) for each in self.pipelines]
+        return _shown(self).model_copy(update={"pipelines": pipelines})
 
 
 def _terms_of(terms: PlanTerms) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from shardwright.api.plan import FORMAT_VERSION, Exclusion, ModelRef, Plan
+from shardwright.api.plan import FORMAT_VERSION, Exclusion, ModelRef, Plan, ReplicaPlan
 from shardwright.api.spec import Precision
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json, Record
@@ -121,9 +121,9 @@ class Status(Record):
         return list(dict.fromkeys(planned + [suspect.worker for suspect in self.suspects if suspect.left_out]))
 
     @property
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[ReplicaPlan]:
         """A plan for each pipeline that holds memory, oldest first."""
-        parts = [part for plan in (self.previous_plan, self.plan) if plan for part in plan.apart()]
+        parts = [part for plan in (self.previous_plan, self.plan) if plan for part in plan.split()]
         return sorted(parts, key=lambda part: part.epoch)
 
     @property

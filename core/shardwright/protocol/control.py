@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from shardwright.api.plan import FORMAT_VERSION, Exclusion, ModelRef, Plan
+from shardwright.api.plan import FORMAT_VERSION, Exclusion, ModelRef, ReplicaPlan
 from shardwright.api.spec import FaultTolerance, Quantization, Timeouts
 from shardwright.api.status import Condition
 from shardwright.model.profile import ModelProfile
@@ -43,7 +43,7 @@ class Assignment(Record):
     format_version: int = FORMAT_VERSION
     name: str
     model: ModelRef  # for the gateway to describe; each plan names the one that it serves
-    plans: list[Plan] = []  # each of one pipeline, oldest first
+    plans: list[ReplicaPlan] = []  # each of one pipeline, oldest first
     last_epoch: int = 0  # the highest so far, which none of them need have
     asleep: bool = False  # there is no plan, and a request would bring one
     addresses: dict[str, Address] = {}  # by member: the newest plan's workers in order, other workers, the gateway

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from shardwright.api.plan import Plan
+from shardwright.api.plan import ReplicaPlan
 from shardwright.api.spec import shown_source
 from shardwright.records import Json
 from shardwright_gateway.api import openapi, status, tokenize
@@ -127,6 +127,6 @@ async def _answer(gateway: Gateway, ticket: Ticket, options: ChatRequest | Compl
         return stream
 
 
-def _headers(plan: Plan) -> dict[str, str]:
+def _headers(plan: ReplicaPlan) -> dict[str, str]:
     links = max((shard.link for shard in plan.shards), key=lambda precision: precision.rank)
     return {"X-Shardwright-Precision": plan.precision, "X-Shardwright-Link-Precision": links}

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from shardwright.api.plan import ModelRef, Plan
+from shardwright.api.plan import ModelRef, ReplicaPlan
 from shardwright.protocol.control import Assignment
 from shardwright.protocol.frames import LinkError, Ping, StepResult
 from shardwright_gateway.engine.scheduler import Scheduler, Sequence
@@ -36,12 +36,12 @@ class Replica:
         self.model, self.replica = model, replica
         self.scheduler = Scheduler()
         self.session: Session | None = None
-        self.last_plan: Plan | None = None
+        self.last_plan: ReplicaPlan | None = None
         self.failure = "the workers are still loading"
         self.resumed = 0
         self.is_superseded = False  # its replica serves a newer model
         self._caller, self._silence, self._on_change = caller, silence, on_change
-        self._plans: dict[int, Plan] = {}
+        self._plans: dict[int, ReplicaPlan] = {}
         self._down_since = time.monotonic()
         self._arrivals: dict[Sequence, float] = {}
         self._dialling: dict[int, tuple[object, asyncio.Task[None]]] = {}
@@ -117,7 +117,7 @@ class Replica:
         for epoch in plans.keys() - self._dialling.keys():
             self._dialling[epoch] = (routes[epoch], asyncio.create_task(self._connect(plans[epoch])))
 
-    async def _connect(self, plan: Plan) -> None:
+    async def _connect(self, plan: ReplicaPlan) -> None:
         began = time.monotonic()
         while True:
             try:
@@ -139,7 +139,7 @@ class Replica:
         self._pump()
         self._on_change(True)
 
-    def _fit(self, sequence: Sequence, plan: Plan) -> bool:
+    def _fit(self, sequence: Sequence, plan: ReplicaPlan) -> bool:
         sequence.plan, sequence.max_length = plan, min(sequence.max_length, plan.max_seq_len)
         if len(sequence.tokens) >= sequence.max_length:
             self._fail(sequence, unavailable("the context was shortened before this answer ended", 0))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
-from shardwright.api.plan import Plan
+from shardwright.api.plan import ReplicaPlan
 from shardwright.api.spec import Timeouts
 from shardwright.protocol.frames import (
     NO_ROOM,
@@ -43,7 +43,7 @@ class Sequence:
     replays: int = 0  # since its last new token
     reused: int | None = None  # of its prompt, when it first started
     is_adopted: bool = False  # it ran on a pipeline that failed, and has yet to run on this one
-    plan: Plan | None = None  # the last that it was given to
+    plan: ReplicaPlan | None = None  # the last that it was given to
     _array: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
 
     def as_array(self) -> NDArray[np.int32]:

@@ -5,7 +5,7 @@ import time
 import uuid
 from dataclasses import dataclass
 
-from shardwright.api.plan import Plan
+from shardwright.api.plan import ReplicaPlan
 from shardwright.protocol import frames as wire
 from shardwright.protocol.control import Assignment, identity
 from shardwright.protocol.frames import Frame, Hello, LinkError, LinkRole
@@ -40,13 +40,13 @@ class _Link:
 
 
 class Session:
-    def __init__(self, plan: Plan, steps: _Link, results: _Link) -> None:
+    def __init__(self, plan: ReplicaPlan, steps: _Link, results: _Link) -> None:
         self.plan = plan
         self.heard = time.monotonic()
         self._steps, self._results = steps, results
 
     @classmethod
-    async def open(cls, caller: Caller, assignment: Assignment, plan: Plan) -> "Session":
+    async def open(cls, caller: Caller, assignment: Assignment, plan: ReplicaPlan) -> "Session":
         """Succeeds only if every worker holds the epoch, which makes it the barrier between two plans."""
         name = uuid.uuid4().hex
 
@@ -79,7 +79,7 @@ class Session:
         self._results.writer.transport.abort()
 
 
-async def _dial(caller: Caller, assignment: Assignment, worker: str, hello: Hello, plan: Plan) -> _Link:
+async def _dial(caller: Caller, assignment: Assignment, worker: str, hello: Hello, plan: ReplicaPlan) -> _Link:
     address, seconds = assignment.addresses.get(worker), assignment.timeouts.connect_seconds
     failure = "it has no address yet"
     for host in address.hosts if address else []:

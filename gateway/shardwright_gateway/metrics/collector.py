@@ -62,7 +62,7 @@ class GatewayMetrics(Collector):
             "The share of packets that a link delivers at the first try.",
             labels=["replica", "from", "to", "precision"],
         )
-        for part in plan.apart() if plan else []:
+        for part in plan.split() if plan else []:
             for shard in (shard for shard in part.shards if shard.delivery_ratio is not None):
                 to = next((other.name for other in part.receivers(shard)), GATEWAY)
                 ratios.add_metric([str(part.replica), shard.name, to, shard.link], shard.delivery_ratio or 0)

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from functools import partial
 
-from shardwright.api.plan import Plan
+from shardwright.api.plan import ReplicaPlan
 from shardwright.records import Json
 from shardwright_gateway.engine.balancer import Balancer
 from shardwright_gateway.errors import ApiError
@@ -28,7 +28,7 @@ class Generation:
         router.submit([choice.sequence for choice in choices])
 
     @property
-    def plan(self) -> Plan | None:
+    def plan(self) -> ReplicaPlan | None:
         """The one that it last ran on."""
         return self.choices[0].sequence.plan
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardwright.api.plan import Plan
+from shardwright.api.plan import ReplicaPlan
 from shardwright.errors import ShardwrightError
 from shardwright_operator.planner.planner import make_plan
 from shardwright_operator.planner.request import PlanRequest
@@ -17,14 +17,14 @@ class NotAskedYetError(Exception):
 
 class RememberingPlanner:
     def __init__(self) -> None:
-        self._answers: list[tuple[PlanRequest, Plan | ShardwrightError]] = []  # the latest to be asked first
+        self._answers: list[tuple[PlanRequest, ReplicaPlan | ShardwrightError]] = []  # the latest to be asked first
 
-    def recall(self, request: PlanRequest) -> Plan:
+    def recall(self, request: PlanRequest) -> ReplicaPlan:
         return self(request, may_plan=False)
 
-    def __call__(self, request: PlanRequest, may_plan: bool = True) -> Plan:
+    def __call__(self, request: PlanRequest, may_plan: bool = True) -> ReplicaPlan:
         at = next((at for at, (asked, _) in enumerate(self._answers) if asked == request), None)
-        answer: Plan | ShardwrightError
+        answer: ReplicaPlan | ShardwrightError
         if at is not None:
             answer = self._answers.pop(at)[1]
         elif not may_plan:

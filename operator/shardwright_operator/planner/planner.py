@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
-from shardwright.api.plan import CPU, Exclusion, Pipeline, Plan, Shard
+from shardwright.api.plan import CPU, Exclusion, Pipeline, ReplicaPlan, Shard
 from shardwright.api.spec import Mode, Precision, Strategy
 from shardwright.errors import NoFitError
 from shardwright.quantity import format_bytes
@@ -20,7 +20,7 @@ from shardwright_operator.planner.strategies import WORTH_MOVING, SplitTask
 _WORTH_A_LARGER_STEP = 0.02  # the share of a token's time that moving a cut for it may cost
 
 
-def make_plan(request: PlanRequest) -> Plan:
+def make_plan(request: PlanRequest) -> ReplicaPlan:
     """Raises SpecError or NoFitError."""
     request.check_against_model()
     current = request.current
@@ -42,7 +42,7 @@ def make_plan(request: PlanRequest) -> Plan:
     assert layout is not None
     step_tokens, layout = _largest_step(request, task, layout)
     shards = _shards(replace(request, step_tokens=step_tokens), layout)
-    return Plan(
+    return ReplicaPlan(
         epoch=current.epoch + 1 if current else 1,
         reason=reason or "",
         model=request.model,
@@ -106,7 +106,7 @@ def left_out(request: PlanRequest, shards: list[Shard]) -> list[Exclusion]:
     return [Exclusion(node=node, reason=why) for node, why in sorted(reasons.items()) if why and node not in used]
 
 
-def overlap(old: Plan, new: Plan, request: PlanRequest) -> Plan | None:
+def overlap(old: ReplicaPlan, new: ReplicaPlan, request: PlanRequest) -> ReplicaPlan | None:
     """`old` as a previous plan, if there is room to load `new` while it still serves."""
     shards = []
     for shard in old.shards:
@@ -130,7 +130,7 @@ def overlap(old: Plan, new: Plan, request: PlanRequest) -> Plan | None:
     return old.with_shards(shards).model_copy(update={"excluded": []})
 
 
-def _room(plan: Plan) -> tuple[int, int, int | None, int]:
+def _room(plan: ReplicaPlan) -> tuple[int, int, int | None, int]:
     return plan.cache_tokens, plan.max_seq_len, plan.slots, plan.step_tokens
 
 
@@ -164,7 +164,7 @@ def _why_broken(request: PlanRequest) -> str | None:
     return _overdrawn(current.shards, request.offered, 0) or _miscounted(request, current)
 
 
-def _miscounted(request: PlanRequest, plan: Plan) -> str | None:
+def _miscounted(request: PlanRequest, plan: ReplicaPlan) -> str | None:
     """A shard takes other amounts on a GPU than on a CPU, and a worker may not find the device that was planned on."""
     counted = replace(request, step_tokens=plan.step_tokens)
     for shard, cut in zip(plan.shards, request.cuts_of(plan), strict=True):

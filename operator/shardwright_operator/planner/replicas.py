@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count, islice
 
-from shardwright.api.plan import Plan
+from shardwright.api.plan import Plan, ReplicaPlan
 from shardwright.errors import NoFitError
 from shardwright_operator.planner.planner import make_plan
 from shardwright_operator.planner.request import PlanRequest
 
-Planner = Callable[[PlanRequest], Plan]
-Plans = Mapping[int, Plan]  # by replica
+Planner = Callable[[PlanRequest], ReplicaPlan]
+Plans = Mapping[int, ReplicaPlan]  # by replica
 NodeAllotment = Mapping[int, frozenset[str]]  # the nodes that each replica is to keep to
 
 
-def nodes_of(plan: Plan) -> set[str]:
+def nodes_of(plan: Plan | ReplicaPlan) -> set[str]:
     return {shard.node for shard in plan.shards}
 
 
@@ -28,7 +28,11 @@ def free_numbers(used: Iterable[int], how_many: int) -> list[int]:
 
 
 def request_for(
-    base: PlanRequest, number: int, plans: Iterable[Plan], current: Plan | None, hands: NodeAllotment | None = None
+    base: PlanRequest,
+    number: int,
+    plans: Iterable[ReplicaPlan],
+    current: ReplicaPlan | None,
+    hands: NodeAllotment | None = None,
 ) -> PlanRequest:
     """Without the nodes of other replicas: those that `plans` use, and those that were dealt to them."""
     others = (hand for other, hand in (hands or {}).items() if other != number)
@@ -39,7 +43,7 @@ def request_for(
 
 @dataclass(frozen=True)
 class Arrangement:
-    plans: dict[int, Plan]  # of the replicas that fit
+    plans: dict[int, ReplicaPlan]  # of the replicas that fit
     hands: NodeAllotment | None = None  # if the nodes have to be dealt out for this; a replica without one has to go
     error: NoFitError | None = None  # why not all fit
 
@@ -126,7 +130,7 @@ def _match(piles: list[frozenset[str]], kept: Plans, new: list[int]) -> NodeAllo
     return hands | dict(zip(new, left, strict=True))
 
 
-def combined(plans: Iterable[Plan], latest: Plan | None = None) -> Plan | None:
+def combined(plans: Iterable[ReplicaPlan], latest: Plan | ReplicaPlan | None = None) -> Plan | None:
     """One plan of all. The nodes that are left out are those of the `latest` to be planned, less those in use."""
     whole = Plan.joined(plans)
     if whole is None:

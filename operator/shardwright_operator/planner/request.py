@@ -7,7 +7,7 @@ from functools import cache, cached_property, partial
 from itertools import pairwise
 
 from shardwright.api.capacity import CPU_STEP_TOKENS, ShardCapacity
-from shardwright.api.plan import ModelRef, Plan, Shard
+from shardwright.api.plan import ModelRef, ReplicaPlan, Shard
 from shardwright.api.slices import Slice
 from shardwright.api.spec import Mode, Spec
 from shardwright.api.status import Measurements
@@ -34,7 +34,7 @@ class PlanRequest:
     profile: ModelProfile
     inventory: Inventory
     measurements: Measurements = field(default_factory=Measurements)
-    current: Plan | None = None
+    current: ReplicaPlan | None = None
     settled: bool = True  # if not, the current plan is still loading, and only a need replaces it
     pods_digest: str = ""
     overhead: int | None = None  # in place of a worker's real share of memory
@@ -199,7 +199,7 @@ class PlanRequest:
     def grouping(self, task: SplitTask) -> Grouping:
         return Grouping(task, self.profile, self.footprint_of, self.spec.placement.strategy)
 
-    def cuts_of(self, plan: Plan) -> list[Cut]:
+    def cuts_of(self, plan: ReplicaPlan) -> list[Cut]:
         """Those of its shards whose devices are still there."""
         return [
             Cut(PlannedDevice(s.slot, pool, s.budget_bytes), s.layer_start, s.layer_end, s.weights, s.rank, s.slice)

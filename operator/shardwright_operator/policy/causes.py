@@ -2,7 +2,7 @@
 
 from enum import StrEnum, auto
 
-from shardwright.api.plan import Plan
+from shardwright.api.plan import ReplicaPlan
 from shardwright.api.status import QuarantinedNode, Status
 from shardwright_operator.planner.inventory.nodes import Inventory
 
@@ -29,7 +29,9 @@ def causes(before: Status, after: Status, inventory: Inventory) -> list[PlanCaus
     ]
 
 
-def cause_of(old: Plan | None, new: Plan, suspects: list[QuarantinedNode], inventory: Inventory) -> PlanCause:
+def cause_of(
+    old: ReplicaPlan | None, new: ReplicaPlan, suspects: list[QuarantinedNode], inventory: Inventory
+) -> PlanCause:
     """Of several, the one that the planner looks at first."""
     if old is None:
         return PlanCause.FIRST

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from shardwright.api.plan import Plan, Shard, ShardState
+from shardwright.api.plan import ReplicaPlan, Shard, ShardState
 from shardwright.api.spec import shown_source
 from shardwright.api.status import ASLEEP, SCALED_TO_ZERO, Condition, Status
 from shardwright.errors import NoFitError, ShardwrightError
@@ -19,7 +19,7 @@ MAX_MESSAGE = 1000
 Finding = tuple[bool | None, str, str]
 
 
-def serving_plans(seen: Observation, status: Status, verdicts: Mapping[str, Health]) -> list[Plan]:
+def serving_plans(seen: Observation, status: Status, verdicts: Mapping[str, Health]) -> list[ReplicaPlan]:
     """One for each replica that takes requests."""
     connected = {epoch for report in gateways.living(seen, routable=True) for epoch in report.connected}
     reached = {plan.replica: plan.epoch for plan in status.plans if plan.epoch in connected}
@@ -39,12 +39,12 @@ def judge_conditions(
     status: Status,
     verdicts: Mapping[str, Health],
     outcome: RolloutOutcome,
-    serving: list[Plan],
+    serving: list[ReplicaPlan],
     wanted: int,
 ) -> tuple[list[Condition], list[Event]]:
     placed = [
         plan
-        for plan in (status.plan.apart() if status.plan else [])
+        for plan in (status.plan.split() if status.plan else [])
         if plan.replica not in outcome.unplaced or outcome.problem
     ]
     problem = outcome.problem or _member_problem(seen, [shard for plan in placed for shard in plan.shards])
@@ -130,7 +130,7 @@ def _member_problem(seen: Observation, shards: list[Shard]) -> Problem | None:
 
 
 def _activity(
-    seen: Observation, status: Status, verdicts: Mapping[str, Health], plans: list[Plan], wanted: int
+    seen: Observation, status: Status, verdicts: Mapping[str, Health], plans: list[ReplicaPlan], wanted: int
 ) -> tuple[str, str]:
     """`plans` are those that do not serve yet."""
     reports = gateways.living(seen, routable=True)
@@ -164,7 +164,7 @@ def _shortage(outcome: RolloutOutcome, wanted: int) -> str | None:
     return f"there is room for {fitting} of {wanted} replicas. For another, {why}"
 
 
-def _degraded(seen: Observation, plans: list[Plan], unused_gpus: str | None, shortage: str | None) -> Finding:
+def _degraded(seen: Observation, plans: list[ReplicaPlan], unused_gpus: str | None, shortage: str | None) -> Finding:
     preferred, shards = seen.spec.quantization.preferred, [shard for plan in plans for shard in plan.shards]
     weights = [f"layers {s.span} on {s.node} are {s.weights}" for s in shards if s.weights.rank > preferred.rank]
     links = [f"the link from {s.node} is {s.link}" for s in shards if s.link.rank > preferred.rank]

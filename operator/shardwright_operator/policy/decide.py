@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardwright.api import labels
-from shardwright.api.plan import LoadProgress, ModelRef, Plan, ShardState
+from shardwright.api.plan import LoadProgress, ModelRef, Plan, ReplicaPlan, ShardState
 from shardwright.api.spec import Precision
 from shardwright.api.status import Measurements, Status
 from shardwright.protocol.control import GATEWAY, GatewayReport, WorkerReport
@@ -88,13 +88,13 @@ def decide(seen: Observation, planner: Planner = make_plan) -> Decision:
     return Decision(status, events + outcome.events + changes, restart)
 
 
-def _selector(name: str, plans: list[Plan]) -> str:
+def _selector(name: str, plans: list[ReplicaPlan]) -> str:
     """An autoscaler multiplies by the number of pods that it finds, so it must find one for each replica."""
     firsts = sorted(plan.shards[0].worker for plan in plans) or ["none"]
     return f"{labels.CLUSTER}={name},{labels.WORKER} in ({','.join(firsts)})"
 
 
-def _measured(seen: Observation, settled: list[Plan]) -> Measurements:
+def _measured(seen: Observation, settled: list[ReplicaPlan]) -> Measurements:
     measurements = seen.status.measurements
     if settled:
         reports = {worker: found for worker in seen.status.workers if (found := seen.worker_report(worker))}
@@ -113,7 +113,7 @@ def _model_report(seen: Observation) -> GatewayReport | None:
     return report if about == wanted else None
 
 
-def _observed(seen: Observation, plan: Plan, verdicts: HealthByWorker, links: LinkQuality) -> Plan:
+def _observed(seen: Observation, plan: ReplicaPlan, verdicts: HealthByWorker, links: LinkQuality) -> ReplicaPlan:
     """A pipeline's plan, with what is known of each shard now."""
     known = {shard.worker: shard for old in seen.status.plans for shard in old.shards}
     gateway, shards = seen.member(GATEWAY).node, []

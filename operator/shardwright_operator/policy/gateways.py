@@ -1,6 +1,6 @@
 """What the gateways, taken together, say of the plans and of demand."""
 
-from shardwright.api.plan import Plan
+from shardwright.api.plan import ReplicaPlan
 from shardwright.protocol.control import OTHER_GATEWAY, GatewayReport, is_gateway
 from shardwright_operator.policy.health import is_alive
 from shardwright_operator.policy.observation import Contact, Observation
@@ -21,12 +21,12 @@ def starting(seen: Observation) -> list[str]:
     return [name for name, s in others.items() if not s.routable and (s.contact is Contact.ABSENT or s.trouble)]
 
 
-def has_left(seen: Observation, plan: Plan, heir: Plan) -> bool:
+def has_left(seen: Observation, plan: ReplicaPlan, heir: ReplicaPlan) -> bool:
     reports = living(seen)
     return any(heir.epoch in r.connected for r in reports) and not any(plan.epoch in r.in_use for r in reports)
 
 
-def is_drained(seen: Observation, plan: Plan) -> bool:
+def is_drained(seen: Observation, plan: ReplicaPlan) -> bool:
     """One that has not heard yet could still give it a request."""
     reports = living(seen)
     return bool(reports) and all(

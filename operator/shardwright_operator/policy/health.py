@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shardwright.api.plan import Plan, ShardState
+from shardwright.api.plan import ReplicaPlan, ShardState
 from shardwright_operator.policy.observation import Contact, Observation
 
 _TIMED_OUT = (Contact.MUTE, Contact.UNREACHABLE)
@@ -40,7 +40,7 @@ def is_alive(seen: Observation, name: str) -> bool:
     return any(name in report.links and report.links[name].silent_seconds < recently for report in reports)
 
 
-def is_loaded(seen: Observation, plan: Plan, verdicts: Mapping[str, Health]) -> bool:
+def is_loaded(seen: Observation, plan: ReplicaPlan, verdicts: Mapping[str, Health]) -> bool:
     return all(
         verdicts[shard.worker].state is ShardState.HEALTHY
         and (report := seen.worker_report(shard.worker))

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
 
-from shardwright.api.plan import Plan, Shard
+from shardwright.api.plan import ReplicaPlan, Shard
 from shardwright.api.spec import Precision, Quantization
 from shardwright.api.status import LossyLink
 from shardwright.protocol.control import GATEWAY, OTHER_GATEWAY
@@ -95,14 +95,14 @@ def assess(seen: Observation) -> LinkQuality:
     return LinkQuality(ratios, dict(sorted(lossy.items())))
 
 
-def hops(seen: Observation, plan: Plan) -> list[tuple[str, str]]:
+def hops(seen: Observation, plan: ReplicaPlan) -> list[tuple[str, str]]:
     """The links that a pipeline uses, by their nodes: from the gateway, between its shards, and back."""
     gateway, groups = seen.member(GATEWAY).node, plan.groups
     between = [(shard.node, other.node) for shard in plan.shards for other in plan.receivers(shard)]
     return [(gateway, groups[0][0].node), *between, (groups[-1][0].node, gateway)] if gateway else between
 
 
-def with_links(request: PlanRequest, plan: Plan, links: LinkQuality) -> Plan:
+def with_links(request: PlanRequest, plan: ReplicaPlan, links: LinkQuality) -> ReplicaPlan:
     """Give what each shard sends the precision that its worst link calls for. To the gateway goes only a token."""
 
     def worst(shard: Shard, receivers: list[Shard]) -> tuple[str | None, Precision]:
@@ -128,7 +128,7 @@ def with_links(request: PlanRequest, plan: Plan, links: LinkQuality) -> Plan:
     return plan.with_shards(shards).model_copy(update=update)
 
 
-def blame(seen: Observation, links: LinkQuality, plan: Plan, known: set[str]) -> dict[str, float]:
+def blame(seen: Observation, links: LinkQuality, plan: ReplicaPlan, known: set[str]) -> dict[str, float]:
     """For each bad link in use that `known` does not explain, the end with worse links, and its lowest ratio."""
     blamed: dict[str, float] = {}
     gateway = seen.member(GATEWAY).node

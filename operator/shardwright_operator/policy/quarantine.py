@@ -46,7 +46,7 @@ def review(
         )
         events.append(Event("NodeLossy" if lossy else "ShardFailed", f"{shard.node}: {reason}", warning=True))
 
-    for plan in seen.status.plan.apart() if seen.status.plan else []:
+    for plan in seen.status.plan.split() if seen.status.plan else []:
         if plan.pods_digest != seen.pods_digest:
             continue
         shards = [shard for shard in plan.shards if shard.node in usable]
@@ -80,7 +80,7 @@ def avoidances(
     """The sets of nodes to plan without, most first. A suspect that works at all is better than no plan."""
     active = [suspect for suspect in suspects if suspect.left_out]
     # The fault may have been that of the model which it was given, so another deserves a try.
-    plans = seen.status.plan.apart() if seen.status.plan else []
+    plans = seen.status.plan.split() if seen.status.plan else []
     others = {shard.worker for plan in plans if plan.model != model for shard in plan.shards}
     untried = {worker for worker in others if seen.member(worker).contact is not Contact.UNREACHABLE}
     optional = [suspect for suspect in active if verdicts[suspect.worker].works or suspect.worker in untried]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from shardwright.api.plan import Exclusion, Plan, ShardState
+from shardwright.api.plan import Exclusion, ReplicaPlan, ShardState
 from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import DRAIN_SECONDS, Problem
 from shardwright_operator.planner import replicas
@@ -29,14 +29,14 @@ class PlanningInputs:
 
 @dataclass
 class RolloutOutcome:
-    current: dict[int, Plan]  # by replica
-    previous: dict[int, Plan]  # until their heirs serve; those with no heir drain
+    current: dict[int, ReplicaPlan]  # by replica
+    previous: dict[int, ReplicaPlan]  # until their heirs serve; those with no heir drain
     epoch: int
     unplaced: dict[int, Problem] = field(default_factory=dict)  # replicas for which nothing fits
     waiting: set[int] = field(default_factory=set)  # for their turn, for answers to end, or for nodes to be given up
     problem: Problem | None = None  # that keeps the spec from being carried out
     excluded: list[Exclusion] | None = None
-    latest: Plan | None = None  # what the planner last said
+    latest: ReplicaPlan | None = None  # what the planner last said
     events: list[Event] = field(default_factory=list)
 
 
@@ -45,7 +45,7 @@ class Rollout:
         self._seen, self._verdicts, self._wanted = seen, verdicts, wanted
         status = seen.status
         current, previous = (
-            {p.replica: p for p in x.apart()} if x else {} for x in (status.plan, status.previous_plan)
+            {p.replica: p for p in x.split()} if x else {} for x in (status.plan, status.previous_plan)
         )
         self._loaded = {plan.epoch for plan in status.plans if is_loaded(seen, plan, verdicts)}
         self._settled = {n for n, plan in current.items() if plan.epoch in self._loaded and n not in previous}
@@ -55,7 +55,7 @@ class Rollout:
         self._to.previous = {number: plan for number, plan in previous.items() if self._is_needed(plan)}
 
     @property
-    def settled(self) -> list[Plan]:
+    def settled(self) -> list[ReplicaPlan]:
         return [plan for number, plan in self._to.current.items() if number in self._settled]
 
     def advance(self, planning: PlanningInputs | None) -> RolloutOutcome:
@@ -71,7 +71,7 @@ class Rollout:
                     plans[number] = plans[number].with_pipeline(draining_since=None)
         return to
 
-    def _is_needed(self, plan: Plan) -> bool:
+    def _is_needed(self, plan: ReplicaPlan) -> bool:
         """A previous plan stays until every gateway has left it, or until it cannot serve."""
         if self._has_failed(plan):
             return False
@@ -80,19 +80,19 @@ class Rollout:
         overdue = self._seen.now - (plan.draining_since or 0) > DRAIN_SECONDS and self._can_hand_over(plan)
         return not (overdue or gateways.is_drained(self._seen, plan))
 
-    def _has_failed(self, plan: Plan) -> bool:
+    def _has_failed(self, plan: ReplicaPlan) -> bool:
         verdicts = (self._verdicts.get(shard.worker) for shard in plan.shards)
         return any(verdict and verdict.state is ShardState.FAILED for verdict in verdicts)
 
-    def _serving(self, number: int) -> Plan | None:
+    def _serving(self, number: int) -> ReplicaPlan | None:
         plans = (self._to.current.get(number), self._to.previous.get(number))
         return next((plan for plan in plans if plan and plan.epoch in self._loaded), None)
 
-    def _others_serving(self, number: int) -> list[Plan]:
+    def _others_serving(self, number: int) -> list[ReplicaPlan]:
         found = (self._serving(other) for other in self._to.current if other != number)
         return [plan for plan in found if plan and plan.draining_since is None]
 
-    def _can_hand_over(self, plan: Plan) -> bool:
+    def _can_hand_over(self, plan: ReplicaPlan) -> bool:
         """Whether its answers could go on elsewhere."""
         return any(other.model == plan.model for other in self._others_serving(plan.replica))
 
@@ -188,7 +188,7 @@ class Rollout:
         if old and serving and _is_outdated(old, planning.base):
             to.problem = to.problem or problem
 
-    def _replace(self, number: int, plan: Plan, serving: Plan | None, base: PlanRequest) -> None:
+    def _replace(self, number: int, plan: ReplicaPlan, serving: ReplicaPlan | None, base: PlanRequest) -> None:
         to, previous = self._to, None
         if serving:
             previous = overlap(serving, plan, base)
@@ -225,7 +225,7 @@ class Rollout:
     def _is_steady(self, number: int) -> bool:
         return number in self._settled and self._to.current[number].epoch in self._connected
 
-    def _drain(self, serving: Plan) -> bool:
+    def _drain(self, serving: ReplicaPlan) -> bool:
         """Whether it may go. Its answers cannot move to another model, and there is no room to load that beside it."""
         to, number, now = self._to, serving.replica, self._seen.now
         if self._can_hand_over(serving):
@@ -241,9 +241,9 @@ class Rollout:
         return overdue or gateways.is_drained(self._seen, serving)
 
 
-def _bare(plan: Plan) -> Plan:
+def _bare(plan: ReplicaPlan) -> ReplicaPlan:
     return plan.bare().with_pipeline(draining_since=None).model_copy(update={"excluded": []})
 
 
-def _is_outdated(plan: Plan, base: PlanRequest) -> bool:
+def _is_outdated(plan: ReplicaPlan, base: PlanRequest) -> bool:
     return (plan.model, plan.spec_digest, plan.pods_digest) != (base.model, base.spec_digest, base.pods_digest)

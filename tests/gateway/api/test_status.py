@@ -20,7 +20,7 @@ STORED = Status.read(json.loads((ROOT / "tests" / "stored" / "status-1.json").re
 
 
 def epoch(number, **changes):
-    return STORED.plan.model_copy(update={"epoch": number, "reason": f"cause {number}", **changes})
+    return STORED.plan.split()[0].model_copy(update={"epoch": number, "reason": f"cause {number}", **changes})
 
 
 def get(gateway, path):

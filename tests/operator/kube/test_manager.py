@@ -10,6 +10,7 @@ from copy import deepcopy
 import pytest
 
 from shardwright.api import labels
+from shardwright.api.plan import Plan
 from shardwright.api.status import Status
 from shardwright.quantity import GIB
 from shardwright_operator.kube.apply import Applier
@@ -199,7 +200,7 @@ def test_a_fleet_that_is_read_node_by_node_is_the_one_read_whole(monkeypatch):
 
     def some_cluster(name):
         plan = make_plan(request(profile([GIB] * 4), [node(each) for each in draw.sample("abcdef", 2)], spec))
-        return cluster(name, Status(plan=plan).to_json())
+        return cluster(name, Status(plan=Plan.joined([plan])).to_json())
 
     async def scenario():
         makers = {
@@ -226,7 +227,7 @@ def test_a_fleet_that_is_read_node_by_node_is_the_one_read_whole(monkeypatch):
 def test_news_of_other_nodes_may_wait_but_not_of_its_own_nor_for_a_new_plan(monkeypatch):
     monkeypatch.setattr(inventories, "_REST_SECONDS", 600)
     plan = make_plan(request(profile([GIB]), [node("a")]))
-    server, clusters = Server(), [cluster("m", Status(plan=plan).to_json())]
+    server, clusters = Server(), [cluster("m", Status(plan=Plan.joined([plan])).to_json())]
     lists = Lists(server)
     reader = InventoryReader(lists)
 

@@ -1,5 +1,6 @@
 import pytest
 
+from shardwright.api.plan import Plan
 from shardwright.api.status import Status
 from shardwright.quantity import GIB, MIB
 from shardwright_operator.planner.inventory.claims import pod_requests
@@ -143,7 +144,7 @@ def test_another_inference_clusters_plan_counts_once_with_or_without_its_pod(wit
 
     def held_by(name):
         worker["metadata"]["labels"]["shardwright.dev/cluster"] = name
-        cluster = {"metadata": {"name": name}, "status": Status(plan=plan).to_json()}
+        cluster = {"metadata": {"name": name}, "status": Status(plan=Plan.joined([plan])).to_json()}
         return devices(item, clusters=[cluster], pods=[worker] * with_pod)
 
     assert held_by("other") == [("memory", 1, 6 * GIB)]

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from shardwright.api.plan import Plan
 from shardwright.api.status import Measurements, Status
 from shardwright.quantity import GIB
 from shardwright_operator.planner.planner import make_plan, overlap
@@ -96,7 +97,7 @@ def test_doubled_shards_come_back_with_their_node():
 def test_a_switch_claims_no_more_of_a_neighbours_node_than_it_takes():
     asked = request(MODEL, [node("a", "32Gi")])
     plan = make_plan(asked)
-    switching = Status(plan=plan, previous_plan=overlap(plan, plan, asked))
+    switching = Status(plan=Plan.joined([plan]), previous_plan=Plan.joined([overlap(plan, plan, asked)]))
     cluster = {"metadata": {"name": "neighbour"}, "status": switching.to_json()}
     assert inventory([node("a", "32Gi")], clusters=[cluster]).pools[0].budget == 8 * GIB
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
-from shardwright.api.plan import Plan
+from shardwright.api.plan import Plan, ReplicaPlan
 from shardwright.api.status import GpuFinding, Status
 from shardwright.errors import NoFitError
 from shardwright.protocol.frames import MAX_BODY_BYTES
@@ -97,7 +97,7 @@ def test_a_stored_plan_with_no_step_and_no_host_memory_is_kept():
     nodes = [gpu_node("a", 81920)]
     stored = make_plan(ask(nodes)).to_json()
     del stored["stepTokens"], stored["pipelines"][0]["shards"][0]["hostMemoryBytes"]
-    plan = Plan.model_validate(stored)
+    plan = ReplicaPlan.model_validate(stored)
     assert plan.step_tokens == CPU_STEP_TOKENS
     assert make_plan(ask(nodes, current=plan)) == plan
 
@@ -114,7 +114,7 @@ def test_every_gpu_worker_claims_host_ram_for_the_embeddings_since_any_may_becom
     first, last = plan.shards
     assert first.memory_bytes == on_gpu(len(first.layers), LARGE, is_last=False) * MIB
     assert first.host_memory_bytes == last.host_memory_bytes == GPU_WORKER_HOST_BYTES + TABLE + LARGE * 2 * 5120
-    cluster = {"metadata": {"name": "this"}, "status": Status(plan=plan).to_json()}
+    cluster = {"metadata": {"name": "this"}, "status": Status(plan=Plan.joined([plan])).to_json()}
     assert read_claims([], [cluster], ("default", "other"))[last.node].total["memory"] == last.host_memory_bytes
 
 

@@ -64,7 +64,7 @@ def checked_tick(world, seconds):
     owners = {(shard.node, plan.replica) for plan in status.plans for shard in plan.shards}
     assert len(owners) == len(dict(owners)), "two replicas share a node"
     newest = {plan.replica: plan for plan in status.plans}
-    for old in before.previous_plan.apart() if before.previous_plan else []:
+    for old in before.previous_plan.split() if before.previous_plan else []:
         # A plan that still works is given up only for one that is loaded everywhere.
         if old.epoch in [plan.epoch for plan in world.open] and old.epoch not in [p.epoch for p in status.plans]:
             assert newest[old.replica].epoch > before.epoch

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwright.api.plan import ModelRef, Pipeline, Plan
+from shardwright.api.plan import ModelRef, Pipeline, ReplicaPlan
 from shardwright.api.spec import Timeouts
 from shardwright.protocol import frames
 from shardwright.protocol.control import Address, Assignment
@@ -89,7 +89,7 @@ class Workers:
             pipeline = Pipeline(shards=[shard.model_copy(update={"worker": f"r{name}"}) for shard, name in pairs])
             self.epoch += 1
             capacity = {"max_seq_len": 512, "cache_tokens": CACHE}
-            self.plans.append(Plan(epoch=self.epoch, model=model, pipelines=[pipeline], **capacity))
+            self.plans.append(ReplicaPlan(epoch=self.epoch, model=model, pipelines=[pipeline], **capacity))
         more = {"addresses": self.addresses, "timeouts": Timeouts(requestSeconds=request_seconds)}
         for holder in self.holders.values():
             holder.assign(Assignment(name="test", model=model, plans=self.plans, **more))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
-from shardwright.api.plan import ModelRef, Pipeline, Plan, Shard
+from shardwright.api.plan import ModelRef, Pipeline, ReplicaPlan, Shard
 from shardwright.protocol import frames
 from shardwright.protocol.control import Address, Assignment
 from shardwright_worker.ggml.threads import Threads
@@ -30,7 +30,7 @@ def worker(tmp_path):
     model = ModelRef(source=f"file://{write_checkpoint(tmp_path, TINY | {'hidden_size': 512})}")
     sizes = {"node": "n", "weights": "Full", "memory_bytes": 1, "budget_bytes": 1}
     shards = [Shard(name=n, worker=n, layer_start=a, layer_end=b, **sizes) for n, a, b in (("a", 0, 1), ("b", 1, 4))]
-    plan = Plan(epoch=1, model=model, max_seq_len=CACHE, cache_tokens=CACHE, pipelines=[Pipeline(shards=shards)])
+    plan = ReplicaPlan(epoch=1, model=model, max_seq_len=CACHE, cache_tokens=CACHE, pipelines=[Pipeline(shards=shards)])
     holder, listener, following = ShardManager("a", Threads()), *(socket.create_server(("127.0.0.1", 0)) for _ in "ab")
     ours = credentials_in(tmp_path / "tls")
     threading.Thread(target=Sessions("uid", holder, ours).run, args=(listener,), daemon=True).start()

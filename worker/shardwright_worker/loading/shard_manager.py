@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardwright.api.capacity import ShardCapacity
-from shardwright.api.plan import CPU, ModelRef, Plan, Shard
+from shardwright.api.plan import CPU, ModelRef, ReplicaPlan, Shard
 from shardwright.api.slices import Slice
 from shardwright.api.spec import Precision
 from shardwright.errors import ShardwrightError
@@ -75,7 +75,7 @@ class ShardManager:
         need = self._wanted.get(epoch)
         return self._stages.get(need) if need else None
 
-    def plan(self, epoch: int) -> Plan:
+    def plan(self, epoch: int) -> ReplicaPlan:
         for plan in self.assignment.plans if self.assignment else ():
             if plan.epoch == epoch:
                 return plan
@@ -171,6 +171,6 @@ class ShardManager:
             raise _SupersededError
 
 
-def _need(plan: Plan, shard: Shard) -> _Need:
+def _need(plan: ReplicaPlan, shard: Shard) -> _Need:
     epoch = plan.epoch if shard.slice else None
     return _Need(plan.model, shard.layers, shard.weights, plan.capacity, shard.resource != CPU, shard.slice, epoch)

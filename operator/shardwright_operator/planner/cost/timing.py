@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean, median
 
-from shardwright.api.plan import CPU, Plan
+from shardwright.api.plan import CPU, ReplicaPlan
 from shardwright.api.status import DeviceSpeed, Measurements, RoundTrip
 from shardwright.protocol.control import WorkerReport
 from shardwright_operator.planner.inventory.nodes import DevicePool, Inventory
@@ -46,7 +46,7 @@ class Timing:
         return trip
 
 
-def record(old: Measurements, plan: Plan, reports: Mapping[str, WorkerReport], nodes: set[str]) -> Measurements:
+def record(old: Measurements, plan: ReplicaPlan, reports: Mapping[str, WorkerReport], nodes: set[str]) -> Measurements:
     """Fold what the workers of `plan` report into what is stored, and forget nodes that are gone."""
     speeds = {(item.node, item.resource): item.bytes_per_second for item in old.speeds if item.node in nodes}
     trips = {tuple(item.nodes): item.microseconds for item in old.round_trips if nodes.issuperset(item.nodes)}

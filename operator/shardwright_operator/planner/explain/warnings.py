@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from shardwright.api.plan import CPU, Plan
+from shardwright.api.plan import CPU, ReplicaPlan
 from shardwright_operator.planner.cost.timing import Timing
 from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.strategies import SplitTask
@@ -10,7 +10,7 @@ from shardwright_operator.planner.tensor_parallel.grouping import SUM_SECONDS
 from shardwright_operator.planner.tensor_parallel.membership import longest_trip
 
 
-def warnings_about(request: PlanRequest, plan: Plan) -> list[str]:
+def warnings_about(request: PlanRequest, plan: ReplicaPlan) -> list[str]:
     """`plan` has one pipeline."""
     task = SplitTask(request.limits, Timing(request.inventory, request.measurements), [])
     grouping, warnings = request.grouping(task), []
