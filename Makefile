@@ -8,6 +8,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 PROMPT ?= In two sentences, why is the sky blue?
 IMAGE ?= localhost/shardwright:dev
 CRD := crds/inferenceclusters.yaml
+PACKAGE := pyproject.toml constraints.txt hatch_build.py $(wildcard worker/kernels/*.*) $(VENV)/.ggml
 VULKAN := build/vulkan
 # Debian 12's Mesa corrupts its heap on ggml's shaders, so one without Vulkan 1.4 is passed over.
 LAVAPIPE := share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
@@ -16,7 +17,7 @@ MESA ?= $(firstword $(shell grep -ls '"api_version": "1.[4-9]' /usr/$(LAVAPIPE) 
 .PHONY: install run test test-slow test-simulation test-watching test-vulkan lint e2e image crd format clean
 .DEFAULT_GOAL := run
 
-install: $(VENV)/.test $(VENV)/.watching $(VENV)/.e2e
+install: $(VENV)/.all
 
 run: $(VENV)/.runtime
 	@$(BIN)/shardwright run examples/smollm2.yaml --prompt "$$PROMPT"
@@ -79,7 +80,7 @@ $(VENV)/.ggml: tools/ggml/build tools/ggml/source.txt | $(BIN)/pip
 	@[ -n "$$SHARDWRIGHT_GGML" ] || $(BIN)/python tools/ggml/toolkits.py
 	@touch $@
 
-$(VENV)/.runtime: pyproject.toml constraints.txt hatch_build.py $(wildcard worker/kernels/*.*) $(VENV)/.ggml
+$(VENV)/.runtime: $(PACKAGE)
 	@echo "Installing Shardwright in $(VENV)."
 	@$(PIP) --editable .
 	@touch $@
@@ -88,6 +89,13 @@ $(VENV)/.test $(VENV)/.watching $(VENV)/.e2e: $(VENV)/.%: $(VENV)/.runtime
 	@echo "Installing the extra: $*."
 	@$(PIP) --editable '.[$*]'
 	@touch $@
+
+# Each call of pip builds the package again, so one call takes all extras. Most of PyTorch is never imported, so its
+# bytecode is not compiled ahead.
+$(VENV)/.all: $(PACKAGE)
+	@echo "Installing Shardwright and all that its tests need in $(VENV)."
+	@$(PIP) --no-compile --editable '.[test,watching,e2e]'
+	@touch $(VENV)/.runtime $(VENV)/.test $(VENV)/.watching $(VENV)/.e2e $@
 
 $(VULKAN)/libggml-vulkan.so: tools/ggml/source.txt | $(BIN)/pip
 	@echo "Compiling ggml with its Vulkan back end. It takes ten minutes or more, once."

@@ -1,13 +1,43 @@
+"""Workers and nodes fail under open streams. Starting a model takes long, so each test puts one through a series."""
+
+import re
 import signal
 import time
 
-from tests.support.clients import eventually
-from tests.support.cluster import eight_streams, nodes_of
+import pytest
+
+from tests.support.clients import counted_text, eventually
+from tests.support.cluster import HEADER_BYTES, eight_streams, lab_hub, nodes_of
 
 
-def test_streams_outlive_killed_frozen_and_deleted_workers(lab):
-    lab.apply(lab.guarded_model())
+def a_drain_ends_once_the_shard_has_moved_and_the_node_joins_again(lab):
+    drained = lab.await_settled()[0]["node"]
+    with lab.client() as client:
+        (stream,) = client.start_counting()
+        lab.kubectl("drain", drained, "--delete-emptydir-data", "--timeout=90s")
+        assert drained not in nodes_of(client.shards())
+        lab.kubectl("uncordon", drained)  # R4: a node joins
+        eventually(lambda: drained in nodes_of(client.shards()))
+        assert stream.goes_on()
+    lab.await_settled(check=lambda shards: sorted(shard["node"] for shard in shards) == lab.workers)
+    assert not [event for event in lab.events() if event.startswith("NotServing")]
+
+
+def a_lossy_node_is_routed_around_and_comes_back(lab):
+    lossy = lab.await_settled()[1]["node"]
+    lab.lab("loss", lossy, 10)
+    lab.await_settled(check=lambda shards: lossy not in nodes_of(shards))
+    said = re.search(rf"NodeLossy: {lossy}: it delivers (\S+) ", "\n".join(lab.events()))
+    assert 0.85 <= float(said[1]) <= 0.95  # a first estimate, which falls on either side of 0.9
+    assert not any(event.startswith("ShardFailed") for event in lab.events())
+
+    lab.lab("heal", lossy)
+    lab.await_settled(check=lambda shards: lossy in nodes_of(shards))
+
+
+def streams_outlive_killed_frozen_and_deleted_workers(lab):
     shards = lab.await_settled()
+    assert len(shards) == 3
     with lab.client() as client:
         for shard in shards:
             with eight_streams(client):
@@ -21,9 +51,45 @@ def test_streams_outlive_killed_frozen_and_deleted_workers(lab):
     assert any("its worker is frozen" in event for event in lab.events())
 
 
-def test_a_node_loses_power_and_precision_falls_until_it_is_back(lab):
-    lab.set_memory("260Mi", "260Mi", "260Mi")
+def r3_a_pod_that_stays_terminating_on_a_dead_node_is_not_waited_for(lab):
+    lab.await_settled()
+    lab.patch("test", {"timeouts": {"connectSeconds": 3}})
+    shard = lab.await_settled()[0]
+    pod = lab.pod_of(shard)["metadata"]["name"]
+    lab.lab("stop", shard["node"])
+    lab.kubectl("delete", "pod", pod, "--wait=false")
+    lab.await_settled(check=lambda shards: shard["node"] not in nodes_of(shards))
+    assert "deletionTimestamp" in lab.get("pod", pod)["metadata"]
+
+
+@pytest.mark.timeout(480)
+def test_a_model_with_room_to_spare_outlives_a_drain_packet_loss_crashes_and_a_dead_node(lab):
     lab.apply(lab.guarded_model())
+    a_drain_ends_once_the_shard_has_moved_and_the_node_joins_again(lab)
+    a_lossy_node_is_routed_around_and_comes_back(lab)
+    streams_outlive_killed_frozen_and_deleted_workers(lab)
+    r3_a_pod_that_stays_terminating_on_a_dead_node_is_not_waited_for(lab)
+
+
+def an_unplugged_node_stalls_a_model_that_must_stay_full_until_it_is_plugged_in(lab):
+    lost = lab.await_settled()[2]["node"]
+    with lab.client() as client:
+        with eight_streams(client):  # R4: gone for a second
+            lab.lab("cut", lost)
+            time.sleep(1)
+            lab.lab("heal", lost)
+        with eight_streams(client):
+            lab.lab("cut", lost)
+            message = lab.await_condition("Stalled")["message"]
+            assert "set spec.quantization.minimum to Int8" in message
+            assert f"{lost} (it missed 3 health checks)" in message
+            eventually(lambda: client.http.get("/health").status_code == 503, 5)  # the gateway has its own timer
+            lab.lab("heal", lost)
+    assert len(lab.await_settled()) == 3
+    assert lab.status()["plan"]["epoch"] == 1
+
+
+def a_node_loses_power_and_precision_falls_until_it_is_back(lab):
     shards = lab.await_settled()
     assert {shard["weights"] for shard in shards} == {"Full"}
     lost, before = shards[1]["node"], lab.get("ic", "test")
@@ -45,56 +111,44 @@ def test_a_node_loses_power_and_precision_falls_until_it_is_back(lab):
     assert not lab.condition("Degraded")
 
 
-def test_an_unplugged_node_stalls_a_model_that_must_stay_full_until_it_is_plugged_in(lab):
+@pytest.mark.timeout(480)
+def test_a_model_that_only_just_fits_stalls_or_loses_precision_with_a_node(lab):
     lab.set_memory("260Mi", "260Mi", "260Mi")
     lab.apply(lab.guarded_model(quantization={"minimum": "Full"}))
-    lost = lab.await_settled()[2]["node"]
+    an_unplugged_node_stalls_a_model_that_must_stay_full_until_it_is_plugged_in(lab)
+    # While that node is in quarantine, a lower precision on the other two would be preferred to it.
+    eventually(lambda: not any(node["leftOut"] for node in lab.status()["suspects"]), every=0.5)
+    lab.patch("test", {"quantization": {"minimum": None}})
+    a_node_loses_power_and_precision_falls_until_it_is_back(lab)
+
+
+def m3_every_pod_gets_the_token_and_a_restart_fetches_no_weights(lab, hub):
+    assert "tokenSecretRef" in lab.await_condition("Stalled", "tokenless")["message"]
+    shards, cold = lab.await_settled(), hub.bytes_sent()
+    assert "hf_e2e" not in lab.kubectl("get", "ic,deployments,configmaps,events", "-o", "json")
+    lab.kubectl("delete", "ic", "tokenless")
     with lab.client() as client:
-        with eight_streams(client):  # R4: gone for a second
-            lab.lab("cut", lost)
-            time.sleep(1)
-            lab.lab("heal", lost)
-        with eight_streams(client):
-            lab.lab("cut", lost)
-            message = lab.await_condition("Stalled")["message"]
-            assert "set spec.quantization.minimum to Int8" in message
-            assert f"{lost} (it missed 3 health checks)" in message
-            eventually(lambda: client.http.get("/health").status_code == 503, 5)  # the gateway has its own timer
-            lab.lab("heal", lost)
-    assert len(lab.await_settled()) == 3
-    assert lab.status()["plan"]["epoch"] == 1
+        lab.signal(shards[0], signal.SIGKILL)
+        assert client.count(8) == counted_text(8)
+    eventually(lambda: lab.pod_of(shards[0])["status"]["containerStatuses"][0]["restartCount"])
+    assert hub.bytes_sent() - cold < HEADER_BYTES < cold / 100
 
 
-def test_an_unplugged_node_is_replaced_by_a_spare(lab):
-    lab.apply(lab.guarded_model(placement={"shardCount": 2}))
+def an_unplugged_node_is_replaced_by_a_spare(lab):
     lost = lab.await_settled()[0]["node"]
     with lab.client() as client, eight_streams(client):
         lab.lab("cut", lost)
     assert nodes_of(lab.await_settled()) == set(lab.workers) - {lost}
 
 
-def test_r3_a_pod_that_stays_terminating_on_a_dead_node_is_not_waited_for(lab):
-    lab.apply(lab.guarded_model(timeouts={"connectSeconds": 3}))
-    shard = lab.await_settled()[0]
-    pod = lab.pod_of(shard)["metadata"]["name"]
-    lab.lab("stop", shard["node"])
-    lab.kubectl("delete", "pod", pod, "--wait=false")
-    lab.await_settled(check=lambda shards: shard["node"] not in nodes_of(shards))
-    assert "deletionTimestamp" in lab.get("pod", pod)["metadata"]
-
-
-def test_a_drain_ends_once_the_shard_has_moved_and_the_node_joins_again(lab):
-    lab.apply(lab.guarded_model())
-    drained = lab.await_settled()[0]["node"]
-    with lab.client() as client:
-        (stream,) = client.start_counting()
-        lab.kubectl("drain", drained, "--delete-emptydir-data", "--timeout=90s")
-        assert drained not in nodes_of(client.shards())
-        lab.kubectl("uncordon", drained)  # R4: a node joins
-        eventually(lambda: drained in nodes_of(client.shards()))
-        assert stream.goes_on()
-    lab.await_settled(check=lambda shards: sorted(shard["node"] for shard in shards) == lab.workers)
-    assert not [event for event in lab.events() if event.startswith("NotServing")]
+def test_a_gated_model_on_two_nodes_restarts_from_its_cache_and_moves_to_a_spare(lab):
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "hub"}, "stringData": {"token": "hf_e2e"}}
+    with lab_hub(token="hf_e2e") as hub:
+        gated = {"placement": {"shardCount": 2}, "pods": {"env": hub.env}}
+        lab.apply(secret, lab.guarded_model(model={"tokenSecretRef": {"name": "hub"}}, **gated))
+        lab.apply(lab.guarded_model("tokenless", **gated))
+        m3_every_pod_gets_the_token_and_a_restart_fetches_no_weights(lab, hub)
+        an_unplugged_node_is_replaced_by_a_spare(lab)
 
 
 def test_r9_a_node_whose_worker_crashes_at_every_start_is_left_out(lab):

@@ -2,13 +2,12 @@ import json
 import os
 import re
 import shutil
-import signal
 import time
 from pathlib import Path
 
 from tests.support import models
 from tests.support.clients import counted_text, eventually
-from tests.support.cluster import HEADER_BYTES, lab_hub, run
+from tests.support.cluster import run
 from tests.support.local import COMMAND, shardwright
 from tests.support.manifests import EXAMPLE, manifest
 
@@ -62,29 +61,6 @@ def test_the_example_is_served_from_three_nodes_and_leaves_nothing_behind(cluste
 
     cluster.kubectl("delete", "ic", "smollm")
     eventually(lambda: not cluster.get(OWNED, "-l", "shardwright.dev/cluster")["items"], every=1)
-
-
-def test_an_edited_spec_moves_layers_mid_answer_without_restarting_a_pod(cluster):
-    def by_hand(*cuts):
-        spans = zip(cluster.workers, (0, *cuts), (*cuts, 30), strict=True)
-        return [{"name": f"s{i}", "node": n, "layerStart": a, "layerEnd": b} for i, (n, a, b) in enumerate(spans)]
-
-    cluster.apply(cluster.guarded_model(shards=by_hand(10, 20), pods={"cpu": "10m", "labels": {"team": "a"}}))
-    cluster.await_settled()
-    before = {pod["metadata"]["uid"] for pod in cluster.pods()}
-    with cluster.client() as client:
-        (stream,) = client.start_counting()
-        cluster.patch("test", {"shards": by_hand(5, 25)})
-        eventually(lambda: client.status()["plan"]["epoch"] == 2)
-        assert stream.goes_on()
-        assert client.resumed() == 1
-    shards = cluster.await_settled()
-
-    assert [(shard["layerStart"], shard["layerEnd"]) for shard in shards] == [(0, 5), (5, 25), (25, 30)]
-    assert {pod["metadata"]["uid"] for pod in cluster.pods()} == before
-    assert all(pod["status"]["containerStatuses"][0]["restartCount"] == 0 for pod in cluster.pods())
-    assert all(pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "10m" for pod in cluster.pods())
-    assert all(pod["metadata"]["labels"]["team"] == "a" for pod in cluster.pods())
 
 
 def test_a_model_is_served_from_a_volume_to_those_who_have_a_current_key(lab, folder):
@@ -145,22 +121,6 @@ def test_m6_a_read_write_once_claim_serves_from_one_node_or_says_why_not(lab, fo
 
     lab.set_memory(*("500Mi" if name == node else "2Gi" for name in lab.workers))
     assert [shard["node"] for shard in lab.await_settled()] == [node]
-
-
-def test_m3_every_pod_gets_the_token_and_a_restart_fetches_no_weights(lab):
-    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "hub"}, "stringData": {"token": "hf_e2e"}}
-    with lab_hub(token="hf_e2e") as hub:
-        gated = {"placement": {"shardCount": 2}, "pods": {"env": hub.env}}
-        lab.apply(secret, lab.guarded_model(model={"tokenSecretRef": {"name": "hub"}}, **gated))
-        lab.apply(lab.guarded_model("tokenless", **gated))
-        assert "tokenSecretRef" in lab.await_condition("Stalled", "tokenless")["message"]
-        shards, cold = lab.await_settled(), hub.bytes_sent()
-        assert "hf_e2e" not in lab.kubectl("get", "ic,deployments,configmaps,events", "-o", "json")
-        with lab.client() as client:
-            lab.signal(shards[0], signal.SIGKILL)
-            assert client.count(8) == counted_text(8)
-        eventually(lambda: lab.pod_of(shards[0])["status"]["containerStatuses"][0]["restartCount"])
-        assert hub.bytes_sent() - cold < HEADER_BYTES < cold / 100
 
 
 def test_plan_reads_the_current_cluster(cluster):
