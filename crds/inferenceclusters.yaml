@@ -52,8 +52,10 @@ spec:
         description: A language model, split across nodes and served behind one OpenAI-compatible Service.
         properties:
           spec:
+            description: What to serve, and how.
             properties:
               model:
+                description: The model to serve.
                 properties:
                   source:
                     description: 'A folder with a safetensors checkpoint, or a .gguf file (the first, if it is in parts):
@@ -81,6 +83,7 @@ spec:
                     minLength: 1
                     type: string
                   tokenSecretRef:
+                    description: A Secret with a Hugging Face token, for gated and private models.
                     properties:
                       name:
                         description: Its name, in the InferenceCluster's namespace.
@@ -95,7 +98,6 @@ spec:
                     required:
                     - name
                     type: object
-                    description: A Secret with a Hugging Face token, for gated and private models.
                   maxSeqLen:
                     default: 0
                     description: 'Longest prompt plus answer, in tokens. 0: the model''s own limit, or cacheTokens if that
@@ -106,7 +108,6 @@ spec:
                 required:
                 - source
                 type: object
-                description: The model to serve.
               replicas:
                 default: 1
                 description: Whole pipelines, each on nodes of its own. kubectl scale and autoscalers set it. 0 removes every
@@ -129,7 +130,7 @@ spec:
                 type: integer
               cacheTokens:
                 default: 0
-                description: 'Tokens in the attention cache that requests share. 0: one longest request.'
+                description: 'Tokens in the KV cache that requests share. 0: one longest request.'
                 maximum: 16777216
                 minimum: 0
                 type: integer
@@ -146,7 +147,7 @@ spec:
                 type: boolean
               speculation:
                 default: true
-                description: Guess several tokens from the text so far and check them in one step, where that pays.
+                description: 'Speculative decoding: draft tokens from the text so far, and check them in one step if it pays.'
                 type: boolean
               encryption:
                 default: true
@@ -154,6 +155,8 @@ spec:
                   Changing it replaces the pods, and nothing serves until the new ones have loaded.
                 type: boolean
               apiKeySecretRef:
+                description: 'A Secret with the bearer keys that the API accepts, one on each line. Changing the Secret needs
+                  no restart. Unset: anyone who can reach the Service may use it.'
                 properties:
                   name:
                     description: Its name, in the InferenceCluster's namespace.
@@ -168,19 +171,18 @@ spec:
                 required:
                 - name
                 type: object
-                description: 'A Secret with the bearer keys that the API accepts, one on each line. Changing the Secret needs
-                  no restart. Unset: anyone who can reach the Service may use it.'
               parallelism:
+                description: How the shards of a pipeline divide the model.
                 properties:
                   mode:
+                    description: Pipeline gives each shard whole layers. Tensor gives each a slice of every layer. Hybrid
+                      makes a pipeline of such groups.
                     enum:
                     - Pipeline
                     - Tensor
                     - Hybrid
                     type: string
                     default: Pipeline
-                    description: Pipeline gives each shard whole layers. Tensor gives each a slice of every layer. Hybrid
-                      makes a pipeline of such groups.
                   groupSize:
                     maximum: 64
                     minimum: 2
@@ -192,10 +194,12 @@ spec:
                   rule: self.mode != 'Pipeline' || !has(self.groupSize)
                 default:
                   mode: Pipeline
-                description: How the shards of a pipeline divide the model.
               placement:
+                description: How the planner chooses workers' nodes and ranges. The gateway is scheduled like any pod.
                 properties:
                   strategy:
+                    description: Fastest minimises the time per token. Pack fills the largest devices in turn. Even gives
+                      each shard as many layers. Proportional gives layers in proportion to free memory.
                     enum:
                     - Fastest
                     - Pack
@@ -203,8 +207,6 @@ spec:
                     - Proportional
                     type: string
                     default: Fastest
-                    description: Fastest minimises the time per token. Pack fills the largest devices in turn. Even gives
-                      each shard as many layers. Proportional gives layers in proportion to free memory.
                   shardCount:
                     maximum: 64
                     minimum: 1
@@ -228,6 +230,7 @@ spec:
                     default: []
                     description: Taints that workers tolerate.
                     items:
+                      description: A taint that workers may run under.
                       properties:
                         key:
                           default: ''
@@ -268,11 +271,11 @@ spec:
                   headroomPercent: 10
                   nodeSelector: {}
                   tolerations: []
-                description: How the planner chooses workers' nodes and ranges. The gateway is scheduled like any pod.
               shards:
                 default: []
                 description: The shards by hand, in order. What is left unset, the strategy decides.
                 items:
+                  description: One shard that the user places by hand.
                   properties:
                     name:
                       maxLength: 63
@@ -314,23 +317,24 @@ spec:
                 description: Use GPUs where nodes have them. If false, only free allocatable memory.
                 type: boolean
               quantization:
+                description: Which precisions the planner may choose.
                 properties:
                   preferred:
+                    description: 'The best precision of weights, used where it fits. Full: as stored.'
                     enum:
                     - Full
                     - Int8
                     - Int4
                     type: string
                     default: Full
-                    description: 'The best precision of weights, used where it fits. Full: as stored.'
                   minimum:
+                    description: The worst precision allowed, for weights and for links.
                     enum:
                     - Full
                     - Int8
                     - Int4
                     type: string
                     default: Int4
-                    description: The worst precision allowed, for weights and for links.
                   int8Below:
                     default: 0.95
                     description: Below this delivery ratio a link is routed around or, if it must stay, is Int8.
@@ -354,8 +358,8 @@ spec:
                   minimum: Int4
                   int8Below: 0.95
                   int4Below: 0.8
-                description: Which precisions the planner may choose.
               timeouts:
+                description: When to give up on a shard.
                 properties:
                   connectSeconds:
                     default: 10
@@ -374,8 +378,8 @@ spec:
                 default:
                   connectSeconds: 10
                   requestSeconds: 30
-                description: When to give up on a shard.
               faultTolerance:
+                description: How failures are found, and what requests do meanwhile.
                 properties:
                   healthIntervalSeconds:
                     default: 1
@@ -408,8 +412,8 @@ spec:
                   failureThreshold: 3
                   maxRetries: 10
                   holdSeconds: 60
-                description: How failures are found, and what requests do meanwhile.
               pods:
+                description: Settings passed on to the pods. Changing them replaces the pods.
                 properties:
                   runtimeClassName:
                     maxLength: 253
@@ -431,6 +435,7 @@ spec:
                     default: []
                     description: Environment of workers and the gateway.
                     items:
+                      description: An environment variable of the pods.
                       properties:
                         name:
                           description: The variable's name.
@@ -442,24 +447,10 @@ spec:
                           type: string
                           description: Its value.
                         valueFrom:
+                          description: Where to read its value.
                           properties:
                             secretKeyRef:
-                              properties:
-                                name:
-                                  description: Its name, in the InferenceCluster's namespace.
-                                  maxLength: 253
-                                  pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
-                                  type: string
-                                key:
-                                  description: The key to read.
-                                  maxLength: 253
-                                  type: string
-                              required:
-                              - name
-                              - key
-                              type: object
                               description: A key of a Secret.
-                            configMapKeyRef:
                               properties:
                                 name:
                                   description: Its name, in the InferenceCluster's namespace.
@@ -474,9 +465,23 @@ spec:
                               - name
                               - key
                               type: object
+                            configMapKeyRef:
                               description: A key of a ConfigMap.
+                              properties:
+                                name:
+                                  description: Its name, in the InferenceCluster's namespace.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                  type: string
+                                key:
+                                  description: The key to read.
+                                  maxLength: 253
+                                  type: string
+                              required:
+                              - name
+                              - key
+                              type: object
                           type: object
-                          description: Where to read its value.
                       required:
                       - name
                       type: object
@@ -503,6 +508,7 @@ spec:
                     default: []
                     description: Secrets to pull the image with.
                     items:
+                      description: The name of another object in the same namespace.
                       properties:
                         name:
                           description: Its name, in the InferenceCluster's namespace.
@@ -520,7 +526,6 @@ spec:
                   labels: {}
                   annotations: {}
                   imagePullSecrets: []
-                description: Settings passed on to the pods. Changing them replaces the pods.
             required:
             - model
             type: object
@@ -537,8 +542,8 @@ spec:
               rule: self.parallelism.mode == 'Pipeline' || self.shards.all(s, !has(s.layerStart))
             - message: replicas run on separate nodes, so shards cannot name nodes; use placement.nodeSelector
               rule: self.replicas <= 1 || self.shards.all(s, !has(s.node))
-            description: What to serve, and how.
           status:
+            description: What is running, and why.
             properties:
               formatVersion:
                 default: 1
@@ -552,6 +557,7 @@ spec:
                 default: []
                 description: Ready, Reconciling, Stalled and Degraded.
                 items:
+                  description: One aspect of how the InferenceCluster stands, in Kubernetes' usual form.
                   properties:
                     type:
                       description: Ready, Reconciling, Stalled or Degraded.
@@ -591,6 +597,7 @@ spec:
                 type: string
                 description: The base URL for OpenAI clients.
               model:
+                description: The model that the spec asks for, once resolved.
                 properties:
                   source:
                     description: spec.model.source.
@@ -605,7 +612,6 @@ spec:
                 required:
                 - source
                 type: object
-                description: The model that the spec asks for, once resolved.
               replicas:
                 type: integer
                 description: How many pipelines the plan has.
@@ -625,12 +631,12 @@ spec:
                 type: integer
                 description: How many shards the plan has.
               precision:
+                description: The worst precision in the plan.
                 enum:
                 - Full
                 - Int8
                 - Int4
                 type: string
-                description: The worst precision in the plan.
               plan:
                 description: The newest plan.
                 properties:
@@ -642,6 +648,7 @@ spec:
                     description: Why this plan was made.
                     type: string
                   model:
+                    description: The model that it splits.
                     properties:
                       source:
                         description: spec.model.source.
@@ -656,12 +663,11 @@ spec:
                     required:
                     - source
                     type: object
-                    description: The model that it splits.
                   maxSeqLen:
                     description: Longest prompt plus answer, in tokens.
                     type: integer
                   cacheTokens:
-                    description: Tokens that each shard's attention cache holds.
+                    description: Tokens that each shard's KV cache holds.
                     type: integer
                   slots:
                     type: integer
@@ -685,6 +691,7 @@ spec:
                   pipelines:
                     description: Each holds the whole model once.
                     items:
+                      description: The shards that together hold the whole model once.
                       properties:
                         replica:
                           default: 0
@@ -693,6 +700,7 @@ spec:
                         shards:
                           description: In the order that a token passes through them.
                           items:
+                            description: A range of layers on one device.
                             properties:
                               name:
                                 description: Its name in spec.shards, or one made from its node's.
@@ -717,42 +725,27 @@ spec:
                                 type: integer
                                 description: Its place in a tensor-parallel group, whose shards share a range.
                               slice:
+                                description: 'In such a group: its part of each layer.'
                                 properties:
                                   heads:
-                                    properties:
-                                      start:
-                                        description: Its first part.
-                                        type: integer
-                                      end:
-                                        description: The part after its last.
-                                        type: integer
-                                      of:
-                                        description: How many parts the group shares.
-                                        type: integer
-                                    required:
-                                    - start
-                                    - end
-                                    - of
-                                    type: object
                                     description: Of the attention or recurrent heads, in whole key-value groups.
+                                    properties:
+                                      start:
+                                        description: Its first part.
+                                        type: integer
+                                      end:
+                                        description: The part after its last.
+                                        type: integer
+                                      of:
+                                        description: How many parts the group shares.
+                                        type: integer
+                                    required:
+                                    - start
+                                    - end
+                                    - of
+                                    type: object
                                   feed:
-                                    properties:
-                                      start:
-                                        description: Its first part.
-                                        type: integer
-                                      end:
-                                        description: The part after its last.
-                                        type: integer
-                                      of:
-                                        description: How many parts the group shares.
-                                        type: integer
-                                    required:
-                                    - start
-                                    - end
-                                    - of
-                                    type: object
                                     description: Of the width of the MLP and of each expert, in whole quantization blocks.
-                                  vocabulary:
                                     properties:
                                       start:
                                         description: Its first part.
@@ -768,35 +761,50 @@ spec:
                                     - end
                                     - of
                                     type: object
+                                  vocabulary:
                                     description: Of the rows of the embeddings and the output head.
+                                    properties:
+                                      start:
+                                        description: Its first part.
+                                        type: integer
+                                      end:
+                                        description: The part after its last.
+                                        type: integer
+                                      of:
+                                        description: How many parts the group shares.
+                                        type: integer
+                                    required:
+                                    - start
+                                    - end
+                                    - of
+                                    type: object
                                 required:
                                 - heads
                                 - feed
                                 - vocabulary
                                 type: object
-                                description: 'In such a group: its part of each layer.'
                               weights:
+                                description: The precision of its weights.
                                 enum:
                                 - Full
                                 - Int8
                                 - Int4
                                 type: string
-                                description: The precision of its weights.
                               link:
+                                description: The precision of the activations that it sends on.
                                 enum:
                                 - Full
                                 - Int8
                                 - Int4
                                 type: string
                                 default: Full
-                                description: The precision of the activations that it sends on.
                               sums:
+                                description: That of what it sends within its group, if better than link.
                                 enum:
                                 - Full
                                 - Int8
                                 - Int4
                                 type: string
-                                description: That of what it sends within its group, if better than link.
                               memoryBytes:
                                 description: The most of its device's memory that its worker takes.
                                 type: integer
@@ -810,13 +818,13 @@ spec:
                                 type: integer
                                 description: 'In a previous plan: what it shares with the newest.'
                               state:
+                                description: How its running worker is.
                                 enum:
                                 - Healthy
                                 - Degraded
                                 - Recovering
                                 - Failed
                                 type: string
-                                description: How its running worker is.
                               deliveryRatio:
                                 type: number
                                 description: The share of packets that the link it sends on delivers.
@@ -824,6 +832,7 @@ spec:
                                 type: string
                                 description: The device that its running worker computes on.
                               progress:
+                                description: 'While its worker loads: how far it is, renewed every 3 s.'
                                 properties:
                                   loadedBytes:
                                     description: How much of the checkpoint it has read, from the source or the cache.
@@ -839,7 +848,6 @@ spec:
                                 - totalBytes
                                 - at
                                 type: object
-                                description: 'While its worker loads: how far it is, renewed every 3 s.'
                               pid:
                                 type: integer
                                 description: Its worker's process, under shardwright run.
@@ -865,6 +873,7 @@ spec:
                               description: Why this plan was made.
                               type: string
                             model:
+                              description: The model that it splits.
                               properties:
                                 source:
                                   description: spec.model.source.
@@ -879,12 +888,11 @@ spec:
                               required:
                               - source
                               type: object
-                              description: The model that it splits.
                             maxSeqLen:
                               description: Longest prompt plus answer, in tokens.
                               type: integer
                             cacheTokens:
-                              description: Tokens that each shard's attention cache holds.
+                              description: Tokens that each shard's KV cache holds.
                               type: integer
                             slots:
                               type: integer
@@ -918,6 +926,7 @@ spec:
                     default: []
                     description: The nodes that were left out. In status up to 32, and a count of the rest.
                     items:
+                      description: A node that a plan does not use, with the reason.
                       properties:
                         node:
                           description: The node's name.
@@ -938,7 +947,7 @@ spec:
                 - pipelines
                 type: object
               previousPlan:
-                description: The pipelines that serve until their heirs are loaded, or that drain.
+                description: The pipelines that serve until their successors are loaded, or that drain.
                 properties:
                   epoch:
                     description: Counts the plans, from 1.
@@ -948,6 +957,7 @@ spec:
                     description: Why this plan was made.
                     type: string
                   model:
+                    description: The model that it splits.
                     properties:
                       source:
                         description: spec.model.source.
@@ -962,12 +972,11 @@ spec:
                     required:
                     - source
                     type: object
-                    description: The model that it splits.
                   maxSeqLen:
                     description: Longest prompt plus answer, in tokens.
                     type: integer
                   cacheTokens:
-                    description: Tokens that each shard's attention cache holds.
+                    description: Tokens that each shard's KV cache holds.
                     type: integer
                   slots:
                     type: integer
@@ -991,6 +1000,7 @@ spec:
                   pipelines:
                     description: Each holds the whole model once.
                     items:
+                      description: The shards that together hold the whole model once.
                       properties:
                         replica:
                           default: 0
@@ -999,6 +1009,7 @@ spec:
                         shards:
                           description: In the order that a token passes through them.
                           items:
+                            description: A range of layers on one device.
                             properties:
                               name:
                                 description: Its name in spec.shards, or one made from its node's.
@@ -1023,42 +1034,27 @@ spec:
                                 type: integer
                                 description: Its place in a tensor-parallel group, whose shards share a range.
                               slice:
+                                description: 'In such a group: its part of each layer.'
                                 properties:
                                   heads:
-                                    properties:
-                                      start:
-                                        description: Its first part.
-                                        type: integer
-                                      end:
-                                        description: The part after its last.
-                                        type: integer
-                                      of:
-                                        description: How many parts the group shares.
-                                        type: integer
-                                    required:
-                                    - start
-                                    - end
-                                    - of
-                                    type: object
                                     description: Of the attention or recurrent heads, in whole key-value groups.
+                                    properties:
+                                      start:
+                                        description: Its first part.
+                                        type: integer
+                                      end:
+                                        description: The part after its last.
+                                        type: integer
+                                      of:
+                                        description: How many parts the group shares.
+                                        type: integer
+                                    required:
+                                    - start
+                                    - end
+                                    - of
+                                    type: object
                                   feed:
-                                    properties:
-                                      start:
-                                        description: Its first part.
-                                        type: integer
-                                      end:
-                                        description: The part after its last.
-                                        type: integer
-                                      of:
-                                        description: How many parts the group shares.
-                                        type: integer
-                                    required:
-                                    - start
-                                    - end
-                                    - of
-                                    type: object
                                     description: Of the width of the MLP and of each expert, in whole quantization blocks.
-                                  vocabulary:
                                     properties:
                                       start:
                                         description: Its first part.
@@ -1074,35 +1070,50 @@ spec:
                                     - end
                                     - of
                                     type: object
+                                  vocabulary:
                                     description: Of the rows of the embeddings and the output head.
+                                    properties:
+                                      start:
+                                        description: Its first part.
+                                        type: integer
+                                      end:
+                                        description: The part after its last.
+                                        type: integer
+                                      of:
+                                        description: How many parts the group shares.
+                                        type: integer
+                                    required:
+                                    - start
+                                    - end
+                                    - of
+                                    type: object
                                 required:
                                 - heads
                                 - feed
                                 - vocabulary
                                 type: object
-                                description: 'In such a group: its part of each layer.'
                               weights:
+                                description: The precision of its weights.
                                 enum:
                                 - Full
                                 - Int8
                                 - Int4
                                 type: string
-                                description: The precision of its weights.
                               link:
+                                description: The precision of the activations that it sends on.
                                 enum:
                                 - Full
                                 - Int8
                                 - Int4
                                 type: string
                                 default: Full
-                                description: The precision of the activations that it sends on.
                               sums:
+                                description: That of what it sends within its group, if better than link.
                                 enum:
                                 - Full
                                 - Int8
                                 - Int4
                                 type: string
-                                description: That of what it sends within its group, if better than link.
                               memoryBytes:
                                 description: The most of its device's memory that its worker takes.
                                 type: integer
@@ -1116,13 +1127,13 @@ spec:
                                 type: integer
                                 description: 'In a previous plan: what it shares with the newest.'
                               state:
+                                description: How its running worker is.
                                 enum:
                                 - Healthy
                                 - Degraded
                                 - Recovering
                                 - Failed
                                 type: string
-                                description: How its running worker is.
                               deliveryRatio:
                                 type: number
                                 description: The share of packets that the link it sends on delivers.
@@ -1130,6 +1141,7 @@ spec:
                                 type: string
                                 description: The device that its running worker computes on.
                               progress:
+                                description: 'While its worker loads: how far it is, renewed every 3 s.'
                                 properties:
                                   loadedBytes:
                                     description: How much of the checkpoint it has read, from the source or the cache.
@@ -1145,7 +1157,6 @@ spec:
                                 - totalBytes
                                 - at
                                 type: object
-                                description: 'While its worker loads: how far it is, renewed every 3 s.'
                               pid:
                                 type: integer
                                 description: Its worker's process, under shardwright run.
@@ -1171,6 +1182,7 @@ spec:
                               description: Why this plan was made.
                               type: string
                             model:
+                              description: The model that it splits.
                               properties:
                                 source:
                                   description: spec.model.source.
@@ -1185,12 +1197,11 @@ spec:
                               required:
                               - source
                               type: object
-                              description: The model that it splits.
                             maxSeqLen:
                               description: Longest prompt plus answer, in tokens.
                               type: integer
                             cacheTokens:
-                              description: Tokens that each shard's attention cache holds.
+                              description: Tokens that each shard's KV cache holds.
                               type: integer
                             slots:
                               type: integer
@@ -1224,6 +1235,7 @@ spec:
                     default: []
                     description: The nodes that were left out. In status up to 32, and a count of the rest.
                     items:
+                      description: A node that a plan does not use, with the reason.
                       properties:
                         node:
                           description: The node's name.
@@ -1245,6 +1257,7 @@ spec:
                 type: object
               excluded:
                 items:
+                  description: A node that a plan does not use, with the reason.
                   properties:
                     node:
                       description: The node's name.
@@ -1259,11 +1272,13 @@ spec:
                 type: array
                 description: 'While nothing fits: the nodes that cannot be used, likewise.'
               measurements:
+                description: What workers measured, for Fastest.
                 properties:
                   speeds:
                     default: []
                     description: The speed of each device that has held a shard.
                     items:
+                      description: The measured speed of one device.
                       properties:
                         node:
                           description: The node's name.
@@ -1284,6 +1299,7 @@ spec:
                     default: []
                     description: The delay between nodes that have shared a plan.
                     items:
+                      description: The measured delay between two nodes.
                       properties:
                         nodes:
                           description: The two ends, in alphabetical order.
@@ -1302,11 +1318,11 @@ spec:
                 default:
                   speeds: []
                   roundTrips: []
-                description: What workers measured, for Fastest.
               lossyLinks:
                 default: []
                 description: Pairs of nodes with a delivery ratio below a threshold.
                 items:
+                  description: A pair of nodes that lose enough packets for their link to be quantized.
                   properties:
                     nodes:
                       description: The two ends, in alphabetical order.
@@ -1314,12 +1330,12 @@ spec:
                         type: string
                       type: array
                     precision:
+                      description: What its delivery ratio calls for.
                       enum:
                       - Full
                       - Int8
                       - Int4
                       type: string
-                      description: What its delivery ratio calls for.
                     goodSince:
                       type: integer
                       description: Since when (Unix time) its ratio has called for better.
@@ -1332,6 +1348,8 @@ spec:
                 default: []
                 description: Nodes that failed or lost packets lately.
                 items:
+                  description: A node that failed or lost packets lately, and that plans avoid until it has been well for
+                    a while.
                   properties:
                     node:
                       description: The node's name.
@@ -1373,6 +1391,7 @@ spec:
                 type: array
               gpus:
                 items:
+                  description: What a worker found of the GPU that its node's labels promised.
                   properties:
                     worker:
                       description: The worker that was promised it.
@@ -1424,7 +1443,6 @@ spec:
                 speeds: []
               lossyLinks: []
               suspects: []
-            description: What is running, and why.
         required:
         - spec
         type: object

@@ -11,7 +11,7 @@ Json = dict[str, Any]
 
 
 class Record(BaseModel):
-    """Immutable, camelCase on the wire, and tolerant of fields that a later version added."""
+    """An immutable value that is camelCase as JSON, and tolerates fields that a later version added."""
 
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, frozen=True)
 

@@ -1,4 +1,4 @@
-"""What a shard keeps for the requests that it runs. The planner counts by these rules, and the worker lends by them."""
+"""The limits that size a shard's KV cache. The planner counts by these rules, and the worker allocates by them."""
 
 from dataclasses import dataclass
 
@@ -12,27 +12,28 @@ def whole_spans(cells: int) -> int:
 
 @dataclass(frozen=True)
 class ShardCapacity:
+    """How many tokens and requests a shard can hold and run. A cell holds one token's keys and values."""
+
     cache_tokens: int
     max_seq_len: int
-    slots: int = 1  # how many requests may each have a recurrent state and a ring
+    slots: int = 1  # how many requests may each have a recurrent state and a sliding-window cache
     step_tokens: int = CPU_STEP_TOKENS  # the most in one step
 
     @property
     def head_rows(self) -> int:
-        """The most tokens whose logits are there at once."""
+        """The most tokens whose logits the LM head computes at once."""
         return min(max(self.step_tokens // 8, 16), 64)
 
     def sliding_window_cells(self, window: int | None) -> int | None:
-        """The cells that each request cycles through in a layer with a window, if that takes less than pages do."""
+        """The size of each request's sliding-window cache, or None if the paged cache takes less memory."""
         if window is None:
             return None
-        sliding_window_cells = window + self.step_tokens
-        return (
-            sliding_window_cells
-            if whole_spans(self.slots * sliding_window_cells) < whole_spans(self.cache_tokens)
-            else None
-        )
+        per_request = window + self.step_tokens
+        if whole_spans(self.slots * per_request) < whole_spans(self.cache_tokens):
+            return per_request
+        return None
 
     def cells(self, window: int | None = None) -> int:
-        sliding_window_cells = self.sliding_window_cells(window)
-        return whole_spans(self.slots * sliding_window_cells if sliding_window_cells else self.cache_tokens)
+        """The size of the KV cache of a layer with this window."""
+        per_request = self.sliding_window_cells(window)
+        return whole_spans(self.slots * per_request if per_request else self.cache_tokens)

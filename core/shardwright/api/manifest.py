@@ -17,13 +17,15 @@ from shardwright.errors import SpecError
 
 @dataclass(frozen=True)
 class Manifest:
+    """An InferenceCluster as read from a file."""
+
     name: str
     namespace: str | None
     spec: Spec
 
 
 def read_manifest(path: str) -> Manifest:
-    """The one InferenceCluster in a file. Other objects, such as its Secret, are passed over."""
+    """Reads the one InferenceCluster in a file. Other objects, such as its Secret, are passed over."""
     objects = read_objects(path)
     found = [item for item in objects if item.get("kind") == KIND]
     if len(found) != 1:

@@ -19,12 +19,16 @@ T = TypeVar("T", bound="PlanTerms")
 
 
 class ModelRef(Record):
+    """A model's source and revision, with the commit once that is known."""
+
     source: str = Field(description="spec.model.source.")
     revision: str = Field("main", description="spec.model.revision.")
     commit: str | None = Field(None, description="The commit that the revision was resolved to.")
 
 
 class ShardState(StrEnum):
+    """The health of a shard's worker."""
+
     HEALTHY = "Healthy"
     DEGRADED = "Degraded"
     RECOVERING = "Recovering"
@@ -32,6 +36,8 @@ class ShardState(StrEnum):
 
 
 class LoadProgress(Record):
+    """How far a worker has come with loading its weights."""
+
     loaded_bytes: int = Field(description="How much of the checkpoint it has read, from the source or the cache.")
     total_bytes: int = Field(description="How much it has to read for this plan.")
     at: int = Field(description="When (Unix time) this was seen.")
@@ -42,6 +48,8 @@ class LoadProgress(Record):
 
 
 class Shard(Record):
+    """A range of layers on one device."""
+
     name: str = Field(description="Its name in spec.shards, or one made from its node's.")
     worker: str = Field(description="Names its worker, which stays the same while its range changes.")
     node: str = Field(description="The node that it runs on.")
@@ -73,7 +81,7 @@ class Shard(Record):
 
     @property
     def slot(self) -> str:
-        """Its place on its node: the worker's name without the fingerprint."""
+        """The worker's name without its fingerprint, which identifies its place on the node."""
         return self.worker.rpartition("-")[0]
 
     @property
@@ -82,13 +90,13 @@ class Shard(Record):
 
 
 class PlanTerms(Record):
-    """What a pipeline was planned on."""
+    """The model, the limits and the settings that a pipeline was planned for."""
 
     epoch: int = Field(description="Counts the plans, from 1.")
     reason: str = Field("", description="Why this plan was made.")
     model: ModelRef = Field(description="The model that it splits.")
     max_seq_len: int = Field(description="Longest prompt plus answer, in tokens.")
-    cache_tokens: int = Field(description="Tokens that each shard's attention cache holds.")
+    cache_tokens: int = Field(description="Tokens that each shard's KV cache holds.")
     slots: int | None = Field(None, description="With windows or recurrent layers: how many requests can run at once.")
     step_tokens: int = Field(
         CPU_STEP_TOKENS,
@@ -104,6 +112,8 @@ class PlanTerms(Record):
 
 
 class Pipeline(Record):
+    """The shards that together hold the whole model once."""
+
     replica: int = Field(0, exclude_if=lambda number: not number, description="Its number, which later plans keep.")
     shards: list[Shard] = Field(description="In the order that a token passes through them.")
     terms: PlanTerms | None = Field(None, description="Its own, if it was planned before the plan's newest pipeline.")
@@ -111,6 +121,8 @@ class Pipeline(Record):
 
 
 class Exclusion(Record):
+    """A node that a plan does not use, with the reason."""
+
     node: str = Field(description="The node's name.")
     reason: str = Field(description="Why it has no shard.")
 

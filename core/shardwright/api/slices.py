@@ -6,12 +6,14 @@ from shardwright.records import Record
 
 
 class Share(Record):
+    """A run of equal parts, out of those that a tensor-parallel group divides among its ranks."""
+
     start: int = Field(description="Its first part.")
     end: int = Field(description="The part after its last.")
     of: int = Field(description="How many parts the group shares.")
 
     def among(self, units: int) -> range:
-        """Layers differ, and some have more units than there are parts."""
+        """This share of a layer that has `units` units, which may be more than there are parts."""
         return range(self.start * units // self.of, self.end * units // self.of)
 
     def scaled(self, size: int, units: int) -> int:
@@ -22,6 +24,8 @@ class Share(Record):
 
 
 class Slice(Record):
+    """One rank's shares of the heads, the MLP and the vocabulary."""
+
     heads: Share = Field(description="Of the attention or recurrent heads, in whole key-value groups.")
     feed: Share = Field(description="Of the width of the MLP and of each expert, in whole quantization blocks.")
     vocabulary: Share = Field(description="Of the rows of the embeddings and the output head.")

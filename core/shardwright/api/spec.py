@@ -57,6 +57,8 @@ Cores = (
 
 
 class Precision(StrEnum):
+    """How exactly weights are held or activations are sent, from the best to the smallest."""
+
     FULL = "Full"
     INT8 = "Int8"
     INT4 = "Int4"
@@ -68,6 +70,8 @@ class Precision(StrEnum):
 
 
 class Strategy(StrEnum):
+    """What the planner aims for when it splits the layers."""
+
     FASTEST = "Fastest"
     PACK = "Pack"
     EVEN = "Even"
@@ -75,13 +79,15 @@ class Strategy(StrEnum):
 
 
 class Mode(StrEnum):
+    """How shards share the model: by layers, within layers, or both."""
+
     PIPELINE = "Pipeline"
     TENSOR = "Tensor"
     HYBRID = "Hybrid"
 
 
 def shown_source(source: str) -> str:
-    """For messages and clients: without a URL's query, which may be a signature."""
+    """The source as messages and clients may see it: without a URL's query, which may be a signature."""
     return source.partition("?")[0] if source.startswith(("http://", "https://")) else source
 
 
@@ -95,24 +101,34 @@ def _require(holds: object, message: str) -> None:
 
 
 class Section(Record):
+    """A part of the spec. Unlike other records it refuses unknown fields, which are usually typing mistakes."""
+
     model_config = ConfigDict(extra="forbid")
 
 
 class Reference(Section):
+    """The name of another object in the same namespace."""
+
     name: ObjectName = Field(description="Its name, in the InferenceCluster's namespace.")
 
 
 class TokenSecretRef(Reference):
+    """The Secret that holds the token for a model's source."""
+
     key: str = Field("token", max_length=253, description="The key that holds the token.")
 
 
 class ApiKeySecretRef(Reference):
+    """The Secret that holds the keys which clients must send."""
+
     key: str | None = Field(
         None, max_length=253, pattern="^[-._A-Za-z0-9]+$", description="The one entry to read. Unset: all of them."
     )
 
 
 class ModelSpec(Section):
+    """Where the model comes from, and how long a context it is served with."""
+
     source: str = Field(
         max_length=4096,  # signed URLs are long
         description="A folder with a safetensors checkpoint, or a .gguf file (the first, if it is in parts): "
@@ -159,6 +175,8 @@ class ModelSpec(Section):
 
 
 class Toleration(Section):
+    """A taint that workers may run under."""
+
     key: str = Field("", max_length=317, description="The taint's key. Empty, with Exists, matches every taint.")
     operator: Literal["Equal", "Exists"] = Field("Equal", description="Whether the value must match too.")
     value: LabelValue = Field("", description="The taint's value, for Equal.")
@@ -169,6 +187,8 @@ class Toleration(Section):
 
 
 class Placement(Section):
+    """Which nodes the planner may use, and how it chooses among them."""
+
     strategy: Strategy = Field(
         Strategy.FASTEST,
         description="Fastest minimises the time per token. Pack fills the largest devices in turn. "
@@ -183,6 +203,8 @@ class Placement(Section):
 
 
 class Parallelism(Section):
+    """Whether shards form tensor-parallel groups, and of what size."""
+
     model_config = ConfigDict(json_schema_extra=_cel(("self.mode != 'Pipeline' || !has(self.groupSize)", _NO_GROUPS)))
 
     mode: Mode = Field(
@@ -204,6 +226,8 @@ class Parallelism(Section):
 
 
 class ShardSpec(Section):
+    """One shard that the user places by hand."""
+
     model_config = ConfigDict(
         json_schema_extra=_cel(
             ("has(self.layerStart) == has(self.layerEnd)", _BOTH_ENDS),
@@ -232,6 +256,8 @@ class ShardSpec(Section):
 
 
 class Quantization(Section):
+    """The precisions that weights and links may have, and the packet loss that lowers a link's."""
+
     model_config = ConfigDict(
         json_schema_extra=_cel(
             ("self.preferred == 'Full' || self.minimum == 'Int4' || self.minimum == self.preferred", _MINIMUM_FIRST),
@@ -261,6 +287,8 @@ class Quantization(Section):
 
 
 class Timeouts(Section):
+    """How long members wait for each other."""
+
     connect_seconds: int = Field(
         10, ge=1, le=3600, description="How long to wait to reach a shard, and for a worker to restart."
     )
@@ -274,6 +302,8 @@ class Timeouts(Section):
 
 
 class FaultTolerance(Section):
+    """When a worker counts as failed, and how long requests are held meanwhile."""
+
     health_interval_seconds: int = Field(1, ge=1, le=300, description="The time between health checks, and for each.")
     failure_threshold: int = Field(
         3, ge=1, le=100, description="After this many missed checks or crashes in a row, a worker has failed."
@@ -294,15 +324,21 @@ class FaultTolerance(Section):
 
 
 class KeyRef(Reference):
+    """One key of a Secret or a ConfigMap."""
+
     key: str = Field(max_length=253, description="The key to read.")
 
 
 class EnvSource(Section):
+    """Where an environment variable gets its value."""
+
     secret_key_ref: KeyRef | None = Field(None, description="A key of a Secret.")
     config_map_key_ref: KeyRef | None = Field(None, description="A key of a ConfigMap.")
 
 
 class EnvVar(Section):
+    """An environment variable of the pods."""
+
     model_config = ConfigDict(json_schema_extra=_cel(("!has(self.value) || !has(self.valueFrom)", _ONE_VALUE)))
 
     name: str = Field(max_length=253, pattern="^[A-Za-z_][-_.A-Za-z0-9]*$", description="The variable's name.")
@@ -316,6 +352,8 @@ class EnvVar(Section):
 
 
 class Pods(Section):
+    """Settings for the pods of workers and gateways."""
+
     runtime_class_name: ObjectName | None = Field(None, description="Runtime class of workers. k3s needs nvidia.")
     priority_class_name: ObjectName | None = Field(None, description="Priority class of workers and the gateway.")
     cpu: Cores | None = Field(None, description="Each worker's CPU request, such as 4 or 500m.")
@@ -331,6 +369,8 @@ _GROUP = "(has(self.parallelism.groupSize) ? self.parallelism.groupSize : 2)"
 
 
 class Spec(Section):
+    """All that a user declares about one InferenceCluster."""
+
     model_config = ConfigDict(
         json_schema_extra=_cel(
             (
@@ -366,7 +406,7 @@ class Spec(Section):
     )
     gateways: int = Field(1, ge=1, le=16, description="How many gateways are behind the Service, spread over nodes.")
     cache_tokens: int = Field(
-        0, ge=0, le=MAX_TOKENS, description="Tokens in the attention cache that requests share. 0: one longest request."
+        0, ge=0, le=MAX_TOKENS, description="Tokens in the KV cache that requests share. 0: one longest request."
     )
     max_concurrency: int = Field(
         8,
@@ -380,7 +420,8 @@ class Spec(Section):
         description="Keep what was computed for a prompt, for later ones that begin the same and have its API key.",
     )
     speculation: bool = Field(
-        True, description="Guess several tokens from the text so far and check them in one step, where that pays."
+        True,
+        description="Speculative decoding: draft tokens from the text so far, and check them in one step if it pays.",
     )
     encryption: bool = Field(
         True,

@@ -13,6 +13,8 @@ ASLEEP, SCALED_TO_ZERO = "Asleep", "ScaledToZero"  # reasons of Ready
 
 
 class Condition(Record):
+    """One aspect of how the InferenceCluster stands, in Kubernetes' usual form."""
+
     type: str = Field(description="Ready, Reconciling, Stalled or Degraded.")
     status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
     reason: str = Field(description="Why, in one word.")
@@ -22,28 +24,38 @@ class Condition(Record):
 
 
 class DeviceSpeed(Record):
+    """The measured speed of one device."""
+
     node: str = Field(description="The node's name.")
     resource: str = Field(description="The kind of device on it.")
     bytes_per_second: int = Field(description="How fast it goes through its layers for one token.")
 
 
 class RoundTrip(Record):
+    """The measured delay between two nodes."""
+
     nodes: list[str] = Field(description="The two ends, in alphabetical order.")
     microseconds: int = Field(description="The time there and back.")
 
 
 class Measurements(Record):
+    """What workers have measured, for the planner to use in place of its estimates."""
+
     speeds: list[DeviceSpeed] = Field([], description="The speed of each device that has held a shard.")
     round_trips: list[RoundTrip] = Field([], description="The delay between nodes that have shared a plan.")
 
 
 class LossyLink(Record):
+    """A pair of nodes that lose enough packets for their link to be quantized."""
+
     nodes: list[str] = Field(description="The two ends, in alphabetical order.")
     precision: Precision = Field(description="What its delivery ratio calls for.")
     good_since: int | None = Field(None, description="Since when (Unix time) its ratio has called for better.")
 
 
 class QuarantinedNode(Record):
+    """A node that failed or lost packets lately, and that plans avoid until it has been well for a while."""
+
     node: str = Field(description="The node's name.")
     worker: str = Field(description="The worker that stays there, to show when the node is well again.")
     resource: str = Field(description="What that worker's device is requested as.")
@@ -56,6 +68,8 @@ class QuarantinedNode(Record):
 
 
 class GpuFinding(Record):
+    """What a worker found of the GPU that its node's labels promised."""
+
     worker: str = Field(description="The worker that was promised it.")
     node: str = Field(description="The node's name.")
     resource: str = Field(description="What it is requested as.")
@@ -71,6 +85,8 @@ class GpuFinding(Record):
 
 
 class Status(Record):
+    """The status of an InferenceCluster, which is also the operator's only memory."""
+
     format_version: int = Field(FORMAT_VERSION, description="The version of this structure.")
     # -1, so that tools which wait for a new object do not take it for ready.
     observed_generation: int = Field(-1, description="The generation that this status describes.")
@@ -90,7 +106,7 @@ class Status(Record):
     precision: Precision | None = Field(None, description="The worst precision in the plan.")
     plan: Plan | None = Field(None, description="The newest plan.")
     previous_plan: Plan | None = Field(
-        None, description="The pipelines that serve until their heirs are loaded, or that drain."
+        None, description="The pipelines that serve until their successors are loaded, or that drain."
     )
     excluded: list[Exclusion] | None = Field(
         None, description="While nothing fits: the nodes that cannot be used, likewise."
@@ -102,7 +118,7 @@ class Status(Record):
 
     @classmethod
     def read(cls, stored: Json) -> "Status":
-        """Migrations from earlier formats belong here."""
+        """Parses a stored status. Migrations from earlier formats belong here."""
         try:
             if stored.get("formatVersion", FORMAT_VERSION) <= FORMAT_VERSION:
                 return cls.model_validate(stored)
@@ -111,24 +127,27 @@ class Status(Record):
         raise ShardwrightError("an InferenceCluster's status was written by a later version; upgrade Shardwright")
 
     def pinned(self, asked: ModelRef) -> ModelRef:
-        """With the commit that it was first resolved to, for as long as the spec names the same revision."""
-        return self.model if self.model and self.model.model_copy(update={"commit": None}) == asked else asked
+        """Adds the commit that `asked` was first resolved to, for as long as the spec names the same revision."""
+        if self.model and self.model.model_copy(update={"commit": None}) == asked:
+            return self.model
+        return asked
 
     @property
     def workers(self) -> list[str]:
-        """All that should be running."""
+        """The names of all workers that should be running."""
         planned = [shard.worker for plan in (self.plan, self.previous_plan) if plan for shard in plan.shards]
-        return list(dict.fromkeys(planned + [suspect.worker for suspect in self.suspects if suspect.left_out]))
+        watching = [node.worker for node in self.suspects if node.left_out]
+        return list(dict.fromkeys(planned + watching))
 
     @property
     def plans(self) -> list[ReplicaPlan]:
-        """A plan for each pipeline that holds memory, oldest first."""
+        """The plan of each pipeline that holds memory, oldest first."""
         parts = [part for plan in (self.previous_plan, self.plan) if plan for part in plan.split()]
         return sorted(parts, key=lambda part: part.epoch)
 
     @property
     def epoch(self) -> int:
-        """The highest so far."""
+        """The highest epoch so far."""
         return max([self.last_epoch or 0, *(plan.epoch for plan in (self.previous_plan, self.plan) if plan)])
 
     def gpu(self, worker: str) -> GpuFinding | None:

@@ -20,6 +20,8 @@ OTHER_GATEWAY = "gateway/"  # begins the name of each that runs beside it
 
 
 class Address(Record):
+    """Where a member's link port can be reached."""
+
     host: str | None = None
     port: int = LINK_PORT
     name: str | None = None  # in DNS, for a pod that moved while the operator was away
@@ -30,7 +32,7 @@ class Address(Record):
 
 
 class ShownStatus(Record):
-    """What only the operator knows and the gateway shows in /status. No member acts on it."""
+    """The part of status that only the operator knows and a gateway shows in /status. No member acts on it."""
 
     conditions: list[Condition] = []
     excluded: list[Exclusion] = []  # while nothing fits
@@ -38,12 +40,12 @@ class ShownStatus(Record):
 
 
 class Assignment(Record):
-    """The whole desired state, so that a member needs nothing that it was told before."""
+    """A member's whole desired state, so that it needs nothing that it was told before."""
 
     format_version: int = FORMAT_VERSION
     name: str
     model: ModelRef  # for the gateway to describe; each plan names the one that it serves
-    plans: list[ReplicaPlan] = []  # each of one pipeline, oldest first
+    plans: list[ReplicaPlan] = []  # oldest first
     last_epoch: int = 0  # the highest so far, which none of them need have
     asleep: bool = False  # there is no plan, and a request would bring one
     addresses: dict[str, Address] = {}  # by member: the newest plan's workers in order, other workers, the gateway
@@ -64,12 +66,14 @@ class Assignment(Record):
 
 
 class Problem(Record):
+    """Something that is wrong, as a condition's reason and message."""
+
     reason: str
     message: str
 
 
 class LinkReport(Record):
-    """The probes from one other member, over the sliding window."""
+    """A count of the probes from one other member, over the sliding window."""
 
     sent: int
     received: int
@@ -78,17 +82,21 @@ class LinkReport(Record):
 
 
 class MemberReport(Record):
+    """What any member answers to a health check."""
+
     identity: str = ""  # addresses are reused, so a member says who it is
     assignment: str | None = None  # the digest of the one that it holds
     problem: Problem | None = None
     links: dict[str, LinkReport] = {}
 
     def beyond(self, known: str) -> Self:
-        """For a caller that has the profile of this digest."""
+        """Leaves out the model's profile if the caller already has the one with the digest `known`."""
         return self
 
 
 class WorkerReport(MemberReport):
+    """A worker's answer to a health check: its device, and what it has loaded."""
+
     ready: list[int] = []  # epochs
     failed_loads: int = 0
     loaded_bytes: int = 0
@@ -99,10 +107,12 @@ class WorkerReport(MemberReport):
     gpu_bytes: int | None = None  # what is free on its GPU, with what its own shards take
     bytes_per_second: int | None = None
     step_seconds: float = 0  # how long the step under way has taken
-    cache_pages: int = 0  # lent to requests, or kept for reuse
+    cache_pages: int = 0  # KV cache pages that requests use, or that are kept for prefix caching
 
 
 class GatewayReport(MemberReport):
+    """A gateway's answer to a health check: the model's profile, its links and its demand."""
+
     model: ModelRef | None = None  # what `profile` and `problem` are about
     profile: ModelProfile | None = None
     profile_digest: str | None = None

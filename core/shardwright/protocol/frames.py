@@ -24,33 +24,39 @@ from shardwright.records import Record
 PROTOCOL_VERSION = 5
 MAX_BODY_BYTES = 64 * MIB
 MAX_STEP_TOKENS = 2048  # that a frame can hold; each plan has a limit of its own
-PAGE_TOKENS = 64  # the attention cache is lent to requests in pages of this size
+PAGE_TOKENS = 64  # the KV cache is allocated in pages of this size
 
 _MAGIC = b"SHWR"
 HEADER = struct.Struct("<4sHHII")  # magic, version, kind, epoch, body length
-_STEP = struct.Struct("<HIB?")  # parts, columns, type, alone
-_PART = struct.Struct("<QIHHhIddQId")  # request, position, tokens, wanted, fault, the steering's length, sampling
-_SCORE = struct.Struct("<HBf")  # part, alternatives, log-probability
-_ALTERNATIVE = struct.Struct("<If")
+_STEP = struct.Struct("<HIB?")  # entries, columns, type, alone
+_ENTRY = struct.Struct("<QIHHhIddQId")  # request, position, tokens, wanted, fault, logits_params' length, sampling
+_LOGPROB = struct.Struct("<HBf")  # entry, how many top logprobs follow, logprob
+_TOP_LOGPROB = struct.Struct("<If")
 _RELEASE = struct.Struct("<Q?")
 _SHARE = struct.Struct("<QQI")
-_ORDER = struct.Struct("<HIB??HI")  # rows, columns, type, alone, greedy, places, swaps
-_PLACE = struct.Struct("<IIII")  # position, tokens, slot, and how many pages follow
+_RANK_STEP = struct.Struct("<HIB??HI")  # rows, columns, type, alone, greedy, entries, swaps
+_PLACED_ENTRY = struct.Struct("<IIII")  # position, tokens, slot, and how many pages follow
 _SWAP = struct.Struct("<II")
 _TYPES = (None, Precision.FULL, Precision.INT8, Precision.INT4)  # token ids, or activations at a precision
 
 
 class LinkError(ShardwrightError):
+    """A link broke, or its peer refused or misbehaved."""
+
     reason = "LinkFailed"
 
 
 class LinkRole(IntEnum):
+    """What a connection to a worker is for."""
+
     STEPS = 0  # from the gateway or the worker before
     RESULTS = 1  # from the gateway to the last worker, which answers on it
     PEER = 2  # from a lower rank of the same tensor-parallel group
 
 
 class Hello(Record):
+    """The first frame on a link, in which the caller says what it wants."""
+
     role: LinkRole
     to: str  # the identity that the caller expects
     session: str = ""
@@ -59,17 +65,19 @@ class Hello(Record):
 
 @dataclass(frozen=True)
 class Welcome:
-    """The callee, and every worker after it, holds this epoch."""
+    """The answer to a Hello when the callee, and every worker after it, holds this epoch."""
 
 
 @dataclass(frozen=True)
 class Refusal:
+    """The last frame on a link that cannot be served, with the reason."""
+
     message: str
 
 
 @dataclass(frozen=True)
 class Ping:
-    """Passed along like a step, to show that an idle pipeline is whole."""
+    """A frame that is passed along like a step, to show that an idle pipeline is whole."""
 
 
 NOT_FINITE = -2  # the model's output held NaN or infinity
@@ -78,7 +86,7 @@ NO_ROOM = -3  # another gateway holds the cache
 
 @dataclass(frozen=True)
 class BatchEntry:
-    """Some tokens of one request. They replace whatever it had from `position` on."""
+    """One request's tokens in a step. They replace whatever the request had from `position` on."""
 
     request: int
     position: int
@@ -91,36 +99,40 @@ class BatchEntry:
 
 @dataclass(frozen=True)
 class Step:
-    """One row for each token of its parts: an id, or activations."""
+    """A batch for the pipeline, with one row for each token of its entries: a token id, or activations."""
 
     entries: tuple[BatchEntry, ...]
     data: NDArray[Any]
     alone: bool = True  # no other shard has work meanwhile
 
     def rows(self) -> Iterator[tuple[BatchEntry, slice]]:
-        row = 0
-        for part in self.entries:
-            yield part, slice(row, row := row + part.tokens)
+        """Yields each entry with its rows of `data`."""
+        start = 0
+        for entry in self.entries:
+            yield entry, slice(start, start + entry.tokens)
+            start += entry.tokens
 
 
 class TokenLogprobs(NamedTuple):
+    """The logprob of one token, and those of the likeliest tokens in its place."""
+
     logprob: float
     top_logprobs: tuple[tuple[int, float], ...]  # the likeliest first
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """For each part of a step: the tokens that it wanted, or its fault."""
+    """The last worker's answer to a step: for each entry, the tokens that it wanted or its fault."""
 
     tokens: tuple[tuple[int, ...], ...]
     logprobs: dict[int, list[TokenLogprobs]] = field(
         default_factory=dict
-    )  # by the number of each part that asked for them
+    )  # by the index of each entry that asked for them
 
 
 @dataclass(frozen=True)
 class Release:
-    """A request has ended. Its cache is freed, or kept until a later Release."""
+    """A notice that a request has ended. Its KV cache is freed, or kept for prefix caching until a later Release."""
 
     request: int
     keep: bool = False
@@ -128,7 +140,7 @@ class Release:
 
 @dataclass(frozen=True)
 class SharePrefix:
-    """A new request begins with the first pages of another."""
+    """A notice that a new request begins with the first pages of another."""
 
     request: int
     source: int
@@ -136,7 +148,7 @@ class SharePrefix:
 
 
 class PlacedEntry(NamedTuple):
-    """Where in the cache a request's tokens go."""
+    """A batch entry with its block table, which rank 0 has allocated for the whole group."""
 
     position: int
     tokens: int
@@ -146,7 +158,7 @@ class PlacedEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class RankStep:
-    """From rank 0 to the rest of its group: rows to run through the layers or, with no places, through the head."""
+    """Rank 0's order to the rest of its group: rows for the layers or, with no entries, for the LM head."""
 
     data: NDArray[Any]
     entries: tuple[PlacedEntry, ...] = ()
@@ -157,7 +169,7 @@ class RankStep:
 
 @dataclass(frozen=True)
 class PartialSum:
-    """One rank's part of a sum, or of the logits. The order and the plan say its shape and its precision."""
+    """One rank's input to an all-reduce, or its share of the logits. The RankStep and the plan give its shape."""
 
     payload: bytes
 
@@ -178,33 +190,50 @@ def encode(frame: Frame, epoch: int, precision: Precision = Precision.FULL) -> b
             body = [frame.model_dump_json().encode()]
         case Refusal():
             body = [frame.message.encode(errors="replace")]
-        case Step(parts, data, alone):
-            dtype, payload = _encode_rows(data, precision)
-            body = [_STEP.pack(len(parts), data.shape[1], dtype, alone)]
-            for p in parts:
-                s, seat = p.sampling, (p.request, p.position, p.tokens, p.wanted, p.fault, len(p.logits_params))
-                body += [_PART.pack(*seat, s.temperature, s.top_p, s.seed, s.top_k, s.min_p), p.logits_params]
-            body.append(payload)
-        case RankStep(data, places, swaps, alone, greedy):
-            dtype, payload = _encode_rows(data, precision)
-            body = [_ORDER.pack(*data.shape, dtype, alone, greedy, len(places), len(swaps))]
-            for position, count, slot, pages in places:
-                body += [_PLACE.pack(position, count, slot, len(pages)), struct.pack(f"<{len(pages)}I", *pages)]
-            body += [*(_SWAP.pack(*pair) for pair in swaps), payload]
+        case Step():
+            body = _encode_step(frame, precision)
+        case RankStep():
+            body = _encode_rank_step(frame, precision)
         case PartialSum():
             body = [frame.payload]
         case StepResult():
-            numbers = [number for tokens in frame.tokens for number in (len(tokens), *tokens)]
-            body = [struct.pack(f"<H{len(numbers)}i", len(numbers), *numbers)]
-            for part, scores in frame.logprobs.items():
-                for logprob, others in scores:
-                    body += [_SCORE.pack(part, len(others), logprob), *(_ALTERNATIVE.pack(*pair) for pair in others)]
+            body = _encode_result(frame)
         case Release():
             body = [_RELEASE.pack(frame.request, frame.keep)]
         case SharePrefix():
             body = [_SHARE.pack(frame.request, frame.source, frame.pages)]
     header = HEADER.pack(_MAGIC, PROTOCOL_VERSION, _KINDS.index(type(frame)), epoch, sum(map(len, body)))
     return b"".join([header, *body])
+
+
+def _encode_step(step: Step, precision: Precision) -> list[bytes]:
+    dtype, payload = _encode_rows(step.data, precision)
+    body = [_STEP.pack(len(step.entries), step.data.shape[1], dtype, step.alone)]
+    for entry in step.entries:
+        params = entry.sampling
+        counts = (entry.request, entry.position, entry.tokens, entry.wanted, entry.fault, len(entry.logits_params))
+        sampling = (params.temperature, params.top_p, params.seed, params.top_k, params.min_p)
+        body += [_ENTRY.pack(*counts, *sampling), entry.logits_params]
+    return [*body, payload]
+
+
+def _encode_rank_step(step: RankStep, precision: Precision) -> list[bytes]:
+    dtype, payload = _encode_rows(step.data, precision)
+    body = [_RANK_STEP.pack(*step.data.shape, dtype, step.alone, step.greedy, len(step.entries), len(step.swaps))]
+    for position, tokens, slot, pages in step.entries:
+        body += [_PLACED_ENTRY.pack(position, tokens, slot, len(pages)), struct.pack(f"<{len(pages)}I", *pages)]
+    body += [_SWAP.pack(*pair) for pair in step.swaps]
+    return [*body, payload]
+
+
+def _encode_result(result: StepResult) -> list[bytes]:
+    numbers = [number for tokens in result.tokens for number in (len(tokens), *tokens)]
+    body = [struct.pack(f"<H{len(numbers)}i", len(numbers), *numbers)]
+    for entry, logprobs in result.logprobs.items():
+        for logprob, top_logprobs in logprobs:
+            body.append(_LOGPROB.pack(entry, len(top_logprobs), logprob))
+            body += [_TOP_LOGPROB.pack(*pair) for pair in top_logprobs]
+    return body
 
 
 def _encode_rows(data: NDArray[Any], precision: Precision) -> tuple[int, bytes]:
@@ -214,12 +243,12 @@ def _encode_rows(data: NDArray[Any], precision: Precision) -> tuple[int, bytes]:
 
 
 def partial_sum_header(epoch: int, length: int) -> bytes:
-    """A token has scores of these frames, so they take a shorter way than `encode`."""
+    """The header of a PartialSum. Each token needs dozens of those frames, so they take a shorter way than `encode`."""
     return HEADER.pack(_MAGIC, PROTOCOL_VERSION, _PARTIAL_SUM, epoch, length)
 
 
 def decode_header(header: bytes) -> tuple[int, int, int]:
-    """The kind, the epoch and the body's length."""
+    """Returns the frame's kind, its epoch and the length of its body."""
     magic, version, kind, epoch, length = HEADER.unpack(header)
     if magic != _MAGIC:
         raise LinkError("the peer does not speak Shardwright's protocol")
@@ -238,7 +267,7 @@ def decode_body(kind: int, body: bytes) -> Frame:
         if frame_type is Step:
             return _decode_step(body)
         if frame_type is RankStep:
-            return _decode_order(body)
+            return _decode_rank_step(body)
         if frame_type is StepResult:
             return _decode_result(body)
         if frame_type is Release:
@@ -257,41 +286,48 @@ def decode_body(kind: int, body: bytes) -> Frame:
 
 
 def _decode_step(body: bytes) -> Step:
-    count, columns, dtype, alone = _STEP.unpack_from(body)
-    if not (0 < count <= MAX_STEP_TOKENS and columns):
+    entry_count, columns, dtype, alone = _STEP.unpack_from(body)
+    if not (0 < entry_count <= MAX_STEP_TOKENS and columns):
         raise ValueError
-    parts, rows, end = [], 0, _STEP.size
-    for _ in range(count):
-        request, position, tokens, wanted, fault, length, *draw = _PART.unpack_from(body, end)
-        s, end = SamplingParams(*draw), end + _PART.size + length
-        is_sound = fault in (NOT_FINITE, NO_ROOM) if tokens == 0 else fault == 0
-        can_draw = 0 <= s.temperature < math.inf and 0 <= s.top_p <= 1 and 0 <= s.min_p <= 1
-        if not (is_sound and can_draw and wanted <= tokens and end <= len(body)):
+    entries = []
+    rows = 0
+    offset = _STEP.size
+    for _ in range(entry_count):
+        request, position, tokens, wanted, fault, params_length, *settings = _ENTRY.unpack_from(body, offset)
+        sampling = SamplingParams(*settings)
+        offset += _ENTRY.size + params_length
+        has_tokens_or_fault = fault in (NOT_FINITE, NO_ROOM) if tokens == 0 else fault == 0
+        can_sample = 0 <= sampling.temperature < math.inf and 0 <= sampling.top_p <= 1 and 0 <= sampling.min_p <= 1
+        if not (has_tokens_or_fault and can_sample and wanted <= tokens and offset <= len(body)):
             raise ValueError
-        parts.append(BatchEntry(request, position, tokens, wanted, s, fault, body[end - length : end]))
+        logits_params = body[offset - params_length : offset]
+        entries.append(BatchEntry(request, position, tokens, wanted, sampling, fault, logits_params))
         rows += tokens
     if rows > MAX_STEP_TOKENS:
         raise ValueError
-    return Step(tuple(parts), _decode_rows(memoryview(body)[end:], rows, columns, dtype), alone)
+    return Step(tuple(entries), _decode_rows(memoryview(body)[offset:], rows, columns, dtype), alone)
 
 
-def _decode_order(body: bytes) -> RankStep:
-    rows, columns, dtype, alone, greedy, count, swaps = _ORDER.unpack_from(body)
-    if not (0 < rows <= MAX_STEP_TOKENS and columns and count <= rows):
+def _decode_rank_step(body: bytes) -> RankStep:
+    rows, columns, dtype, alone, greedy, entry_count, swap_count = _RANK_STEP.unpack_from(body)
+    if not (0 < rows <= MAX_STEP_TOKENS and columns and entry_count <= rows):
         raise ValueError
-    places, end = [], _ORDER.size
-    for _ in range(count):
-        position, tokens, slot, held = _PLACE.unpack_from(body, end)
-        if held < pages_for(position + tokens):
+    entries = []
+    offset = _RANK_STEP.size
+    for _ in range(entry_count):
+        position, tokens, slot, page_count = _PLACED_ENTRY.unpack_from(body, offset)
+        if page_count < pages_for(position + tokens):
             raise ValueError
-        pages = struct.unpack_from(f"<{held}I", body, end + _PLACE.size)
-        places.append(PlacedEntry(position, tokens, slot, pages))
-        end += _PLACE.size + 4 * len(pages)
-    sizes = [place.tokens for place in places] or [rows]
-    if sum(sizes) != rows or not all(sizes) or swaps > sum(len(place.pages) for place in places):
+        pages = struct.unpack_from(f"<{page_count}I", body, offset + _PLACED_ENTRY.size)
+        entries.append(PlacedEntry(position, tokens, slot, pages))
+        offset += _PLACED_ENTRY.size + 4 * page_count
+    sizes = [entry.tokens for entry in entries] or [rows]
+    if sum(sizes) != rows or not all(sizes) or swap_count > sum(len(entry.pages) for entry in entries):
         raise ValueError
-    pairs = tuple(_SWAP.iter_unpack(body[end : (end := end + swaps * _SWAP.size)]))
-    return RankStep(_decode_rows(memoryview(body)[end:], rows, columns, dtype), tuple(places), pairs, alone, greedy)
+    payload_start = offset + swap_count * _SWAP.size
+    swaps = tuple(_SWAP.iter_unpack(body[offset:payload_start]))
+    data = _decode_rows(memoryview(body)[payload_start:], rows, columns, dtype)
+    return RankStep(data, tuple(entries), swaps, alone, greedy)
 
 
 def _decode_rows(payload: memoryview, rows: int, columns: int, dtype: int) -> NDArray[Any]:
@@ -304,18 +340,26 @@ def _decode_rows(payload: memoryview, rows: int, columns: int, dtype: int) -> ND
 def _decode_result(body: bytes) -> StepResult:
     if len(body) > 256 * MAX_STEP_TOKENS:
         raise ValueError
-    numbers, parts, at = struct.unpack_from(f"<{int.from_bytes(body[:2], 'little')}i", body, 2), [], 0
-    while at < len(numbers):
-        if not 0 <= numbers[at] < len(numbers) - at:
+    # For each entry there is a count, and then that many tokens.
+    numbers = struct.unpack_from(f"<{int.from_bytes(body[:2], 'little')}i", body, 2)
+    tokens = []
+    index = 0
+    while index < len(numbers):
+        count = numbers[index]
+        if not 0 <= count < len(numbers) - index:
             raise ValueError
-        parts.append(numbers[at + 1 : (at := at + 1 + numbers[at])])
-    result, end = StepResult(tuple(parts)), 2 + 4 * len(numbers)
-    while end < len(body):
-        part, count, logprob = _SCORE.unpack_from(body, end)
-        others = body[end + _SCORE.size : (end := end + _SCORE.size + count * _ALTERNATIVE.size)]
-        if part >= len(parts) or end > len(body):
+        tokens.append(numbers[index + 1 : index + 1 + count])
+        index += 1 + count
+    result = StepResult(tuple(tokens))
+    offset = 2 + 4 * len(numbers)
+    while offset < len(body):
+        entry, count, logprob = _LOGPROB.unpack_from(body, offset)
+        start = offset + _LOGPROB.size
+        offset = start + count * _TOP_LOGPROB.size
+        if entry >= len(tokens) or offset > len(body):
             raise ValueError
-        result.logprobs.setdefault(part, []).append(TokenLogprobs(logprob, tuple(_ALTERNATIVE.iter_unpack(others))))
+        top_logprobs = tuple(_TOP_LOGPROB.iter_unpack(body[start:offset]))
+        result.logprobs.setdefault(entry, []).append(TokenLogprobs(logprob, top_logprobs))
     return result
 
 

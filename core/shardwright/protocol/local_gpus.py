@@ -8,6 +8,8 @@ OFF = "off"
 
 
 class LocalGpu(Record):
+    """One GPU of this machine."""
+
     name: str  # ggml's: CUDA0, Vulkan1, MTL0
     description: str
     free_bytes: int
@@ -15,5 +17,7 @@ class LocalGpu(Record):
 
 
 class LocalGpus(Record):
+    """The GPUs that ggml found, or the reason that it found none."""
+
     found: list[LocalGpu] = []
     why_none: str | None = None
