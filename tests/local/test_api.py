@@ -1,6 +1,7 @@
 """The example, on real processes, through the openai package."""
 
 import json
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -138,9 +139,9 @@ def test_a_seed_repeats_an_answer_and_top_p_narrows_it(served):
 
 def test_a1_a_streamed_character_that_spans_tokens(served):
     for tokens in (11, 12):
-        pieces = [chunk.choices[0].text for chunk in served.complete("龘🦙" * 12, max_tokens=tokens, stream=True)]
-        assert "".join(pieces).startswith("龘🦙")
-        assert "\ufffd" not in "".join(pieces)
+        deltas = [chunk.choices[0].text for chunk in served.complete("龘🦙" * 12, max_tokens=tokens, stream=True)]
+        assert "".join(deltas).startswith("龘🦙")
+        assert "\ufffd" not in "".join(deltas)
 
 
 def test_a2_no_part_of_a_stop_string_is_sent(served):
@@ -179,7 +180,7 @@ def test_unknown_fields_and_harmless_values_are_ignored(served):
     assert served.http.post("/v1/completions", json=body).status_code == 200
 
 
-def test_a5_a_prompt_that_leaves_no_room(served):
+def test_a5_a_prompt_that_fills_the_context_is_refused(served):
     for length in (8192, 8193):
         with pytest.raises(openai.BadRequestError, match="no room for an answer") as refusal:
             served.complete([5] * length)
@@ -202,7 +203,7 @@ def test_an_oversized_request_is_refused_before_it_is_sent(served):
 
 
 @pytest.mark.parametrize("stream", [b"true", b"false"])
-def test_r8_a_client_that_hangs_up_stops_its_work_and_frees_its_cache(served, stream):
+def test_r8_a_client_that_hangs_up_stops_its_work_and_frees_its_kv_cache(served, stream):
     with send_raw(served, b'{"prompt": "a", "max_tokens": 8000, "ignore_eos": true, "stream": %b}' % stream):
         eventually(lambda: served.status()["cacheTokens"]["running"] > 64)
     eventually(lambda: served.status()["requests"] == {"running": 0, "waiting": 0}, 10)
@@ -212,10 +213,11 @@ def test_r8_a_client_that_hangs_up_stops_its_work_and_frees_its_cache(served, st
     assert served.count(8) == counted_text(8)
 
 
-def test_a_cache_too_small_for_all_makes_requests_take_turns():
+def test_a_kv_cache_too_small_for_all_preempts_requests_and_sigterm_leaves_nothing_running():
     spec = manifest(models.download(), model={"maxSeqLen": 128}, placement={"shardCount": 2})
     with serve(spec) as small, ThreadPoolExecutor(4) as pool:
         # Two begin, with a page each, and both come to need the other's.
         assert list(pool.map(small.count, [40] * 4)) == [counted_text(40)] * 4
         answer = small.complete([5] * 127, max_tokens=50, extra_body={"ignore_eos": True})
         assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (128, "length")
+        small.assert_stops_cleanly(signal.SIGTERM)

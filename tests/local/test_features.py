@@ -1,4 +1,4 @@
-"""The API's parameters on the real model, through the openai package, and each across a worker's death."""
+"""The API's parameters on the real model, through the openai package, and answers across a worker's death."""
 
 import json
 import os
@@ -7,15 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import openai
+import psutil
 import pydantic
 import pytest
 
 from tests.support import models
 from tests.support.clients import COUNTING, counted_text, eventually
 from tests.support.local import serve
-from tests.support.manifests import manifest
+from tests.support.manifests import manifest, node
 
 TEXT = "The capital of France is Paris. " * 20 + "Naïve 龘"  # over a step's worth
+TOKENS = 60  # of a stream that outlives a worker
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
 # The model's own, with a switch that begins an answer with reasoning.
@@ -40,7 +42,7 @@ def served(tmp_path_factory):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.0, "top_p": 7}))
     spec = manifest(folder, model={"maxSeqLen": 2048}, placement={"shardCount": 3}, maxConcurrency=16)
-    with serve(spec) as running:
+    with serve(spec, [node(name, "2Gi") for name in "abc"]) as running:
         yield running
 
 
@@ -67,7 +69,7 @@ def test_echoed_logprobs_are_those_of_transformers(served):
     with torch.no_grad():
         reference = transformers.AutoModelForCausalLM.from_pretrained(models.download(), dtype=torch.float32)
         expected = reference(torch.tensor([ids])).logits[0].log_softmax(-1)
-    for prompt in (TEXT, ids):  # the second would be reused, if it needed no scores
+    for prompt in (TEXT, ids):  # the second would be reused, if it needed no logprobs
         (choice,) = served.complete(prompt, echo=True, logprobs=2, max_tokens=1).choices
         found = choice.logprobs
         assert (found.token_logprobs[0], found.top_logprobs[0], len(found.tokens)) == (None, None, len(ids) + 1)
@@ -82,7 +84,7 @@ def test_echoed_logprobs_are_those_of_transformers(served):
     assert alone.usage.completion_tokens == 0
 
 
-def test_a_chat_s_logprobs_spell_its_content_streamed_or_not(served):
+def test_a_chat_s_logprobs_have_the_bytes_of_its_content_streamed_or_not(served):
     options = {"messages": [{"role": "user", "content": "Say 龘🦙 twice."}], "model": "any", "max_tokens": 12}
     options |= {"logprobs": True, "top_logprobs": 3}
     (whole,) = served.openai.chat.completions.create(**options).choices
@@ -124,7 +126,7 @@ def test_penalties_and_biases_change_the_text(served):
     assert text(served, max_tokens=3, logit_bias={2: 100}, ignore_eos=True, echo=True) == COUNTING
 
 
-def test_top_k_and_min_p_narrow_a_hot_draw(served):
+def test_top_k_and_min_p_narrow_sampling_at_a_high_temperature(served):
     hot = {"temperature": 2, "seed": 1, "max_tokens": 12}
     assert text(served, **hot, top_k=1) == text(served, **hot, min_p=1) == counted_text(12) != text(served, **hot)
 
@@ -182,11 +184,12 @@ def test_100_sampled_answers_follow_their_schema_through_a_worker_s_death(served
         options = {"response_format": Pet, "n": 100, "temperature": 1, "seed": 0, "max_tokens": 80}
         return served.openai.chat.completions.parse(model="any", messages=messages, **options).choices
 
+    victim = served.worker_pid(2)
     resumed, written = served.resumed(), served.metric("token_gap_seconds_count")
     with ThreadPoolExecutor(1) as pool:
         asking = pool.submit(ask)
         eventually(lambda: served.metric("token_gap_seconds_count") > written + 50, every=0.01)
-        os.kill(served.shards()[2]["pid"], signal.SIGKILL)
+        os.kill(victim, signal.SIGKILL)
         choices = asking.result()
     assert served.resumed() > resumed
     assert [choice.finish_reason for choice in choices] == ["stop"] * 100
@@ -197,7 +200,7 @@ def test_every_feature_goes_on_as_it_would_have_after_a_fault(served):
     def chat(messages, **options):
         return served.openai.chat.completions.create(model="any", messages=messages, **options).choices[0].message
 
-    def scores():
+    def logprobs():
         found = served.complete(TEXT * 2, echo=True, logprobs=1, max_tokens=16).choices[0].logprobs.token_logprobs
         return pytest.approx(found[1:], abs=0.03)
 
@@ -214,9 +217,9 @@ def test_every_feature_goes_on_as_it_would_have_after_a_fault(served):
     def penalized():
         return text(served, "Once upon a time", max_tokens=30, frequency_penalty=1, repetition_penalty=1.3)
 
-    works = scores, reasoning, forced_call, penalized
+    works = logprobs, reasoning, forced_call, penalized
     undisturbed = [forced_call(), penalized()]  # first, since a gateway's first grammar is slow to start
-    victim = eventually(lambda: served.shards()[2].get("pid"))
+    victim = served.worker_pid(2)
     resumed, begun = served.resumed(), served.metric("first_token_seconds_count")
     with ThreadPoolExecutor(4) as pool:
         running = [pool.submit(work) for work in works]
@@ -224,5 +227,40 @@ def test_every_feature_goes_on_as_it_would_have_after_a_fault(served):
         os.kill(victim, signal.SIGKILL)
         disturbed = [each.result() for each in running]
     assert served.resumed() >= resumed + 3
-    assert disturbed[0].expected == scores()
+    assert disturbed[0].expected == logprobs()
     assert disturbed[2:] == undisturbed
+
+
+@pytest.mark.parametrize(
+    ("index", "number"),
+    [
+        pytest.param(0, "SIGKILL", marks=pytest.mark.slow),
+        (1, "SIGKILL"),
+        pytest.param(2, "SIGKILL", marks=pytest.mark.slow),
+        pytest.param(1, "SIGSTOP", marks=pytest.mark.slow),
+    ],
+)
+def test_eight_streams_outlive_a_worker(served, index, number):
+    victim = served.worker_pid(index)
+    streams = served.start_counting(TOKENS, 8)
+    os.kill(victim, getattr(signal, number))
+    assert all(stream.is_alive() for stream in streams)
+    assert [stream.text() for stream in streams] == [counted_text(TOKENS)] * 8
+    assert not psutil.pid_exists(victim)
+    eventually(lambda: served.shards()[index].get("pid", victim) != victim)
+
+
+def test_a_sampled_answer_goes_on_as_it_would_have(served):
+    def ask(kill):
+        deltas, victim = [], served.worker_pid(2)
+        options = {"temperature": 1, "seed": 9, "max_tokens": 80 if kill else 24}  # long enough for a late kill
+        for chunk in served.complete("Once upon a time", stream=True, **options):
+            deltas.append(chunk.choices[0].text)
+            if kill and len(deltas) == 2:
+                os.kill(victim, signal.SIGKILL)
+        return "".join(deltas)
+
+    # With this seed each of the first 24 samples wins by 0.2 or more, far above what a replay's rounding can move.
+    resumed = served.resumed()
+    assert ask(kill=True).startswith(ask(kill=False))
+    assert served.resumed() > resumed

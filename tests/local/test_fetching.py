@@ -13,7 +13,7 @@ from tokenizers.models import WordLevel
 
 from tests.support.clients import Client, eventually
 from tests.support.hub import Hub
-from tests.support.local import serve, shardwright
+from tests.support.local import serve
 from tests.support.manifests import manifest, node, save
 from tests.support.models import TINY, write_checkpoint
 
@@ -101,6 +101,10 @@ def served(hub, env):
         running = ready.result()
         running.progress, running.members, running.was_ready = (first, second), members, was_ready
         running.first_log, running.fetched, running.text = list(hub.log), hub.bytes_sent, answer(running)
+        # Later tests change the plan and restart workers.
+        running.first_status = running.status()
+        running.members_when_ready = {child.pid for child in running.children()}
+        running.first_shards, running.cuts_left = running.shards(), hub.cuts
         yield running
 
 
@@ -108,9 +112,9 @@ def answer(served):
     return served.complete([1, 2, 3], max_tokens=8, temperature=0).choices[0].text
 
 
-def test_m1_m2_three_workers_fetch_about_one_model_through_cuts(served, hub, folder):
-    assert len(served.shards()) == 3
-    assert hub.cuts == 0
+def test_m1_m2_three_workers_fetch_about_one_model_through_cuts(served, folder):
+    assert len(served.first_shards) == 3
+    assert served.cuts_left == 0
     assert 1 < served.fetched / (folder / WEIGHTS).stat().st_size < 1.02
 
 
@@ -119,18 +123,18 @@ def test_m3_every_member_sends_the_token_and_nothing_shows_it(served):
     assert TOKEN not in f"{served.log()} {served.status()} {list(served.worker_reports())}"
 
 
-def test_m3_without_the_token_the_field_is_named_though_the_model_is_cached(served, env, tmp_path):
-    done = shardwright("run", save(tmp_path / "m.yaml", SPEC), "--port", "0", env=env | {"HF_TOKEN": ""}, timeout=200)
-    assert done.returncode == 1
-    assert "spec.model.tokenSecretRef" in done.stderr
+def test_m3_without_the_token_the_field_is_named_though_the_model_is_cached(served, command, env, tmp_path):
+    done = command("run", save(tmp_path / "m.yaml", SPEC), "--port", "0", env=env | {"HF_TOKEN": ""})
+    assert done.code == 1
+    assert "spec.model.tokenSecretRef" in done.err
 
 
 def test_m4_a_slow_hub_shows_as_progress_and_restarts_nobody(served):
     first, second = served.progress
     assert 0 < first["loadedBytes"] < second["loadedBytes"] < second["totalBytes"]
     assert not served.was_ready
-    assert {child.pid for child in served.children()} == served.members
-    assert served.status()["plan"]["epoch"] == 1
+    assert served.members_when_ready == served.members
+    assert served.first_status["plan"]["epoch"] == 1
 
 
 def test_a_rebalance_fetches_no_weights(served, hub):
@@ -144,7 +148,7 @@ def test_a_rebalance_fetches_no_weights(served, hub):
 def test_a_worker_restarts_from_the_cache_while_the_hub_is_down(served, hub):
     hub.interfere = lambda request: (503, {})
     try:
-        os.kill(eventually(lambda: served.shards()[0].get("pid")), signal.SIGKILL)
+        os.kill(served.worker_pid(0), signal.SIGKILL)
         assert answer(served) == served.text
     finally:
         hub.interfere = lambda request: None

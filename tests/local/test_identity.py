@@ -6,6 +6,7 @@ import signal
 import socket
 import ssl
 import stat
+import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -21,7 +22,7 @@ from shardwright_operator.certificates import LIFETIME_VARIABLE
 from shardwright_worker.transport.link import Link
 from tests.support import models
 from tests.support.clients import counted_text, eventually
-from tests.support.local import serve
+from tests.support.local import SharedServer, serve
 from tests.support.manifests import manifest
 from tests.support.relay import Relay
 
@@ -33,15 +34,19 @@ def model(shards, **spec):
 
 
 @pytest.fixture(scope="module")
-def served():
-    with serve(model(2)) as running:
-        yield running
+def servers():
+    with closing(SharedServer(model(2))) as encrypted, closing(SharedServer(model(1, encryption=False))) as plain:
+        yield encrypted, plain
 
 
-@pytest.fixture(scope="module")
-def plain():
-    with serve(model(1, encryption=False)) as running:
-        yield running
+@pytest.fixture
+def served(servers):
+    return servers[0].get()
+
+
+@pytest.fixture
+def plain(servers):
+    return servers[1].get()
 
 
 def client(folder=None):
@@ -53,7 +58,7 @@ def client(folder=None):
     return context
 
 
-def greet(worker, tls, epoch=1):
+def greet(worker, tls, epoch):
     hello = frames.Hello(role=frames.LinkRole.RESULTS, to=f"{worker.uid}/{worker.name}")
     with closing(Link(socket.create_connection(("127.0.0.1", worker.port), 30), epoch, tls)) as link:
         link.send(hello)
@@ -73,15 +78,36 @@ def push(member, tls, assignment):
 
 def test_only_a_member_of_this_cluster_can_send_a_frame(served, plain):
     worker, foreign = served.workers()[-1], plain.workers()[0].keys
-    assert greet(worker, client(worker.keys / "gateway")) == frames.Welcome()
+    epoch = served.epoch()
+    assert greet(worker, client(worker.keys / "gateway"), epoch) == frames.Welcome()
     for tls in (None, client(), client(foreign / "gateway"), client(foreign / "worker")):
         with pytest.raises(OSError):  # noqa: PT011
-            greet(worker, tls)
+            greet(worker, tls, epoch)
+
+
+def test_r7_other_versions_and_epochs_are_refused_at_the_handshake(served):
+    worker, epoch = served.workers()[0], served.epoch()
+    hello = frames.Hello(role=0, to=f"{worker.uid}/{worker.name}")
+    tls = Credentials(worker.keys / "worker").context(server=False)
+    other_version = bytearray(frames.encode(hello, epoch))
+    struct.pack_into("<H", other_version, 4, frames.PROTOCOL_VERSION + 1)
+    versions = f"{frames.PROTOCOL_VERSION + 1} and {frames.PROTOCOL_VERSION}"
+    for data, cause in [
+        (other_version, f"protocol versions {versions} cannot work together"),
+        (frames.encode(hello, 99), "epoch 99 is not loaded"),
+        (frames.encode(hello.model_copy(update={"to": "another/worker"}), epoch), "another worker"),
+    ]:
+        connection = tls.wrap_socket(socket.create_connection(("127.0.0.1", worker.port)))
+        connection.sendall(data)
+        with closing(Link(connection)) as link, pytest.raises(frames.LinkError, match=cause):
+            link.receive()
+    assert served.count(8) == counted_text(8)
 
 
 def test_only_the_operator_can_push_a_plan_or_read_a_report(served, plain):
     for ours, theirs in ((served, plain), (plain, served)):
         assignment, foreign = next_assignment(ours, {}), theirs.workers()[0].keys
+        epoch = ours.epoch()
         for member in (ours.workers()[0], ours.gateways()[0]):
             for tls in (None, client(), client(foreign / "operator")):
                 with pytest.raises(OSError):  # noqa: PT011
@@ -97,7 +123,7 @@ def test_only_the_operator_can_push_a_plan_or_read_a_report(served, plain):
             answers = [http.get(f"{url}/{path}") for path in ("health", "metrics", "report", "docs")]
             answers.append(http.put(f"{url}/assignment?to={member.uid}/{member.name}", json=assignment.to_json()))
             assert [answer.status_code for answer in answers] == [200, 200, 404, 404, 404]
-        assert ours.status()["plan"]["epoch"] == 1
+        assert ours.epoch() == epoch
 
 
 def test_other_users_can_read_no_key_and_lost_files_come_back(served):
@@ -109,8 +135,9 @@ def test_other_users_can_read_no_key_and_lost_files_come_back(served):
     assert not any(secret in " ".join(child.cmdline()) for child in served.children() for secret in secrets)
 
     gateway = client(worker.keys / "gateway")
+    last, epoch = served.workers()[-1], served.epoch()
     shutil.rmtree(root / os.readlink(worker.keys))
-    assert greet(served.workers()[-1], gateway) == frames.Welcome()
+    assert greet(last, gateway, epoch) == frames.Welcome()
     eventually((worker.keys / "worker/tls.key").exists)
 
 
@@ -132,7 +159,10 @@ def through_relays(served):
             relay.close()
 
 
-def test_a_capture_shows_frames_only_with_encryption_off(served, plain):
+def test_a_capture_shows_frames_only_with_encryption_off(servers, served, plain, request):
+    for server in servers:
+        request.addfinalizer(server.close)
+
     def capture(served):
         with through_relays(served) as relays:
             assert served.count(8) == counted_text(8)
@@ -166,20 +196,21 @@ def test_renewal_under_load_fails_no_request():
     with serve(model(2), env={LIFETIME_VARIABLE: "12"}) as served, ThreadPoolExecutor() as pool:
         last, done = served.workers()[-1], threading.Event()
         keys, resumed = last.keys, served.resumed()
+        epoch = served.epoch()
         clients = [pool.submit(ask) for _ in range(4)]
         try:
             old, seen = client((keys / "gateway").resolve()), {authority()}
             renewing = Credentials(keys / "gateway")
             # New links and calls open throughout, as they would after a fault.
             while len(seen) < 3:
-                assert greet(last, renewing.context(server=False)) == frames.Welcome()
-                assert last.report()["ready"] == [1]
+                assert greet(last, renewing.context(server=False), epoch) == frames.Welcome()
+                assert last.report()["ready"] == [epoch]
                 seen.add(authority())
                 done.wait(0.1)
             with pytest.raises(OSError):  # noqa: PT011  # though it has not expired
-                greet(last, old)
+                greet(last, old, epoch)
             assert served.resumed() == resumed
-            os.kill(served.shards()[1]["pid"], signal.SIGKILL)  # so that every link is made anew
+            os.kill(served.worker_pid(1), signal.SIGKILL)  # so that every link is made anew
             assert served.count(6) == counted_text(6)
         finally:
             done.set()

@@ -25,7 +25,7 @@ THREE = {"strategy": "Even", "shardCount": 3}
 WRITES_BOS = "{{ bos_token }} {{ messages[0].content }}"
 
 
-def test_smollm_from_a_gguf_in_parts_on_a_hub(tmp_path):
+def test_smollm_answers_from_a_gguf_in_parts_on_a_hub_and_sigkill_leaves_nothing_running(tmp_path):
     original = models.download()
     keys = vocabularies.header_of_tokenizer(Tokenizer.from_file(str(original / "tokenizer.json")), pre="smollm")
     keys = {key: value[:49152] if isinstance(value, list) else value for key, value in keys.items()}
@@ -39,6 +39,7 @@ def test_smollm_from_a_gguf_in_parts_on_a_hub(tmp_path):
     with Hub({"owner/smollm-GGUF": tmp_path}) as hub, serve(spec, env={"HF_ENDPOINT": hub.url}) as served:
         (choice,) = served.chat("What is the capital of France?").choices
         assert len(served.shards()) == 3
+        served.assert_stops_cleanly(signal.SIGKILL)
     assert "Paris" in choice.message.content
     assert choice.finish_reason == "stop"
 
@@ -63,12 +64,12 @@ def greedy(case, ids, count):
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma-4-shared"])
 @pytest.mark.slow
-def test_state_that_is_no_plain_cache_is_made_again_after_a_fault(tmp_path, name):
+def test_state_that_is_no_plain_kv_cache_is_made_again_after_a_fault(tmp_path, name):
     architectures.save(CASES[name], tmp_path)
     with_words(tmp_path)
     expected = [f"w{token}" for token in greedy(CASES[name], IDS[:30], 12)]
     with serve(manifest(f"file://{tmp_path}", placement=THREE, maxConcurrency=2)) as served:
-        os.kill(served.shards()[1]["pid"], signal.SIGSTOP)  # the first shard takes the prompt in, to no avail
+        os.kill(served.worker_pid(1), signal.SIGSTOP)  # the first shard prefills the prompt, to no avail
         assert served.complete(IDS[:30], max_tokens=12).choices[0].text.split() == expected
         assert served.resumed() >= 1
 
@@ -118,5 +119,5 @@ def test_a_template_that_is_only_a_name_never_becomes_the_prompt(tmp_path, name,
     keys |= {"general.architecture": None, "tokenizer.chat_template": name}
     file = ggufs.convert(tmp_path, tmp_path / "model.gguf", keys=keys)
     template = load_model(ModelRef(source=f"file://{file}")).template
-    turns = zip(("system", "user", "assistant", "user"), "suav", strict=True)
-    assert (template and template.render([{"role": role, "content": text} for role, text in turns])) == expected
+    messages = zip(("system", "user", "assistant", "user"), "suav", strict=True)
+    assert (template and template.render([{"role": role, "content": text} for role, text in messages])) == expected

@@ -2,6 +2,7 @@
 
 import ctypes.util
 import os
+import signal
 import sys
 
 import pytest
@@ -72,7 +73,7 @@ def test_a_workers_reason_reaches_the_event(tmp_path):
 
 
 @on_linux
-def test_three_shards_take_two_unlike_cards_and_each_sees_only_its_own(tmp_path):
+def test_three_shards_take_two_unlike_cards_each_sees_only_its_own_and_ctrl_c_leaves_nothing_running(tmp_path):
     environment = back_ends.with_cuda(tmp_path) | {"STAND_IN_CARDS": "9000 2048 8704", "CUDA_VISIBLE_DEVICES": "1,2"}
     with serve(manifest(models.download(), model=SMALL, placement={"shardCount": 3}), env=environment) as served:
         assert served.count(4) == counted_text(4)
@@ -83,6 +84,7 @@ def test_three_shards_take_two_unlike_cards_and_each_sees_only_its_own(tmp_path)
         ]
         assert "Using CUDA1: Stand-in 2, with 8.5 GiB free" in served.log()
         assert "Gpu" not in served.log()  # as in GpuUnused and GpuMemoryShort
+        served.assert_stops_cleanly(signal.SIGINT)
 
 
 @on_linux

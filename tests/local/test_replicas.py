@@ -15,20 +15,21 @@ from tests.support.manifests import manifest
 def test_two_replicas_share_requests_by_load_and_prefix_and_one_takes_over_from_the_other():
     with serve(manifest(models.download(), model={"maxSeqLen": 2048}, replicas=2, maxConcurrency=2)) as served:
         eventually(lambda: len(served.status()["serving"]) == 2)
+        epochs = served.status()["serving"]
         for story in ("Once upon a time. " * 30, "It was a dark night. " * 30):
             usages = [served.complete(story, max_tokens=1).usage for _ in range(5)]
             assert [usage.prompt_tokens_details.cached_tokens > 0 for usage in usages] == [False] + [True] * 4
 
         streams = served.start_counting(streams=4)
         assert served.status()["requests"] == {"running": 4, "waiting": 0}
-        os.kill(served.shards()[0]["pid"], signal.SIGKILL)
+        os.kill(served.worker_pid(0), signal.SIGKILL)
         assert all(stream.goes_on() for stream in streams)
         assert served.resumed() == 2
-        eventually(lambda: served.status()["serving"] == [1, 2])
+        eventually(lambda: served.status()["serving"] == epochs)
 
 
 @pytest.mark.slow
-def test_two_gateways_wake_a_model_share_its_small_cache_and_one_that_dies_leaves_nothing_held():
+def test_two_gateways_wake_a_model_share_its_small_kv_cache_and_one_that_dies_leaves_nothing_held():
     spec = {"replicas": 0, "idleSeconds": 3, "gateways": 2, "cacheTokens": 256, "prefixReuse": False}
     with serve(manifest(models.download(), placement={"shardCount": 2}, **spec)) as served:
 

@@ -7,7 +7,6 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -15,7 +14,6 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from shardwright_cli import main
 from shardwright_cli.client.view import ModelView
 from shardwright_cli.flags import Target
 from shardwright_cli.render import terminal
@@ -59,22 +57,6 @@ def drawn(body, events=(), width=200, encoding="utf-8"):
     output.file, output.width = io.TextIOWrapper(io.BytesIO(), encoding), width
     output.print(draw_model(output, ModelView.of_cluster(body, list(events)), Target(context="far"), NOW))
     return output.file.buffer.getvalue().decode()
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """In this process, which saves importing Kubernetes' client for each call."""
-
-    def call(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["shardwright", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        with pytest.raises(SystemExit) as ended:
-            main.main()
-        out, err = capsys.readouterr()
-        return SimpleNamespace(code=ended.value.code, out=out, err=err)
-
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    return call
 
 
 @pytest.fixture
@@ -357,7 +339,8 @@ def test_a_model_that_run_serves_is_drawn_talked_to_and_watched(command):
         with subprocess.Popen([COMMAND, "status", "--url", served.url, "--watch"], stdout=subprocess.PIPE) as watch:
             try:
                 assert watch.stdout.readline() == b"test: Ready\n"
+                change = rb"Epoch %d.*b is left out: cordoned" % (served.epoch() + 1)
                 served.set_nodes(nodes[0], node("b", unschedulable=True))
-                assert any(re.match(rb"Epoch 2.*b is left out: cordoned", text) for text in watch.stdout)
+                assert any(re.match(change, text) for text in watch.stdout)
             finally:
                 watch.kill()

@@ -27,7 +27,7 @@ def test_no_answer_is_lost_as_members_die_freeze_leave_and_return():
 
         assert ranks() == [(0, 30, 0), (0, 30, 1)]
         for rank, number in [(0, signal.SIGKILL), (1, signal.SIGSTOP)]:
-            victim, resumed = served.shards()[rank]["pid"], served.resumed()
+            victim, resumed = served.worker_pid(rank), served.resumed()
             streams = served.start_counting(TOKENS, 3)
             os.kill(victim, number)
             assert [stream.text() for stream in streams] == [counted_text(TOKENS)] * 3
@@ -50,6 +50,6 @@ def test_two_groups_of_two_make_a_pipeline():
         assert [shard["rank"] for shard in shards] == [0, 1, 0, 1]
         assert shards[0]["node"] == shards[1]["node"] != shards[2]["node"] == shards[3]["node"]
         streams, resumed = served.start_counting(TOKENS, 3), served.resumed()  # a faster plan may have moved them
-        os.kill(shards[3]["pid"], signal.SIGKILL)
+        os.kill(served.worker_pid(3), signal.SIGKILL)
         assert [stream.text() for stream in streams] == [counted_text(TOKENS)] * 3
         assert served.resumed() > resumed

@@ -28,12 +28,19 @@ class Client:
         self.http = httpx2.Client(base_url=url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=200)
 
+    def close(self):
+        self.http.close()
+        self.openai.close()
+
     def status(self):
         return self.http.get("/status").json()
 
     def shards(self):
         pipelines = (self.status()["plan"] or {}).get("pipelines", [])
         return [shard for pipeline in pipelines for shard in pipeline["shards"]]
+
+    def epoch(self):
+        return self.status()["plan"]["epoch"]
 
     def resumed(self):
         """How many requests have been replayed."""

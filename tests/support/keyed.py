@@ -5,8 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import pytest
-
 from tests.support import tiny
 from tests.support.local import serve
 from tests.support.manifests import manifest
@@ -18,16 +16,15 @@ HELLO = [{"role": "user", "content": "Hi"}]
 TEMPLATE = "{# <tool_call> #}{% if tools %}{% endif %}" + tiny.TEMPLATE + "{{ '>' * add_generation_prompt }}"
 
 
-@pytest.fixture(scope="module", name="served")
-def serving(tmp_path_factory):
-    folder = tiny.write(tmp_path_factory.mktemp("model"), TEMPLATE)
+@contextmanager
+def serving(folder):
+    tiny.write(folder, TEMPLATE)
     (keys := folder / "keys").write_text(KEY)
     spec = manifest(folder, model={"maxSeqLen": CONTEXT}, placement={"shardCount": 2}, apiKeySecretRef={"name": "a"})
     spec["spec"] |= {"maxConcurrency": CONCURRENCY, "cacheTokens": CONCURRENCY * CONTEXT}
     spec["spec"]["faultTolerance"] = {"failureThreshold": 30}
     with serve(spec, env={"SHARDWRIGHT_API_KEYS": str(keys)}, key=KEY) as running:
         running.folder, running.keys, running.port = folder, keys, int(running.url.rpartition(":")[2])
-        (running.gateway,) = running.running("gateway")
         yield running
 
 

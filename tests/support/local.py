@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -27,6 +27,13 @@ def shardwright(*arguments, env=None, **options):
     return subprocess.run(
         [COMMAND, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options
     )
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 class Member:
@@ -56,14 +63,26 @@ class Member:
 
 
 class Served(Client):
+    """A running `shardwright run`, and a client of its gateway."""
+
     def __init__(self, process, log, folder, key=None):
         self.process, self._log, self.nodes_file = process, log, folder / "nodes.yaml"
-        eventually(lambda: "Serving" in self.log() or process.poll() is not None, 120)
+        eventually(lambda: "Serving" in self.log() or process.poll() is not None, 120, every=0.02)
         assert process.poll() is None, self.log()
-        super().__init__(re.search(r"(http://\S+)/v1", self.log())[1])
-        if key:
-            self.http.headers["Authorization"], self.openai.api_key = f"Bearer {key}", key
+        self._key = key
+        self._connect()
         eventually(lambda: all("pid" in shard for shard in self.shards()))
+
+    def _connect(self):
+        super().__init__(re.search(r"(http://\S+)/v1", self.log())[1])
+        if self._key:
+            self.http.headers["Authorization"] = f"Bearer {self._key}"
+            self.openai.api_key = self._key
+
+    def drop_connections(self):
+        """Closes the connections that this client keeps open. It makes new ones when it is next used."""
+        self.close()
+        self._connect()
 
     def log(self):
         return self._log.read_text()
@@ -75,8 +94,37 @@ class Served(Client):
         found = []
         for child in self.children():
             with suppress(psutil.NoSuchProcess):
-                found += [child] * (f"shardwright_{role}" in child.cmdline())
+                if f"shardwright_{role}" in child.cmdline():
+                    found.append(child)
         return found
+
+    @property
+    def gateway(self):
+        """The process of the only gateway."""
+        (process,) = self.running("gateway")
+        return process
+
+    def worker_pid(self, index):
+        """Waits for a live process on that shard. Just after a fault, the status names none, or the dead one."""
+
+        def live_pid():
+            shards = self.shards()
+            pid = shards[index].get("pid") if index < len(shards) else None
+            return pid and is_running(pid) and pid
+
+        return eventually(live_pid)
+
+    def keep_killing(self, worker, until):
+        """Kills each new process of the worker with that name before it can load, until `until()` is true."""
+
+        def is_done():
+            for child in self.running("worker"):
+                with suppress(psutil.NoSuchProcess):
+                    if worker in child.cmdline():
+                        child.kill()
+            return until()
+
+        eventually(is_done, every=0.02)
 
     def workers(self):
         return [Member(shard["pid"]) for pipeline in self.status()["plan"]["pipelines"] for shard in pipeline["shards"]]
@@ -89,6 +137,18 @@ class Served(Client):
 
     def set_nodes(self, *nodes):
         save(self.nodes_file, *nodes)
+
+    def assert_stops_cleanly(self, signal_number):
+        """Sends the command that signal, which must leave no process running and no traceback.
+
+        A start costs seconds, so each signal is tried at the end of a test that has its own server anyway.
+        """
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        assert len(children) == len(self.shards()) + 2  # the gateway, and its own for the chat template
+        self.process.send_signal(signal_number)
+        self.process.wait(10)
+        eventually(lambda: not any(is_running(child.pid) for child in children), 10)
+        assert "Traceback" not in self.log()
 
 
 @contextmanager
@@ -110,3 +170,21 @@ def serve(manifest, nodes=None, env=None, key=None):
                 process.wait(10)
             process.kill()
             process.wait()
+
+
+class SharedServer:
+    """A server that a module's tests share. After a test that spoils it, the next test to ask gets a new one."""
+
+    def __init__(self, *arguments, **options):
+        self._arguments, self._options = arguments, options
+        self._stack = ExitStack()
+        self._served = None
+
+    def get(self):
+        if self._served is None:
+            self._served = self._stack.enter_context(serve(*self._arguments, **self._options))
+        return self._served
+
+    def close(self):
+        self._served = None
+        self._stack.close()

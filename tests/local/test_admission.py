@@ -1,10 +1,20 @@
-"""Each limit from both sides, the far one under a cap on memory and time."""
+"""What a gateway lets in: its limits, wrong requests, API keys, and requests that come while it stops.
+
+All share one server, and leave it serving. Each limit is tried from both sides, the far one under a cap on memory
+and time.
+"""
 
 import json
+import os
 import resource
+import signal
 import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from http.client import HTTPResponse
+from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 
 import psutil
@@ -31,6 +41,7 @@ from shardwright_gateway.model import load_model
 from shardwright_gateway.processing.input import MAX_SCORES
 from shardwright_gateway.structured_output.grammar import MAX_REACH, MAX_SCHEMA_BYTES, OutputConstraint
 from shardwright_gateway.structured_output.guide import Guide
+from tests.support import tiny
 from tests.support.clients import eventually
 from tests.support.keyed import (
     CHAT,
@@ -42,9 +53,17 @@ from tests.support.keyed import (
     calls,
     post,
     schema,
-    serving,  # noqa: F401
+    serving,
     undisturbed,
 )
+from tests.support.local import shardwright
+from tests.support.manifests import manifest, save
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("model")) as running:
+        yield running
 
 
 @contextmanager
@@ -103,8 +122,8 @@ def references(reach):
     return schema({"properties": properties, "$defs": {name: {"type": "null"} for name in properties}})
 
 
-def scored(positions):
-    """Of prompts that are echoed, with one token after each."""
+def echoed(positions):
+    """Returns a request for the logprobs of that many positions: echoed prompts, with one token after each."""
     lengths = [positions // MAX_CHOICES + (number < positions % MAX_CHOICES) for number in range(MAX_CHOICES)]
     return {"prompt": ["a" * (length - 1) for length in lengths], "echo": True, "logprobs": MAX_TOP_LOGPROBS}
 
@@ -125,10 +144,10 @@ LIMITS = {
     "stop string": (TEXT, MAX_STOP_LENGTH, lambda n: {"stop": "a" * n}, "at most 256"),
     "stop ids": (TEXT, MAX_BIASES, lambda n: {"stop_token_ids": [1] * n}, "at most 1024"),
     "biases": (TEXT, MAX_BIASES, lambda n: {"logit_bias": {f"{i % 256:0{3 + i // 256}}": 1 for i in range(n)}}, "1024"),
-    "alternatives": (TEXT, MAX_TOP_LOGPROBS, lambda n: {"logprobs": n}, "less than or equal to 20"),
+    "top logprobs": (TEXT, MAX_TOP_LOGPROBS, lambda n: {"logprobs": n}, "less than or equal to 20"),
     "schema": (TEXT, MAX_SCHEMA_BYTES, lambda n: schema({"title": "a" * (n - len('[{"title": ""}]'))}), "256.0 KiB"),
     "references": (TEXT, MAX_REACH, references, "use fewer definitions"),
-    "logprobs": (TEXT, MAX_SCORES // (MAX_TOP_LOGPROBS + 1), scored, "over 524288 logprobs"),
+    "logprobs": (TEXT, MAX_SCORES // (MAX_TOP_LOGPROBS + 1), echoed, "over 524288 logprobs"),
     "tokenize": ("/tokenize", MAX_TOKENS, lambda n: {"prompt": "a" * n}, "limit of 131072 tokens"),
     "detokenize": ("/detokenize", MAX_TOKENS, lambda n: {"tokens": [1] * n}, "limit of 131072 tokens"),
 }
@@ -197,7 +216,7 @@ def test_a_worker_s_open_port_holds_little_for_anyone(served):
         return connection
 
     port = served.workers()[0].control_port
-    with ExitStack() as held, capped(psutil.Process(served.shards()[0]["pid"]), 16 * MIB):
+    with ExitStack() as held, capped(psutil.Process(served.worker_pid(0)), 16 * MIB):
         assert reply(call(MAX_OPEN_BYTES))[0] == 200
         with pytest.raises(ConnectionError):
             reply(call(MAX_OPEN_BYTES + 1))
@@ -244,7 +263,7 @@ def test_half_sent_requests_take_bounded_memory_and_shut_nobody_out(served):
     with undisturbed(served), ExitStack() as held, capped(served.gateway, seconds=30):
         half = head(length=MAX_BODY_BYTES) + b" " * (MAX_BODY_BYTES - 1)
         uploads = [held.enter_context(connect(served, half)) for _ in range(ROOM_BYTES // MAX_BODY_BYTES)]
-        # These fill the room first. Uploads that race for the last place can all be refused, and leave it free.
+        # These use up the allowance first. Uploads that race for its last part can all be refused, and leave it free.
         eventually(lambda: all(map(is_read, uploads)), every=0.01)
         uploads += [held.enter_context(connect(served, half)) for _ in range(2 * len(uploads))]
         eventually(lambda: post(served, TEXT, large).status_code == 200)
@@ -267,11 +286,13 @@ def test_the_queue_has_a_limit(served):
     def waits(count):
         eventually(lambda: sum(served.status()["requests"].values()) == count, every=0.01)
 
-    worker = psutil.Process(served.shards()[0]["pid"])
+    worker = psutil.Process(served.worker_pid(0))
+    waits(0)
     with ExitStack() as held:
         worker.suspend()  # for less than it takes to be missed
         held.callback(worker.resume)
-        queue(MAX_CHOICES), queue(MAX_WAITING - MAX_CHOICES)
+        queue(MAX_CHOICES)
+        queue(MAX_WAITING - MAX_CHOICES)
         waits(MAX_WAITING)
         queue(running := served.status()["requests"]["running"])
         waits(MAX_WAITING + running)
@@ -279,3 +300,149 @@ def test_the_queue_has_a_limit(served):
             refused = post(served, TEXT, {})
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
     waits(0)
+
+
+EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "20")  # for each route
+
+WRONG = [
+    *({"prompt": [token]} for token in (tiny.VOCAB_SIZE, -1, 2**31, 2**64, 1.5, None)),
+    *({"prompt": empty} for empty in ("", [], [[]], [""], None)),
+    *({key: float(value)} for key in ("temperature", "top_p", "min_p") for value in ("nan", "inf", "-1")),
+    *({"logit_bias": bias} for bias in ({"1": float("nan")}, {str(2**32): 1}, {"-1": 1})),
+    *({key: "\ud800"} for key in ("prompt", "stop", "cache_salt")),
+    {"top_k": 2**31},
+    b'{"prompt": "\xff"}',
+    b"",
+]
+# Odd, but they have a meaning.
+ODD = [
+    {"prompt": [tiny.VOCAB_SIZE - 1], "echo": True, "logprobs": 20},  # which has no text
+    {"prompt": "\0", "seed": -(10**40), "max_tokens": 10**40, "stop_token_ids": [-1, 10**40], "stop": ""},
+    {"temperature": 5e-324, "top_p": 5e-324, "min_p": 1, "top_k": 2**31 - 1, "max_tokens": 4},
+    {"temperature": 1e-38, "top_p": 0, "repetition_penalty": 0.01, "max_tokens": 4, "logprobs": 1},
+    {"logit_bias": dict.fromkeys(range(tiny.VOCAB_SIZE), -100), **schema({"const": "é"}), "max_tokens": 9},
+]
+WRONG_CHATS = [
+    {"messages": [{"role": "user", "content": "\udc00"}]},
+    {"messages": [{"role": "user", "content": ""}], "add_generation_prompt": False},
+    {"messages": []},
+    calls("[1]"),
+    {"tools": [{"function": {"name": "f", "parameters": {"maximum": float("nan")}, "strict": True}}]},
+]
+
+
+def test_no_wrong_request_ends_a_process_or_disturbs_a_stream(served):
+    with undisturbed(served):
+        for path, bodies, status in [(TEXT, WRONG, 400), (TEXT, ODD, 200), (CHAT, WRONG_CHATS, 400)]:
+            for body in bodies:
+                response = post(served, path, body)
+                assert response.status_code == status, (body, response.text)
+        assert post(served, CHAT, calls('{"a": "\\ud800"}')).status_code == 200
+
+
+@pytest.mark.timeout(0 if "FUZZ_EXAMPLES" in os.environ else 240)
+@pytest.mark.slow
+def test_schemathesis_finds_no_500_and_nothing_that_the_document_denies(served, tmp_path):
+    paths = served.http.get("/openapi.json").json()["paths"]
+    assert {path for path in paths if "post" in paths[path]} == {CHAT, TEXT, "/tokenize", "/detokenize"}
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    phases = "coverage,fuzzing" if "FUZZ_EXAMPLES" in os.environ else "fuzzing"
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{served.url}/openapi.json", "--checks", checks]
+    command += ["--seed", os.environ.get("FUZZ_SEED", "1"), "--max-examples", EXAMPLES, "--phases", phases]
+    command += [
+        "--header",
+        f"Authorization: Bearer {KEY}",
+        "--suppress-health-check",
+        "all",
+        "--request-timeout",
+        "120",
+    ]
+    answered = served.metric("first_token_seconds_count")
+    with undisturbed(served):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"NO_PROXY": "*"})
+        print(done.stdout, done.stderr, served.http.get("/metrics").text)
+        assert done.returncode == 0
+    assert served.metric("first_token_seconds_count") > answered
+
+
+def test_keys_guard_all_but_health_metrics_and_the_page_and_change_without_a_restart(served):
+    def status(key, path="/status", method="GET"):
+        return served.http.request(method, path, headers={"Authorization": f"Bearer {key}"}).status_code
+
+    gateway = served.gateway
+    described = served.http.get("/openapi.json").json()["paths"]
+    routes = [(path, method) for path in described for method in described[path]]
+    routes += [(path, "GET") for path in ("/", "/static/main.js", "/openapi.json", "/nothing", "/health/")]
+    open_routes = {path for path, method in routes if status("wrong", path, method) != 401}
+    assert open_routes == {"/", "/static/main.js", "/health", "/metrics"}
+    assert status("wrong", "/static/%2e%2e/status") == 404
+    try:
+        served.keys.write_text("second\nthird")
+        eventually(lambda: status("third") == 200)
+        assert [status(KEY), status("second")] == [401, 200]
+        served.keys.unlink()
+        eventually(lambda: status("third") == 503)
+    finally:
+        served.keys.write_text(KEY)
+    assert (status(KEY), served.running("gateway")) == (200, [gateway])
+
+
+@pytest.mark.slow
+def test_the_commands_work_with_keys(served, command, tmp_path):
+    model = save(tmp_path / "m.yaml", manifest(served.folder, model={"maxSeqLen": 16}, apiKeySecretRef={"name": "a"}))
+    for arguments, cause in [
+        (["status", "--url", served.url], "wants a valid API key"),
+        (["run", model, "--port", 0], "pass --api-keys FILE"),
+        (["run", model, "--port", 0, "--api-keys", tmp_path / "none"], "No such file"),
+    ]:
+        done = command(*arguments)
+        assert (done.code, cause in done.err) == (1, True), done.err
+    for arguments in [
+        ["status", "--url", served.url],
+        ["chat", "--url", served.url, "--prompt", "Hi", "--max-tokens", 2],
+        ["bench", f"{served.url}/v1", "--requests", 1, "--prompt", "Hi", "--max-tokens", 16],
+        ["run", model, "--prompt", "Hi", "--api-keys", served.keys],
+    ]:
+        done = shardwright(*arguments, env={"SHARDWRIGHT_API_KEY": KEY})
+        assert done.returncode == 0, done.stderr
+
+
+def test_a_gateway_that_is_told_to_stop_fails_no_request(served):
+    """Its socket outlives it, as a Service does, and its successor takes the connections that wait there."""
+
+    def send(connection, body):
+        connection.request("POST", TEXT, json.dumps({"prompt": "a", "max_tokens": 8} | body), {"Api-Key": KEY})
+        return connection.getresponse()
+
+    def ask(connection, **body):
+        response = send(connection, body)  # http.client never tries again
+        assert (response.status, b"finish_reason" in response.read()) == (200, True)
+        return response.getheader("Connection")
+
+    def keep_asking(stream):
+        connection = HTTPConnection("127.0.0.1", served.port, timeout=60)
+        while not done.wait(0.01):
+            ask(connection, stream=stream)
+        ask(connection)
+        connection.close()
+
+    def listens():
+        return any(each.status == "LISTEN" and each.laddr.port == served.port for each in old.net_connections())
+
+    served.drop_connections()
+    old, done = served.gateway, threading.Event()
+    idle, streaming = (HTTPConnection("127.0.0.1", served.port, timeout=60) for _ in range(2))
+    assert ask(idle) is None
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(keep_asking, stream) for stream in (True, False) * 2]
+        try:
+            begun = send(streaming, {"stream": True, "max_tokens": 200, "ignore_eos": True})
+            old.send_signal(signal.SIGTERM)
+            assert begun.read().endswith(b"data: [DONE]\n\n")
+            eventually(lambda: not listens())
+            assert [ask(idle), ask(streaming)] == ["close", "close"]
+            eventually(lambda: not old.is_running())
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
