@@ -36,7 +36,7 @@ STORIES = {
         {condition("Stalled", "True"): "1x20", f"turns_failed_total{{{MODEL}}}": "0+12x20"},
         ["ModelStalled"],
     ),
-    "turns fail": ({f"turns_failed_total{{{MODEL}}}": "0+12x20"}, ["OperatorFailing"]),
+    "reconciles fail": ({f"turns_failed_total{{{MODEL}}}": "0+12x20"}, ["OperatorFailing"]),
     "a full queue": (
         {
             f"requests_running{{{MODEL}}}": "8x20",

@@ -1,11 +1,9 @@
 """The gateway's page in a real browser, on a real `shardwright run`."""
 
 import json
-import os
 import re
 import shutil
-import signal
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import combinations
 
 import pytest
@@ -15,7 +13,7 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 
 from tests.support import models, tiny
-from tests.support.local import serve
+from tests.support.local import SharedServer, serve
 from tests.support.manifests import manifest, node
 
 HTML = "<img src=x onerror=alert(1)><b>bold"
@@ -38,7 +36,7 @@ def tab():
 
 
 @pytest.fixture(scope="module")
-def served(tab, tmp_path_factory):
+def server(tab, tmp_path_factory):
     """A random model whose folder's name, and every word that it knows, is HTML."""
     config = models.TINY | {"num_hidden_layers": 6, "max_position_embeddings": CONTEXT}
     folder = models.write_checkpoint(tmp_path_factory.mktemp("model") / HTML, config)
@@ -46,11 +44,16 @@ def served(tab, tmp_path_factory):
     tokenizer.pre_tokenizer = WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }} {% endfor %}")
-    # One crash is a failure, and a busy machine does not miss a check.
-    tolerance = {"failureThreshold": 1, "healthIntervalSeconds": 10}
+    # Ten seconds of patience, so that a busy machine is not taken for a dead one.
+    tolerance = {"failureThreshold": 5, "healthIntervalSeconds": 2}
     spec = manifest(folder, placement={"strategy": "Even", "shardCount": 3}, faultTolerance=tolerance)
-    with serve(spec, NODES) as running:
-        yield running
+    with closing(SharedServer(spec, NODES)) as shared:
+        yield shared
+
+
+@pytest.fixture
+def served(server):
+    return server.get()
 
 
 @pytest.fixture
@@ -168,6 +171,8 @@ def test_a_chat_shows_html_as_text_remembers_its_turns_and_moves_the_figures(pag
 
 
 def test_an_answer_streams_until_it_is_stopped(page, served):
+    abandoned = 'answers_total{outcome="abandoned"}'
+    before = served.metric(abandoned) if abandoned in served.http.get("/metrics").text else 0
     page.goto(served.url)
     answer = ask(page, "go on")
     expect(answer).to_contain_text("<img")
@@ -176,7 +181,7 @@ def test_an_answer_streams_until_it_is_stopped(page, served):
     expect(answer.locator(".note")).to_have_text("Stopped")
     expect(page.locator(".requests")).to_contain_text("0 running")
     expect(page.get_by_role("button", name="Send")).to_be_visible()
-    assert served.metric('answers_total{outcome="abandoned"}') == 1
+    assert served.metric(abandoned) == before + 1
 
 
 def test_a_refusal_is_shown_and_the_question_comes_back(page, served):
@@ -293,8 +298,7 @@ def test_it_works_behind_a_path_prefix(page, served):
 def test_a_gateway_that_stops_answering_is_shown_until_it_is_back(page, served):
     page.goto(served.url)
     expect(page.locator("#state")).to_have_text("Serving")
-    (gateway,) = served.running("gateway")
-    with frozen(gateway):
+    with frozen(served.gateway):
         expect(page.get_by_role("alert")).to_contain_text("The gateway does not answer")
         expect(page.locator("#state")).to_have_text("No answer")
     expect(page.locator("#state")).to_have_text("Serving")
@@ -323,22 +327,20 @@ def test_with_api_keys_the_page_asks_for_one_and_again_when_it_is_revoked(tab, t
         tab.goto("about:blank")
 
 
-# The tests from here on leave the plan changed.
-
-
-def test_killing_a_worker_changes_the_picture(page, served):
+def test_a_crashing_worker_changes_the_picture_and_when_nothing_fits_it_shows_cause_and_cure(
+    page, served, server, request
+):
+    request.addfinalizer(server.close)  # its plan is changed for good
     page.goto(served.url)
     first, victim, last = served.shards()
     expect(page.locator("#plan .shard h4")).to_have_count(3)
-    os.kill(victim["pid"], signal.SIGKILL)
+    served.keep_killing(victim["worker"], until=lambda: len(served.shards()) == 2)
     expect(page.locator("#plan .shard h4")).to_have_text([first["node"], last["node"]])
     expect(page.locator("#plan .shard .layers b")).to_have_text([re.compile("^0.3$"), re.compile("^3.6$")])
     expect(page.locator("#left-out li", has_text="its worker crashed").locator(".node")).to_have_text(victim["node"])
     expect(page.locator("#changes li").first).to_contain_text(f"{victim['node']} is left out: its worker crashed")
     expect(page.locator("#plan .shard .badge")).to_have_text(["Healthy"] * 2)
 
-
-def test_when_nothing_fits_the_operators_cause_and_cure_are_shown(page, served):
     page.goto(served.url)
     served.set_nodes(node("tiny", "1Mi"), node("d", unschedulable=True))
     expect(page.locator("#notices")).to_contain_text(re.compile("Stalled: .*needs"))

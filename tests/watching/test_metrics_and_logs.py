@@ -1,7 +1,8 @@
-"""The metrics of real processes, against what the dashboard, the alerts and the manual name."""
+"""The metrics and logs of real processes. The metrics are held against what the dashboard, alerts and manual name."""
 
 import asyncio
 import copy
+import json
 import re
 import threading
 from concurrent.futures import Future
@@ -21,28 +22,31 @@ from tests.support.local import Member
 from tests.support.manifests import ROOT, manifest
 from tests.watching.chart import queries, tool
 
+SECRET = "swordfish"
+
 
 def samples(text, name=None):
     found = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     return [sample for sample in found if name is None or sample.name == f"shardwright_{name}"]
 
 
+def scrape(served, process):
+    port = Member(process.pid).control_port
+    return served.http.get(f"http://127.0.0.1:{port}/metrics").raise_for_status().text
+
+
 @pytest.fixture(scope="module")
 def members(served):
     """What each one's control port exposes, once the links are measured."""
 
-    def scrape(process):
-        port = Member(process.pid).control_port
-        return served.http.get(f"http://127.0.0.1:{port}/metrics").raise_for_status().text
-
     eventually(lambda: all("deliveryRatio" in shard for shard in served.shards()))
     processes = {shard["name"]: psutil.Process(shard["pid"]) for shard in served.shards()}
-    (processes["gateway"],) = served.running("gateway")
-    return {name: scrape(process) for name, process in processes.items()}
+    processes["gateway"] = served.gateway
+    return {name: scrape(served, process) for name, process in processes.items()}
 
 
 class Operator:
-    """The real supervisor, loops and exporter, on an API server that has only InferenceClusters."""
+    """The real manager, reconcilers and exporter, on an API server that has only InferenceClusters."""
 
     namespace = "shardwright"
 
@@ -66,23 +70,23 @@ class Operator:
 
     async def replace_status(self, kind, body):
         self.clusters[body["metadata"]["name"]] = body
-        self._supervisor.notice(body, False)
+        self._manager.notice(body, False)
 
     def delete(self, name):
-        self._loop.call_soon_threadsafe(lambda: self._supervisor.notice(self.clusters.pop(name), True))
+        self._loop.call_soon_threadsafe(lambda: self._manager.notice(self.clusters.pop(name), True))
 
     def scrape(self):
-        return httpx2.get(f"http://127.0.0.1:{self._port.result(10)}/metrics", trust_env=False).raise_for_status().text
+        return httpx2.get(f"http://127.0.0.1:{self._port.result(60)}/metrics", trust_env=False).raise_for_status().text
 
     async def _run(self):
-        self._loop, self._supervisor = asyncio.get_running_loop(), Manager(self, ChartSettings("image"))
-        supervising = asyncio.create_task(self._supervisor.run())
-        async with export(self._supervisor, "127.0.0.1", 0) as port:
+        self._loop, self._manager = asyncio.get_running_loop(), Manager(self, ChartSettings("image"))
+        managing = asyncio.create_task(self._manager.run())
+        async with export(self._manager, "127.0.0.1", 0) as port:
             self._port.set_result(port)
             await asyncio.to_thread(self._stop.wait)
-        supervising.cancel()
+        managing.cancel()
         with suppress(asyncio.CancelledError):
-            await supervising
+            await managing
 
     def __enter__(self):
         self._thread.start()
@@ -106,11 +110,12 @@ def test_promtool_accepts_the_metrics(exposed, name):
     tool("promtool", "check", "metrics", stdin=exposed[name])
 
 
-def test_the_gateway_has_the_same_series_on_both_ports(served, members):
+@pytest.mark.usefixtures("members")  # once the links are measured, no series is added between the two scrapes
+def test_the_gateway_has_the_same_series_on_both_ports(served):
     def series(text):
         return [(sample.name, sample.labels) for sample in samples(text)]
 
-    assert series(served.http.get("/metrics").text) == series(members["gateway"])
+    assert series(served.http.get("/metrics").text) == series(scrape(served, served.gateway))
 
 
 def test_every_shard_times_its_steps_and_every_link_is_measured(members):
@@ -131,9 +136,9 @@ def test_the_operator_shows_conditions_until_their_model_is_deleted():
         return {(c["model"], c["reason"]) for c in found if (c["condition"], c["status"]) == ("Stalled", "True")}
 
     with Operator("first", "second") as operator:
-        eventually(lambda: stalled() == {("first", "VolumeUnusable"), ("second", "VolumeUnusable")}, 10)
+        eventually(lambda: stalled() == {("first", "VolumeUnusable"), ("second", "VolumeUnusable")})
         operator.delete("first")
-        eventually(lambda: "first" not in {sample.labels.get("model") for sample in samples(operator.scrape())}, 10)
+        eventually(lambda: "first" not in {sample.labels.get("model") for sample in samples(operator.scrape())})
         assert stalled() == {("second", "VolumeUnusable")}
 
 
@@ -158,3 +163,41 @@ def test_the_manual_has_every_metric_and_alert(exposed, rules):
     metrics = {name for text in exposed.values() for name in re.findall(r"^# TYPE (shardwright_\w+)", text, re.M)}
     assert set(re.findall(r"`(shardwright_\w+)", page)) == metrics
     assert set(re.findall(r"`(Shardwright\w+)`", page)) == {rule["alert"] for rule in rules["groups"][0]["rules"]}
+
+
+def test_json_logs_have_a_line_for_each_request_and_nothing_that_it_held(served):
+    def ask(name, path, **options):
+        headers = {"X-Request-Id": name, "Authorization": f"Bearer {SECRET}"}
+        response = served.http.post(f"{path}?key={SECRET}", headers=headers, **options)
+        assert response.headers["X-Request-Id"] == name
+        eventually(lambda: f'"request_id": "{name}"' in served.log())  # it is written after the last byte is sent
+        return response
+
+    def lines():
+        return [json.loads(line) for line in served.log().splitlines() if line.startswith("{")]
+
+    for path in ("/health", "/status", "/metrics"):
+        served.http.get(path, headers={"X-Request-Id": "poll"})
+    body = {"prompt": SECRET, "max_tokens": 24, "temperature": 0}
+    answer = ask("whole", "/v1/completions", json=body).json()["choices"][0]["text"]
+    ask("stream", "/v1/completions", json=body | {"stream": True})
+    ask("broken", "/v1/completions", content=f'{{"prompt": "{SECRET}')
+    refusal = ask("refused", "/v1/chat/completions", json={"messages": [{"role": "user", "content": SECRET}]})
+    assert SECRET in refusal.text
+    ask("lost", f"/v1/{SECRET}")
+    made = served.http.get("/v1/models", headers={"X-Request-Id": f"not sane {SECRET}"}).headers["X-Request-Id"]
+    eventually(lambda: made in served.log())
+
+    noted = [(line["request_id"], line["route"], line["status"]) for line in lines() if "route" in line]
+    assert noted[-6:] == [
+        ("whole", "/v1/completions", 200),
+        ("stream", "/v1/completions", 200),
+        ("broken", "/v1/completions", 400),
+        ("refused", "/v1/chat/completions", 400),
+        ("lost", "unknown", 404),
+        (made, "/v1/models", 200),
+    ]
+    assert "poll" not in [line.get("request_id") for line in lines()]
+    assert all(line.keys() >= {"time", "level", "logger", "message"} for line in lines())
+    assert sum(line["message"].startswith("loaded layers") for line in lines()) == 2
+    assert not [text for text in (SECRET, answer, json.dumps(answer)[1:-1]) if text in served.log()]
