@@ -20,7 +20,7 @@ def opened(source=REPOSITORY, **more):
 
 
 def fetch(source=REPOSITORY, start=0, end=None, file=FILE, **more):
-    """As a new process would."""
+    """Read a range through a newly opened source, as a new process would."""
     with opened(source, **more) as running:
         return b"".join(running.stream(file, start, end or len(DATA)))
 
@@ -47,7 +47,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def waits(monkeypatch):
-    """The seconds of each back-off, which take no time."""
+    """Record the seconds of each back-off, in place of sleeping."""
     seconds = []
     monkeypatch.setattr(client, "time", SimpleNamespace(time=client.time.time, sleep=seconds.append))
     return seconds

@@ -1,22 +1,23 @@
-"""Reading byte ranges of a model's files: from a folder, a Hugging Face hub or a web server."""
+"""The sources of a model's files, read by byte range: a folder, a Hugging Face hub or a web server."""
 
 from pathlib import Path
 
 from shardwright.api.plan import ModelRef
 from shardwright.protocol.control import VOLUME_PATH
 from shardwright.sources.base import Chunks, MissingFileError, Source
-from shardwright.sources.local import Folder
-from shardwright.sources.remote import Hub, Web
+from shardwright.sources.local import FolderSource
+from shardwright.sources.remote import HubSource, WebSource
 
 __all__ = ["Chunks", "MissingFileError", "Source", "open_source"]
 
 
 def open_source(ref: ModelRef) -> Source:
+    """Open the source that `ref` names. Nothing is requested over the network until a file is read."""
     scheme, _, rest = ref.source.partition("://")
     if scheme == "hf":
-        return Hub(ref)
+        return HubSource(ref)
     if scheme == "https":
-        return Web(ref)
+        return WebSource(ref)
     if scheme == "pvc":
-        return Folder(ref.source, Path(VOLUME_PATH, rest.partition("/")[2].lstrip("/")))
-    return Folder(ref.source, Path(rest))
+        return FolderSource(ref.source, Path(VOLUME_PATH, rest.partition("/")[2].lstrip("/")))
+    return FolderSource(ref.source, Path(rest))

@@ -1,5 +1,6 @@
-"""What every kind of source offers."""
+"""The interface that every kind of source implements."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from contextlib import closing
@@ -11,21 +12,27 @@ Chunks = Generator[bytes, None, None]
 
 
 class MissingFileError(ModelError):
-    pass
+    """The source has no file of that name."""
 
 
 def split_path(path: str) -> tuple[str, str | None]:
-    """The folder, and the GGUF file in it if `path` names one."""
+    """Split a path into its folder and the GGUF file in it. The file is None unless `path` names one."""
     folder, _, last = path.rpartition("/")
     return (folder, last) if last.lower().endswith(".gguf") else (path.rstrip("/"), None)
 
 
+def parse_count(text: str) -> int | None:
+    """Parse a whole number of plain digits that fits in 64 bits. Return None for any other text."""
+    digits = text.strip()
+    return int(digits) if re.fullmatch("[0-9]{1,18}", digits) else None
+
+
 class Source(ABC):
-    """The files of one folder."""
+    """One folder of a model's files, which can be read by byte range."""
 
     def __init__(self, name: str, file: str | None) -> None:
-        self.name = name  # for messages: it holds no secret
-        self.file = file  # the GGUF file that it names; its other parts are beside it
+        self.name = name  # for messages, so it holds no secret
+        self.file = file  # the GGUF file that the source names, if any; its other parts are beside it
 
     @property
     def commit(self) -> str | None:
@@ -34,22 +41,23 @@ class Source(ABC):
 
     @abstractmethod
     def _chunks(self, file: str, start: int, end: int) -> Chunks:
-        """The bytes from `start` up to `end` or the end of the file."""
+        """Yield the bytes from `start` up to `end`, or up to the end of the file."""
 
     @abstractmethod
     def size(self, file: str) -> int | None:
-        """None if a server does not say."""
+        """Return the file's size, or None if the server does not say."""
 
     def require(self, file: str, size: int) -> None:
-        """So that a short file is refused now, and not after a long load."""
+        """Check that the file has at least `size` bytes, so that a short one is refused before a long load."""
         if (self.size(file) or 0) < size:
             b"".join(self.stream(file, size - 1, size))
 
     def stream(self, file: str, start: int, end: int) -> Chunks:
-        """Exactly the bytes from `start` up to `end`."""
+        """Yield exactly the bytes from `start` up to `end`, or raise ModelError."""
         if start >= end:
             return
-        if (size := self.size(file)) is None or end <= size:
+        size = self.size(file)
+        if size is None or end <= size:
             with closing(self._chunks(file, start, end)) as chunks:
                 for chunk in chunks:
                     start += len(chunk)
@@ -58,14 +66,16 @@ class Source(ABC):
             raise ModelError(f"{file} of {self.name} is cut short: it ends before byte {end}; copy it again")
 
     def peek(self, file: str, start: int, end: int) -> bytes:
-        """The bytes from `start` up to `end`, or fewer if the file ends before."""
+        """Return the bytes from `start` up to `end`, or fewer if the file ends before."""
         return b"".join(self._chunks(file, start, end))
 
     def read(self, file: str, limit: int) -> bytes | None:
-        """A whole file, or None if there is none."""
+        """Return a whole file of at most `limit` bytes, or None if there is no such file."""
         try:
-            if (self.size(file) or 0) <= limit and len(data := self.peek(file, 0, limit + 1)) <= limit:
-                return data
+            if (self.size(file) or 0) <= limit:
+                data = self.peek(file, 0, limit + 1)  # the size may be unknown
+                if len(data) <= limit:
+                    return data
         except MissingFileError:
             return None
         raise ModelError(f"{file} of {self.name} is larger than the limit of {format_bytes(limit)}")

@@ -13,12 +13,15 @@ from shardwright.protocol.control import VOLUME_PATH
 from shardwright.quantity import MIB
 from shardwright.sources.base import Chunks, MissingFileError, Source, split_path
 
-_READING = os.O_RDONLY | os.O_NONBLOCK  # opening a named pipe would wait for a writer
-_PASSING = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+_FILE_FLAGS = os.O_RDONLY | os.O_NONBLOCK  # opening a named pipe would wait for a writer
+_FOLDER_FLAGS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
 
 
-class Folder(Source):
-    """That of a pvc:// source stays in its volume: beside it in the pod are certificates and keys."""
+class FolderSource(Source):
+    """A folder on a mounted disk, for file:// and pvc:// sources.
+
+    A pvc:// source may not lead out of its volume, because beside it in the pod are certificates and keys.
+    """
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
@@ -36,21 +39,25 @@ class Folder(Source):
     def _resolve(self, path: Path, what: str) -> Path:
         if "\0" in str(path):
             raise ModelError(f"{what} of {self.name} has a null character; check spec.model.source")
-        if self._volume and not (path := Path(os.path.realpath(path))).is_relative_to(self._volume):
+        if not self._volume:
+            return path
+        path = Path(os.path.realpath(path))
+        if not path.is_relative_to(self._volume):
             raise ModelError(f"{what} of {self.name} leads out of the volume; put the file itself in place of the link")
         return path
 
     def _descriptor(self, file: str) -> int:
         path = self._resolve(self._path / file, file)
         if self._volume is None:
-            return os.open(path, _READING)
+            return os.open(path, _FILE_FLAGS)
         # The path has no link now. One that is put there meanwhile is not followed.
         *folders, last = path.relative_to(self._volume).parts or ["."]
         with ExitStack() as opened:
-            above = None
+            parent = None
             for folder in [str(self._volume), *folders]:
-                opened.callback(os.close, above := os.open(folder, _PASSING | os.O_NOFOLLOW, dir_fd=above))
-            return os.open(last, _READING | os.O_NOFOLLOW, dir_fd=above)
+                parent = os.open(folder, _FOLDER_FLAGS | os.O_NOFOLLOW, dir_fd=parent)
+                opened.callback(os.close, parent)
+            return os.open(last, _FILE_FLAGS | os.O_NOFOLLOW, dir_fd=parent)
 
     @contextmanager
     def _open(self, file: str) -> Iterator[BinaryIO]:
@@ -76,4 +83,4 @@ class Folder(Source):
                 yield chunk
 
     def close(self) -> None:
-        """Nothing stays open."""
+        """Do nothing, since no file stays open."""

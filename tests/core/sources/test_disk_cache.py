@@ -27,7 +27,7 @@ quick = settings(derandomize=True, deadline=None, suppress_health_check=[HealthC
 
 
 def entries(cache):
-    """Those of ranges, in the order of their bytes."""
+    """List the cache's entries for ranges, in the order of their bytes."""
     return sorted(cache.glob("v1/*/*-*"), key=lambda path: int(path.name.partition("-")[0]))
 
 
@@ -40,7 +40,7 @@ def warnings(caplog):
 
 
 def put(store, start, data):
-    writer = store.begin(KEY, start, start + len(data))
+    writer = store.writer(KEY, start, start + len(data))
     assert writer.add(data)
     writer.close()
 
@@ -149,14 +149,14 @@ def flip(path, offset):
         lambda path, other: path.write_bytes(bytes(path.stat().st_size)),
         lambda path, other: shutil.copy(other, path),
     ],
-    ids=["a bit", "its sum", "cut", "empty", "zeros", "misplaced"],
+    ids=["a bit", "its checksum", "cut", "empty", "zeros", "misplaced"],
 )
 def test_a_damaged_entry_alone_is_fetched_again(hub, cache, caplog, damage):
     fetch()
     damage(*entries(cache)[1:3])
     hub.reset()
     assert fetch() == DATA
-    assert 0 < hub.fetched() <= len(DATA) / parallel.LANES
+    assert 0 < hub.fetched() <= len(DATA) / parallel.PARALLEL_REQUESTS
     assert len(warnings(caplog)) == 1
     assert "is damaged" in caplog.text
     hub.reset()
@@ -215,7 +215,7 @@ def test_the_last_of_the_disk_is_left_alone(hub, cache, caplog, monkeypatch):
     assert [path.name for path in entries(cache)] == ["0-1000"]  # removing it would not have helped
 
 
-def test_old_entries_give_way_when_the_disk_runs_low(cache, monkeypatch):
+def test_old_entries_are_evicted_when_the_disk_runs_low(cache, monkeypatch):
     usage = shutil.disk_usage("/")._replace(total=10 * MIB)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=10 * MIB - taken(cache)))
     store = DiskCache(cache, GIB, 50)
@@ -252,7 +252,7 @@ def test_the_least_recently_used_goes_first(cache):
 
 def test_processes_share_a_cache_that_is_too_small_and_clear_up_after_one_that_was_killed(hub, cache, monkeypatch):
     monkeypatch.setenv("SHARDWRIGHT_CACHE_SIZE", "2Mi")
-    program = """if True:
+    script = """if True:
         import os, signal, sys
         from tests.support.remote import DATA, FILE, fetch, opened
         if not (victim := os.fork()):
@@ -267,14 +267,14 @@ def test_processes_share_a_cache_that_is_too_small_and_clear_up_after_one_that_w
         sys.exit(any([os.wait()[1] for _ in range(3)]))
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, **pipes) as process:
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as process:
         assert int(process.stdout.readline()) == -signal.SIGKILL
         assert list(cache.rglob("*.draft"))
     assert process.returncode == 0
     assert not list(cache.rglob("*.draft"))
     assert taken(cache) <= 2 * MIB
     assert entries(cache)[-1].name.endswith(f"-{len(DATA)}")
-    # Their drafts of one range each took room and became one entry, so how full they left it is chance.
+    # Their unfinished entries for one range each took space and became one entry, so how full they left it is chance.
     assert fetch() == DATA
     assert MIB < taken(cache) <= 2 * MIB
 

@@ -27,7 +27,7 @@ quick = settings(derandomize=True, deadline=None, suppress_health_check=[HealthC
 
 
 def is_range(request):
-    """As opposed to the request by which a client learns a file's size."""
+    """Tell a request for data from the one by which a client learns a file's size."""
     return request.range != "bytes=0-0"
 
 
@@ -37,7 +37,7 @@ def fail_ranges(server, *answers):
 
 
 def replace(path, data):
-    """With another date too, as if time had passed."""
+    """Replace a file, and its date too, as if time had passed."""
     date = path.stat().st_mtime + 10
     path.write_bytes(data)
     os.utime(path, (date, date))
@@ -217,7 +217,7 @@ def test_a_file_with_no_validator_is_never_taken_from_an_earlier_process(web, fi
 
 
 @pytest.mark.parametrize("cached", [True, False])
-def test_m2_cut_downloads_resume_where_they_ended(hub, monkeypatch, cached):
+def test_cut_downloads_resume_where_they_ended(hub, monkeypatch, cached):
     if not cached:
         monkeypatch.setenv("SHARDWRIGHT_CACHE", "off")
     hub.cuts = 3 * client.ATTEMPTS
@@ -225,14 +225,14 @@ def test_m2_cut_downloads_resume_where_they_ended(hub, monkeypatch, cached):
     assert (hub.cuts, hub.fetched()) == (0, len(DATA) - 1000)
 
 
-def test_m2_a_cut_that_only_the_length_shows_is_not_taken_for_the_end(hub):
+def test_a_cut_that_only_the_length_shows_is_not_taken_for_the_end(hub):
     hub.cuts, hub.omits = 1, {"Content-Length"}
     with opened() as source:
         assert source.read(FILE, len(DATA)) == DATA
     assert hub.cuts == 0
 
 
-def test_m2_a_download_that_never_gets_past_half_is_an_error(hub):
+def test_a_download_that_never_gets_past_half_is_an_error(hub):
     hub.cuts, hub.honours_range = 1000, False
     with opened() as source, pytest.raises(ModelError, match=f"cannot fetch {FILE} of {REPOSITORY}"):
         source.read(FILE, len(DATA))
@@ -241,10 +241,10 @@ def test_m2_a_download_that_never_gets_past_half_is_an_error(hub):
 
 
 def test_ranges_are_fetched_at_once(hub):
-    together = threading.Barrier(parallel.LANES, timeout=60)
+    together = threading.Barrier(parallel.PARALLEL_REQUESTS, timeout=60)
     hub.interfere = lambda request: is_range(request) and together.wait() and None
     assert fetch() == DATA
-    assert sum(map(is_range, hub.log)) == parallel.LANES
+    assert sum(map(is_range, hub.log)) == parallel.PARALLEL_REQUESTS
 
 
 def test_back_off_doubles_obeys_retry_after_and_ends(hub, waits):

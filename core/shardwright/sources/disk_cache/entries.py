@@ -1,6 +1,6 @@
-"""One file of the weight cache: its bytes, then a CRC-32 for each block of them.
+"""The format of one file of the weight cache: its bytes, then a CRC-32 for each block of them.
 
-Each sum begins from the entry's label, so that a file in the wrong place fails like a damaged one.
+Each checksum is seeded with the entry's label, so that a file in the wrong place fails like a damaged one.
 """
 
 import fcntl
@@ -14,16 +14,20 @@ from shardwright.quantity import KIB
 from shardwright.sources.base import Chunks
 
 BLOCK: int = 256 * KIB
-DRAFT = ".draft"
-_SUM = 4
+UNFINISHED_SUFFIX = ".draft"
+CHECKSUM_BYTES = 4
 
 
-class DamagedError(Exception):
-    pass
+class DamagedEntryError(Exception):
+    """A block of an entry does not match its checksum."""
+
+
+def _block_count(length: int) -> int:
+    return (length + BLOCK - 1) // BLOCK
 
 
 def stored_size(length: int) -> int:
-    return length + _SUM * -(-length // BLOCK)
+    return length + CHECKSUM_BYTES * _block_count(length)
 
 
 def _seed(label: str, block: int) -> int:
@@ -31,54 +35,56 @@ def _seed(label: str, block: int) -> int:
 
 
 def read_entry(path: Path, label: str, length: int, start: int, end: int) -> Chunks:
-    """A part of an entry of `length` bytes. No byte is handed on before its block is checked."""
+    """Yield a range of an entry of `length` bytes. No byte is handed on before its block is checked."""
     with path.open("rb") as handle:
         with suppress(OSError):
             os.utime(handle.fileno())  # eviction goes by this
-        for block in range(start // BLOCK, -(-end // BLOCK)):
+        for block in range(start // BLOCK, _block_count(end)):
             offset = block * BLOCK
             data = os.pread(handle.fileno(), min(BLOCK, length - offset), offset)
-            expected = os.pread(handle.fileno(), _SUM, length + _SUM * block)
-            if zlib.crc32(data, _seed(label, block)).to_bytes(_SUM, "little") != expected:
-                raise DamagedError
+            expected = os.pread(handle.fileno(), CHECKSUM_BYTES, length + CHECKSUM_BYTES * block)
+            if zlib.crc32(data, _seed(label, block)).to_bytes(CHECKSUM_BYTES, "little") != expected:
+                raise DamagedEntryError
             yield data[max(start - offset, 0) : end - offset]
 
 
 class UnfinishedEntry:
-    """An entry being written, under a name that readers pass over. It is locked for as long as its writer lives."""
+    """An entry being written, under a name that readers ignore. It is locked for as long as its writer lives."""
 
-    def __init__(self, folder: Path, label: str, most: int) -> None:
-        self._label, self._path = label, folder / f"{secrets.token_hex(8)}{DRAFT}"
-        self._sums: list[int] = []
+    def __init__(self, folder: Path, label: str, max_length: int) -> None:
+        self._label = label
+        self._path = folder / f"{secrets.token_hex(8)}{UNFINISHED_SUFFIX}"
+        self._checksums: list[int] = []
         self.length = 0
         self._handle = self._path.open("x+b", buffering=0)
         try:
             fcntl.flock(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._handle.truncate(stored_size(most))  # so that others count the room that it will take
+            self._handle.truncate(stored_size(max_length))  # so that others count the space that it will take
         except OSError:
             self.discard()
             raise
 
     def append(self, data: bytes) -> None:
-        """If it raises, what came before can still be read and kept."""
+        """Append the data. If this raises, what came before can still be read and committed."""
         self._write(data, self.length)
         rest = memoryview(data)
         while rest:
             block, used = divmod(self.length, BLOCK)
             if not used:
-                self._sums.append(_seed(self._label, block))
+                self._checksums.append(_seed(self._label, block))
             part, rest = rest[: BLOCK - used], rest[BLOCK - used :]
-            self._sums[-1] = zlib.crc32(part, self._sums[-1])
+            self._checksums[-1] = zlib.crc32(part, self._checksums[-1])
             self.length += len(part)
 
     def read(self, start: int, end: int) -> bytes:
         return os.pread(self._handle.fileno(), end - start, start)
 
-    def keep(self, name: str) -> None:
-        # No fsync: what a power cut tears fails its sums, and is fetched again.
+    def commit(self, name: str) -> None:
+        """Write the checksums, and give the file the name under which readers find it."""
+        # There is no fsync, since what a power cut tears fails its checksums and is fetched again.
         try:
             self._handle.truncate(self.length)
-            self._write(b"".join(value.to_bytes(_SUM, "little") for value in self._sums), self.length)
+            self._write(b"".join(value.to_bytes(CHECKSUM_BYTES, "little") for value in self._checksums), self.length)
             self._path.replace(self._path.with_name(name))
         finally:
             self.discard()
@@ -95,8 +101,9 @@ class UnfinishedEntry:
             done += os.pwrite(self._handle.fileno(), data[done:], offset + done)
 
 
-def is_abandoned(draft: Path) -> bool:
-    with suppress(OSError), draft.open("rb") as handle:
+def is_abandoned(unfinished: Path) -> bool:
+    """Say whether the process that was writing this file has ended."""
+    with suppress(OSError), unfinished.open("rb") as handle:
         fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return True
     return False

@@ -1,4 +1,4 @@
-"""Keeping the weight cache within its size and off the last of the disk, however many processes write to it."""
+"""The weight cache's quota and eviction, shared by however many processes write to it."""
 
 import errno
 import fcntl
@@ -9,38 +9,52 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from shardwright.quantity import KIB, format_bytes
-from shardwright.sources.disk_cache.entries import DRAFT, is_abandoned
-from shardwright.sources.http.headers import count
+from shardwright.sources.base import parse_count
+from shardwright.sources.disk_cache.entries import UNFINISHED_SUFFIX, is_abandoned
 
 LOCK_SECONDS = 5.0  # a frozen process must not hold up the others' loads
 _PAGE: int = 4 * KIB
-_SHELF = re.compile("[0-9a-f]{32}")
+_KEY_FOLDER = re.compile("[0-9a-f]{32}")
+
+
+class _StoredFile(NamedTuple):
+    last_used: int  # first, so that sorting puts the least recently used in front
+    cost: int
+    path: str
 
 
 def _cost(size: int) -> int:
-    """Whole pages, and one for the folder that it may be alone in."""
-    return (-(-size // _PAGE) + 1) * _PAGE
+    """Return what a file takes on disk: whole pages, and one more for the folder that it may be alone in."""
+    pages = (size + _PAGE - 1) // _PAGE
+    return (pages + 1) * _PAGE
 
 
 class DiskQuota:
-    """The file `used` is the lock, and holds a total that may be too high but not too low. A count corrects it."""
+    """The limits on the cache: its own size, and the share of the disk that it must leave free.
+
+    The file `used` is the lock, and holds a total that may be too high but never too low. A scan corrects it.
+    """
 
     def __init__(self, root: Path, limit: int, reserve_percent: int) -> None:
-        self._root, self._limit, self._reserve_percent = root, limit, reserve_percent
-        self._counted = False
+        self._root = root
+        self._limit = limit
+        self._reserve_percent = reserve_percent
+        self._has_scanned = False
 
     @contextmanager
-    def taking(self, size: int) -> Iterator[None]:
-        """Makes room for a file, which is to be created inside this block. Raises OSError if there is none."""
+    def reserve(self, size: int) -> Iterator[None]:
+        """Free space for a file, which must be created inside this block. Raises OSError if that fails."""
         cost = _cost(size)
         if cost > self._limit:
             raise OSError(errno.ENOSPC, f"SHARDWRIGHT_CACHE_SIZE is only {format_bytes(self._limit)}")
         with self._locked() as ledger:
-            used = count(os.pread(ledger, 32, 0).decode("latin-1")) if self._counted else None
-            if used is None or used + cost > self._limit or self._spare() < cost:
-                used, self._counted = self._evict(cost), True
+            used = parse_count(os.pread(ledger, 32, 0).decode("latin-1")) if self._has_scanned else None
+            if used is None or used + cost > self._limit or self._spare_disk() < cost:
+                used = self._evict(cost)
+                self._has_scanned = True
             os.pwrite(ledger, f"{used + cost:<31}\n".encode(), 0)
             yield
 
@@ -63,50 +77,50 @@ class DiskQuota:
         finally:
             os.close(ledger)
 
-    def _spare(self) -> int:
+    def _spare_disk(self) -> int:
         disk = shutil.disk_usage(self._root)
         return disk.free - disk.total * self._reserve_percent // 100
 
     def _evict(self, cost: int) -> int:
-        """Removes the entries that were used longest ago until `cost` fits. Returns what the rest take."""
-        drafts, entries = self._list()
-        held = sum(size for _, size, _ in entries)
-        on_disk = held + self._spare()
-        most = min(self._limit - drafts, on_disk) - cost
-        if on_disk < cost:
-            raise OSError(
-                errno.ENOSPC, f"under {self._reserve_percent}% of the disk is free (SHARDWRIGHT_CACHE_RESERVE)"
-            )
-        if most < 0:
+        """Remove the least recently used entries until `cost` fits, and return what the rest take."""
+        unfinished_bytes, entries = self._scan()
+        stored_bytes = sum(entry.cost for entry in entries)
+        available = stored_bytes + self._spare_disk()
+        allowed = min(self._limit - unfinished_bytes, available) - cost
+        if available < cost:
+            message = f"under {self._reserve_percent}% of the disk is free (SHARDWRIGHT_CACHE_RESERVE)"
+            raise OSError(errno.ENOSPC, message)
+        if allowed < 0:
             raise OSError(errno.ENOSPC, "downloads under way take all of SHARDWRIGHT_CACHE_SIZE")
-        if held > most:
-            for _, size, path in sorted(entries):
-                if held <= most * 0.95:  # a little more than is needed, so that not every write has to count
+        if stored_bytes > allowed:
+            for entry in sorted(entries):
+                if stored_bytes <= allowed * 0.95:  # a little more than is needed, so that not every write has to scan
                     break
-                Path(path).unlink(missing_ok=True)
-                held -= size
+                Path(entry.path).unlink(missing_ok=True)
+                stored_bytes -= entry.cost
                 with suppress(OSError):
-                    os.rmdir(os.path.dirname(path))
-        return held + drafts
+                    os.rmdir(os.path.dirname(entry.path))
+        return stored_bytes + unfinished_bytes
 
-    def _list(self) -> tuple[int, list[tuple[int, int, str]]]:
-        """What live drafts take, and each entry's last use, cost and path. Dead writers' drafts are removed."""
-        drafts, entries = 0, []
-        for shelf in list(os.scandir(self._root)):
-            if not (_SHELF.fullmatch(shelf.name) and shelf.is_dir(follow_symlinks=False)):
+    def _scan(self) -> tuple[int, list[_StoredFile]]:
+        """Return what unfinished entries take, and the finished entries. Those of dead writers are removed."""
+        unfinished_bytes = 0
+        entries = []
+        for folder in list(os.scandir(self._root)):
+            if not (_KEY_FOLDER.fullmatch(folder.name) and folder.is_dir(follow_symlinks=False)):
                 continue
-            # Drafts first, and then a fresh list: one that is kept meanwhile is counted twice, not missed.
-            for draft in Path(shelf).glob(f"*{DRAFT}"):
+            # Unfinished ones are listed first, so one that is committed meanwhile is counted twice, and not missed.
+            for unfinished in Path(folder).glob(f"*{UNFINISHED_SUFFIX}"):
                 with suppress(FileNotFoundError):
-                    if is_abandoned(draft):
-                        draft.unlink()
+                    if is_abandoned(unfinished):
+                        unfinished.unlink()
                     else:
-                        drafts += _cost(draft.stat().st_size)
-            for item in list(os.scandir(shelf)):
+                        unfinished_bytes += _cost(unfinished.stat().st_size)
+            for item in list(os.scandir(folder)):
                 with suppress(FileNotFoundError):
-                    if item.is_file(follow_symlinks=False) and not item.name.endswith(DRAFT):
-                        facts = item.stat()
-                        entries.append((facts.st_mtime_ns, _cost(facts.st_size), item.path))
+                    if item.is_file(follow_symlinks=False) and not item.name.endswith(UNFINISHED_SUFFIX):
+                        stat = item.stat()
+                        entries.append(_StoredFile(stat.st_mtime_ns, _cost(stat.st_size), item.path))
             with suppress(OSError):
-                os.rmdir(shelf)  # if it is empty
-        return drafts, entries
+                os.rmdir(folder)  # if it is empty
+        return unfinished_bytes, entries

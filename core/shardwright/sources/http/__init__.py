@@ -1,1 +1,1 @@
-"""Downloading byte ranges over HTTP."""
+"""The download of byte ranges over HTTP."""

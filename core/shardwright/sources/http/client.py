@@ -1,4 +1,4 @@
-"""Making one request: who gets the token, what is worth another try, and what an error may say."""
+"""The HTTP client for downloads: who gets the token, what is retried, and what an error may say."""
 
 import logging
 import re
@@ -14,54 +14,61 @@ from shardwright.sources.http.headers import retry_after
 
 log = logging.getLogger(__name__)
 
-CONNECT_SECONDS, SILENCE_SECONDS = 10.0, 60.0
+CONNECT_SECONDS = 10.0
+SILENCE_SECONDS = 60.0
 ATTEMPTS = 6  # in a row that bring no new byte
 FIRST_WAIT = 0.5  # it doubles
-_REDIRECTS = 10
+_MAX_REDIRECTS = 10
 
 
 def is_usable(url: URL) -> bool:
-    named = re.fullmatch(rb"[-.:\w]+", url.raw_host) is not None
-    return url.scheme in ("http", "https") and named and (url.port is None or 0 < url.port < 2**16)
+    has_valid_host = re.fullmatch(rb"[-.:\w]+", url.raw_host) is not None
+    return url.scheme in ("http", "https") and has_valid_host and (url.port is None or 0 < url.port < 2**16)
 
 
 class TransientError(Exception):
-    """Worth another try. Its text holds no secret."""
+    """A failure that is worth a retry. Its text holds no secret."""
 
     def __init__(self, cause: str, busy: bool = False, wait: float = 0) -> None:
         super().__init__(cause)
-        self.busy, self.wait = busy, wait
+        self.busy = busy  # whether the server said that it is overloaded
+        self.wait = wait  # the seconds that it asked for
 
 
 class BackOff:
-    def __init__(self, what: str, cure: str) -> None:
-        self._what, self._cure = what, cure
+    """Exponential back-off for one download, which gives up after ATTEMPTS failures in a row."""
+
+    def __init__(self, what: str, advice: str) -> None:
+        self._what = what
+        self._advice = advice
         self.failures = 0
 
     def reset(self) -> None:
         self.failures = 0
 
     def wait(self, error: TransientError) -> None:
-        """Raises when it is time to give up."""
+        """Sleep before the next attempt, or raise ModelError if it is time to give up."""
         self.failures += 1
         if self.failures >= ATTEMPTS:
-            raise ModelError(f"cannot fetch {self._what}: {error}; {self._cure}") from None
+            raise ModelError(f"cannot fetch {self._what}: {error}; {self._advice}") from None
         seconds = max(error.wait, FIRST_WAIT * 2 ** (self.failures - 1))
         log.info("fetching %s again in %.1f s: %s", self._what, seconds, error)
         time.sleep(seconds)
 
 
 class DownloadClient:
+    """An HTTP client that follows redirects itself, so that only the scheme, host and port of `home` get the token."""
+
     def __init__(self, home: URL, token: str) -> None:
-        """The token is for `home`'s scheme, host and port alone."""
-        self.home, self._token = home, token
+        self.home = home
+        self._token = token
         for name in ("httpx2", "httpcore2"):  # they log signed URLs
             logging.getLogger(name).setLevel(logging.WARNING)
         try:
             self._client = httpx2.Client(headers={"Accept-Encoding": "identity"})
         except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
             raise ModelError(
-                f"cannot set up downloads: {self._clean(error)}; check SSL_CERT_FILE and the *_PROXY variables"
+                f"cannot set up downloads: {self._redacted(error)}; check SSL_CERT_FILE and the *_PROXY variables"
             ) from None
 
     def is_home(self, url: URL) -> bool:
@@ -70,29 +77,37 @@ class DownloadClient:
         return url.host == home.host and (upgraded or (url.scheme, url.port) == (home.scheme, home.port))
 
     def open(
-        self, url: URL, span: range | None, *, method: str = "GET", only_abroad: bool = False, hurry: bool = False
+        self,
+        url: URL,
+        span: range | None,
+        *,
+        method: str = "GET",
+        hide_range_from_home: bool = False,
+        short_timeout: bool = False,
     ) -> Response:
-        """The answer after redirects, which are in its history. The caller closes it.
+        """Return the response after any redirects, which are in its history. The caller closes it.
 
-        With `only_abroad`, the range is not named to the home server. With `hurry`, silence is borne only briefly.
+        With `hide_range_from_home`, only other servers are told the range. With `short_timeout`, a silent server is
+        given up on sooner.
         """
-        timeout = httpx2.Timeout(min(CONNECT_SECONDS, SILENCE_SECONDS) if hurry else SILENCE_SECONDS)
-        timeout.connect = CONNECT_SECONDS
+        silence = min(CONNECT_SECONDS, SILENCE_SECONDS) if short_timeout else SILENCE_SECONDS
+        timeout = httpx2.Timeout(silence, connect=CONNECT_SECONDS)
         history: list[Response] = []
-        while len(history) <= _REDIRECTS:
-            headers, at_home = {}, self.is_home(url)
+        while len(history) <= _MAX_REDIRECTS:
+            headers = {}
+            at_home = self.is_home(url)
             if self._token and at_home:
                 headers["Authorization"] = f"Bearer {self._token}"
-            if span and not (only_abroad and at_home):
+            if span and not (hide_range_from_home and at_home):
                 headers["Range"] = f"bytes={span.start}-{span.stop - 1}"
-            with self._translated(url):
+            with self._translating_errors(url):
                 request = self._client.build_request(method, url, headers=headers, timeout=timeout)
                 response = self._client.send(request, stream=True)
             status = response.status_code
             if status in (408, 429) or (status >= 500 and status != 501):
                 response.close()
                 wait = retry_after(response.headers.get("retry-after", ""), time.time())
-                raise TransientError(f"HTTP {status} from {url.host}", status in (429, 503), wait)
+                raise TransientError(f"HTTP {status} from {url.host}", busy=status in (429, 503), wait=wait)
             if not response.has_redirect_location:
                 response.history = history
                 return response
@@ -102,30 +117,31 @@ class DownloadClient:
             if not target or not is_usable(target) or target.scheme not in ("https", url.scheme):
                 raise ModelError(f"{url.host} redirects to what is not an https address; name the file's own address")
             url = target
-        raise ModelError(f"{self.home.host} redirects more than {_REDIRECTS} times; name the file's own address")
+        raise ModelError(f"{self.home.host} redirects more than {_MAX_REDIRECTS} times; name the file's own address")
 
     def body(self, response: Response) -> Iterator[bytes]:
-        with self._translated(response.url):
+        with self._translating_errors(response.url):
             yield from response.iter_bytes()
 
     @contextmanager
-    def _translated(self, url: URL) -> Iterator[None]:
+    def _translating_errors(self, url: URL) -> Iterator[None]:
         try:
             yield
         except (httpx2.InvalidURL, UnicodeError):
             raise ModelError(f"{url.host} is not a valid host, or redirects to an address that is not") from None
         except httpx2.HTTPError as error:
-            cause = self._clean(error)
+            cause = self._redacted(error)
             if "CERTIFICATE_VERIFY_FAILED" in cause:
                 raise ModelError(
                     f"the certificate of {url.host} is not trusted: {cause}; name its authority in SSL_CERT_FILE"
                 ) from None
             raise TransientError(f"{cause} ({url.host})") from None
 
-    def _clean(self, error: Exception) -> str:
-        """A library's message may quote a URL, or whatever a server sent."""
+    def _redacted(self, error: Exception) -> str:
+        """Return the error's text without secrets. It may quote a URL, or whatever a server sent."""
         text = str(error) or type(error).__name__
-        text = text.replace(self._token, "...") if self._token else text
+        if self._token:
+            text = text.replace(self._token, "...")
         return re.sub(r"\?\S+|(?<=//)[^/\s]+@", "", text)[:200]
 
     def close(self) -> None:

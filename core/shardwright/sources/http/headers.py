@@ -1,9 +1,11 @@
-"""Reading the HTTP headers that downloads depend on. A server may send anything."""
+"""Parsers for the HTTP headers that downloads depend on. A server may send anything."""
 
 import re
 from dataclasses import dataclass
 from datetime import UTC
 from email.utils import parsedate_to_datetime
+
+from shardwright.sources.base import parse_count
 
 LONGEST_WAIT = 60.0
 _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18})", re.IGNORECASE)
@@ -11,25 +13,24 @@ _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18})", 
 
 @dataclass(frozen=True)
 class ServedRange:
+    """The byte range that a response holds, from its Content-Range."""
+
     start: int
     end: int  # exclusive
     size: int  # of the whole file
 
 
 def content_range(text: str) -> ServedRange | None:
-    if not (match := _CONTENT_RANGE.fullmatch(text.strip())):
+    match = _CONTENT_RANGE.fullmatch(text.strip())
+    if not match:
         return None
     first, last, size = map(int, match.groups())
     return ServedRange(first, last + 1, size) if first <= last < size else None
 
 
-def count(text: str) -> int | None:
-    return int(text.strip()) if re.fullmatch("[0-9]{1,18}", text.strip()) else None
-
-
 def retry_after(text: str, now: float) -> float:
-    """Seconds, from a number or a date, within LONGEST_WAIT. 0 if it is neither."""
-    seconds: float | None = count(text)
+    """Return the seconds that a Retry-After number or date asks for, up to LONGEST_WAIT. It is 0 if invalid."""
+    seconds: float | None = parse_count(text)
     if seconds is None:
         try:
             date = parsedate_to_datetime(text)

@@ -1,4 +1,4 @@
-"""One version of one remote file: learning what it is, and making sure that each later answer is of the same."""
+"""One version of one remote file, and the checks that every response is of that version."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -7,56 +7,67 @@ from httpx2 import URL, Response
 
 from shardwright.errors import ModelError
 from shardwright.records import Record
-from shardwright.sources.base import Chunks
+from shardwright.sources.base import Chunks, parse_count
 from shardwright.sources.http.client import DownloadClient, TransientError
-from shardwright.sources.http.headers import content_range, count
+from shardwright.sources.http.headers import content_range
 
 
-class FileFacts(Record):
-    """What a server said of a file. The cache keeps it as a note."""
+class FileMetadata(Record):
+    """What a server said about a file. The cache stores it as a note, so its field names are fixed."""
 
     status: int = 200  # 200 if it is there, whether in ranges or not
     size: int | None = None
     ranged: bool = False
-    validator: str | None = None
+    validator: str | None = None  # a strong ETag, or else a weak one and Last-Modified
     content_hash: str | None = None  # the hub's, which outlasts commits
     commit: str | None = None
 
 
-def read_facts(response: Response) -> FileFacts:
-    """From the answer to a request for the first byte."""
-    status, headers = response.status_code, response.headers
-
-    def first(name: str) -> str | None:
-        return next((hop.headers[name] for hop in [*response.history, response] if hop.headers.get(name)), None)
-
-    commit = first("x-repo-commit")
-    commit = commit if commit and commit.isascii() and commit.isalnum() and len(commit) <= 64 else None
+def read_metadata(response: Response) -> FileMetadata:
+    """Read a file's metadata from the response to a request for its first byte."""
+    status = response.status_code
+    commit = _first_header(response, "x-repo-commit")
+    if commit and not (commit.isascii() and commit.isalnum() and len(commit) <= 64):
+        commit = None
     if status not in (200, 206, 416):
-        return FileFacts(status=status, commit=commit)
-    served = content_range(headers.get("content-range", "")) if status == 206 else None
-    size = served.size if served else {200: count(headers.get("content-length", "")), 416: 0}.get(status)
-    if status != 416 and _is_encoded(response):
-        served, size = None, None
-    return FileFacts(
+        return FileMetadata(status=status, commit=commit)
+    served = None
+    size: int | None
+    if status == 416:  # not even a first byte
+        size = 0
+    elif _is_encoded(response):  # the lengths are not those of the file
+        size = None
+    elif status == 206:
+        served = content_range(response.headers.get("content-range", ""))
+        size = served.size if served else None
+    else:
+        size = parse_count(response.headers.get("content-length", ""))
+    return FileMetadata(
         size=size,
         ranged=served is not None,
-        validator=_validator(response) if size != 0 else "empty",
-        content_hash=first("x-linked-etag"),
+        validator="empty" if size == 0 else _validator(response),
+        content_hash=_first_header(response, "x-linked-etag"),
         commit=commit,
     )
 
 
+def _first_header(response: Response, name: str) -> str | None:
+    """Return the header from the first response that has it, along the redirects."""
+    return next((hop.headers[name] for hop in [*response.history, response] if hop.headers.get(name)), None)
+
+
 def _validator(response: Response) -> str | None:
-    tag, date = (response.headers.get(name, "") for name in ("etag", "last-modified"))
-    return tag if tag and not tag.startswith("W/") else f"{tag} {date}".strip() or None
+    etag = response.headers.get("etag", "")
+    if etag and not etag.startswith("W/"):
+        return etag
+    return f"{etag} {response.headers.get('last-modified', '')}".strip() or None
 
 
 def _is_encoded(response: Response) -> bool:
     return response.headers.get("content-encoding", "identity").lower() not in ("identity", "")
 
 
-def changed(what: str) -> ModelError:
+def changed_error(what: str) -> ModelError:
     return ModelError(
         f"{what} has changed since the model was first read; put it back, or set spec.model.revision to any new "
         "value to load the new version"
@@ -64,29 +75,37 @@ def changed(what: str) -> ModelError:
 
 
 class RemoteFile:
+    """One version of a file on a server. A response that is of another version is an error."""
+
     def __init__(
         self,
         client: DownloadClient,
         url: URL,
         what: str,
-        facts: FileFacts,
+        metadata: FileMetadata,
         key: str,
         refused: Callable[[int], ModelError],
     ) -> None:
-        self._client, self._url, self._refused = client, url, refused
-        self.what, self.facts, self.key = what, facts, key
-        self.immutable = False  # whether its URL names a commit; a CDN's tags may then differ from answer to answer
+        self._client = client
+        self._url = url
+        self._refused = refused
+        self.what = what  # its name in messages
+        self.metadata = metadata
+        self.key = key  # in the cache
+        self.immutable = False  # whether its URL names a commit; a CDN's ETags may then differ between responses
         self.location: URL | None = None  # where the URL led, so that the hub is not asked for each range
 
     def fetch(self, span: range | None) -> Chunks:
-        """One request, for a range or for all. It may bring less than the range, but never nothing."""
+        """Make one request, for a range or for the whole file. It may yield less than the range, but not nothing."""
         with closing(self._open(span)) as response:
             position, end = self._check(response, span)
             start, stop = (span.start, span.stop) if span else (0, end)
             for chunk in self._client.body(response):
                 if end is not None and position + len(chunk) > end:
-                    raise self._wrong("more bytes than it announced")
-                if wanted := chunk[max(start - position, 0) : None if stop is None else max(stop - position, 0)]:
+                    raise self._bad_response("more bytes than it announced")
+                first = max(start - position, 0)
+                last = len(chunk) if stop is None else max(stop - position, 0)
+                if wanted := chunk[first:last]:
                     yield wanted
                 position += len(chunk)
                 if stop is not None and stop != end and position >= stop:
@@ -100,39 +119,42 @@ class RemoteFile:
             try:
                 response = self._client.open(location, span)
             except TransientError as error:
-                self.location = location if error.busy else None
+                self.location = location if error.busy else None  # a busy server is still the right one
                 raise
             if response.is_success:
                 return response
             response.close()
         # A signed address expires. It may also be good for one range only, so name none when asking for the next.
-        abroad = location is not None and not self._client.is_home(location)
-        response = self._client.open(self._url, span, only_abroad=abroad)
+        was_elsewhere = location is not None and not self._client.is_home(location)
+        response = self._client.open(self._url, span, hide_range_from_home=was_elsewhere)
         self.location = response.url if response.history and response.is_success else None
         return response
 
     def _check(self, response: Response, span: range | None) -> tuple[int, int | None]:
-        """Where in the file the body begins and ends."""
-        status, size = response.status_code, self.facts.size
+        """Check the response's headers, and return where in the file its body begins and ends."""
+        status = response.status_code
+        size = self.metadata.size
         if status in (404, 416):
-            raise changed(self.what)
+            raise changed_error(self.what)
         if status not in (200, 206):
             raise self._refused(status)
-        if not self.immutable and _validator(response) != self.facts.validator:
-            raise changed(self.what)
-        length = None if _is_encoded(response) else count(response.headers.get("content-length", ""))
+        if not self.immutable and _validator(response) != self.metadata.validator:
+            raise changed_error(self.what)
+        length = None if _is_encoded(response) else parse_count(response.headers.get("content-length", ""))
         if status == 200:
             if None not in (size, length) and size != length:
-                raise changed(self.what)
+                raise changed_error(self.what)
             return 0, size
         served = content_range(response.headers.get("content-range", ""))
         if served and size is not None and served.size != size:
-            raise changed(self.what)
-        if not served or served.start != (span.start if span else 0) or length not in (None, served.end - served.start):
-            raise self._wrong("another range than was asked for")
+            raise changed_error(self.what)
+        start = span.start if span else 0
+        if not served or served.start != start or length not in (None, served.end - served.start):
+            raise self._bad_response("another range than was asked for")
         if _is_encoded(response):
-            raise self._wrong("a compressed range")
-        return served.start, served.end if span else served.size
+            raise self._bad_response("a compressed range")
+        end = served.end if span else served.size
+        return start, end
 
-    def _wrong(self, sent: str) -> ModelError:
+    def _bad_response(self, sent: str) -> ModelError:
         return ModelError(f"cannot fetch {self.what}: the server sent {sent}; check it, and any proxy on the way")

@@ -1,7 +1,4 @@
-"""Streaming a range from a server that only sends whole files.
-
-All that passes on the way is cached, and the answer stays open for the next range, which is usually further on.
-"""
+"""The download of a range from a server that only sends whole files."""
 
 from contextlib import closing
 
@@ -12,17 +9,24 @@ from shardwright.sources.http.remote_file import RemoteFile
 
 
 class _Cursor:
-    def __init__(self, file: RemoteFile) -> None:
-        self.file, self.position, self.spent = file, 0, False
-        self._chunks, self._rest = file.fetch(None), b""
+    """An open response for a whole file, and how far it has been read."""
 
-    def until(self, end: int) -> Chunks:
+    def __init__(self, file: RemoteFile) -> None:
+        self.file = file
+        self.position = 0
+        self.is_exhausted = False
+        self._chunks = file.fetch(None)
+        self._rest = b""
+
+    def read_until(self, end: int) -> Chunks:
         while self.position < end:
-            self.spent = True  # unless more comes
-            if not (chunk := self._rest or next(self._chunks, b"")):
+            self.is_exhausted = True  # unless more comes
+            chunk = self._rest or next(self._chunks, b"")
+            if not chunk:
                 return
             chunk, self._rest = chunk[: end - self.position], chunk[end - self.position :]
-            self.position, self.spent = self.position + len(chunk), False
+            self.position += len(chunk)
+            self.is_exhausted = False
             yield chunk
 
     def close(self) -> None:
@@ -30,6 +34,11 @@ class _Cursor:
 
 
 class SequentialDownloader:
+    """The downloader for a server that ignores Range.
+
+    All that passes on the way is cached, and the response stays open for the next range, which is usually further on.
+    """
+
     def __init__(self, cache: DiskCache) -> None:
         self._cache = cache
         self._idle: _Cursor | None = None
@@ -38,9 +47,8 @@ class SequentialDownloader:
         while start < end:
             entry, stop = self._cache.find(file.key, start, end)
             try:
-                with closing(
-                    self._cache.read(entry, start, stop) if entry else self._fetch(file, start, stop)
-                ) as chunks:
+                chunks = self._cache.read(entry, start, stop) if entry else self._fetch(file, start, stop)
+                with closing(chunks):
                     for chunk in chunks:
                         start += len(chunk)
                         back_off.reset()
@@ -53,7 +61,8 @@ class SequentialDownloader:
     def _fetch(self, file: RemoteFile, start: int, end: int) -> Chunks:
         if self._idle and (self._idle.file is not file or self._idle.position > start):
             self.close()
-        cursor, self._idle = self._idle or _Cursor(file), None
+        cursor = self._idle or _Cursor(file)
+        self._idle = None
         try:
             with closing(self._advance(cursor, end)) as chunks:
                 for chunk in chunks:
@@ -61,17 +70,18 @@ class SequentialDownloader:
                         yield chunk[-(cursor.position - start) :]
         finally:
             self.close()
-            self._idle = None if cursor.spent else cursor
+            self._idle = None if cursor.is_exhausted else cursor
 
     def _advance(self, cursor: _Cursor, end: int) -> Chunks:
-        while cursor.position < end and not cursor.spent:
-            key, start = cursor.file.key, cursor.position
+        while cursor.position < end and not cursor.is_exhausted:
+            key = cursor.file.key
+            start = cursor.position
             entry, stop = self._cache.find(key, start, min(end, start + self._cache.largest_entry))
             if entry:
-                yield from cursor.until(stop)
+                yield from cursor.read_until(stop)
                 continue
-            with closing(self._cache.begin(key, start, stop)) as writer:
-                for chunk in cursor.until(stop):
+            with closing(self._cache.writer(key, start, stop)) as writer:
+                for chunk in cursor.read_until(stop):
                     writer.add(chunk)
                     yield chunk
 
