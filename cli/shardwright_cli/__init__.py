@@ -1,1 +1,1 @@
-"""The shardwright command."""
+"""The `shardwright` command, which is also a kubectl plugin."""

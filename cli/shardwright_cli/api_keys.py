@@ -14,12 +14,17 @@ from shardwright_gateway.api.auth import read_keys
 
 
 @contextmanager
-def guarded(manifest: Manifest, path: str | None, is_private: bool) -> Iterator[tuple[Manifest, str | None]]:
-    """Names the keys for the gateway, and gives one of them. A private model gets a key that nobody else has."""
+def with_api_keys(manifest: Manifest, path: str | None, is_private: bool) -> Iterator[tuple[Manifest, str | None]]:
+    """Tell the gateway where its API keys are, through the environment, and yield one of them.
+
+    The manifest is yielded too, without a variable that would override that. A private model for which no keys are
+    given gets one that nobody else has.
+    """
     spec = manifest.spec
-    path = path or next((each.value for each in spec.pods.env if each.name == API_KEYS_VARIABLE), None)
-    others = [each for each in spec.pods.env if each.name != API_KEYS_VARIABLE]
-    manifest = replace(manifest, spec=spec.model_copy(update={"pods": spec.pods.model_copy(update={"env": others})}))
+    path = path or next((variable.value for variable in spec.pods.env if variable.name == API_KEYS_VARIABLE), None)
+    others = [variable for variable in spec.pods.env if variable.name != API_KEYS_VARIABLE]
+    pods = spec.pods.model_copy(update={"env": others})
+    manifest = replace(manifest, spec=spec.model_copy(update={"pods": pods}))
     os.environ.pop(API_KEYS_VARIABLE, None)
     if not (path or is_private):
         if spec.api_key_secret_ref:

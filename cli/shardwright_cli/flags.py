@@ -1,4 +1,4 @@
-"""The flags that verbs share with kubectl, and the name that the command was called by."""
+"""The flags that subcommands share with kubectl, and the name that the command was called by."""
 
 import shlex
 import sys
@@ -11,6 +11,8 @@ PROGRAM = "kubectl shardwright" if CALLED_AS.startswith("kubectl") else "shardwr
 
 
 class Output(StrEnum):
+    """The values of --output."""
+
     TABLE = "table"
     JSON = "json"
     YAML = "yaml"
@@ -18,13 +20,16 @@ class Output(StrEnum):
 
 @dataclass(frozen=True)
 class Target:
-    """Which cluster, and where in it. What is None comes from the kubeconfig."""
+    """The cluster and namespace that a command is aimed at. What is None comes from the kubeconfig."""
 
     namespace: str | None = None
     context: str | None = None
     kubeconfig: str | None = None
 
+    def in_namespace(self, namespace: str | None) -> "Target":
+        return Target(namespace, self.context, self.kubeconfig)
+
     def flags(self) -> str:
-        """For a command that is suggested, so that it goes to the same place."""
+        """Format the flags for a command that is suggested to the user, so that it goes to the same place."""
         given = {"-n": self.namespace, "--context": self.context, "--kubeconfig": self.kubeconfig}
         return "".join(f" {flag} {shlex.quote(value)}" for flag, value in given.items() if value)

@@ -1,4 +1,4 @@
-"""What both verbs read: a manifest for this machine, and the objects that describe nodes."""
+"""The inputs of `plan` and `run`: a manifest for this machine, and the objects that describe nodes."""
 
 import os
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from shardwright_operator.planner.inventory.nodes import Inventory, read_fleet
 
 @dataclass(frozen=True)
 class ClusterObjects:
+    """The Nodes to plan for, with the Pods and InferenceClusters that already claim a part of them."""
+
     nodes: list[Json]
     pods: list[Json]
     clusters: list[Json]
@@ -31,15 +33,20 @@ class ClusterObjects:
 
 
 def read_cluster_objects(path: str) -> ClusterObjects:
-    """Pods and InferenceClusters in the file count for what they hold."""
+    """Read a file of Nodes, as kubectl prints them. It may hold Pods and InferenceClusters too."""
     objects = read_objects(path)
-    nodes, pods, clusters = ([item for item in objects if item.get("kind", "Node") == k] for k in ("Node", "Pod", KIND))
+
+    def of_kind(kind: str) -> list[Json]:
+        return [item for item in objects if item.get("kind", "Node") == kind]
+
+    nodes = of_kind("Node")
     if not nodes or not all(isinstance(node.get("metadata"), dict) and "name" in node["metadata"] for node in nodes):
         raise SpecError(f"{path} must hold Nodes, each with metadata.name; make it with kubectl get nodes -o yaml")
-    return ClusterObjects(nodes, pods, clusters)
+    return ClusterObjects(nodes, of_kind("Pod"), of_kind(KIND))
 
 
 def read_local_manifest(path: str) -> Manifest:
+    """Read a manifest whose source this machine must open, and put the user's hub token in HF_TOKEN."""
     manifest = read_manifest(path)
     source = manifest.spec.model.source
     if source.startswith("pvc://"):

@@ -1,4 +1,4 @@
-"""The command's verbs and flags. Each verb imports what it needs, so that help is quick."""
+"""The subcommands and their flags. Each subcommand imports what it needs itself, so that help is quick."""
 
 import io
 import os
@@ -52,13 +52,15 @@ ApiKeyOption = Annotated[
 
 
 class Shell(StrEnum):
+    """The shells that there is a completion script for."""
+
     BASH = "bash"
     ZSH = "zsh"
     FISH = "fish"
 
 
 def _examples(*examples: tuple[str, str]) -> str:
-    """Each is what it does, and its arguments. The backspace keeps a paragraph from being wrapped."""
+    """Format examples, each a description and its arguments. The backspace keeps a paragraph from being wrapped."""
     return "\n\n".join(["Examples:", *(f"\b\n# {does}\n{PROGRAM} {arguments}" for does, arguments in examples)])
 
 
@@ -69,7 +71,7 @@ def _show_version(asked: bool) -> None:
 
         try:
             print(f"ggml {version()}")
-        except EngineError as error:  # the verbs that talk to a cluster work without it
+        except EngineError as error:  # the subcommands that talk to a cluster work without it
             print(f"no ggml: {error}")
         raise typer.Exit
 
@@ -92,15 +94,17 @@ def _options(
     ] = False,
 ) -> None:
     """Serve one language model across mismatched machines."""
-    # Flags before the verb become its defaults.
-    form = None if output is Output.TABLE else output
-    flags = {"namespace": namespace, "context": context, "kubeconfig": kubeconfig, "output": form}
-    given, verb = {name: value for name, value in flags.items() if value}, invocation.invoked_subcommand
+    # Flags before the subcommand become its defaults.
+    output_format = None if output is Output.TABLE else output
+    flags = {"namespace": namespace, "context": context, "kubeconfig": kubeconfig, "output": output_format}
+    given = {name: value for name, value in flags.items() if value}
+    subcommand = invocation.invoked_subcommand
     assert isinstance(invocation.command, TyperGroup)
-    assert verb is not None
-    if unknown := sorted(given.keys() - {parameter.name for parameter in invocation.command.commands[verb].params}):
-        invocation.fail(f"{verb} does not take --{unknown[0]}.")
-    invocation.default_map = {verb: given}
+    assert subcommand is not None
+    accepted = {parameter.name for parameter in invocation.command.commands[subcommand].params}
+    if unknown := sorted(given.keys() - accepted):
+        invocation.fail(f"{subcommand} does not take --{unknown[0]}.")
+    invocation.default_map = {subcommand: given}
 
 
 @app.command(
@@ -113,7 +117,7 @@ def _options(
 def status(
     name: NameArgument = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date, until Ctrl-C.")] = False,
-    everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List all models.")] = False,
+    all_namespaces: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List all models.")] = False,
     url: UrlOption = None,
     api_key: ApiKeyOption = None,
     namespace: NamespaceOption = None,
@@ -122,9 +126,9 @@ def status(
     output: OutputOption = Output.TABLE,
 ) -> None:
     """Show where a model's layers are, why, and what it waits for."""
-    from shardwright_cli.commands.status import Question, show_status
+    from shardwright_cli.commands.status import StatusQuery, show_status
 
-    show_status(Question(name, Target(namespace, context, kubeconfig), everywhere, url, api_key), watch, output)
+    show_status(StatusQuery(name, Target(namespace, context, kubeconfig), all_namespaces, url, api_key), watch, output)
 
 
 @app.command(
@@ -185,7 +189,8 @@ def run(
     """Serve a manifest on 127.0.0.1, with no cluster."""
     from shardwright_cli.commands.run import run_locally
 
-    port = port if port is not None else 8000 if prompt is None else 0
+    if port is None:
+        port = 8000 if prompt is None else 0
     run_locally(manifest, port, prompt, nodes, api_keys, verbose)
 
 
@@ -238,8 +243,21 @@ def bench(
     """Put load on an endpoint, and report tokens a second, the time to the first token and the gaps between tokens."""
     from shardwright_cli.commands.bench import Load, read_extra, show_load
 
-    asked = prompt_tokens, max_tokens, prompt, chat, model, api_key, temperature, timeout
-    show_load(Load(url, concurrency, requests or 4 * concurrency, *asked, extra=read_extra(extra)), output)
+    load = Load(
+        url=url,
+        concurrency=concurrency,
+        requests=requests or 4 * concurrency,
+        prompt_tokens=prompt_tokens,
+        max_tokens=max_tokens,
+        prompt=prompt,
+        chat=chat,
+        model=model,
+        api_key=api_key,
+        temperature=temperature,
+        timeout=timeout,
+        extra=read_extra(extra),
+    )
+    show_load(load, output)
 
 
 @app.command(
@@ -254,7 +272,7 @@ def print_completion(shell: Annotated[Shell, typer.Argument(metavar="SHELL", hel
 
     `kubectl shardwright` needs only kubectl's own completion.
     """
-    completion.obey(app, f"source_{shell}")
+    completion.run_instruction(app, f"source_{shell}")
 
 
 def main() -> None:
@@ -264,7 +282,7 @@ def main() -> None:
         completion.answer_kubectl(app, sys.argv[1:])
         return
     if instruction := os.environ.get(completion.VARIABLE):
-        sys.exit(completion.obey(app, instruction))
+        sys.exit(completion.run_instruction(app, instruction))
     try:
         app(prog_name=PROGRAM)
     except ShardwrightError as error:

@@ -10,6 +10,8 @@ CLUSTERS = "/apis/shardwright.dev/v1alpha1"
 
 
 class ApiServer:
+    """An API server and a gateway on one loopback port. A test sets its attributes to say what it answers."""
+
     def __init__(self):
         self.models, self.events, self.pods = [], [], []
         self.has_crd = True
@@ -30,7 +32,8 @@ class ApiServer:
                 web.post("/v1/chat/completions", self._chat),
             ]
         )
-        self._loop, self._runner = asyncio.new_event_loop(), web.AppRunner(app, shutdown_timeout=0.1)
+        self._loop = asyncio.new_event_loop()
+        self._runner = web.AppRunner(app, shutdown_timeout=0.1)
         self._loop.run_until_complete(self._runner.setup())
         self._loop.run_until_complete(web.TCPSite(self._runner, "127.0.0.1", 0).start())
         self.port = self._runner.addresses[0][1]
@@ -47,11 +50,13 @@ class ApiServer:
 
     def say(self, *deltas, finish="stop"):
         self.stream = [{"choices": [{"delta": delta}]} for delta in deltas]
-        self.stream += [{"choices": [{"delta": {}, "finish_reason": finish}]}] * bool(finish)
+        if finish:
+            self.stream.append({"choices": [{"delta": {}, "finish_reason": finish}]})
 
     @web.middleware
     async def _refuse(self, request, handler):
-        if status := self.refusals.get(word := request.path.rpartition("/")[2]):
+        word = request.path.rpartition("/")[2]
+        if status := self.refusals.get(word):
             return web.json_response({"kind": "Status", "message": f"{word} is forbidden"}, status=status)
         return await handler(request)
 
@@ -75,7 +80,7 @@ class ApiServer:
         return web.Response(text="".join(lines), content_type="text/event-stream")
 
     async def _forward(self, request):
-        """To this same server, framed as a kubelet does it."""
+        """Forward the port to this same server, framed as a kubelet does it."""
         tunnel = web.WebSocketResponse(protocols=["v4.channel.k8s.io"])
         await tunnel.prepare(request)
         for channel in (b"\0", b"\1"):

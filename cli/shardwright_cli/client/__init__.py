@@ -1,1 +1,1 @@
-"""Reaching a cluster and its gateways."""
+"""The command's clients of a cluster and of its gateways."""

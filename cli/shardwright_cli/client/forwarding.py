@@ -1,4 +1,4 @@
-"""A way to a pod's port through the API server, as `kubectl port-forward` makes one.
+"""A tunnel to a pod's port through the API server, like that of `kubectl port-forward`.
 
 The API server's proxy would be simpler, but it takes the Authorization header for itself, and not every control plane
 can reach pods.
@@ -23,9 +23,9 @@ _CHUNK_BYTES = 1 << 15
 
 @asynccontextmanager
 async def forward(api: KubeApi, namespace: str, pod: str, port: int) -> AsyncIterator[aiohttp.BaseConnector]:
-    """A connector that is good for one connection. It is a socket file, which other users cannot open."""
-    caller: asyncio.Future[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = asyncio.Future()
-    complaint = bytearray()
+    """Yield a connector that is good for one connection. It uses a socket file, which other users cannot open."""
+    connection: asyncio.Future[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = asyncio.Future()
+    kubelet_error = bytearray()
 
     async def send(reader: asyncio.StreamReader) -> None:
         with suppress(ConnectionError):
@@ -33,17 +33,18 @@ async def forward(api: KubeApi, namespace: str, pod: str, port: int) -> AsyncIte
                 await tunnel.send_bytes(_DATA + data)
 
     async def relay() -> None:
-        reader, writer = await caller
-        sending, opened = asyncio.create_task(send(reader)), set()
+        reader, writer = await connection
+        sending = asyncio.create_task(send(reader))
+        opened_channels = set()
         try:
             async for message in tunnel:
                 if message.type is not aiohttp.WSMsgType.BINARY:
                     break
                 channel, data = message.data[:1], message.data[1:]
-                if channel not in opened:
-                    opened.add(channel)
+                if channel not in opened_channels:
+                    opened_channels.add(channel)
                 elif channel == _ERRORS:
-                    complaint.extend(data)
+                    kubelet_error.extend(data)
                 elif channel == _DATA:
                     writer.write(data)
                     await writer.drain()
@@ -57,14 +58,14 @@ async def forward(api: KubeApi, namespace: str, pod: str, port: int) -> AsyncIte
         path = str(Path(folder, "pod"))
         async with (
             api.websocket(f"{PODS.path(namespace, pod)}/portforward?ports={port}", _PROTOCOL) as tunnel,
-            await asyncio.start_unix_server(lambda *ends: caller.set_result(ends), path),
+            await asyncio.start_unix_server(lambda *streams: connection.set_result(streams), path),
         ):
             relaying = asyncio.create_task(relay())
             try:
                 yield aiohttp.UnixConnector(path)
             except ShardwrightError as error:
-                if complaint:
-                    raise ShardwrightError(f"{error} ({complaint.decode(errors='replace')})") from None
+                if kubelet_error:
+                    raise ShardwrightError(f"{error} ({kubelet_error.decode(errors='replace')})") from None
                 raise
             finally:
                 relaying.cancel()

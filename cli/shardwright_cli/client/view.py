@@ -1,20 +1,24 @@
-"""How a model stands, in one shape whether a cluster or a gateway told of it."""
+"""The view of a model that `status` shows, in one shape whether it came from a cluster or from a gateway."""
 
 from contextlib import suppress
 
 from pydantic import AwareDatetime
 
-from shardwright.api.plan import Exclusion, Plan
+from shardwright.api.plan import Exclusion, Plan, ReplicaPlan
 from shardwright.api.spec import Quantization, shown_source
 from shardwright.api.status import ASLEEP, Condition, Status
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json, Record
 
-UNSEEN, UNREADABLE = "Unseen", "Unreadable"  # reasons of ours, beside the operator's
+# The command adds these reasons to the operator's.
+UNSEEN = "Unseen"
+UNREADABLE = "Unreadable"
 _MOST_EVENTS = 8
 
 
 class ModelEvent(Record):
+    """One of a model's latest changes: a Kubernetes Event, or a change of plan that a gateway saw."""
+
     time: AwareDatetime
     reason: str
     message: str
@@ -22,11 +26,15 @@ class ModelEvent(Record):
 
 
 class RequestCounts(Record):
+    """The numbers of requests that a gateway is running and that wait in its queue."""
+
     running: int
     waiting: int
 
 
 class ModelView(Record):
+    """A model's state. Its JSON is what `status -o json` prints."""
+
     name: str
     namespace: str | None = None
     source: str | None = None
@@ -46,8 +54,9 @@ class ModelView(Record):
 
     @classmethod
     def of_cluster(cls, model: Json, events: list[Json] | None = None) -> "ModelView":
+        """Build the view from an InferenceCluster and its Events."""
         metadata = model["metadata"]
-        known = {"name": metadata["name"], "namespace": metadata["namespace"], "events": _latest(events or [])}
+        known = {"name": metadata["name"], "namespace": metadata["namespace"], "events": _latest_events(events or [])}
         known["source"] = shown_source(model["spec"]["model"]["source"])
         with suppress(ValueError):  # a spec that the operator refuses is what a user most needs to see
             known["quantization"] = Quantization.model_validate(model["spec"].get("quantization", {}))
@@ -55,7 +64,8 @@ class ModelView(Record):
             status = Status.read(model.get("status", {}))
         except ShardwrightError as error:  # which must not hide the other models of a list
             return cls(**known, ready=False, reason=UNREADABLE, message=str(error))
-        if not (ready := status.condition("Ready")):
+        ready = status.condition("Ready")
+        if not ready:
             return cls(**known, ready=False, reason=UNSEEN, message="the operator has not seen it yet")
         return cls(
             **known,
@@ -71,15 +81,12 @@ class ModelView(Record):
         )
 
     @classmethod
-    def of_gateway(cls, status: Json, url: str) -> "ModelView":
-        """From /status, whose `plan` is the one that serves."""
+    def from_gateway(cls, status: Json, url: str) -> "ModelView":
+        """Build the view from a gateway's /status, whose `plan` is the one that serves."""
         try:
-            plan, following = status["plan"], status.get("nextPlan")
-            unready = [c for c in status.get("conditions", []) if c["type"] == "Ready" and c["status"] == "False"]
-            why = unready[0] if unready and not status["ready"] else {"message": status["message"]}
-            if status.get("asleep"):
-                why = {"reason": ASLEEP, "message": status["message"]}
-            changes = [
+            plan, next_plan = status["plan"], status.get("nextPlan")
+            reason, message = _why_not_ready(status)
+            events = [
                 {
                     "time": change["at"],
                     "reason": "Planned",
@@ -87,35 +94,51 @@ class ModelView(Record):
                 }
                 for change in status.get("changes", [])[:_MOST_EVENTS]
             ]
-            return cls.model_validate(
-                status
-                | {
-                    "name": status["name"] or "a new gateway",
-                    "endpoint": f"{url}/v1",
-                    "reason": why.get("reason"),
-                    "message": why["message"],
-                    **_by_age(plan, following),
-                    "excluded": status.get("excluded") or (following or plan or {}).get("excluded", []),
-                    "events": changes[::-1],
-                    "tokensPerSecond": status.get("recent", {}).get("tokensPerSecond"),
-                }
-            )
+            derived = {
+                "name": status["name"] or "a new gateway",
+                "endpoint": f"{url}/v1",
+                "reason": reason,
+                "message": message,
+                **_newest_and_previous(plan, next_plan),
+                "excluded": status.get("excluded") or (next_plan or plan or {}).get("excluded", []),
+                "events": events[::-1],
+                "tokensPerSecond": status.get("recent", {}).get("tokensPerSecond"),
+            }
+            return cls.model_validate(status | derived)
         except (AttributeError, LookupError, TypeError, ValueError):
             raise ShardwrightError(f"{url} does not answer /status as a gateway does; check --url") from None
 
     def holds(self, kind: str) -> Condition | None:
+        """Return the condition of that type, if it is true."""
         return next((item for item in self.conditions if item.type == kind and item.status == "True"), None)
 
 
-def _by_age(plan: Json | None, following: Json | None) -> Json:
-    """As status has them: each replica's newest pipeline, and those that serve meanwhile."""
-    now, coming = ({p.replica: p for p in Plan.model_validate(x).split()} if x else {} for x in (plan, following))
-    previous = (now[replica] for replica in now.keys() & coming.keys())
-    return {"plan": Plan.joined((now | coming).values()), "previousPlan": Plan.joined(previous)}
+def _why_not_ready(status: Json) -> tuple[str | None, str]:
+    """Return a reason and a message from a gateway's /status. The operator's are better than the gateway's own."""
+    if status.get("asleep"):
+        return ASLEEP, status["message"]
+    for condition in status.get("conditions", []):
+        if condition["type"] == "Ready" and condition["status"] == "False" and not status["ready"]:
+            return condition.get("reason"), condition["message"]
+    return None, status["message"]
 
 
-def _latest(events: list[Json]) -> list[ModelEvent]:
-    """Times are in whole seconds. Within one, the names that the operator gives are in order."""
+def _newest_and_previous(plan: Json | None, next_plan: Json | None) -> Json:
+    """Arrange a gateway's plans as a status does: each replica's newest, and those that serve meanwhile."""
+    serving = _by_replica(plan)
+    loading = _by_replica(next_plan)
+    previous = (serving[replica] for replica in serving.keys() & loading.keys())
+    return {"plan": Plan.joined((serving | loading).values()), "previousPlan": Plan.joined(previous)}
+
+
+def _by_replica(plan: Json | None) -> dict[int, ReplicaPlan]:
+    if not plan:
+        return {}
+    return {replica_plan.replica: replica_plan for replica_plan in Plan.model_validate(plan).split()}
+
+
+def _latest_events(events: list[Json]) -> list[ModelEvent]:
+    """Return the last Events, oldest first. Times are in whole seconds, so the operator's names break ties."""
     dated = [(item.get("lastTimestamp") or item["metadata"]["creationTimestamp"], item) for item in events]
     dated.sort(key=lambda pair: (pair[0], pair[1]["metadata"]["name"]))
     return [

@@ -1,1 +1,1 @@
-"""A module for each verb of the `shardwright` command."""
+"""The subcommands of `shardwright`, one module for each."""

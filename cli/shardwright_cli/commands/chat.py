@@ -1,10 +1,10 @@
-"""`shardwright chat`."""
+"""`shardwright chat`: a conversation with a model, through a port-forward or at a URL."""
 
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import API_PORT
@@ -13,35 +13,42 @@ from shardwright_cli.client.endpoint import Endpoint, read_url
 from shardwright_cli.client.view import ModelView
 from shardwright_cli.flags import PROGRAM, Output, Target
 from shardwright_cli.render import terminal
-from shardwright_cli.render.answers import Answer, ShownAnswer
+from shardwright_cli.render.answers import ChatAnswer, PrintedAnswer
 
-# Taken anew for each question, so that a chat outlives its gateway's pod and the user's token.
-Way = Callable[[], AbstractAsyncContextManager[Endpoint]]
-_KEYS = "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves."
+# It is called anew for each question, so that a chat outlives its gateway's pod and the user's token.
+Connect = Callable[[], AbstractAsyncContextManager[Endpoint]]
+_HELP = "Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves."
 
 
 @dataclass
 class Conversation:
-    way: Way
+    """A chat's history, and the means to continue it."""
+
+    connect: Connect
     options: Json
     system: str | None
-    turns: list[Json] = field(default_factory=list)
+    history: list[Json] = field(default_factory=list)
 
-    def ask(self, question: str, answer: Answer) -> None:
-        """An answer that is cut short stays in the history as far as it came. A question with none is forgotten."""
+    def ask(self, question: str, answer: ChatAnswer) -> None:
+        """Ask a question, and stream the reply into `answer`.
+
+        An answer that is cut short stays in the history as far as it came. A question with none is forgotten.
+        """
         asked = _message("user", question)
-        messages = [*([_message("system", self.system)] if self.system else []), *self.turns, asked]
+        messages = [*self.history, asked]
+        if self.system:
+            messages.insert(0, _message("system", self.system))
 
         async def exchange() -> None:
-            async with self.way() as endpoint:
-                await endpoint.chat(self.options | {"messages": messages}, answer.hear)
+            async with self.connect() as endpoint:
+                await endpoint.chat(self.options | {"messages": messages}, answer.on_delta)
 
         try:
             asyncio.run(exchange())
         finally:
             answer.end()
             if answer.content:
-                self.turns += [asked, _message("assistant", answer.content)]
+                self.history += [asked, _message("assistant", answer.content)]
 
 
 def _message(role: str, text: str) -> Json:
@@ -56,38 +63,39 @@ def chat(
     prompt: str | None,
     system: str | None,
     options: Json,
-    form: Output,
+    output_format: Output,
 ) -> None:
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.buffer.read().decode(errors="replace").strip()
     if prompt is not None and not prompt.strip():
         raise ShardwrightError("there is nothing to ask; pass --prompt TEXT, pipe text in, or chat in a terminal")
-    if prompt is None and form is not Output.TABLE:
-        raise ShardwrightError(f"-o {form} is for one answer; pass --prompt TEXT or pipe text in")
+    if prompt is None and output_format is not Output.TABLE:
+        raise ShardwrightError(f"-o {output_format} is for one answer; pass --prompt TEXT or pipe text in")
     if url is None:
-        name, way = asyncio.run(_find(name, target, api_key))
+        name, connect = asyncio.run(_find_in_cluster(name, target, api_key))
     else:
         endpoint = Endpoint(read_url(url), api_key)
-        way = lambda: nullcontext(endpoint)  # noqa: E731
+        connect = lambda: nullcontext(endpoint)  # noqa: E731
         if prompt is None:  # a wrong address is better heard of before a question is typed
             asyncio.run(endpoint.get("/v1/models"))
     options = {key: value for key, value in (options | {"model": name}).items() if value is not None}
-    conversation = Conversation(way, options, system)
+    conversation = Conversation(connect, options, system)
     if prompt is None:
-        _converse(conversation, name or str(url))
-    elif form is Output.TABLE:
-        conversation.ask(prompt, ShownAnswer())
+        _run_interactively(conversation, name or str(url))
+    elif output_format is Output.TABLE:
+        conversation.ask(prompt, PrintedAnswer())
     else:
-        conversation.ask(prompt, answer := Answer())
-        terminal.print_document(answer.to_json(), form)
+        answer = ChatAnswer()
+        conversation.ask(prompt, answer)
+        terminal.print_document(answer.to_json(), output_format)
 
 
-def _converse(conversation: Conversation, title: str) -> None:
+def _run_interactively(conversation: Conversation, title: str) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() editing and recall)
 
-    notes = terminal.console(stderr=True)
-    notes.print(f"Talking to {title}. {_KEYS}", style="dim")
+    stderr = terminal.console(stderr=True)
+    stderr.print(f"Talking to {title}. {_HELP}", style="dim")
     while True:
         try:
             match input("> ").strip():
@@ -96,41 +104,42 @@ def _converse(conversation: Conversation, title: str) -> None:
                 case "/exit" | "/quit":
                     return
                 case "/clear":
-                    conversation.turns.clear()
+                    conversation.history.clear()
                 case "/help":
-                    notes.print(_KEYS, style="dim")
+                    stderr.print(_HELP, style="dim")
                 case question:
-                    conversation.ask(question, ShownAnswer())
+                    conversation.ask(question, PrintedAnswer())
         except KeyboardInterrupt:
             pass
         except EOFError:
             print()
             return
         except ShardwrightError as error:
-            notes.print(f"error: {error}", style="red", soft_wrap=True)
+            stderr.print(f"error: {error}", style="red", soft_wrap=True)
         print()
 
 
-async def _find(asked: str | None, target: Target, api_key: str | None) -> tuple[str, Way]:
-    # Here, since Kubernetes' client is slow to import and --url does without it.
+async def _find_in_cluster(asked: str | None, target: Target, api_key: str | None) -> tuple[str, Connect]:
+    # These are imported here, since Kubernetes' client is slow to import and --url does without it.
     from shardwright_cli.client.cluster import open_cluster
     from shardwright_cli.client.forwarding import forward
 
     async with open_cluster(target) as cluster:
         view = ModelView.of_cluster(await cluster.model(asked))
-    target = replace(target, namespace=view.namespace)
-    cure = f"see {PROGRAM} status {view.name}{target.flags()}"
+    target = target.in_namespace(view.namespace)
+    advice = f"see {PROGRAM} status {view.name}{target.flags()}"
     if not view.ready:
         if view.holds("Stalled"):
-            raise ShardwrightError(f"{view.name} is not ready: {view.message}; {cure}")
+            raise ShardwrightError(f"{view.name} is not ready: {view.message}; {advice}")
         terminal.console(stderr=True).print(f"{view.name} is not ready yet: {view.message}", soft_wrap=True)
 
     @asynccontextmanager
-    async def way() -> AsyncIterator[Endpoint]:
+    async def connect() -> AsyncIterator[Endpoint]:
         async with open_cluster(target) as cluster:
-            if not (pod := await cluster.gateway_pod(view.name)):
-                raise ShardwrightError(f"{view.name} has no gateway that is running; {cure}")
+            pod = await cluster.gateway_pod(view.name)
+            if not pod:
+                raise ShardwrightError(f"{view.name} has no gateway that is running; {advice}")
             async with forward(cluster.api, cluster.namespace, pod, API_PORT) as connector:
                 yield Endpoint(f"http://{view.name}", api_key, f"the gateway of {view.name}", connector)
 
-    return view.name, way
+    return view.name, connect

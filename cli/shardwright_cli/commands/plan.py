@@ -1,4 +1,4 @@
-"""`shardwright plan`."""
+"""`shardwright plan`: a dry run of the operator's planner, from a model's headers alone."""
 
 import asyncio
 from contextlib import closing
@@ -18,56 +18,65 @@ from shardwright_operator.planner.replicas import arrange, combined
 from shardwright_operator.planner.request import PlanRequest
 
 
-def show_plan(path: str, nodes: str | None, target: Target, form: Output) -> None:
+def show_plan(path: str, nodes: str | None, target: Target, output_format: Output) -> None:
     manifest = read_local_manifest(path)
     if target.namespace and manifest.namespace not in (None, target.namespace):
         raise ShardwrightError(f"{path} is for namespace {manifest.namespace}, not {target.namespace}; leave out -n")
     objects = read_cluster_objects(nodes) if nodes else asyncio.run(_read_cluster(target))
     objects = replace(objects, namespace=target.namespace or objects.namespace)
-    inventory, status = objects.inventory(manifest), Status()
+    inventory = objects.inventory(manifest)
+    status = Status()
     for cluster in objects.clusters:  # if it already runs, show what applying this manifest would do
-        if (cluster["metadata"].get("namespace", "default"), cluster["metadata"]["name"]) == objects.key(manifest):
+        metadata = cluster["metadata"]
+        if (metadata.get("namespace", "default"), metadata["name"]) == objects.key(manifest):
             status = Status.read(cluster.get("status", {}))
     model = status.pinned(ModelRef(source=manifest.spec.model.source, revision=manifest.spec.model.revision))
     with closing(open_source(model)) as source:
         profile = open_checkpoint(source).profile()
         model = model.model_copy(update={"commit": source.commit})
     pods_digest = status.plan.pods_digest if status.plan else ""
-    found = [gpu for gpu in status.gpus or [] if gpu.pods_digest == pods_digest]
-    inventory = inventory.corrected(found, manifest.spec.placement.headroom_percent)
+    findings = [gpu for gpu in status.gpus or [] if gpu.pods_digest == pods_digest]
+    inventory = inventory.corrected(findings, manifest.spec.placement.headroom_percent)
     request = PlanRequest(manifest.spec, model, profile, inventory, status.measurements, pods_digest=pods_digest)
     try:
         plan, warnings = _plan_all(request, status)
     except NoFitError as error:
         excluded = left_out(request, [])
-        if form is Output.TABLE:
+        if output_format is Output.TABLE:
             tables.print_excluded(terminal.console(), excluded)
         else:
             refusal = {"pipelines": [], "excluded": [item.to_json() for item in excluded], "error": str(error)}
-            terminal.print_document(refusal, form)
+            terminal.print_document(refusal, output_format)
         raise
-    if form is Output.TABLE:
+    if output_format is Output.TABLE:
         tables.print_plan(terminal.console(), plan)
     else:
-        terminal.print_document(plan.to_json(), form)
+        terminal.print_document(plan.to_json(), output_format)
     for warning in warnings:
         terminal.console(stderr=True).print(f"Warning: {warning}", style="yellow", soft_wrap=True)
 
 
 def _plan_all(request: PlanRequest, status: Status) -> tuple[Plan, list[str]]:
-    """With no replicas, the one that scaling up would bring. Raises NoFitError if none fits."""
-    wanted, epoch, parts = max(request.spec.replicas, 1), status.epoch, []
-    current = {part.replica: part.bare() for part in (status.plan.split() if status.plan else [])[:wanted]}
-    found = arrange(request, current, wanted)
-    for number, part in found.plans.items():
-        if number not in current or part.epoch != current[number].epoch:
-            part = part.model_copy(update={"epoch": (epoch := epoch + 1)})
-        parts.append(part)
-    if not (plan := combined(parts, parts[-1] if parts else None)):
-        raise found.error or NoFitError("the model does not fit")
-    warnings = list(dict.fromkeys(text for part in parts for text in warnings_about(request, part)))
-    if len(parts) < wanted:
-        warnings.append(f"there is room for {len(parts)} of {wanted} replicas. For another, {found.error}")
+    """Plan every replica or, at zero replicas, the one that scaling up would bring. Raises NoFitError if none fits."""
+    wanted = max(request.spec.replicas, 1)
+    running = status.plan.split() if status.plan else []
+    current = {replica_plan.replica: replica_plan.bare() for replica_plan in running[:wanted]}
+    arrangement = arrange(request, current, wanted)
+    epoch = status.epoch
+    replica_plans = []
+    for replica, replica_plan in arrangement.plans.items():
+        if replica not in current or replica_plan.epoch != current[replica].epoch:
+            epoch += 1
+            replica_plan = replica_plan.model_copy(update={"epoch": epoch})
+        replica_plans.append(replica_plan)
+    plan = combined(replica_plans, replica_plans[-1] if replica_plans else None)
+    if not plan:
+        raise arrangement.error or NoFitError("the model does not fit")
+    warnings = list(dict.fromkeys(text for each in replica_plans for text in warnings_about(request, each)))
+    if len(replica_plans) < wanted:
+        warnings.append(
+            f"there is room for {len(replica_plans)} of {wanted} replicas. For another, {arrangement.error}"
+        )
     if not (request.spec.replicas or request.spec.idle_seconds):
         warnings.append("spec.replicas is 0, so nothing runs; this is the plan for one replica")
     return plan, warnings
@@ -80,7 +89,9 @@ async def _read_cluster(target: Target) -> ClusterObjects:
 
     async with open_cluster(target, otherwise="plan for a file of nodes with --nodes") as cluster:
         lists = Lists(cluster.api)
-        nodes, pods, clusters = await lists.nodes.items(), await lists.all_pods.items(), []
+        nodes = await lists.nodes.items()
+        pods = await lists.all_pods.items()
+        clusters = []
         try:
             clusters = await lists.clusters.items()
         except KubeApiError as error:

@@ -1,4 +1,4 @@
-"""`shardwright run`."""
+"""`shardwright run`: the operator's reconciler on this machine, with processes in place of pods."""
 
 import asyncio
 import os
@@ -11,15 +11,16 @@ from dataclasses import dataclass
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn
 
 from shardwright.api.manifest import Manifest
+from shardwright.api.plan import Plan
 from shardwright.errors import NoFitError, ShardwrightError
 from shardwright.protocol.control import GatewayReport, WorkerReport, is_gateway
 from shardwright.protocol.local_gpus import LocalGpus
 from shardwright.quantity import format_bytes
+from shardwright_cli.api_keys import with_api_keys
 from shardwright_cli.client.endpoint import Endpoint, read_url
 from shardwright_cli.inputs import ClusterObjects, read_cluster_objects, read_local_manifest
-from shardwright_cli.keys import guarded
 from shardwright_cli.render import tables, terminal
-from shardwright_cli.render.answers import ShownAnswer
+from shardwright_cli.render.answers import PrintedAnswer
 from shardwright_operator.local.gpus import find_cards, gpu_fleet
 from shardwright_operator.local.machine import free_memory, local_nodes, member_environment
 from shardwright_operator.local.platform import LocalPlatform
@@ -28,11 +29,13 @@ from shardwright_operator.policy.decide import Decision
 from shardwright_operator.policy.observation import ProbeResult
 from shardwright_operator.reconciler import Reconciler
 
-_PROMPT_TOKENS = 512
+_MAX_ANSWER_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class _Devices:
+    """The devices to run on."""
+
     inventory: Callable[[], Inventory]
     notes: Sequence[str] = ()  # which they are and why, shown above the first plan
     has_cards: bool = False  # whether they are this machine's own GPUs
@@ -43,7 +46,7 @@ def run_locally(path: str, port: int, prompt: str | None, nodes: str | None, key
     if given.spec.replicas == 0 and not given.spec.idle_seconds:
         raise ShardwrightError("spec.replicas is 0, so there is nothing to run; set it to 1, or set spec.idleSeconds")
     is_private = prompt is not None and (not port or given.spec.api_key_secret_ref is not None)
-    with guarded(given, keys, is_private) as (manifest, key), suppress(asyncio.CancelledError):
+    with with_api_keys(given, keys, is_private) as (manifest, key), suppress(asyncio.CancelledError):
 
         def run_on(devices: _Devices) -> None:
             asyncio.run(_run(manifest, devices, port, prompt, key, verbose))
@@ -55,7 +58,7 @@ def run_locally(path: str, port: int, prompt: str | None, nodes: str | None, key
 
 
 def _run_on_this_machine(manifest: Manifest, run_on: Callable[[_Devices], None]) -> None:
-    """On its GPUs, or on its CPU if it has none or they have no room for the model."""
+    """Run on this machine's GPUs, or on its CPU if it has none or the model does not fit them."""
 
     def cpu(why: str | None) -> _Devices:
         return _Devices(_inventory_reader(manifest, None), [f"Using the CPU: {why}"])
@@ -79,16 +82,21 @@ def _run_on_this_machine(manifest: Manifest, run_on: Callable[[_Devices], None])
 
 
 def _inventory_reader(manifest: Manifest, path: str | None) -> Callable[[], Inventory]:
-    """A nodes file is read again when it changes, so that joins and cordons can be tried out."""
-    inventory = (read_cluster_objects(path) if path else ClusterObjects(local_nodes(manifest.spec), [], [])).inventory(
-        manifest
-    )
-    seen = None
+    """Return a function that gives the inventory of a nodes file or, without one, of this machine's CPU.
+
+    The file is read again when it changes, so that joins and cordons can be tried out.
+    """
+    objects = read_cluster_objects(path) if path else ClusterObjects(local_nodes(manifest.spec), [], [])
+    inventory = objects.inventory(manifest)
+    last_modified = None
 
     def current() -> Inventory:
-        nonlocal inventory, seen
-        if path and os.path.isfile(path) and seen != (modified := os.stat(path).st_mtime_ns):
-            seen = modified
+        nonlocal inventory, last_modified
+        if not (path and os.path.isfile(path)):
+            return inventory
+        modified = os.stat(path).st_mtime_ns
+        if modified != last_modified:
+            last_modified = modified
             try:
                 inventory = read_cluster_objects(path).inventory(manifest)
             except ShardwrightError as error:
@@ -98,77 +106,106 @@ def _inventory_reader(manifest: Manifest, path: str | None) -> Callable[[], Inve
     return current
 
 
+class _RunDisplay:
+    """What `run` prints as the reconciler decides: the first plan, the progress of loading, and the events."""
+
+    def __init__(self, notes: Sequence[str]) -> None:
+        self.stdout = terminal.console()
+        self._stderr = terminal.console(stderr=True)
+        self.progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            DownloadColumn(binary_units=True),
+            console=self._stderr,
+            transient=True,
+            redirect_stdout=self.stdout.is_terminal,
+            disable=not self._stderr.is_terminal,
+        )
+        self.is_starting = True
+        self._notes = notes
+        self._has_shown_plan = False
+
+    def show(self, decision: Decision) -> None:
+        status = decision.status
+        skipped = set()
+        if status.plan and not self._has_shown_plan:
+            self._has_shown_plan = True
+            self._show_plan(status.plan)
+            skipped.add("Planned")
+        if self.is_starting:
+            if status.holds("Stalled"):  # the command ends with that as its error
+                return
+            skipped |= {"Serving", "Asleep"}
+        for event in decision.events:
+            if event.reason not in skipped:
+                style = "yellow" if event.warning else None
+                self._stderr.print(f"{event.reason}: {event.message}", style=style, soft_wrap=True)
+
+    def _show_plan(self, plan: Plan) -> None:
+        shares_terminal_with_bars = self.progress.live.is_started and self.stdout.is_terminal
+        console = self._stderr if shares_terminal_with_bars else self.stdout
+        for note in self._notes:
+            console.print(note, soft_wrap=True)
+        tables.print_plan(console, plan)
+
+
 async def _run(
     manifest: Manifest, devices: _Devices, port: int, prompt: str | None, key: str | None, verbose: bool
 ) -> None:
-    output, notes = terminal.console(), terminal.console(stderr=True)
-    progress = Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        DownloadColumn(binary_units=True),
-        console=notes,
-        transient=True,
-        redirect_stdout=output.is_terminal,
-        disable=not notes.is_terminal,
-    )
-    shown: set[int] = set()
-
-    def tell(decision: Decision) -> None:
-        plan = decision.status.plan
-        is_first_plan = plan is not None and not shown
-        if plan and is_first_plan:
-            shown.add(plan.epoch)
-            console = notes if progress.live.is_started and output.is_terminal else output
-            for note in devices.notes:
-                console.print(note, soft_wrap=True)
-            tables.print_plan(console, plan)
-        for event in decision.events:
-            is_in_table = event.reason == "Planned" and is_first_plan
-            ends_start = decision.status.holds("Stalled") and not started.is_set()
-            if not (is_in_table or ends_start or (event.reason in ("Serving", "Asleep") and not started.is_set())):
-                notes.print(f"{event.reason}: {event.message}", style="yellow" * event.warning or None, soft_wrap=True)
-
-    started, me = asyncio.Event(), asyncio.current_task()
-    assert me is not None
+    display = _RunDisplay(devices.notes)
+    this_task = asyncio.current_task()
+    assert this_task is not None
     for number in (signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, me.cancel)
-    with closing(LocalPlatform(manifest, devices.inventory, port, tell, verbose, devices.has_cards)) as platform:
-        loop = Reconciler(platform)
-        platform.on_change = loop.wake
-        running = asyncio.create_task(loop.run())
+        asyncio.get_running_loop().add_signal_handler(number, this_task.cancel)
+    platform = LocalPlatform(manifest, devices.inventory, port, display.show, verbose, devices.has_cards)
+    with closing(platform):
+        reconciler = Reconciler(platform)
+        platform.on_change = reconciler.wake
+        running = asyncio.create_task(reconciler.run())
         try:
-            with progress:
-                await _until_ready(platform, loop, progress)
-            started.set()
+            with display.progress:
+                await _until_ready(platform, reconciler, display.progress)
+            display.is_starting = False
             if prompt is not None:
                 await _answer(platform.endpoint, key, prompt)
                 return
-            output.print(f"Serving {manifest.name} at {platform.endpoint} (Ctrl-C stops it)", soft_wrap=True)
+            display.stdout.print(f"Serving {manifest.name} at {platform.endpoint} (Ctrl-C stops it)", soft_wrap=True)
             await running
         finally:
             running.cancel()
             await asyncio.wait([running])
 
 
-async def _until_ready(platform: LocalPlatform, loop: Reconciler, progress: Progress) -> None:
+async def _until_ready(platform: LocalPlatform, reconciler: Reconciler, progress: Progress) -> None:
+    """Show each worker's load until the model serves. Raises the cause if it stalls before."""
     reading = progress.add_task("reading the model's headers", total=None)
     bars: dict[str, TaskID] = {}
-    while not (status := platform.status).holds("Ready") or _has_unready_gateway(loop.probes, bool(status.asleep)):
-        if (stalled := status.condition("Stalled")) and stalled.status == "True" and not status.holds("Ready"):
-            raise (NoFitError if stalled.reason == NoFitError.reason else ShardwrightError)(stalled.message)
+    while True:
+        status = platform.status
+        stalled = status.condition("Stalled")
+        if status.holds("Ready"):
+            if not _has_unready_gateway(reconciler.probes, bool(status.asleep)):
+                return
+        elif stalled and stalled.status == "True":
+            error_type = NoFitError if stalled.reason == NoFitError.reason else ShardwrightError
+            raise error_type(stalled.message)
         for shard in status.plan.shards if status.plan else []:
             progress.update(reading, visible=False)
             if shard.worker not in bars:
                 bars[shard.worker] = progress.add_task(f"layers {shard.span}", total=None)
-            probe = loop.probes.get(shard.worker)
-            if probe and isinstance(report := probe.report, WorkerReport) and report.total_bytes:
+            probe = reconciler.probes.get(shard.worker)
+            report = probe.report if probe else None
+            if isinstance(report, WorkerReport) and report.total_bytes:
                 progress.update(bars[shard.worker], completed=report.loaded_bytes, total=report.total_bytes)
         await asyncio.sleep(0.05)
 
 
 def _has_unready_gateway(probes: Mapping[str, ProbeResult], is_asleep: bool) -> bool:
-    """One makes the model Ready, but any of them may take the first connection. One that crashes is not waited for."""
-    reports = [each.report for name, each in probes.items() if is_gateway(name) and not each.crashes]
+    """Say whether a gateway is still starting. One that crashes is not waited for.
+
+    One gateway makes the model Ready, but any of them may take the first connection.
+    """
+    reports = [probe.report for name, probe in probes.items() if is_gateway(name) and not probe.crashes]
     return not all(
         isinstance(report, GatewayReport) and report.profile and (is_asleep or report.serving) for report in reports
     )
@@ -176,6 +213,7 @@ def _has_unready_gateway(probes: Mapping[str, ProbeResult], is_asleep: bool) -> 
 
 async def _answer(endpoint: str, key: str | None, prompt: str) -> None:
     messages = [{"role": "user", "content": prompt.encode(errors="replace").decode()}]
-    body = {"messages": messages, "temperature": 0, "max_tokens": _PROMPT_TOKENS}
-    await Endpoint(read_url(endpoint), key, "the gateway").chat(body, (answer := ShownAnswer()).hear)
+    body = {"messages": messages, "temperature": 0, "max_tokens": _MAX_ANSWER_TOKENS}
+    answer = PrintedAnswer()
+    await Endpoint(read_url(endpoint), key, "the gateway").chat(body, answer.on_delta)
     answer.end()

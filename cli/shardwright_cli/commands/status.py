@@ -1,4 +1,4 @@
-"""`shardwright status`."""
+"""`shardwright status`: a model's state or a list of models, once or kept up to date."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -16,102 +16,110 @@ from shardwright_cli.flags import PROGRAM, Output, Target
 from shardwright_cli.render import terminal
 from shardwright_cli.render.picture import draw_list, draw_model
 
-_EVERY_SECONDS = 1
+_POLL_SECONDS = 1
+_SEPARATORS = {Output.TABLE: "\n", Output.YAML: "---\n", Output.JSON: ""}
 
 
 @dataclass(frozen=True)
-class Question:
+class StatusQuery:
+    """Which models to show, and where to ask for them."""
+
     name: str | None
     target: Target
-    everywhere: bool
+    all_namespaces: bool
     url: str | None
     api_key: str | None
 
 
 @dataclass(frozen=True)
-class Look:
+class StatusResult:
+    """What one poll found."""
+
     views: list[ModelView]
     namespace: str | None = None  # where they were looked for
     error: str | None = None  # why they may be out of date
 
 
-def show_status(question: Question, watch: bool, form: Output) -> None:
-    if sum(map(bool, (question.name, question.everywhere, question.url))) > 1:
+def show_status(query: StatusQuery, watch: bool, output_format: Output) -> None:
+    given = [choice for choice in (query.name, query.all_namespaces, query.url) if choice]
+    if len(given) > 1:
         raise ShardwrightError("give only one of NAME, --all-namespaces and --url")
-    asyncio.run(_show(question, watch, form))
+    asyncio.run(_show(query, watch, output_format))
 
 
-async def _show(question: Question, watch: bool, form: Output) -> None:
-    output = terminal.console()
-    async with aclosing(_looks(question)) as looks:
-        look = await anext(looks)
-        if watch and form is Output.TABLE and output.is_terminal and not output.is_dumb_terminal:
-            with Live(_draw(output, question, look), console=output, auto_refresh=False) as live:
-                async for look in looks:
-                    live.update(_draw(output, question, look), refresh=True)
-        _print(output, question, look, form)
+async def _show(query: StatusQuery, watch: bool, output_format: Output) -> None:
+    console = terminal.console()
+    async with aclosing(_poll(query)) as results:
+        result = await anext(results)
+        if watch and output_format is Output.TABLE and console.is_terminal and not console.is_dumb_terminal:
+            with Live(_draw(console, query, result), console=console, auto_refresh=False) as live:
+                async for result in results:
+                    live.update(_draw(console, query, result), refresh=True)
+        _print(console, query, result, output_format)
         while watch:
-            before, look = look, await anext(looks)
-            if look.error and look.error != before.error:
-                terminal.console(stderr=True).print(f"error: {look.error}", soft_wrap=True)
-            elif not look.error and look != before:
-                print({Output.TABLE: "\n", Output.YAML: "---\n"}.get(form, ""), end="")
-                _print(output, question, look, form)
+            before = result
+            result = await anext(results)
+            if result.error and result.error != before.error:
+                terminal.console(stderr=True).print(f"error: {result.error}", soft_wrap=True)
+            elif not result.error and result != before:
+                print(_SEPARATORS[output_format], end="")
+                _print(console, query, result, output_format)
 
 
-async def _looks(question: Question) -> AsyncGenerator[Look]:
-    """For ever. Only the first may fail: a watch outlasts a server that is away, and a token that expires."""
-    look = None
+async def _poll(query: StatusQuery) -> AsyncGenerator[StatusResult]:
+    """Poll for ever. Only the first poll may fail: a watch outlasts a server that is away, and a token that expires."""
+    poll_source = _poll_gateway if query.url else _poll_cluster
+    result = None
     while True:
         try:
-            async with aclosing(_from_gateway(question) if question.url else _from_cluster(question)) as looks:
-                async for look in looks:
-                    yield look
-                    await asyncio.sleep(_EVERY_SECONDS)
+            async with aclosing(poll_source(query)) as results:
+                async for result in results:
+                    yield result
+                    await asyncio.sleep(_POLL_SECONDS)
         except ShardwrightError as error:
-            if look is None:
+            if result is None:
                 raise
-            yield Look(look.views, look.namespace, str(error))
-            await asyncio.sleep(_EVERY_SECONDS)
+            yield StatusResult(result.views, result.namespace, str(error))
+            await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _from_gateway(question: Question) -> AsyncGenerator[Look]:
-    endpoint = Endpoint(read_url(question.url or ""), question.api_key)
+async def _poll_gateway(query: StatusQuery) -> AsyncGenerator[StatusResult]:
+    endpoint = Endpoint(read_url(query.url or ""), query.api_key)
     while True:
-        yield Look([ModelView.of_gateway(await endpoint.get("/status"), endpoint.url)])
+        yield StatusResult([ModelView.from_gateway(await endpoint.get("/status"), endpoint.url)])
 
 
-async def _from_cluster(question: Question) -> AsyncGenerator[Look]:
+async def _poll_cluster(query: StatusQuery) -> AsyncGenerator[StatusResult]:
     from shardwright_cli.client.cluster import open_cluster  # slow to import, and --url does without it
 
-    async with open_cluster(question.target) as cluster:
+    async with open_cluster(query.target) as cluster:
+        namespace = None if query.all_namespaces else cluster.namespace
         while True:
-            name, everywhere = question.name, question.everywhere
-            models = [await cluster.model(name)] if name else await cluster.models(everywhere)
-            events = await cluster.events(models[0]) if len(models) == 1 and not everywhere else None
-            yield Look(
-                [ModelView.of_cluster(model, events) for model in models], None if everywhere else cluster.namespace
-            )
+            models = [await cluster.model(query.name)] if query.name else await cluster.models(query.all_namespaces)
+            events = await cluster.events(models[0]) if len(models) == 1 and not query.all_namespaces else None
+            yield StatusResult([ModelView.of_cluster(model, events) for model in models], namespace)
 
 
-def _draw(output: Console, question: Question, look: Look) -> RenderableType:
+def _draw(console: Console, query: StatusQuery, result: StatusResult) -> RenderableType:
     drawn: RenderableType
-    if not look.views:
-        flags = Target(None, question.target.context, question.target.kubeconfig).flags()
-        elsewhere = f"Namespace {look.namespace} has no model; {PROGRAM} status -A{flags} looks in all namespaces."
-        drawn = terminal.line(elsewhere if look.namespace else "There is no model; apply an InferenceCluster.")
-    elif len(look.views) == 1 and not question.everywhere:
-        drawn = draw_model(output, look.views[0], question.target, datetime.now(UTC))
+    if not result.views:
+        flags = query.target.in_namespace(None).flags()
+        elsewhere = f"Namespace {result.namespace} has no model; {PROGRAM} status -A{flags} looks in all namespaces."
+        drawn = terminal.line(elsewhere if result.namespace else "There is no model; apply an InferenceCluster.")
+    elif len(result.views) == 1 and not query.all_namespaces:
+        drawn = draw_model(console, result.views[0], query.target, datetime.now(UTC))
     else:
-        drawn = draw_list(look.views, question.everywhere)
-    return Group(terminal.line((f"What follows is out of date: {look.error}\n", "red")), drawn) if look.error else drawn
+        drawn = draw_list(result.views, query.all_namespaces)
+    if result.error:
+        return Group(terminal.line((f"What follows is out of date: {result.error}\n", "red")), drawn)
+    return drawn
 
 
-def _print(output: Console, question: Question, look: Look, form: Output) -> None:
-    if form is Output.TABLE:
-        with output.capture() as drawn:
-            output.print(_draw(output, question, look), soft_wrap=True)  # so that a command can be copied
+def _print(console: Console, query: StatusQuery, result: StatusResult, output_format: Output) -> None:
+    if output_format is Output.TABLE:
+        with console.capture() as drawn:
+            console.print(_draw(console, query, result), soft_wrap=True)  # so that a command can be copied
         print("\n".join(text.rstrip() for text in drawn.get().splitlines()), flush=True)
     else:  # the shape follows from the arguments alone, so that scripts can rely on it
-        items = [view.to_json() for view in look.views]
-        terminal.print_document(items[0] if question.name or question.url else {"items": items}, form)
+        items = [view.to_json() for view in result.views]
+        terminal.print_document(items[0] if query.name or query.url else {"items": items}, output_format)

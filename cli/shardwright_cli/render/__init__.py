@@ -1,1 +1,1 @@
-"""Showing plans, models and answers in a terminal."""
+"""The rendering of plans, models and answers for a terminal."""

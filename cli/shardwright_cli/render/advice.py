@@ -1,4 +1,4 @@
-"""What to do about a model that is not well. The operator's messages give the cause; this says where to turn next."""
+"""Advice for a model that is not well. The operator's messages give the cause, and this gives the next step."""
 
 from shardwright.api import labels
 from shardwright_cli.client.view import UNREADABLE, UNSEEN, ModelView
@@ -8,15 +8,16 @@ _OPERATOR = f"app.kubernetes.io/name=shardwright,{labels.COMPONENT}=operator"
 
 
 def advise(view: ModelView, target: Target) -> tuple[str, str] | None:
-    """A sentence, and a command that may be empty."""
+    """Return a sentence and a command, which may be empty, or None if there is nothing to do."""
     if view.namespace is None:  # behind a URL there may be no cluster
         if view.holds("Stalled"):
             return "Remove that cause. It will not pass by itself.", ""
         return None if view.ready else ("Wait: it goes on by itself. If this lasts, read the gateway's log.", "")
-    here = "kubectl" + Target(view.namespace, target.context, target.kubeconfig).flags()
-    anywhere = "kubectl" + Target(None, target.context, target.kubeconfig).flags()
+    here = "kubectl" + target.in_namespace(view.namespace).flags()
+    anywhere = "kubectl" + target.in_namespace(None).flags()
     pods = f"-l {labels.CLUSTER}={view.name}"
-    edit, describe = f"{here} edit ic {view.name}", f"{here} describe pods {pods}"
+    edit = f"{here} edit ic {view.name}"
+    describe = f"{here} describe pods {pods}"
     logs = f"{here} logs {pods} --prefix"
     if view.outdated or view.reason == UNSEEN:
         return "If this lasts, check that the operator runs:", f"{anywhere} get pods -A -l {_OPERATOR}"

@@ -1,4 +1,4 @@
-"""A model's answer, gathered or shown as it streams in."""
+"""A model's answer, collected or printed as it streams in."""
 
 from dataclasses import dataclass
 
@@ -8,18 +8,20 @@ from shardwright_cli.render import terminal
 
 
 @dataclass
-class Answer:
+class ChatAnswer:
+    """A chat completion, collected from its stream."""
+
     content: str = ""
     reasoning: str = ""
     finish_reason: str | None = None
 
-    def hear(self, delta: ChatDelta) -> None:
+    def on_delta(self, delta: ChatDelta) -> None:
         self.content += delta.content
         self.reasoning += delta.reasoning
         self.finish_reason = delta.finish_reason or self.finish_reason
 
     def end(self) -> None:
-        """Called however the stream ended."""
+        """Finish the answer. This is called however the stream ended."""
 
     def to_json(self) -> Json:
         return {
@@ -29,33 +31,34 @@ class Answer:
         }
 
 
-class ShownAnswer(Answer):
-    """Printed as it comes. Reasoning goes to standard error, so that a pipe gets the answer alone."""
+class PrintedAnswer(ChatAnswer):
+    """An answer that is printed as it comes. Reasoning goes to standard error, so a pipe gets the answer alone."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._notes, self._thinking = terminal.console(stderr=True), False
+        self._stderr = terminal.console(stderr=True)
+        self._is_reasoning = False
 
-    def hear(self, delta: ChatDelta) -> None:
+    def on_delta(self, delta: ChatDelta) -> None:
         if delta.reasoning:
-            self._note(delta.reasoning if self._thinking else f"Thinking: {delta.reasoning.lstrip()}")
-            self._thinking = True
+            self._note(delta.reasoning if self._is_reasoning else f"Thinking: {delta.reasoning.lstrip()}")
+            self._is_reasoning = True
         if delta.content:
-            self._stop_thinking()
+            self._end_reasoning()
             print(terminal.plain(delta.content), end="", flush=True)
-        super().hear(delta)
+        super().on_delta(delta)
 
     def end(self) -> None:
-        self._stop_thinking()
+        self._end_reasoning()
         if self.content and not self.content.endswith("\n"):
             print(flush=True)
         if self.finish_reason == "length":
             self._note("(cut off at the limit of tokens)\n")
 
-    def _stop_thinking(self) -> None:
-        if self._thinking:
-            self._thinking = False
+    def _end_reasoning(self) -> None:
+        if self._is_reasoning:
+            self._is_reasoning = False
             self._note("\n" if self.reasoning.endswith("\n") else "\n\n")
 
     def _note(self, text: str) -> None:
-        self._notes.print(text, style="dim italic", end="", soft_wrap=True)
+        self._stderr.print(text, style="dim italic", end="", soft_wrap=True)

@@ -1,4 +1,4 @@
-"""A model's pipeline drawn in text, and a list of models."""
+"""The text drawings of `status`: one model's pipelines, or a list of models."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -18,9 +18,10 @@ from shardwright_cli.render.advice import advise
 from shardwright_cli.render.tables import excluded_lines, layers_of
 from shardwright_cli.render.terminal import bar, line
 
-_BAR, _PROGRESS_BAR = 10, 20
+_MEMORY_BAR_WIDTH = 10
+_PROGRESS_BAR_WIDTH = 20
 _HEADINGS = ("NODE", "DEVICE", "LAYERS", "WEIGHTS", "MEMORY", "STATE")
-_STATES = {
+_STATE_STYLES = {
     ShardState.HEALTHY: "green",
     ShardState.DEGRADED: "yellow",
     ShardState.RECOVERING: "cyan",
@@ -29,34 +30,55 @@ _STATES = {
 }
 
 
-def draw_model(output: Console, view: ModelView, target: Target, now: datetime) -> Group:
-    sections: list[list[RenderableType]] = [list(_heading(view)), list(_trouble(view, target))]
-    parts = [part for plan in (view.previous_plan, view.plan) if plan for part in plan.split()]
-    for part in sorted(parts, key=lambda part: (part.replica, part.epoch)):
-        sections.append(list(_plan(output, part, view.quantization, parts)))
+def draw_model(console: Console, view: ModelView, target: Target, now: datetime) -> Group:
+    sections: list[list[RenderableType]] = [list(_heading(view)), list(_problems(view, target))]
+    replica_plans = [each for plan in (view.previous_plan, view.plan) if plan for each in plan.split()]
+    for replica_plan in sorted(replica_plans, key=lambda plan: (plan.replica, plan.epoch)):
+        title = _plan_title(replica_plan, replica_plans)
+        sections.append([title, *_pipeline(console, replica_plan.shards, view.quantization)])
     if view.excluded:
         sections.append([line(("Left out", "bold")), *(line(f"  {text}") for text in excluded_lines(view.excluded))])
     if view.events:
         sections.append([line(("Latest changes", "bold")), _events(view, now)])
-    return Group(*[part for section in sections if section for part in (Text(), *section)][1:])
+    rows: list[RenderableType] = []
+    for section in sections:
+        if rows and section:
+            rows.append(Text())
+        rows += section
+    return Group(*rows)
 
 
 def draw_list(views: list[ModelView], with_namespaces: bool) -> Table:
-    headings = ["NAMESPACE"] * with_namespaces + ["NAME", "MODEL", "SHARDS", "PRECISION", "STATE"]
+    headings = ["NAME", "MODEL", "SHARDS", "PRECISION", "STATE"]
+    if with_namespaces:
+        headings.insert(0, "NAMESPACE")
     table = Table(*headings, box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
     for view in views:
-        shards = view.plan.shards if view.plan else []
-        size = [str(len(shards)), view.plan.precision.value] if view.plan and shards else ["", ""]
-        why = view.holds("Stalled") or (view.ready and view.holds("Degraded"))
-        reason = why.reason if why else None if view.ready or view.reason == SCALED_TO_ZERO else view.reason
-        state = line(_verdict(view), f" ({reason})" if reason else "")
-        table.add_row(*[view.namespace] * with_namespaces, view.name, view.source, *size, state)
+        cells = [view.name, view.source or ""]
+        if with_namespaces:
+            cells.insert(0, view.namespace or "")
+        if view.plan and view.plan.shards:
+            cells += [str(len(view.plan.shards)), view.plan.precision.value]
+        else:
+            cells += ["", ""]
+        reason = _reason_in_list(view)
+        table.add_row(*cells, line(_readiness(view), f" ({reason})" if reason else ""))
     return table
 
 
-def _verdict(view: ModelView) -> tuple[str, str]:
+def _reason_in_list(view: ModelView) -> str | None:
+    if stalled := view.holds("Stalled"):
+        return stalled.reason
+    if view.ready:
+        degraded = view.holds("Degraded")
+        return degraded.reason if degraded else None
+    return None if view.reason == SCALED_TO_ZERO else view.reason
+
+
+def _readiness(view: ModelView) -> tuple[str, str]:
+    """Return the word for the model's state, and its style."""
     if view.reason == SCALED_TO_ZERO:
         return "Off", "dim"
     if view.reason == ASLEEP:
@@ -67,72 +89,96 @@ def _verdict(view: ModelView) -> tuple[str, str]:
 
 
 def _heading(view: ModelView) -> Iterator[Text]:
-    yield line((view.name, "bold"), f" in {view.namespace}: " if view.namespace else ": ", _verdict(view))
-    context = f", a context of {view.plan.max_seq_len} tokens" if view.plan else ""
-    load = view.requests and f"{view.requests.running} running, {view.requests.waiting} waiting"
-    if load and view.tokens_per_second is not None:
-        load += f", {view.tokens_per_second:.1f} tokens/s"
-    for name, value in (("Model", view.source and view.source + context), ("API", view.endpoint), ("Requests", load)):
+    yield line((view.name, "bold"), f" in {view.namespace}: " if view.namespace else ": ", _readiness(view))
+    model = view.source
+    if model and view.plan:
+        model += f", a context of {view.plan.max_seq_len} tokens"
+    requests = None
+    if view.requests:
+        requests = f"{view.requests.running} running, {view.requests.waiting} waiting"
+        if view.tokens_per_second is not None:
+            requests += f", {view.tokens_per_second:.1f} tokens/s"
+    for name, value in (("Model", model), ("API", view.endpoint), ("Requests", requests)):
         if value:
             yield line((f"{name:<10}", "dim"), value)
 
 
-def _trouble(view: ModelView, target: Target) -> Iterator[Text]:
+def _problems(view: ModelView, target: Target) -> Iterator[Text]:
     if view.message:
         yield line(("Why: ", "bold"), view.message)
     for kind, style in (("Stalled", "red"), ("Degraded", "yellow"), ("Reconciling", "cyan")):
-        if (condition := view.holds(kind)) and condition.message != view.message:
+        condition = view.holds(kind)
+        if condition and condition.message != view.message:
             yield line((f"{kind}: ", style), condition.message)
     if view.outdated:
         yield line(("Out of date: ", "yellow"), "the operator has not seen the latest spec yet")
     if advice := advise(view, target):
-        yield line(("What to do: ", "bold"), advice[0])
-        if advice[1]:
-            yield line(f"  {advice[1]}")
+        sentence, command = advice
+        yield line(("What to do: ", "bold"), sentence)
+        if command:
+            yield line(f"  {command}")
 
 
-def _plan(output: Console, plan: ReplicaPlan, limits: Quantization, among: list[ReplicaPlan]) -> Iterator[Text]:
-    epochs = [other.epoch for other in among if other.replica == plan.replica]
-    title = f"Replica {plan.replica}, epoch" if any(other.replica for other in among) else "Epoch"
-    role = " (serves until the next is loaded)" * (plan.epoch < max(epochs)) + " (next)" * (plan.epoch > min(epochs))
-    role = role if plan.draining_since is None else " (lets its answers end)"
-    yield line((f"{title} {plan.epoch}", "bold"), role, f": {plan.reason}" if plan.reason else "")
-    yield from _pipeline(output, plan.shards, limits)
+def _plan_title(plan: ReplicaPlan, all_plans: list[ReplicaPlan]) -> Text:
+    epochs = [other.epoch for other in all_plans if other.replica == plan.replica]
+    has_replicas = any(other.replica for other in all_plans)
+    title = f"Replica {plan.replica}, epoch" if has_replicas else "Epoch"
+    role = ""
+    if plan.epoch < max(epochs):
+        role += " (serves until the next is loaded)"
+    if plan.epoch > min(epochs):
+        role += " (next)"
+    if plan.draining_since is not None:
+        role = " (lets its answers end)"
+    return line((f"{title} {plan.epoch}", "bold"), role, f": {plan.reason}" if plan.reason else "")
 
 
-def _pipeline(output: Console, shards: list[Shard], limits: Quantization) -> Iterator[Text]:
-    """From the gateway down through the shards, and back to it."""
-    ring, dot, wire, arrow = "o*|v" if output.options.ascii_only else "○●│▼"
-    rows = [[line((heading, "dim")) for heading in _HEADINGS], *(_cells(output, shard) for shard in shards)]
+def _pipeline(console: Console, shards: list[Shard], thresholds: Quantization) -> Iterator[Text]:
+    """Draw the pipeline from the gateway down through the shards, and back to the gateway."""
+    circle, dot, wire, arrow = "o*|v" if console.options.ascii_only else "○●│▼"
+    rows = [[line((heading, "dim")) for heading in _HEADINGS], *(_cells(console, shard) for shard in shards)]
     widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
     # A cloud's nodes have long names, which then get a line of their own.
-    stacked = sum(widths) + 2 * len(widths) > output.width
+    stacked = sum(widths) + 2 * len(widths) > console.width
 
     def laid_out(cells: list[Text]) -> Text:
         padded = [cell + " " * (width - cell.cell_len) for cell, width in zip(cells, widths, strict=True)]
-        text = Text("  ").join(padded[stacked:])
+        text = Text("  ").join(padded[1:] if stacked else padded)
         text.rstrip()
         return text
 
     yield line("  ") + laid_out(rows[0])
-    yield line((f"{ring} gateway", "dim"))
-    for shard, cells, following in zip_longest(shards, rows[1:], shards[1:]):
-        mark, below = line((f"{dot} ", _STATES[shard.state])), line((f"{wire} ", "dim"))
+    yield line((f"{circle} gateway", "dim"))
+    for shard, cells, next_shard in zip_longest(shards, rows[1:], shards[1:]):
+        mark = line((f"{dot} ", _STATE_STYLES[shard.state]))
+        below = line((f"{wire} ", "dim"))
         if stacked:
             yield mark + cells[0]
-        yield (below if stacked else mark) + laid_out(cells)
-        if (progress := shard.progress) and progress.total_bytes:
-            filled = bar(output, progress.loaded_bytes / progress.total_bytes, _PROGRESS_BAR, "green")
+            yield below + laid_out(cells)
+        else:
+            yield mark + laid_out(cells)
+        progress = shard.progress
+        if progress and progress.total_bytes:
+            filled = bar(console, progress.loaded_bytes / progress.total_bytes, _PROGRESS_BAR_WIDTH, "green")
             sizes = f"{format_bytes(progress.loaded_bytes)} of {format_bytes(progress.total_bytes)}"
             yield below + "loading " + filled + f" {progress.percent}%, {sizes}"
-        carries = f"link at {shard.link}" if following else "tokens to the gateway"
-        if following and following.rank:
-            carries = f"sums with its group at {shard.group_link}"
-        ratio = "" if shard.delivery_ratio is None else f", delivers {shard.delivery_ratio:.1%}"
-        yield line((f"{wire if following else arrow}   {carries}{ratio}", _link_style(shard.delivery_ratio, limits)))
+        link = f"{wire if next_shard else arrow}   {_link_text(shard, next_shard)}"
+        yield line((link, _link_style(shard.delivery_ratio, thresholds)))
 
 
-def _cells(output: Console, shard: Shard) -> list[Text]:
+def _link_text(shard: Shard, next_shard: Shard | None) -> str:
+    if not next_shard:
+        text = "tokens to the gateway"
+    elif next_shard.rank:  # they are ranks of one tensor-parallel group, so the link carries the all-reduce
+        text = f"sums with its group at {shard.group_link}"
+    else:
+        text = f"link at {shard.link}"
+    if shard.delivery_ratio is not None:
+        text += f", delivers {shard.delivery_ratio:.1%}"
+    return text
+
+
+def _cells(console: Console, shard: Shard) -> list[Text]:
     device = shard.device or ("CPU" if shard.resource == CPU else shard.resource)
     memory = f" {format_bytes(shard.memory_bytes)} of {format_bytes(shard.budget_bytes)}"
     return [
@@ -140,15 +186,17 @@ def _cells(output: Console, shard: Shard) -> list[Text]:
         line("CPU" if device.startswith("CPU") else device),
         line(layers_of(shard)),
         line((shard.weights.value, "" if shard.weights is Precision.FULL else "yellow")),
-        bar(output, shard.memory_bytes / max(shard.budget_bytes, 1), _BAR) + memory,
-        line((shard.state or "", _STATES[shard.state])),
+        bar(console, shard.memory_bytes / max(shard.budget_bytes, 1), _MEMORY_BAR_WIDTH) + memory,
+        line((shard.state or "", _STATE_STYLES[shard.state])),
     ]
 
 
-def _link_style(ratio: float | None, limits: Quantization) -> str:
+def _link_style(ratio: float | None, thresholds: Quantization) -> str:
     if ratio is None:
         return "dim"
-    return "green" if ratio >= limits.int8_below else "yellow" if ratio >= limits.int4_below else "red"
+    if ratio >= thresholds.int8_below:
+        return "green"
+    return "yellow" if ratio >= thresholds.int4_below else "red"
 
 
 def _events(view: ModelView, now: datetime) -> Table:
@@ -158,7 +206,7 @@ def _events(view: ModelView, now: datetime) -> Table:
     table.add_column(overflow="fold")
     for event in view.events:
         age = _age((now - event.time).total_seconds())
-        table.add_row(f"{age} ago", line((event.reason, "yellow" * event.warning)), event.message)
+        table.add_row(f"{age} ago", line((event.reason, "yellow" if event.warning else "")), event.message)
     return table
 
 

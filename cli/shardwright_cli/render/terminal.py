@@ -1,4 +1,4 @@
-"""Writing for a person or a pipe. What comes from a cluster or a model is only ever shown as text."""
+"""Output for a person or a pipe. What comes from a cluster or a model is only ever shown as text."""
 
 import json
 import re
@@ -15,12 +15,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
-    """With control characters spelled out, so that a terminal obeys none."""
+    """Escape the control characters, so that a terminal obeys none."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r", ""))
 
 
 def line(*parts: str | tuple[str, str]) -> Text:
-    """From texts, each with or without a style."""
+    """Join texts, each with or without a style, and escape their control characters."""
     return Text.assemble(*(plain(part) if isinstance(part, str) else (plain(part[0]), part[1]) for part in parts))
 
 
@@ -30,7 +30,7 @@ class _PlainConsole(Console):
 
 
 def console(stderr: bool = False) -> Console:
-    """Names and messages are never read as markup, and are not wrapped for a pipe."""
+    """Make a console that reads nothing as markup, and does not wrap for a pipe."""
     output = _PlainConsole(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not output.is_terminal:
         output.width = 200
@@ -39,10 +39,11 @@ def console(stderr: bool = False) -> Console:
 
 def bar(output: Console, share: float, width: int, style: str = "cyan") -> Text:
     full, empty = "#." if output.options.ascii_only else "█░"
-    filled = min(max(round(width * share), share > 0), width)
+    least = 1 if share > 0 else 0  # so that a little does not look like nothing
+    filled = min(max(round(width * share), least), width)
     return line((full * filled, style), (empty * (width - filled), "dim"))
 
 
-def print_document(document: Json, form: Output) -> None:
-    text = json.dumps(document, indent=2) if form is Output.JSON else yaml.safe_dump(document, sort_keys=False)
+def print_document(document: Json, output_format: Output) -> None:
+    text = json.dumps(document, indent=2) if output_format is Output.JSON else yaml.safe_dump(document, sort_keys=False)
     print(text.rstrip("\n"), flush=True)
