@@ -1,1 +1,1 @@
-"""Observe, decide, apply: on Kubernetes or on local processes."""
+"""The operator, which reconciles InferenceClusters on Kubernetes or as local processes."""

@@ -1,4 +1,4 @@
-"""The operator's process."""
+"""The entry point of the operator's process."""
 
 import asyncio
 import gc
@@ -18,21 +18,24 @@ from shardwright_operator.kube.specs.templates import ChartSettings
 
 
 async def main() -> None:
-    settings, here, stop = ChartSettings.from_environment(), Installation.from_environment(), asyncio.Event()
+    settings = ChartSettings.from_environment()
+    installation = Installation.from_environment()
     logs.configure(settings.logs, sees_prompts=False)
+    stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with connect(here.in_cluster) as api:
-        lease, watches = LeaderElection(api, *here.lease, here.replica, ElectionTiming()), Watches(api, here.namespaces)
-        # The Lease stops the loops too, but a process that was frozen would run them first.
-        supervisor = Manager(api.writing_while(lease.is_held), settings, here.namespaces)
+    async with connect(installation.in_cluster) as api:
+        election = LeaderElection(api, *installation.lease, installation.replica, ElectionTiming())
+        watches = Watches(api, installation.namespaces)
+        # Losing the Lease stops the reconcilers too, but a process that was frozen would run them first.
+        manager = Manager(api.writing_while(election.is_leader), settings, installation.namespaces)
         async with (
-            serve(health.routes(lease, supervisor, watches), here.host, health.HEALTH_PORT),
-            export(supervisor, here.host),
+            serve(health.routes(election, manager, watches), installation.host, health.HEALTH_PORT),
+            export(manager, installation.host),
             asyncio.TaskGroup() as tasks,
         ):
-            leading = tasks.create_task(lease.lead(supervisor.run, supervisor.doubt))
-            watching = tasks.create_task(watches.run(supervisor.notice, supervisor.doubt))
+            leading = tasks.create_task(election.run(manager.run, manager.resync))
+            watching = tasks.create_task(watches.run(manager.notice, manager.resync))
             await stop.wait()
             leading.cancel()
             watching.cancel()

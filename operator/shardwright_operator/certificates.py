@@ -1,4 +1,4 @@
-"""Each InferenceCluster's authority, and the certificates from it.
+"""Each InferenceCluster's certificate authority, and the certificates that it issues.
 
 All of it is derived from three secret seeds and the InferenceCluster's uid, so the operator stores nothing else, never
 reads a member's Secret, and gives the same bytes whenever it is asked. The middle seed signs, and members trust all
@@ -27,21 +27,25 @@ LIFETIME_VARIABLE = "SHARDWRIGHT_CERTIFICATE_SECONDS"
 LIFETIME = 365 * 86400
 SEED_BYTES = 32
 _LONGEST_LIFETIME = 100 * LIFETIME
-_SETTLING_SECONDS = 600  # far longer than a kubelet takes to update a mounted Secret
+_PROPAGATION_SECONDS = 600  # far longer than a kubelet takes to update a mounted Secret
 _NOT_BEFORE = datetime(1970, 1, 1, tzinfo=UTC)  # home machines boot with wrong clocks
 
 
-def read_lifetime(environment: Mapping[str, str], least: int) -> int:
+def read_lifetime(environment: Mapping[str, str], shortest: int) -> int:
+    """Read the certificates' lifetime, in seconds, from the environment."""
     text = environment.get(LIFETIME_VARIABLE, "").strip() or str(LIFETIME)
-    if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= _LONGEST_LIFETIME):
+    if not (text.isdecimal() and len(text) < 20 and shortest <= int(text) <= _LONGEST_LIFETIME):
         raise ShardwrightError(
-            f"{LIFETIME_VARIABLE} is {text[:40]!r}; give a whole number of seconds from {least} to {_LONGEST_LIFETIME}"
+            f"{LIFETIME_VARIABLE} is {text[:40]!r}; give a whole number of seconds "
+            f"from {shortest} to {_LONGEST_LIFETIME}"
         )
     return int(text)
 
 
 @dataclass(frozen=True)
 class SigningKeys:
+    """The secret seeds that every key is derived from, with the dates of the certificates that they sign."""
+
     seeds: tuple[bytes, ...] = field(repr=False)  # the previous, the current and the next
     renewed: int  # Unix time
     expires: int
@@ -50,33 +54,56 @@ class SigningKeys:
     def new(cls, now: float, lifetime: int) -> "SigningKeys":
         return cls(tuple(secrets.token_bytes(SEED_BYTES) for _ in range(3)), int(now), int(now) + lifetime)
 
-    def kept_up(self, now: float, lifetime: int, in_use_seconds: float) -> "SigningKeys":
-        """Renewed after a quarter of their lifetime, but not before members have had the time to get these ones."""
-        if now - self.renewed >= lifetime / 4 and in_use_seconds >= min(lifetime / 4, _SETTLING_SECONDS):
+    def renewed_if_due(self, now: float, lifetime: int, in_use_seconds: float) -> "SigningKeys":
+        """Rotate the seeds after a quarter of the lifetime, but not before members have had time to get them."""
+        if now - self.renewed >= lifetime / 4 and in_use_seconds >= min(lifetime / 4, _PROPAGATION_SECONDS):
             return SigningKeys((*self.seeds[1:], secrets.token_bytes(SEED_BYTES)), int(now), int(now) + lifetime)
         if self.expires - now < lifetime / 2:  # the operator was away, and new dates need not wait
             return replace(self, expires=int(now) + lifetime)
         return self
 
 
-class _Party:
+class _KeyPair:
+    """The key and the distinguished name of one role, or of an authority, in one InferenceCluster."""
+
     def __init__(self, seed: bytes, cluster_uid: str, role: str) -> None:
         self.key = Ed25519PrivateKey.from_private_bytes(_derive(seed, cluster_uid, role))
         self.id = x509.SubjectKeyIdentifier.from_public_key(self.key.public_key())
-        words = {NameOID.ORGANIZATION_NAME: cluster_uid, NameOID.COMMON_NAME: f"{role} {self.id.digest.hex()[:8]}"}
-        self.name = x509.Name([x509.NameAttribute(kind, word) for kind, word in words.items()])
+        self.name = x509.Name(
+            [
+                x509.NameAttribute(NameOID.ORGANIZATION_NAME, cluster_uid),
+                x509.NameAttribute(NameOID.COMMON_NAME, f"{role} {self.id.digest.hex()[:8]}"),
+            ]
+        )
 
-    def certify(self, subject: "_Party", expires: int, *extensions: x509.ExtensionType) -> str:
+    def certify(self, subject: "_KeyPair", expires: int, *extensions: x509.ExtensionType) -> str:
+        """Sign a certificate for `subject`, and return it as PEM. One that it signs for itself is an authority's."""
         is_authority = subject is self
-        serial = int.from_bytes(subject.id.digest[:8] + expires.to_bytes(8))
-        until = datetime.fromtimestamp(expires, UTC)
-        draft = x509.CertificateBuilder(self.name, subject.name, subject.key.public_key(), serial, _NOT_BEFORE, until)
-        usage = x509.KeyUsage(not is_authority, False, False, False, False, is_authority, False, False, False)
-        for extension in (x509.BasicConstraints(is_authority, 0 if is_authority else None), usage):
-            draft = draft.add_extension(extension, critical=True)
-        for other in (subject.id, x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(self.id), *extensions):
-            draft = draft.add_extension(other, critical=False)
-        return draft.sign(self.key, None).public_bytes(Encoding.PEM).decode()
+        builder = x509.CertificateBuilder(
+            issuer_name=self.name,
+            subject_name=subject.name,
+            public_key=subject.key.public_key(),
+            serial_number=int.from_bytes(subject.id.digest[:8] + expires.to_bytes(8)),
+            not_valid_before=_NOT_BEFORE,
+            not_valid_after=datetime.fromtimestamp(expires, UTC),
+        )
+        constraints = x509.BasicConstraints(ca=is_authority, path_length=0 if is_authority else None)
+        usage = x509.KeyUsage(
+            digital_signature=not is_authority,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            key_cert_sign=is_authority,
+            crl_sign=False,
+            encipher_only=False,
+            decipher_only=False,
+        )
+        builder = builder.add_extension(constraints, critical=True).add_extension(usage, critical=True)
+        issuer_id = x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(self.id)
+        for extension in (subject.id, issuer_id, *extensions):
+            builder = builder.add_extension(extension, critical=False)
+        return builder.sign(self.key, None).public_bytes(Encoding.PEM).decode()
 
 
 def _derive(seed: bytes, cluster_uid: str, purpose: str) -> bytes:
@@ -84,21 +111,26 @@ def _derive(seed: bytes, cluster_uid: str, purpose: str) -> bytes:
 
 
 def issue(cluster_uid: str, role: str = WORKER, keys: SigningKeys | None = None) -> dict[str, str]:
-    """What the holders of a role get, by file name. Without `keys`, from an authority that is then forgotten."""
+    """Return a role's files by name. Without `keys`, they come from an authority that is then forgotten."""
     keys = keys or SigningKeys.new(time.time(), LIFETIME)
-    authorities = [_Party(seed, cluster_uid, "authority") for seed in keys.seeds]
-    holder = _Party(keys.seeds[1], cluster_uid, role)
-    uses = [ExtendedKeyUsageOID.CLIENT_AUTH, *[ExtendedKeyUsageOID.SERVER_AUTH] * (role != OPERATOR)]
+    previous_seed, current_seed, _ = keys.seeds
+    authorities = [_KeyPair(seed, cluster_uid, "authority") for seed in keys.seeds]
+    _, signer, _ = authorities
+    subject = _KeyPair(current_seed, cluster_uid, role)
+    uses = [ExtendedKeyUsageOID.CLIENT_AUTH]
+    if role != OPERATOR:  # which only calls
+        uses.append(ExtendedKeyUsageOID.SERVER_AUTH)
     extensions = x509.SubjectAlternativeName([x509.DNSName(role)]), x509.ExtendedKeyUsage(uses)
     return {
         AUTHORITY: "".join(authority.certify(authority, keys.expires) for authority in authorities),
-        CERTIFICATE: authorities[1].certify(holder, keys.expires, *extensions),
-        KEY: holder.key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode(),
-        PROBE_KEYS: "\n".join(_derive(seed, cluster_uid, "probes").hex() for seed in keys.seeds[1::-1]),
+        CERTIFICATE: signer.certify(subject, keys.expires, *extensions),
+        KEY: subject.key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode(),
+        PROBE_KEYS: "\n".join(_derive(seed, cluster_uid, "probes").hex() for seed in (current_seed, previous_seed)),
     }
 
 
 def operator_context(cluster_uid: str, keys: SigningKeys) -> ssl.SSLContext:
+    """Build the TLS context with which the operator calls an InferenceCluster's members."""
     with tempfile.TemporaryDirectory() as name:  # ssl reads a key only from a file
         for file, text in issue(cluster_uid, OPERATOR, keys).items():
             Path(name, file).write_text(text)

@@ -1,4 +1,4 @@
-"""What the loop needs of the place where members run."""
+"""The interface between the reconciler and the place where members run: Kubernetes, or this machine."""
 
 import ssl
 from collections.abc import Mapping
@@ -15,12 +15,12 @@ from shardwright_operator.policy.decide import Decision
 
 
 class RefusedError(ShardwrightError):
-    """The platform answers, and will not do a part of what was asked."""
+    """The platform is reachable, but refuses a part of what was asked."""
 
 
 @dataclass(frozen=True)
 class Instance:
-    """A member's pod or process."""
+    """A member's pod or process, as the platform sees it."""
 
     node: str | None
     address: Address
@@ -33,6 +33,8 @@ class Instance:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Everything that the platform knows of one InferenceCluster at the start of a reconcile."""
+
     name: str
     uid: str
     spec: Spec
@@ -42,18 +44,23 @@ class Snapshot:
     instances: Mapping[str, Instance]
     endpoint: str
     pods_digest: str = ""
-    tls: ssl.SSLContext | None = None  # to call its members with
+    tls: ssl.SSLContext | None = None  # for the operator's calls to the members
 
 
 class Platform(Protocol):
+    """The place where one InferenceCluster's members run and its status is stored."""
+
     async def observe(self, fresh: bool) -> Snapshot:
-        """With `fresh`, from no cache."""
+        """Take a snapshot. With `fresh`, bypass any cache."""
 
     def planning_lock(self) -> AbstractAsyncContextManager[object]:
-        """Held from a fresh look until a new plan is recorded, so that no two plans claim the same memory."""
+        """Return the lock that keeps two plans from claiming the same memory.
+
+        It is held from a fresh snapshot until the new plan is recorded.
+        """
 
     async def record(self, decision: Decision) -> None:
-        """Store the status and tell of the events. It comes before acting, so a crash loses nothing."""
+        """Store the status and publish the events. This comes before `apply`, so a crash loses nothing."""
 
-    async def apply(self, scene: Snapshot, decision: Decision, assignment: Assignment) -> None:
+    async def apply(self, snapshot: Snapshot, decision: Decision, assignment: Assignment) -> None:
         """Run the gateway and the status's workers, and nothing else."""

@@ -1,4 +1,4 @@
-"""Observe, decide, record, apply: the loop that keeps one InferenceCluster as it should be."""
+"""The reconcile loop of one InferenceCluster: observe, decide, record, apply."""
 
 import asyncio
 import logging
@@ -21,17 +21,20 @@ from shardwright_operator.waiting import nap
 
 log = logging.getLogger(__name__)
 _LONGEST_BACK_OFF = 5
-# Planning a large fleet would make health checks late, so it has threads. After a node changes all models plan again,
-# and with more threads than these they would starve the checks and the Lease.
-_URGENT, _ROUTINE = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+# Planning for a large inventory would make health probes late, so it runs on threads. After a node changes all models
+# plan again, and with more threads than these two they would starve the probes and the renewal of the Lease.
+_URGENT = ThreadPoolExecutor(1)
+_ROUTINE = ThreadPoolExecutor(1)
 
 
 class Reconciler:
+    """The controller of one InferenceCluster. It reconciles when it is woken, and at each probe interval."""
+
     def __init__(self, platform: Platform) -> None:
         self.probes: dict[str, ProbeResult] = {}
         self.plan_changes = Counter[PlanCause]()
-        self.failed_turns = 0
-        self.busy_since: float | None = None  # when the turn under way began
+        self.failed_reconciles = 0
+        self.reconciling_since: float | None = None  # when the reconcile under way began
         self._platform = platform
         self._restarting = frozenset[str]()
         self._woken = asyncio.Event()
@@ -41,85 +44,89 @@ class Reconciler:
         self._woken.set()
 
     async def run(self) -> None:
-        monitor, failures = Monitor(self.wake), 0
+        monitor = Monitor(self.wake)
+        failures_in_a_row = 0
         try:
             while True:
                 self._woken.clear()
-                self.busy_since = time.monotonic()
+                self.reconciling_since = time.monotonic()
                 try:
-                    await self._turn(monitor)
-                    failures = 0
-                except Exception as error:  # the next turn starts from what is stored, so any turn may be dropped
+                    await self._reconcile(monitor)
+                    failures_in_a_row = 0
+                except Exception as error:  # each reconcile starts from what is stored, so any may be dropped
                     log.warning("a turn failed: %s", error, exc_info=not isinstance(error, ShardwrightError))
-                    failures, self.failed_turns = failures + 1, self.failed_turns + 1
-                    await asyncio.sleep(min(0.05 * 2 ** min(failures, 10), _LONGEST_BACK_OFF))
+                    failures_in_a_row += 1
+                    self.failed_reconciles += 1
+                    await asyncio.sleep(min(0.05 * 2 ** min(failures_in_a_row, 10), _LONGEST_BACK_OFF))
                     if not isinstance(error, RefusedError):
                         monitor.forgive()
                     continue
-                self.busy_since = None
+                self.reconciling_since = None
                 await nap(self._woken, monitor.interval)
         finally:
             await monitor.close()
 
-    async def _turn(self, monitor: Monitor) -> None:
-        scene, decision = await self._decide(monitor, fresh=False)
-        if decision.status.epoch == scene.status.epoch:
+    async def _reconcile(self, monitor: Monitor) -> None:
+        snapshot, decision = await self._decide(monitor, fresh=False)
+        if decision.status.epoch == snapshot.status.epoch:
             await self._platform.record(decision)
         else:
-            monitor.hurry = False  # many may be queueing, and their checks would starve the one that plans
+            # A new plan claims memory, so it is decided again, from a fresh snapshot and under the lock.
+            monitor.hurry = False  # many may be queueing, and their probes would starve the one that plans
             async with self._platform.planning_lock():
-                scene, decision = await self._decide(monitor, fresh=True)
+                snapshot, decision = await self._decide(monitor, fresh=True)
                 await self._platform.record(decision)
-        self.plan_changes.update(causes(scene.status, decision.status, scene.inventory))
+        self.plan_changes.update(causes(snapshot.status, decision.status, snapshot.inventory))
         self._restarting = frozenset(decision.restart)
-        assignment = _assignment(scene, decision.status)
+        assignment = _assignment(snapshot, decision.status)
         monitor.assign(assignment)
         monitor.hurry = decision.status.holds("Reconciling")
-        await self._platform.apply(scene, decision, assignment)
+        await self._platform.apply(snapshot, decision, assignment)
 
     async def _decide(self, monitor: Monitor, fresh: bool) -> tuple[Snapshot, Decision]:
-        scene = await self._platform.observe(fresh)
-        monitor.tls = scene.tls
-        self.probes = await monitor.track(scene.uid, scene.instances)
+        snapshot = await self._platform.observe(fresh)
+        monitor.tls = snapshot.tls
+        self.probes = await monitor.track(snapshot.uid, snapshot.instances)
         if late := monitor.without_certificates():
             raise ShardwrightError(f"waiting for {', '.join(late)} to be given new certificates")
-        seen = Observation(
-            spec=scene.spec,
-            generation=scene.generation,
-            status=scene.status,
-            inventory=scene.inventory,
+        observation = Observation(
+            spec=snapshot.spec,
+            generation=snapshot.generation,
+            status=snapshot.status,
+            inventory=snapshot.inventory,
             members=self.probes,
             now=time.time(),
-            pods_digest=scene.pods_digest,
-            endpoint=scene.endpoint,
+            pods_digest=snapshot.pods_digest,
+            endpoint=snapshot.endpoint,
             restarting=self._restarting,
-            name=scene.name,
+            name=snapshot.name,
         )
-        with suppress(NotAskedYetError):
-            return scene, decide(seen, self._planner.recall)
+        with suppress(NotAskedYetError):  # most reconciles need no new planning, and so no thread
+            return snapshot, decide(observation, self._planner.recall)
         is_urgent = fresh or any(probe.contact is not Contact.ANSWERED for probe in self.probes.values())
-        thread = _URGENT if is_urgent else _ROUTINE
-        return scene, await asyncio.get_running_loop().run_in_executor(thread, decide, seen, self._planner)
+        executor = _URGENT if is_urgent else _ROUTINE
+        return snapshot, await asyncio.get_running_loop().run_in_executor(executor, decide, observation, self._planner)
 
 
-def _assignment(scene: Snapshot, status: Status) -> Assignment:
+def _assignment(snapshot: Snapshot, status: Status) -> Assignment:
+    """Build what the members are told: the plans, each other's addresses, and the spec's serving options."""
     assert status.model is not None
     return Assignment(
-        name=scene.name,
+        name=snapshot.name,
         model=status.model,
         plans=status.plans,
         last_epoch=status.epoch,
         asleep=bool(status.asleep),
         addresses={
-            name: scene.instances[name].address for name in [*status.workers, GATEWAY] if name in scene.instances
+            name: snapshot.instances[name].address for name in [*status.workers, GATEWAY] if name in snapshot.instances
         },
         held_back=held_back(status),
-        max_concurrency=scene.spec.max_concurrency,
-        prefix_reuse=scene.spec.prefix_reuse,
-        speculation=scene.spec.speculation,
-        timeouts=scene.spec.timeouts,
-        fault_tolerance=scene.spec.fault_tolerance,
+        max_concurrency=snapshot.spec.max_concurrency,
+        prefix_reuse=snapshot.spec.prefix_reuse,
+        speculation=snapshot.spec.speculation,
+        timeouts=snapshot.spec.timeouts,
+        fault_tolerance=snapshot.spec.fault_tolerance,
         standing=ShownStatus(
-            conditions=status.conditions, excluded=status.excluded or [], quantization=scene.spec.quantization
+            conditions=status.conditions, excluded=status.excluded or [], quantization=snapshot.spec.quantization
         ),
     )

@@ -1,11 +1,12 @@
-"""Sleeping until there is a reason to wake."""
+"""A sleep that an event can cut short."""
 
 import asyncio
 from contextlib import suppress
 
 
 async def nap(event: asyncio.Event, seconds: float) -> None:
-    # Not wait_for, which in Python 3.11 can swallow a cancellation.
+    """Sleep until the event is set, or for `seconds` at most."""
+    # asyncio.wait_for is not used, because in Python 3.11 it can swallow a cancellation.
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

@@ -22,7 +22,7 @@ from shardwright_operator.certificates import (
     operator_context,
     read_lifetime,
 )
-from shardwright_operator.kube import certificate_store as kube_keys
+from shardwright_operator.kube import certificate_store
 from shardwright_operator.kube.certificate_store import Identities, KeysError, KeyStore
 from shardwright_operator.kube.client.api import KubeApiError
 from shardwright_operator.kube.specs.templates import ChartSettings, secret_name
@@ -37,7 +37,7 @@ class Killed(BaseException):
 
 
 class Secrets:
-    """What the API server does with them, and the operator's clock."""
+    """A fake API server that holds Secrets. It is also the operator's clock."""
 
     def __init__(self):
         self.stored, self.calls, self.now = {}, [], time.time()
@@ -88,19 +88,21 @@ class Secrets:
         data = self.stored["models", secret_name("test", "uid", role)]["data"]
         return {name: b64decode(value).decode() for name, value in data.items()}
 
-    def operator(self, lifetime=LIFETIME):
-        return Identities(
-            self, KeyStore(self, ChartSettings("image", keys_secret="/".join(OWN), certificate_seconds=lifetime))
-        )
+    def key_store(self, lifetime):
+        return KeyStore(self, ChartSettings("image", keys_secret="/".join(OWN), certificate_seconds=lifetime))
 
-    def turn(self, operator, after=0, is_awaited=False):
+    def operator(self, lifetime=LIFETIME):
+        return Identities(self, self.key_store(lifetime))
+
+    def reconcile(self, operator, after=0, is_awaited=False):
         self.now += after
-        asyncio.run(operator.keep_up(METADATA, is_awaited))
+        asyncio.run(operator.reconcile(METADATA, is_awaited))
 
 
 @pytest.fixture
 def secrets(monkeypatch):
-    monkeypatch.setattr(kube_keys, "time", made := Secrets())
+    made = Secrets()
+    monkeypatch.setattr(certificate_store, "time", made)
     return made
 
 
@@ -115,7 +117,7 @@ def mount(tmp_path_factory):
     return credentials
 
 
-def shake(client, server, expected="worker"):
+def handshake(client, server, expected="worker"):
     there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = client.wrap_bio(back, there, server_hostname=expected), server.wrap_bio(there, back, server_side=True)
     for end in ends:
@@ -131,15 +133,15 @@ def expiry(files):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_members_accept_each_other_whenever_the_operator_is_killed_or_away(secrets, mount, seed):
-    draw, operator = random.Random(seed), secrets.operator()
-    secrets.turn(operator)
+    rng, operator = random.Random(seed), secrets.operator()
+    secrets.reconcile(operator)
     history = [(secrets.now, secrets.files("gateway"), secrets.files("worker"))]
     for _ in range(120):
-        # A step is a turn. The long ones are times without an operator, or with its clock put forward.
-        step = draw.choice([1, 30, 300, 590, 590, 590, 100 * DAY])
-        secrets.lives = draw.choice([*[None] * 6, draw.randrange(8)])
+        # A step is a reconcile. The long ones are times without an operator, or with its clock put forward.
+        step = rng.choice([1, 30, 300, 590, 590, 590, 100 * DAY])
+        secrets.lives = rng.choice([*[None] * 6, rng.randrange(8)])
         try:
-            secrets.turn(operator, step)
+            secrets.reconcile(operator, step)
         except Killed:
             operator = secrets.operator()
         else:
@@ -151,11 +153,11 @@ def test_members_accept_each_other_whenever_the_operator_is_killed_or_away(secre
             first = max((index for index, (at, *_) in enumerate(history) if at < secrets.now - 120), default=0)
             mounted = [(mount(gateway), mount(worker)) for _, gateway, worker in history[first:]]
             for (gateway, worker), (_, other) in permutations(mounted, 2):
-                shake(gateway.context(False), other.context(True))
-                shake(worker.context(False), other.context(True))
+                handshake(gateway.context(False), other.context(True))
+                handshake(worker.context(False), other.context(True))
                 assert set(gateway.probe_keys()) & set(other.probe_keys())
                 if operator.context:
-                    shake(operator.context, other.context(True))
+                    handshake(operator.context, other.context(True))
     assert len({worker["tls.key"] for _, _, worker in history}) >= 4
 
 
@@ -163,7 +165,7 @@ def test_two_operators_that_start_and_renew_at_once_agree(secrets):
     async def both():
         return await asyncio.gather(*(store.current() for store in stores))
 
-    stores, seen = [secrets.operator(600)._store for _ in "ab"], set()
+    stores, seen = [secrets.key_store(600) for _ in "ab"], set()
     for _ in range(8):
         first, second = asyncio.run(both())
         assert first == second
@@ -172,44 +174,44 @@ def test_two_operators_that_start_and_renew_at_once_agree(secrets):
     assert len(seen) == 4
 
 
-def test_turns_cost_no_requests_and_deleted_secrets_come_back_the_same(secrets):
+def test_reconciles_cost_no_requests_and_deleted_secrets_come_back_the_same(secrets):
     operator = secrets.operator()
-    secrets.turn(operator)
+    secrets.reconcile(operator)
     before, secrets.calls = {key: secret["data"] for key, secret in secrets.stored.items()}, []
     for _ in range(50):
-        secrets.turn(operator, 1)
+        secrets.reconcile(operator, 1)
     assert secrets.calls == []
 
     secrets.stored.clear()
-    secrets.turn(operator, 20, is_awaited=True)
+    secrets.reconcile(operator, 20, is_awaited=True)
     assert {key: secret["data"] for key, secret in secrets.stored.items()} == before
-    secrets.turn(secrets.operator())
+    secrets.reconcile(secrets.operator())
     assert {key: secret["data"] for key, secret in secrets.stored.items()} == before
 
 
 def test_keys_that_cannot_be_stored_are_never_handed_out(secrets):
     secrets.refuses = True
     with pytest.raises(KeysError, match="in the Secret system/keys: forbidden"):
-        secrets.turn(operator := secrets.operator(600))
+        secrets.reconcile(operator := secrets.operator(600))
     secrets.refuses = False
-    secrets.turn(operator)
+    secrets.reconcile(operator)
     context, secrets.refuses = operator.context, True
-    secrets.turn(operator, 200)
+    secrets.reconcile(operator, 200)
     assert operator.context is context
 
     secrets.stored[OWN]["data"]["current"] = "c2hvcnQ="
     with pytest.raises(KeysError, match="it is damaged; restore it, or delete it"):
-        secrets.turn(secrets.operator())
+        secrets.reconcile(secrets.operator())
     secrets.refuses = False
-    secrets.turn(operator, 60)
-    secrets.turn(secrets.operator())
+    secrets.reconcile(operator, 60)
+    secrets.reconcile(secrets.operator())
 
 
 def test_roles_clusters_and_dates_are_checked(mount):
     keys = SigningKeys.new(time.time(), LIFETIME)
     worker, gateway, operator = (mount(issue("uid", role, keys)) for role in ("worker", "gateway", "operator"))
-    shake(gateway.context(False), worker.context(True))
-    shake(operator_context("uid", keys), gateway.context(True), "gateway")
+    handshake(gateway.context(False), worker.context(True))
+    handshake(operator_context("uid", keys), gateway.context(True), "gateway")
     expired = SigningKeys(keys.seeds, 0, int(time.time()) - 1)
     for caller, callee, cause in [
         (worker.context(False), gateway, "not valid for 'worker'"),
@@ -219,7 +221,7 @@ def test_roles_clusters_and_dates_are_checked(mount):
         (worker.context(False), mount(issue("uid", "worker", expired)), "expired"),
     ]:
         with pytest.raises(ssl.SSLCertVerificationError, match=cause):
-            shake(caller, callee.context(True))
+            handshake(caller, callee.context(True))
 
 
 def test_probes_go_on_when_the_operator_has_lost_its_keys(mount):

@@ -1,1 +1,1 @@
-"""Running InferenceClusters on Kubernetes."""
+"""The Kubernetes side of the operator: the manager, its cache, and the objects that it applies."""

@@ -1,4 +1,4 @@
-"""Making an InferenceCluster's objects match what is wanted, with no write while they do."""
+"""Server-side apply of the objects that an InferenceCluster owns. Nothing is written while they already match."""
 
 from copy import deepcopy
 
@@ -7,80 +7,96 @@ from shardwright_operator.kube.cache.lists import Lists
 from shardwright_operator.kube.client.api import FIELD_MANAGER, OWNED, KubeApi, KubeApiError
 
 ObjectKey = tuple[str, str]  # kind and name
-_PASSING = ("Deployment", "NetworkPolicy")  # a surplus one of another kind is a user's copy
-_RESTARTED = "kubectl.kubernetes.io/restartedAt"
+_PRUNED_KINDS = ("Deployment", "NetworkPolicy")  # a surplus object of another kind is a user's copy
+_RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 
 
 class Applier:
+    """The writer of one InferenceCluster's objects. It remembers what it applied, so as not to apply it again."""
+
     def __init__(self, api: KubeApi, lists: Lists, uid: str) -> None:
-        self._api, self._lists, self._uid = api, lists, uid
-        self._applied: dict[ObjectKey, tuple[str, object]] = {}
+        self._api = api
+        self._lists = lists
+        self._uid = uid
+        self._applied: dict[ObjectKey, tuple[str, object]] = {}  # the body's digest, and the version that it led to
 
     async def existing(self) -> dict[ObjectKey, Json]:
         found: dict[ObjectKey, Json] = {}
         for kind, listing in self._lists.owned.items():
-            found |= {(kind, item["metadata"]["name"]): item for item in await listing.owned_by(self._uid)}
+            for item in await listing.owned_by(self._uid):
+                found[kind, item["metadata"]["name"]] = item
         return found
+
+    async def converge(self, desired: list[Json], untouched: set[ObjectKey]) -> None:
+        """Apply `desired`, and prune the objects that are neither in it nor in `untouched`."""
+        existing = await self.existing()
+        bodies = {(body["kind"], body["metadata"]["name"]): body for body in desired}
+        surplus = [(kind, name) for kind, name in existing.keys() - bodies.keys() - untouched if kind in _PRUNED_KINDS]
+        is_running = any(kind == "Deployment" for kind, _ in existing)
+        first_refusal = None
+        for key in [*surplus, *bodies]:
+            try:
+                if key in bodies:
+                    await self._apply_if_changed(key, bodies[key], existing.get(key))
+                else:
+                    await self._prune(key, existing[key])
+            except KubeApiError as error:
+                # A model that runs must get a worker's replacement, whatever else is refused.
+                if not (is_running and error.is_refusal):
+                    raise
+                first_refusal = first_refusal or error
+        if first_refusal:
+            raise first_refusal
+
+    async def _prune(self, key: ObjectKey, found: Json) -> None:
+        kind, _ = key
+        await self._api.delete(OWNED[kind], found)
+        self._applied.pop(key, None)
+        self._lists.owned[kind].expire()
+
+    async def _apply_if_changed(self, key: ObjectKey, body: Json, found: Json | None) -> None:
+        if found is not None and self._applied.get(key) == (digest(body), _version(found)):
+            return
+        kind, _ = key
+        written = await self._apply(key, body)
+        self._applied[key] = (digest(body), _version(written))
+        self._lists.owned[kind].expire()
+
+    async def _apply(self, key: ObjectKey, body: Json) -> Json:
+        kind, name = key
+        field = "spec" if "spec" in body else "data"
+        if live := await self._api.get(OWNED[kind], body["metadata"]["namespace"], name):
+            # Applying would take it over, and deleting the InferenceCluster would then delete it.
+            if not self._owns(live):
+                raise KubeApiError(f"the {kind} {name} belongs to something else; rename the InferenceCluster", 422)
+            # Applying keeps what others added, and fails if that clashes, as a second port of one name does.
+            if _has_other_managers(live, field):
+                value = _keep_rollout_restart(body[field], live.get(field, {}))
+                await self._api.replace_field(OWNED[kind], live, field, value)
+        return await self._api.apply(OWNED[kind], body)
 
     def _owns(self, item: Json) -> bool:
         return any(owner["uid"] == self._uid for owner in item["metadata"].get("ownerReferences", []))
 
-    async def converge(self, wanted: list[Json], untouched: set[ObjectKey]) -> None:
-        """Apply `wanted`, and delete what is neither that nor `untouched`."""
-        existing = await self.existing()
-        bodies = {(body["kind"], body["metadata"]["name"]): body for body in wanted}
-        surplus = [key for key in existing.keys() - bodies.keys() - untouched if key[0] in _PASSING]
-        runs, refusal = any(kind == "Deployment" for kind, _ in existing), None
-        for key in [*surplus, *bodies]:
-            try:
-                await self._converge_one(key, bodies.get(key), existing.get(key))
-            except KubeApiError as error:
-                # A model that runs must get a worker's replacement, whatever else is refused.
-                if not (runs and error.is_refusal):
-                    raise
-                refusal = refusal or error
-        if refusal:
-            raise refusal
 
-    async def _converge_one(self, key: ObjectKey, body: Json | None, found: Json | None) -> None:
-        if body is None:
-            assert found is not None
-            await self._api.delete(OWNED[key[0]], found)
-            self._applied.pop(key, None)
-        elif found is None or self._applied.get(key) != (digest(body), _version(found)):
-            self._applied[key] = (digest(body), _version(await self._write(key, body)))
-        else:
-            return
-        self._lists.owned[key[0]].expire()
-
-    async def _write(self, key: ObjectKey, body: Json) -> Json:
-        kind, part = OWNED[key[0]], "spec" if "spec" in body else "data"
-        if found := await self._api.get(kind, body["metadata"]["namespace"], key[1]):
-            # Applying would take it over, and deleting the InferenceCluster would then delete it.
-            if not self._owns(found):
-                raise KubeApiError(f"the {key[0]} {key[1]} belongs to something else; rename the InferenceCluster", 422)
-            # Applying keeps what others added, and fails if that clashes, as a second port of one name does.
-            if _was_edited(found, part):
-                await self._api.replace_part(kind, found, part, _with_restart(body[part], found.get(part, {})))
-        return await self._api.apply(kind, body)
-
-
-def _was_edited(item: Json, part: str) -> bool:
+def _has_other_managers(item: Json, field: str) -> bool:
+    """Say whether anything but our own apply has written to this top-level field."""
     return any(
-        f"f:{part}" in entry.get("fieldsV1", {}) and (entry["manager"], entry["operation"]) != (FIELD_MANAGER, "Apply")
+        f"f:{field}" in entry.get("fieldsV1", {}) and (entry["manager"], entry["operation"]) != (FIELD_MANAGER, "Apply")
         for entry in item["metadata"].get("managedFields", [])
     )
 
 
-def _with_restart(wanted: Json, found: Json) -> Json:
-    """Undoing `kubectl rollout restart` would stop the restart, or make a second one."""
-    if when := found.get("template", {}).get("metadata", {}).get("annotations", {}).get(_RESTARTED):
-        wanted = deepcopy(wanted)
-        wanted["template"]["metadata"].setdefault("annotations", {})[_RESTARTED] = when
-    return wanted
+def _keep_rollout_restart(desired: Json, live: Json) -> Json:
+    """Carry over the mark of `kubectl rollout restart`. Removing it would stop the restart, or cause a second one."""
+    annotations = live.get("template", {}).get("metadata", {}).get("annotations", {})
+    if restarted_at := annotations.get(_RESTARTED_AT):
+        desired = deepcopy(desired)
+        desired["template"]["metadata"].setdefault("annotations", {})[_RESTARTED_AT] = restarted_at
+    return desired
 
 
 def _version(item: Json) -> object:
-    """Changes when someone edits the object, but not when its own status does."""
+    """Return a value that changes when someone edits the object, but not when its status changes."""
     metadata = item["metadata"]
     return metadata["uid"], metadata.get("generation") or metadata["resourceVersion"], metadata.get("labels")

@@ -1,4 +1,4 @@
-"""What `helm test` runs, with the operator's rights. It changes nothing."""
+"""The check that `helm test` runs with the operator's rights. It changes nothing."""
 
 import asyncio
 import sys
@@ -10,28 +10,31 @@ from shardwright_operator.kube.client.api import CLUSTERS, LEASES, NODES, OWNED,
 from shardwright_operator.kube.installation import Installation
 from shardwright_operator.kube.leader_election import ElectionTiming
 
+_POLL_SECONDS = 0.5
 
-async def check(api: KubeApi, here: Installation) -> str:
+
+async def check(api: KubeApi, installation: Installation) -> str:
+    """List all that the operator must be able to list, and wait to see the leader renew its Lease."""
     await api.list(NODES, label_selector=OURS)
     clusters: list[Json] = []
-    for namespace in here.namespaces or [None]:
+    for namespace in installation.namespaces or [None]:
         clusters += await api.list(CLUSTERS, namespace)
         for kind in (PODS, *OWNED.values()):
             await api.list(kind, namespace, label_selector=OURS)
-    first = None
-    for _ in range(round(4 * ElectionTiming.takeover)):
-        lease = (await api.get(LEASES, *here.lease) or {}).get("spec", {})
-        if first is not None and lease.get("holderIdentity") and lease != first:
+    previous = None
+    for _ in range(round(2 * ElectionTiming.lease_duration / _POLL_SECONDS)):
+        lease = (await api.get(LEASES, *installation.lease) or {}).get("spec", {})
+        if previous is not None and lease.get("holderIdentity") and lease != previous:
             return f"{lease['holderIdentity']} leads, and can see {len(clusters)} InferenceClusters"
-        first = lease
-        await asyncio.sleep(0.5)
-    raise ShardwrightError(f"no replica renews the Lease {'/'.join(here.lease)}; read the operator's log")
+        previous = lease
+        await asyncio.sleep(_POLL_SECONDS)
+    raise ShardwrightError(f"no replica renews the Lease {'/'.join(installation.lease)}; read the operator's log")
 
 
 async def main() -> None:
-    here = Installation.from_environment()
-    async with connect(here.in_cluster) as api:
-        print(await check(api, here))
+    installation = Installation.from_environment()
+    async with connect(installation.in_cluster) as api:
+        print(await check(api, installation))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""What the kubelet asks. A restart cures what is stuck, but not an API server that is away."""
+"""The operator's liveness and readiness probes.
+
+A restart cures an operator that is stuck, but not an API server that is away, so only the first fails liveness.
+"""
 
 import logging
 import time
@@ -14,25 +17,29 @@ HEALTH_PORT = 8080
 STUCK_SECONDS = 300
 
 
-def why_stuck(lease: LeaderElection, supervisor: Manager, seconds: float = STUCK_SECONDS) -> str | None:
+def why_stuck(election: LeaderElection, manager: Manager, seconds: float = STUCK_SECONDS) -> str | None:
+    """Name what has made no progress for `seconds`, or return None."""
     since = time.monotonic() - seconds
-    stuck = ["the election"] * (lease.tried < since)
-    if lease.failed < since:  # otherwise turns may be queueing for lists that time out
-        stuck += supervisor.stuck(since)
+    stuck = []
+    if election.attempted_at < since:
+        stuck.append("the election")
+    if election.failed_at < since:  # otherwise reconciles may be queueing for lists that time out
+        stuck += manager.stuck(since)
     return f"stuck for {seconds:g} s: {', '.join(stuck)}" if stuck else None
 
 
-def routes(lease: LeaderElection, supervisor: Manager, watches: Watches) -> list[web.RouteDef]:
-    """They run on the loops' event loop, so they do not answer while that is blocked."""
+def routes(election: LeaderElection, manager: Manager, watches: Watches) -> list[web.RouteDef]:
+    """Build the probes' routes. They run on the reconcilers' event loop, so they are silent while it is blocked."""
 
-    async def alive(_: web.Request) -> web.Response:
-        if reason := why_stuck(lease, supervisor):
+    async def liveness(_: web.Request) -> web.Response:
+        if reason := why_stuck(election, manager):
             log.error(reason)
-        return web.Response(status=500 if reason else 200, text=reason or "ok")
+            return web.Response(status=500, text=reason)
+        return web.Response(text="ok")
 
-    async def ready(_: web.Request) -> web.Response:
-        if lease.was_read and watches.have_begun:
+    async def readiness(_: web.Request) -> web.Response:
+        if election.has_read_lease and watches.have_started:
             return web.Response(text="ok")
         return web.Response(status=503, text="it has not yet read its Lease and the InferenceClusters; see its log")
 
-    return [web.get("/healthz", alive), web.get("/readyz", ready)]
+    return [web.get("/healthz", liveness), web.get("/readyz", readiness)]

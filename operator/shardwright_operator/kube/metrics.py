@@ -14,44 +14,52 @@ from shardwright_operator.kube.manager import Manager
 from shardwright_operator.policy.causes import PlanCause
 
 METRICS_PORT = 8081
-_MODEL = ["namespace", "model"]
+_MODEL_LABELS = ["namespace", "model"]
 
 
 class OperatorMetrics(Collector):
-    def __init__(self, supervisor: Manager) -> None:
-        self._supervisor = supervisor
+    """The Prometheus collector for leadership, and for each model's conditions, plans and failed reconciles."""
+
+    def __init__(self, manager: Manager) -> None:
+        self._manager = manager
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("shardwright_leader", "1 in the replica that acts.", self._supervisor.is_running)
-        if not self._supervisor.is_running:  # or sums over replicas would count twice
+        yield GaugeMetricFamily("shardwright_leader", "1 in the replica that acts.", self._manager.is_running)
+        if not self._manager.is_running:  # or sums over replicas would count twice
             return
         conditions = GaugeMetricFamily(
-            "shardwright_condition", "1 for each condition as it is.", labels=[*_MODEL, "condition", "status", "reason"]
+            "shardwright_condition",
+            "1 for each condition as it is.",
+            labels=[*_MODEL_LABELS, "condition", "status", "reason"],
         )
-        changes = CounterMetricFamily("shardwright_plan_changes", "New epochs, by cause.", labels=[*_MODEL, "cause"])
-        failures = CounterMetricFamily("shardwright_turns_failed", "Turns of the loop that failed.", labels=_MODEL)
-        supervised = self._supervisor.supervised()
-        for cluster, loop in supervised:
+        changes = CounterMetricFamily(
+            "shardwright_plan_changes", "New epochs, by cause.", labels=[*_MODEL_LABELS, "cause"]
+        )
+        failures = CounterMetricFamily(
+            "shardwright_turns_failed", "Turns of the loop that failed.", labels=_MODEL_LABELS
+        )
+        reconcilers = self._manager.reconcilers()
+        for cluster, reconciler in reconcilers:
             model = [cluster["metadata"]["namespace"], cluster["metadata"]["name"]]
-            # As stored, since a loop decides nothing for a spec that is refused or a status of a later version.
-            for item in cluster.get("status", {}).get("conditions", []):
-                conditions.add_metric([*model, item["type"], item["status"], item["reason"]], 1)
+            # These are the stored ones, since a reconciler decides nothing for a refused spec or a newer status.
+            for condition in cluster.get("status", {}).get("conditions", []):
+                conditions.add_metric([*model, condition["type"], condition["status"], condition["reason"]], 1)
             for cause in PlanCause:
-                changes.add_metric([*model, cause], loop.plan_changes[cause])
-            failures.add_metric(model, loop.failed_turns)
-        yield GaugeMetricFamily("shardwright_models", "How many InferenceClusters there are.", len(supervised))
+                changes.add_metric([*model, cause], reconciler.plan_changes[cause])
+            failures.add_metric(model, reconciler.failed_reconciles)
+        yield GaugeMetricFamily("shardwright_models", "How many InferenceClusters there are.", len(reconcilers))
         yield from (conditions, changes, failures)
 
 
 @asynccontextmanager
-async def export(supervisor: Manager, host: str | None = None, port: int = METRICS_PORT) -> AsyncIterator[int]:
-    """Serves /metrics meanwhile, and gives its port."""
+async def export(manager: Manager, host: str | None = None, port: int = METRICS_PORT) -> AsyncIterator[int]:
+    """Serve /metrics for the length of the block, and yield its port."""
     registry = CollectorRegistry()
-    registry.register(OperatorMetrics(supervisor))
+    registry.register(OperatorMetrics(manager))
     ProcessCollector(registry=registry)
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=exposition(registry), headers={"Content-Type": CONTENT_TYPE})
 
-    async with serve([web.get("/metrics", metrics)], host, port) as bound:
-        yield bound
+    async with serve([web.get("/metrics", metrics)], host, port) as bound_port:
+        yield bound_port

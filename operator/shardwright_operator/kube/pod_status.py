@@ -1,4 +1,4 @@
-"""Reading an InferenceCluster's pods: where each member is, and what keeps it from running."""
+"""The reading of an InferenceCluster's pods: where each member is, and what keeps it from running."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -10,25 +10,26 @@ from shardwright.runtime import logs
 from shardwright_operator.kube.specs.templates import Owner
 from shardwright_operator.platform import Instance
 
-_PATIENCE_SECONDS = 5
+_SCHEDULING_GRACE_SECONDS = 5
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 
 
 def by_member(owner: Owner, pods: Iterable[Json]) -> dict[str, Json]:
-    """Each worker's newest pod that is not ending, and every gateway's."""
-    found, gateways = {}, []
+    """Return each worker's newest pod that is not terminating, and every gateway's pod, by member name."""
+    found = {}
+    gateways = []
     for pod in sorted(pods, key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"])):
         metadata = pod["metadata"]
-        tags = metadata["labels"]
+        pod_labels = metadata["labels"]
         # The uid tells its pods from those of an earlier InferenceCluster of the same name.
         is_ours = any(owner.uid in container.get("args", []) for container in pod["spec"]["containers"])
         if metadata["namespace"] != owner.namespace or not is_ours:
             continue
-        if labels.WORKER not in tags:
+        if labels.WORKER not in pod_labels:
             gateways.append(pod)
         elif "deletionTimestamp" not in metadata:
-            found[tags[labels.WORKER]] = pod
-    gateways.sort(key=lambda pod: "deletionTimestamp" not in pod["metadata"])
+            found[pod_labels[labels.WORKER]] = pod
+    gateways.sort(key=lambda pod: "deletionTimestamp" not in pod["metadata"])  # the terminating ones first
     if gateways:
         # The oldest that serves is in charge, so that adding one changes nothing. If none serves, the newest.
         found[GATEWAY] = next(filter(is_routable, gateways), gateways[-1])
@@ -41,6 +42,7 @@ def _condition(pod: Json, kind: str) -> Json:
 
 
 def is_routable(pod: Json) -> bool:
+    """Say whether a Service sends requests to the pod."""
     return _condition(pod, "Ready").get("status") == "True" and "deletionTimestamp" not in pod["metadata"]
 
 
@@ -48,44 +50,49 @@ def is_unschedulable(pod: Json) -> bool:
     return _condition(pod, "PodScheduled").get("status") == "False"
 
 
-def waits_for_room(pod: Json) -> bool:
-    """For longer than a pod that is ending takes to give its room back."""
+def stays_unschedulable(pod: Json) -> bool:
+    """Say whether the pod has been unschedulable for longer than a terminating pod takes to free its memory."""
     age = datetime.now(UTC) - datetime.fromisoformat(pod["metadata"]["creationTimestamp"])
-    return is_unschedulable(pod) and age.total_seconds() > _PATIENCE_SECONDS
+    return is_unschedulable(pod) and age.total_seconds() > _SCHEDULING_GRACE_SECONDS
 
 
 def instance(owner: Owner, member: str, pod: Json | None, deployment: Json | None) -> Instance:
-    name = None if is_gateway(member) else f"{member}.{owner.derived_name('workers')}"
+    """Describe a member from its pod or, if it has none, from its Deployment."""
+    dns_name = None if is_gateway(member) else f"{member}.{owner.derived_name('workers')}"
     if pod is None:
-        conditions = (deployment or {}).get("status", {}).get("conditions", [])
-        refusals = (
-            Problem(reason="PodRefused", message=c["message"]) for c in conditions if c["type"] == "ReplicaFailure"
-        )
-        return Instance(
-            None, Address(host=None, name=name), OPERATOR_PORT, trouble=next(refusals, None), routable=False
-        )
+        address = Address(host=None, name=dns_name)
+        return Instance(None, address, OPERATOR_PORT, trouble=_replica_failure(deployment or {}), routable=False)
     containers = pod["status"].get("containerStatuses", [])
     container: Json = next((item for item in containers if item["name"] in ("worker", GATEWAY)), {})
-    # Kubernetes counts a crash only once it has started the container again.
+    restarts = container.get("restartCount", 0)
     state = container.get("state", {})
-    is_down = "terminated" in state or state.get("waiting", {}).get("reason") == "CrashLoopBackOff"
+    if "terminated" in state or state.get("waiting", {}).get("reason") == "CrashLoopBackOff":
+        restarts += 1  # Kubernetes counts a crash only once it has started the container again
     return Instance(
         node=pod["spec"].get("nodeName"),
-        address=Address(host=pod["status"].get("podIP"), name=name),
+        address=Address(host=pod["status"].get("podIP"), name=dns_name),
         operator_port=OPERATOR_PORT,
-        restarts=container.get("restartCount", 0) + is_down,
-        trouble=None if "deletionTimestamp" in pod["metadata"] else _trouble(pod, container),
+        restarts=restarts,
+        trouble=None if "deletionTimestamp" in pod["metadata"] else _problem(pod, container),
         routable=is_routable(pod),
     )
 
 
-def _trouble(pod: Json, container: Json) -> Problem | None:
+def _replica_failure(deployment: Json) -> Problem | None:
+    for condition in deployment.get("status", {}).get("conditions", []):
+        if condition["type"] == "ReplicaFailure":
+            return Problem(reason="PodRefused", message=condition["message"])
+    return None
+
+
+def _problem(pod: Json, container: Json) -> Problem | None:
     if is_unschedulable(pod):
         return Problem(reason="Unschedulable", message=_condition(pod, "PodScheduled").get("message", ""))
     waiting = container.get("state", {}).get("waiting", {})
-    if waiting.get("reason", _ORDINARY_WAITS[0]) not in _ORDINARY_WAITS:
+    if "reason" in waiting and waiting["reason"] not in _ORDINARY_WAITS:
         return Problem(reason=waiting["reason"], message=waiting.get("message", waiting["reason"]))
-    if ended := container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated"):
+    ended = container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated")
+    if ended:
         last_words = logs.last_words(ended.get("message", ""))[-300:]
         return Problem(
             reason="Crashing", message=f"{ended.get('reason')} with exit code {ended['exitCode']} {last_words}"

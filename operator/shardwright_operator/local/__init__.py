@@ -1,1 +1,1 @@
-"""Running an InferenceCluster as processes on this machine."""
+"""The platform of `shardwright run`, where an InferenceCluster's members are processes on this machine."""

@@ -1,4 +1,4 @@
-"""This machine's GPUs, as the pools of a fleet. A pool's resource is ggml's name for its card, such as CUDA0."""
+"""This machine's GPUs, as an inventory. A device pool's resource is ggml's name for its card, such as CUDA0."""
 
 import subprocess
 import sys
@@ -20,7 +20,7 @@ _CUDA_CONTEXT_BYTES = 512 * MIB  # about what a process takes of a card before i
 
 
 def find_cards(environment: Mapping[str, str]) -> LocalGpus:
-    """What a worker with this environment would find."""
+    """List the GPUs that a worker with this environment would find."""
     if environment.get(GPU_VARIABLE, "").lower() == OFF:
         return LocalGpus(why_none=f"{GPU_VARIABLE} is {OFF}")
     command = [sys.executable, "-P", "-m", "shardwright_worker.list_gpus"]
@@ -31,32 +31,41 @@ def find_cards(environment: Mapping[str, str]) -> LocalGpus:
     except subprocess.TimeoutExpired:
         return LocalGpus(why_none=f"the GPU's driver did not answer in {_LISTING_SECONDS} s; check it")
     # A driver may print lines of its own.
-    if answers := [line for line in listing.stdout.splitlines() if line.startswith('{"found"')]:
-        return LocalGpus.model_validate_json(answers[-1])
+    if reports := [line for line in listing.stdout.splitlines() if line.startswith('{"found"')]:
+        return LocalGpus.model_validate_json(reports[-1])
     failure = f"exit code {listing.returncode} {logs.last_words(listing.stderr)}".strip()
     return LocalGpus(why_none=f"listing the GPUs failed ({failure}); check the driver")
 
 
 def gpu_fleet(spec: Spec, cards: list[LocalGpu], host_bytes: int) -> Inventory:
-    """One worker for each card. If the manifest asks for more, they divide the memory of the cards that have most."""
+    """Build an inventory with one worker for each card.
+
+    If the manifest asks for more workers than that, they divide the memory of the cards that have most.
+    """
     free = {
         card.name: min(card.free_bytes, host_bytes) if card.shares_host_memory else card.free_bytes for card in cards
     }
     nodes = _node_of_each_worker(spec, len(cards))
-    workers, units = Counter[str](), Counter[tuple[str, str]]()
+    workers_on = Counter[str]()  # by card
+    units = Counter[tuple[str, str]]()  # by node and card
+
+    def preference(card: str) -> tuple[bool, int]:
+        is_unused = workers_on[card] == 0
+        return is_unused, free[card] // (workers_on[card] + 1)
+
     for node in nodes:
-        name = max(free, key=lambda name: (not workers[name], free[name] // (workers[name] + 1)))
-        workers[name] += 1
-        units[node, name] += 1
+        card = max(free, key=preference)
+        workers_on[card] += 1
+        units[node, card] += 1
 
     pools = []
-    for (node, name), count in sorted(units.items()):
+    host_budget = host_bytes // len(nodes)
+    for (node, card), count in sorted(units.items()):
         # What is free was measured beside one context, that of the process that listed the cards.
-        contexts = (workers[name] - 1) * _CUDA_CONTEXT_BYTES if name.startswith(_CUDA) else 0
-        budget, speed = max(free[name] - contexts, 0) // workers[name], gpu_speed(free[name])
-        pools.append(
-            DevicePool(node, name, count, budget, speed, max_workers=count, host_budget=host_bytes // len(nodes))
-        )
+        context_bytes = (workers_on[card] - 1) * _CUDA_CONTEXT_BYTES if card.startswith(_CUDA) else 0
+        budget = max(free[card] - context_bytes, 0) // workers_on[card]
+        speed = gpu_speed(free[card])
+        pools.append(DevicePool(node, card, count, budget, speed, max_workers=count, host_budget=host_budget))
     return Inventory(tuple(pools))
 
 
@@ -65,16 +74,18 @@ def _node_of_each_worker(spec: Spec, cards: int) -> list[str]:
     if named := [shard.node for shard in spec.shards if shard.node]:
         return named + list(islice(cycle(names), len(spec.shards) - len(named)))
     fewest = 1 if spec.parallelism.mode is Mode.PIPELINE else spec.parallelism.group_size or 2
-    return list(islice(cycle(names), max((spec.shard_count or fewest) * len(names), cards)))
+    workers = max((spec.shard_count or fewest) * len(names), cards)
+    return list(islice(cycle(names), workers))
 
 
 def card_environment(resource: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that give a worker the card of its pool, and no other."""
+    """Return the variables that give a worker the card of its device pool, and no other."""
     if resource == CPU:
         return {}
     if not resource.startswith(_CUDA):
         # Vulkan's own variable counts devices that ggml leaves out, so its numbers are not those in ggml's names.
         return {GPU_VARIABLE: resource}
-    number, visible = int(resource.removeprefix(_CUDA)), environment.get("CUDA_VISIBLE_DEVICES")
+    number = int(resource.removeprefix(_CUDA))
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
     own = visible.split(",")[number].strip() if visible else str(number)
     return {"CUDA_VISIBLE_DEVICES": own, GPU_VARIABLE: f"{_CUDA}0"}

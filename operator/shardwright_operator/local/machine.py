@@ -13,17 +13,17 @@ LOCAL = "local"
 
 
 def node_names(spec: Spec) -> list[str]:
-    """One for each replica, or for each that spec.shards names."""
-    own = [LOCAL, *(f"{LOCAL}{number + 1}" for number in range(1, spec.replicas))]
-    return sorted({shard.node for shard in spec.shards if shard.node}) or own
+    """Name the nodes that this machine acts as: those in spec.shards, or else one for each replica."""
+    by_replica = [LOCAL, *(f"{LOCAL}{number + 1}" for number in range(1, spec.replicas))]
+    return sorted({shard.node for shard in spec.shards if shard.node}) or by_replica
 
 
 def local_nodes(spec: Spec) -> list[Json]:
-    """Nodes without GPUs, which share the memory and match the nodeSelector."""
+    """Describe this machine as Nodes without GPUs, which share its memory and match the nodeSelector."""
     names = node_names(spec)
-    offered = {"memory": str(free_memory() // len(names))}
+    allocatable = {"memory": str(free_memory() // len(names))}
     return [
-        {"metadata": {"name": name, "labels": spec.placement.node_selector}, "status": {"allocatable": offered}}
+        {"metadata": {"name": name, "labels": spec.placement.node_selector}, "status": {"allocatable": allocatable}}
         for name in names
     ]
 
@@ -36,7 +36,10 @@ def free_memory() -> int:
 
 
 def member_environment(spec: Spec) -> dict[str, str]:
-    """References to Secrets and ConfigMaps mean nothing here; such variables come from the shell."""
+    """Return the shell's environment with spec.pods.env on top.
+
+    References to Secrets and ConfigMaps mean nothing here, so such variables come from the shell.
+    """
     return dict(os.environ) | {
         variable.name: variable.value for variable in spec.pods.env if variable.value is not None
     }

@@ -28,12 +28,12 @@ from shardwright_operator.planner.planner import make_plan
 from tests.support.manifests import gpu_node, manifest, node, pod
 from tests.support.planning import make_spec, profile, request
 
-QUICK = ElectionTiming(takeover=0.45, deadline=0.3, renewal=0.02, poll=0.01)
-PATIENT = ElectionTiming(takeover=600, deadline=400, renewal=0.02, poll=0.01)
+QUICK = ElectionTiming(lease_duration=0.45, renew_deadline=0.3, renew_period=0.02, retry_period=0.01)
+PATIENT = ElectionTiming(lease_duration=600, renew_deadline=400, renew_period=0.02, retry_period=0.01)
 
 
 class Server:
-    """Holds one Lease, and lists what it is given."""
+    """A fake API server that holds one Lease, and lists what it is given."""
 
     namespace = "default"
 
@@ -56,9 +56,11 @@ class Server:
 
 
 class Replica:
-    def __init__(self, server, name, pace):
+    """One replica of the operator, with a connection to the server that can be made to fail."""
+
+    def __init__(self, server, name, timing):
         self.server, self.fault, self.works, self.returns = server, None, False, 0
-        self.lease = LeaderElection(self, "ops", "lease", name, pace)
+        self.election = LeaderElection(self, "ops", "lease", name, timing)
 
     async def _travel(self):
         if self.fault == "refused":
@@ -79,10 +81,10 @@ class Replica:
 
 
 @asynccontextmanager
-async def election(pace):
-    """Gives the leader and the other. It fails if ever both work."""
+async def election(timing):
+    """Yield the leader and the other replica. It fails if ever both work at once."""
     server = Server()
-    pair = [Replica(server, name, pace) for name in "ab"]
+    pair = [Replica(server, name, timing) for name in "ab"]
 
     def start(replica):
         async def work():
@@ -96,7 +98,7 @@ async def election(pace):
         def returned():
             replica.returns += 1
 
-        replica.task = tasks.create_task(replica.lease.lead(work, returned))
+        replica.task = tasks.create_task(replica.election.run(work, returned))
 
     async with asyncio.TaskGroup() as tasks:
         for replica in pair:
@@ -129,7 +131,7 @@ def test_a_leader_that_is_cut_off_stops_before_another_starts(fault):
         async with election(QUICK) as (leader, other):
             leader.fault = fault
             await until(lambda: other.works)
-            assert not leader.lease.is_held()
+            assert not leader.election.is_leader()
 
     asyncio.run(scenario())
 
@@ -165,41 +167,42 @@ def cluster(name, status=None, namespace="default"):
     return manifest("hf://a/b") | {"metadata": metadata, "status": status or {}}
 
 
-def test_liveness_fails_for_a_stuck_turn_but_not_while_the_api_server_is_away():
+def test_liveness_fails_for_a_stuck_reconcile_but_not_while_the_api_server_is_away():
     class Hanging(Server):
         async def get(self, *_):
             await asyncio.Event().wait()
 
     async def scenario():
         server = Hanging(inferenceclusters=[cluster("m") | {"spec": {"model": {"source": "pvc://claim"}}}])
-        supervisor, lease = Manager(server, ChartSettings("image")), LeaderElection(server, "ops", "lease", "a", QUICK)
-        running = asyncio.create_task(supervisor.run())
-        await until(lambda: "default/m" in supervisor.stuck(time.monotonic() - 0.1))
-        assert why_stuck(lease, supervisor) is None
-        assert "the election, default/m" in why_stuck(lease, supervisor, 0.1)
-        lease.tried = lease.failed = time.monotonic() + 60
-        assert why_stuck(lease, supervisor, 0.1) is None
+        manager = Manager(server, ChartSettings("image"))
+        candidate = LeaderElection(server, "ops", "lease", "a", QUICK)
+        running = asyncio.create_task(manager.run())
+        await until(lambda: "default/m" in manager.stuck(time.monotonic() - 0.1))
+        assert why_stuck(candidate, manager) is None
+        assert "the election, default/m" in why_stuck(candidate, manager, 0.1)
+        candidate.attempted_at = candidate.failed_at = time.monotonic() + 60
+        assert why_stuck(candidate, manager, 0.1) is None
         running.cancel()
 
     asyncio.run(scenario())
 
 
-def test_a_fleet_that_is_read_node_by_node_is_the_one_read_whole(monkeypatch):
-    monkeypatch.setattr(inventories, "_REST_SECONDS", 0)
-    draw, spec = random.Random(0), make_spec(shardCount=2)
+def test_an_inventory_that_is_read_node_by_node_is_the_one_read_whole(monkeypatch):
+    monkeypatch.setattr(inventories, "_DEBOUNCE_SECONDS", 0)
+    rng, spec = random.Random(0), make_spec(shardCount=2)
 
     def some_node(name):
-        state = {"ready": draw.random() > 0.2, "unschedulable": draw.random() < 0.2}
-        return gpu_node(name, 16384, 2, **state) if draw.random() < 0.5 else node(name, "16Gi", **state)
+        state = {"ready": rng.random() > 0.2, "unschedulable": rng.random() < 0.2}
+        return gpu_node(name, 16384, 2, **state) if rng.random() < 0.5 else node(name, "16Gi", **state)
 
     def some_pod(_):
-        made = pod(draw.choice("abcdef"), {"memory": f"{draw.randint(1, 3)}Gi", "nvidia.com/gpu": draw.choice("001")})
+        made = pod(rng.choice("abcdef"), {"memory": f"{rng.randint(1, 3)}Gi", "nvidia.com/gpu": rng.choice("001")})
         made["spec"]["initContainers"] = [{"resources": {"limits": {"memory": "1Gi"}}, "restartPolicy": "Always"}]
-        made["metadata"]["labels"] = draw.choice([{}, {labels.CLUSTER: draw.choice("xyz"), labels.WORKER: "w"}])
+        made["metadata"]["labels"] = rng.choice([{}, {labels.CLUSTER: rng.choice("xyz"), labels.WORKER: "w"}])
         return made
 
     def some_cluster(name):
-        plan = make_plan(request(profile([GIB] * 4), [node(each) for each in draw.sample("abcdef", 2)], spec))
+        plan = make_plan(request(profile([GIB] * 4), [node(each) for each in rng.sample("abcdef", 2)], spec))
         return cluster(name, Status(plan=Plan.joined([plan])).to_json())
 
     async def scenario():
@@ -212,8 +215,8 @@ def test_a_fleet_that_is_read_node_by_node_is_the_one_read_whole(monkeypatch):
         lists = Lists(server)
         readers = {("default", name): InventoryReader(lists) for name in "xyz"}
         for _ in range(40):
-            kind, (make, names) = draw.choice([*makers.items()])
-            index = draw.randrange(len(names))
+            kind, (make, names) = rng.choice([*makers.items()])
+            index = rng.randrange(len(names))
             server.objects[kind][index] = make(names[index])
             lists.expire()
             nodes, pods, clusters = server.objects.values()
@@ -224,8 +227,8 @@ def test_a_fleet_that_is_read_node_by_node_is_the_one_read_whole(monkeypatch):
     asyncio.run(scenario())
 
 
-def test_news_of_other_nodes_may_wait_but_not_of_its_own_nor_for_a_new_plan(monkeypatch):
-    monkeypatch.setattr(inventories, "_REST_SECONDS", 600)
+def test_changes_to_other_nodes_may_wait_but_not_to_its_own_nor_for_a_new_plan(monkeypatch):
+    monkeypatch.setattr(inventories, "_DEBOUNCE_SECONDS", 600)
     plan = make_plan(request(profile([GIB]), [node("a")]))
     server, clusters = Server(), [cluster("m", Status(plan=Plan.joined([plan])).to_json())]
     lists = Lists(server)
@@ -247,12 +250,12 @@ def test_news_of_other_nodes_may_wait_but_not_of_its_own_nor_for_a_new_plan(monk
     asyncio.run(scenario())
 
 
-def test_those_that_plan_in_turn_share_one_fresh_read_and_a_heartbeat_causes_none():
+def test_reconcilers_that_queue_to_plan_share_one_fresh_read_and_a_heartbeat_causes_none():
     async def scenario():
         server = Server(nodes=[node("a")])
-        supervisor = Manager(server, ChartSettings("image"))
-        readers = [InventoryReader(supervisor.lists) for _ in range(3)]
-        supervisor.notice(node("a"), False)
+        manager = Manager(server, ChartSettings("image"))
+        readers = [InventoryReader(manager.lists) for _ in range(3)]
+        manager.notice(node("a"), False)
 
         async def reads(fresh=False):
             server.reads.clear()
@@ -264,11 +267,11 @@ def test_those_that_plan_in_turn_share_one_fresh_read_and_a_heartbeat_causes_non
         assert await reads(fresh=True) == {NODES: 1, PODS: 1}
         beat = node("a")
         beat["status"]["conditions"][0]["lastHeartbeatTime"] = "now"
-        supervisor.notice(beat, False)
+        manager.notice(beat, False)
         assert not await reads()
-        supervisor.notice(beat, False, relisted=True)  # others may have gone meanwhile
+        manager.notice(beat, False, relisted=True)  # others may have gone meanwhile
         assert await reads() == {NODES: 1}
-        supervisor.notice(node("a", ready=False), False)
+        manager.notice(node("a", ready=False), False)
         assert await reads() == {NODES: 1}
 
     asyncio.run(scenario())
@@ -279,12 +282,12 @@ def test_it_notices_that_the_last_of_a_kind_went_during_a_gap_in_the_watches(mon
 
     async def scenario():
         server = Server(deployments=[cluster("d")])
-        supervisor = Manager(server, ChartSettings("image"))
-        assert await supervisor.lists.owned["Deployment"].items()
+        manager = Manager(server, ChartSettings("image"))
+        assert await manager.lists.owned["Deployment"].items()
         server.objects.clear()
-        supervisor.notice(node("a"), False, relisted=True)
+        manager.notice(node("a"), False, relisted=True)
         await asyncio.sleep(0.01)
-        assert not await supervisor.lists.owned["Deployment"].items()
+        assert not await manager.lists.owned["Deployment"].items()
 
     asyncio.run(scenario())
 
@@ -304,7 +307,7 @@ def test_a_refusal_that_passes_takes_no_model_away(monkeypatch):
         server.forbidden = {"ours"}
         listing.expire()
         assert await listing.items() == before != []
-        monkeypatch.setattr(lists, "_PASSING_SECONDS", 0)
+        monkeypatch.setattr(lists, "_FORBIDDEN_GRACE_SECONDS", 0)
         assert await listing.items() == []
 
     server = Server(inferenceclusters=[cluster("a", namespace="ours")])

@@ -5,7 +5,7 @@ import pytest
 from shardwright.api.plan import Plan
 from shardwright.api.status import Status
 from shardwright.quantity import GIB
-from shardwright_operator.kube.platform import _memory_requests
+from shardwright_operator.kube.platform import memory_requests
 from shardwright_operator.kube.pod_status import by_member
 from shardwright_operator.kube.specs.objects import network_policy
 from shardwright_operator.kube.specs.restrictions import NotAllowedError, Restrictions
@@ -43,7 +43,7 @@ def test_a_gpu_worker_s_pod_requests_its_shard_s_host_memory():
     nodes = [gpu_node("a", 81920)]
     plan = make_plan(request(profile([GIB] * 4, embedding=2 * GIB), nodes))
     (shard,) = plan.shards
-    memory = _memory_requests(Status(plan=Plan.joined([plan])), inventory(nodes))[shard.worker]
+    memory = memory_requests(Status(plan=Plan.joined([plan])), inventory(nodes))[shard.worker]
     (container,) = worker_template(owner(), shard.worker, "a", shard.resource, memory)["spec"]["containers"]
     assert container["resources"]["requests"] == {"memory": str(shard.host_memory_bytes), "nvidia.com/gpu": "1"}
     assert memory > 2 * GIB

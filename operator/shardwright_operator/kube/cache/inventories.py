@@ -1,4 +1,4 @@
-"""An InferenceCluster's fleet, of which only the nodes that changed are read again."""
+"""An InferenceCluster's inventory of devices, built incrementally: only the nodes that changed are read again."""
 
 import time
 
@@ -8,43 +8,61 @@ from shardwright_operator.kube.cache.lists import Lists
 from shardwright_operator.kube.cache.nodes import NamespacedName, NodeState
 from shardwright_operator.planner.inventory.nodes import Inventory, read_fleet
 
-# Any change to a fleet has every InferenceCluster plan again, and every new plan is such a change. So news of nodes
-# that one does not use waits this long for each node and InferenceCluster: 25 s with 500 and 50.
-_REST_SECONDS = 0.001
+# Any change to its inventory makes an InferenceCluster plan again, and every new plan changes the others' inventories.
+# So a change to nodes that it does not use waits this long for each node and InferenceCluster: 25 s with 500 and 50.
+_DEBOUNCE_SECONDS = 0.001
 
 
 class InventoryReader:
+    """The source of one InferenceCluster's inventory. It returns the same object until something has changed."""
+
     def __init__(self, lists: Lists) -> None:
         self._lists = lists
-        self._looked = self._changed = 0.0
+        self._read_at = 0.0
+        self._rebuilt_at = 0.0
         self._spec: Spec | None = None
-        self._sites: dict[str, NodeState] = {}
-        self._parts: dict[str, Inventory] = {}
-        self._fleet = Inventory(())
+        self._nodes: dict[str, NodeState] = {}
+        self._by_node: dict[str, Inventory] = {}
+        self._inventory = Inventory(())
 
     async def read(self, own: NamespacedName, spec: Spec, clusters: list[Json], fresh: bool) -> Inventory:
-        """With `fresh`, from lists read since the last look. So those that queue for the planning lock share one."""
-        lists = self._lists
-        for listing in (lists.nodes, lists.all_pods) * fresh:
-            listing.expire(before=self._looked)
-        sites = lists.sites.read(await lists.nodes.items(), await lists.all_pods.items(), clusters)
-        self._looked = time.monotonic()
-        if spec != self._spec:
-            self._spec, self._sites = spec, {}
-        elif sites is self._sites or (not fresh and self._can_wait(own, sites, len(clusters))):
-            return self._fleet
-        parts = {}
-        for name, site in sites.items():
-            is_known = site is self._sites.get(name)
-            parts[name] = self._parts[name] if is_known else read_fleet([site.node], site.claims(own), spec)
-        pools = tuple(pool for part in parts.values() for pool in part.pools)
-        excluded = tuple(item for part in parts.values() for item in part.excluded)
-        self._sites, self._parts, self._fleet = sites, parts, Inventory(pools, excluded)
-        self._changed = self._looked
-        return self._fleet
+        """Return the inventory of the InferenceCluster `own`.
 
-    def _can_wait(self, own: NamespacedName, sites: dict[str, NodeState], clusters: int) -> bool:
-        if self._looked - self._changed >= _REST_SECONDS * len(sites) * clusters or self._sites.keys() - sites.keys():
+        With `fresh`, the lists must be newer than this reader's last call. They need not be newer than this call, so
+        the reconcilers that queue for the planning lock share one request.
+        """
+        lists = self._lists
+        if fresh:
+            lists.nodes.expire(before=self._read_at)
+            lists.all_pods.expire(before=self._read_at)
+        nodes = lists.node_states.read(await lists.nodes.items(), await lists.all_pods.items(), clusters)
+        self._read_at = time.monotonic()
+        if spec != self._spec:
+            self._spec = spec
+            self._nodes = {}
+        elif nodes is self._nodes or (not fresh and self._can_debounce(own, nodes, len(clusters))):
+            return self._inventory
+        self._rebuild(own, spec, nodes)
+        return self._inventory
+
+    def _rebuild(self, own: NamespacedName, spec: Spec, nodes: dict[str, NodeState]) -> None:
+        by_node = {}
+        for name, state in nodes.items():
+            if state is self._nodes.get(name):
+                by_node[name] = self._by_node[name]
+            else:
+                by_node[name] = read_fleet([state.node], state.claims(own), spec)
+        pools = tuple(pool for inventory in by_node.values() for pool in inventory.pools)
+        excluded = tuple(item for inventory in by_node.values() for item in inventory.excluded)
+        self._nodes = nodes
+        self._by_node = by_node
+        self._inventory = Inventory(pools, excluded)
+        self._rebuilt_at = self._read_at
+
+    def _can_debounce(self, own: NamespacedName, nodes: dict[str, NodeState], cluster_count: int) -> bool:
+        """Say whether the changes may wait. They may not if a node is gone, or if one that `own` uses has changed."""
+        is_overdue = self._read_at - self._rebuilt_at >= _DEBOUNCE_SECONDS * len(nodes) * cluster_count
+        if is_overdue or self._nodes.keys() - nodes.keys():
             return False
-        ours = (name for name, site in sites.items() if own in site.tenants)
-        return all(name in self._sites and self._sites[name].node == sites[name].node for name in ours)
+        in_use = (name for name, state in nodes.items() if own in state.tenants)
+        return all(name in self._nodes and self._nodes[name].node == nodes[name].node for name in in_use)

@@ -1,6 +1,7 @@
-"""Lists from the API server, shared by all InferenceClusters.
+"""The cached lists of Kubernetes objects, which all InferenceClusters share.
 
-A watch only marks a list as stale. One that was patched from events would keep objects deleted during a gap.
+Unlike in an informer, a watch event only marks a list as stale, and the next reader lists again. A list that was
+patched from events would keep the objects that were deleted during a gap in the watch.
 """
 
 import asyncio
@@ -23,60 +24,57 @@ from shardwright_operator.kube.client.api import (
     KubeApi,
     KubeApiError,
     ResourceKind,
-    without_managers,
+    without_managed_fields,
 )
 
 log = logging.getLogger(__name__)
-OURS = f"{labels.MANAGED_BY}={FIELD_MANAGER}"
+OURS = f"{labels.MANAGED_BY}={FIELD_MANAGER}"  # the label selector for what the operator made
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _RESYNC_SECONDS = 300
 _UNWATCHED_SECONDS = 20
-_PASSING_SECONDS = 60  # an API server that has just started forbids everything, and so does a Role that is made anew
+# An API server that has just started forbids everything for a while, and so does a Role that is made anew.
+_FORBIDDEN_GRACE_SECONDS = 60
 _FORBIDDEN_RETRY_SECONDS = 3
-_REST = 50  # a list that nothing made stale rests for this many times as long as it took to read
+_AGE_PER_READ_TIME = 50  # a list that nothing made stale is kept for this many times as long as it took to read
 
 
 class Listing:
+    """The cached list of one kind of object, in the given namespaces or, if none is given, in all."""
+
     def __init__(
         self,
         api: KubeApi,
         kind: ResourceKind,
         namespaces: Sequence[str] = (),
-        trim: Callable[[Json], Json] = without_managers,
+        trim: Callable[[Json], Json] = without_managed_fields,
         max_age: float = _RESYNC_SECONDS,
         **selectors: str,
     ) -> None:
-        """With no namespaces, of all."""
-        self._api, self._kind, self._namespaces, self._trim = api, kind, namespaces, trim
-        self._max_age, self._selectors = max_age, selectors
+        self._api = api
+        self._kind = kind
+        self._namespaces = namespaces
+        self._trim = trim
+        self._max_age = max_age
+        self._selectors = selectors
         self._items: list[Json] = []
-        self._began, self._took, self._is_stale = 0.0, 0.0, True
-        self._forbidden: dict[str, float] = {}  # since when, by namespace
-        self._kept_on = False  # whether some items are from before that
+        self._read_began = 0.0
+        self._read_seconds = 0.0
+        self._is_stale = True
+        self._forbidden_since: dict[str, float] = {}  # by namespace
+        self._has_old_items = False  # whether some items date from before their namespace was forbidden
         self._lock = asyncio.Lock()
         self._by_owner: dict[str, list[Json]] | None = None
 
     def expire(self, before: float = math.inf) -> None:
-        """If reading it began before that time."""
-        self._is_stale |= self._began < before
+        """Mark the list as stale, if its last read began before that time."""
+        if self._read_began < before:
+            self._is_stale = True
 
     async def items(self) -> list[Json]:
-        """The same list object until something in it changes."""
+        """Return the items, listing again if need be. The list stays the same object until something in it changes."""
         async with self._lock:
-            max_age = min(max(self._max_age, _REST * self._took), _RESYNC_SECONDS)
-            if self._kept_on:
-                max_age = _FORBIDDEN_RETRY_SECONDS
-            if self._is_stale or time.monotonic() - self._began >= max_age:
-                # Set first, so that a change during the request is not lost.
-                self._began, self._is_stale = time.monotonic(), False
-                try:
-                    items = await self._read()
-                except BaseException:
-                    self.expire()
-                    raise
-                self._took = time.monotonic() - self._began
-                if items != self._items:
-                    self._items, self._by_owner = items, None
+            if self._is_stale or time.monotonic() - self._read_began >= self._allowed_age():
+                await self._refresh()
             return self._items
 
     async def owned_by(self, uid: str) -> list[Json]:
@@ -88,34 +86,57 @@ class Listing:
                     self._by_owner.setdefault(owner["uid"], []).append(item)
         return self._by_owner.get(uid, [])
 
-    async def _read(self) -> list[Json]:
+    def _allowed_age(self) -> float:
+        if self._has_old_items:
+            return _FORBIDDEN_RETRY_SECONDS
+        return min(max(self._max_age, _AGE_PER_READ_TIME * self._read_seconds), _RESYNC_SECONDS)
+
+    async def _refresh(self) -> None:
+        # These are set first, so that a change during the request is not lost.
+        self._read_began = time.monotonic()
+        self._is_stale = False
+        try:
+            items = await self._list()
+        except BaseException:
+            self.expire()
+            raise
+        self._read_seconds = time.monotonic() - self._read_began
+        if items != self._items:
+            self._items = items
+            self._by_owner = None
+
+    async def _list(self) -> list[Json]:
         if not self._namespaces:
             return await self._api.list(self._kind, trim=self._trim, **self._selectors)
-        items, self._kept_on = list[Json](), False
+        items: list[Json] = []
+        self._has_old_items = False
         for namespace in self._namespaces:
             try:
                 items += await self._api.list(self._kind, namespace, trim=self._trim, **self._selectors)
-                self._forbidden.pop(namespace, None)
+                self._forbidden_since.pop(namespace, None)
             except KubeApiError as error:
                 if error.status != HTTPStatus.FORBIDDEN:  # a deleted namespace takes its Role along
                     raise
-                if time.monotonic() - self._forbidden.setdefault(namespace, time.monotonic()) < _PASSING_SECONDS:
+                since = self._forbidden_since.setdefault(namespace, time.monotonic())
+                if time.monotonic() - since < _FORBIDDEN_GRACE_SECONDS:
                     items += [item for item in self._items if item["metadata"]["namespace"] == namespace]
-                    self._kept_on = True
+                    self._has_old_items = True
                 log.warning("%s; make the namespace and run helm upgrade, or take it out of `namespaces`", error)
         return items
 
 
 class Lists:
+    """Every list that the operator caches."""
+
     def __init__(self, api: KubeApi, namespaces: Sequence[str] = ()) -> None:
         self.clusters = Listing(api, CLUSTERS, namespaces)
         self.nodes = Listing(api, NODES, trim=trimming.node)
         self.our_pods = Listing(api, PODS, namespaces, label_selector=OURS, field_selector=UNFINISHED)
         # Watching every pod would cost more than it gives: a new plan lists them afresh anyway.
-        placed = f"spec.nodeName!=,{UNFINISHED}"
-        self.all_pods = Listing(api, PODS, namespaces, trimming.pod, _UNWATCHED_SECONDS, field_selector=placed)
+        scheduled = f"spec.nodeName!=,{UNFINISHED}"
+        self.all_pods = Listing(api, PODS, namespaces, trimming.pod, _UNWATCHED_SECONDS, field_selector=scheduled)
         self.owned = {name: Listing(api, kind, namespaces, label_selector=OURS) for name, kind in OWNED.items()}
-        self.sites = NodeStates()
+        self.node_states = NodeStates()
 
     def expire(self) -> None:
         for listing in (self.clusters, self.nodes, self.our_pods, self.all_pods, *self.owned.values()):

@@ -1,4 +1,4 @@
-"""Each node with what holds a part of it. A site stays the same object while nothing about it changes."""
+"""A view of each node together with the pods and plans that claim its resources."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,16 +9,19 @@ from shardwright.records import Json
 from shardwright_operator.planner.inventory.claims import Claims, read_claims
 
 NamespacedName = tuple[str, str]  # an InferenceCluster's namespace and name
-_NOBODY = ("", "")
+_NOBODY = ("", "")  # a name that no InferenceCluster has, so that all claims count
 
 
 @dataclass
 class NodeState:
+    """A node, with the pods on it and the InferenceClusters whose plans use it."""
+
     node: Json
     pods: list[Json]
-    clusters: list[Json]  # whose plans use it
+    clusters: list[Json]
 
     def claims(self, own: NamespacedName) -> dict[str, Claims]:
+        """Return what is claimed of the node, as the InferenceCluster `own` sees it."""
         return read_claims(self.pods, self.clusters, own) if own in self.tenants else self._all_claims
 
     @cached_property
@@ -28,35 +31,44 @@ class NodeState:
 
     @cached_property
     def tenants(self) -> set[NamespacedName]:
-        planned = {(item["metadata"]["namespace"], item["metadata"]["name"]) for item in self.clusters}
-        tagged = (pod["metadata"] for pod in self.pods)
-        return planned | {(item["namespace"], item["labels"].get(labels.CLUSTER, "")) for item in tagged}
+        """The InferenceClusters that have a plan or a pod on this node."""
+        with_plans = {(item["metadata"]["namespace"], item["metadata"]["name"]) for item in self.clusters}
+        with_pods = {
+            (pod["metadata"]["namespace"], pod["metadata"]["labels"].get(labels.CLUSTER, "")) for pod in self.pods
+        }
+        return with_plans | with_pods
 
 
 class NodeStates:
+    """The states of all nodes. Each stays the same object while nothing about it changes, so readers can skip it."""
+
     def __init__(self) -> None:
-        self._sources: list[list[Json]] = [[], [], []]
-        self._sites: dict[str, NodeState] = {}
-        self._planned: dict[str, tuple[Json, list[str]]] = {}
+        self._inputs: list[list[Json]] = [[], [], []]  # the nodes, pods and clusters of the last call
+        self._states: dict[str, NodeState] = {}
+        self._planned: dict[str, tuple[Json, list[str]]] = {}  # by uid: an InferenceCluster, and its plans' nodes
 
     def read(self, nodes: list[Json], pods: list[Json], clusters: list[Json]) -> dict[str, NodeState]:
-        """In order of name. The same dictionary until one of the lists is another."""
-        if all(old is new for old, new in zip(self._sources, (nodes, pods, clusters), strict=True)):
-            return self._sites
-        pods_on, clusters_on = defaultdict(list), defaultdict(list)
+        """Return the states in order of name. It is the same dictionary until one of the lists is another object."""
+        if all(old is new for old, new in zip(self._inputs, (nodes, pods, clusters), strict=True)):
+            return self._states
+        pods_on = defaultdict(list)
         for pod in pods:
             pods_on[pod["spec"]["nodeName"]].append(pod)
-        self._planned = {item["metadata"]["uid"]: self._nodes_of(item) for item in clusters}
+        self._planned = {cluster["metadata"]["uid"]: self._with_planned_nodes(cluster) for cluster in clusters}
+        clusters_on = defaultdict(list)
         for cluster, names in self._planned.values():
             for name in names:
                 clusters_on[name].append(cluster)
-        sites = {}
+        states = {}
         for name, node in sorted({node["metadata"]["name"]: node for node in nodes}.items()):
-            site, old = NodeState(node, pods_on[name], clusters_on[name]), self._sites.get(name)
-            sites[name] = old if old is not None and old == site else site
-        self._sources, self._sites = [nodes, pods, clusters], sites
-        return sites
+            state = NodeState(node, pods_on[name], clusters_on[name])
+            states[name] = self._states[name] if self._states.get(name) == state else state
+        self._inputs = [nodes, pods, clusters]
+        self._states = states
+        return states
 
-    def _nodes_of(self, cluster: Json) -> tuple[Json, list[str]]:
+    def _with_planned_nodes(self, cluster: Json) -> tuple[Json, list[str]]:
         known = self._planned.get(cluster["metadata"]["uid"])
-        return known if known and known[0] == cluster else (cluster, list(read_claims([], [cluster], _NOBODY)))
+        if known and known[0] == cluster:
+            return known
+        return cluster, list(read_claims([], [cluster], _NOBODY))

@@ -1,4 +1,7 @@
-"""What planning reads of Nodes and of others' Pods. The rest, nine tenths of each, is neither kept nor news."""
+"""Cache transforms that cut Nodes and other workloads' Pods down to what planning reads.
+
+The rest, nine tenths of each object, takes no memory, and a change to it causes no reconcile.
+"""
 
 import json
 import sys
@@ -14,30 +17,30 @@ def _only(whole: Json | None, *keys: str) -> Json:
 
 def node(whole: Json) -> Json:
     metadata, status = whole["metadata"], whole.get("status", {})
-    tags = {sys.intern(key): sys.intern(value) for key, value in metadata.get("labels", {}).items()}
+    kept_labels = {sys.intern(key): sys.intern(value) for key, value in metadata.get("labels", {}).items()}
     ready = [_only(item, "type", "status") for item in status.get("conditions", []) if item["type"] == "Ready"]
     return {
-        "metadata": _only(metadata, "name", "deletionTimestamp") | {"labels": tags},
+        "metadata": _only(metadata, "name", "deletionTimestamp") | {"labels": kept_labels},
         "spec": _only(whole.get("spec"), "taints", "unschedulable"),
         "status": _only(status, "allocatable", "capacity") | {"conditions": ready},
     }
 
 
 def pod(whole: Json) -> Json:
-    """Without its name, so one that is replaced by its like is no change."""
+    """Trim a pod. Its name goes too, so that replacing a pod by one like it is no change."""
     metadata, spec = whole["metadata"], whole["spec"]
-    needs = _only(spec, "resources", "overhead")
+    requirements = _only(spec, "resources", "overhead")
     for group in ("containers", "initContainers"):
-        needs[group] = [_only(container, "resources", "restartPolicy") for container in spec.get(group, [])]
-    tags = _only(metadata.get("labels"), labels.CLUSTER, labels.WORKER)
+        requirements[group] = [_only(container, "resources", "restartPolicy") for container in spec.get(group, [])]
+    kept_labels = _only(metadata.get("labels"), labels.CLUSTER, labels.WORKER)
     return {
-        "metadata": _shared(json.dumps({"namespace": metadata["namespace"], "labels": tags})),
-        "spec": _shared(json.dumps(needs)) | {"nodeName": sys.intern(spec["nodeName"])},
+        "metadata": _interned(json.dumps({"namespace": metadata["namespace"], "labels": kept_labels})),
+        "spec": _interned(json.dumps(requirements)) | {"nodeName": sys.intern(spec["nodeName"])},
     }
 
 
 @lru_cache(maxsize=2048)
-def _shared(text: str) -> Json:
-    """Most pods ask for what many others do."""
+def _interned(text: str) -> Json:
+    """Parse JSON into an object that equal texts share. Most pods request what many others do."""
     parsed: Json = json.loads(text)
     return parsed

@@ -1,10 +1,14 @@
-"""kopf's part: watching. Event handlers write nothing to objects and add no finalizer."""
+"""The watches on the API server, which are all that kopf is used for.
+
+The handlers only pass events on. They write nothing to objects and add no finalizer.
+"""
 
 import asyncio
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from http import HTTPStatus
 from itertools import chain, repeat
 from typing import Any, cast
 
@@ -16,32 +20,39 @@ from shardwright_operator.kube.cache.lists import OURS, Listing
 from shardwright_operator.kube.client.api import CLUSTERS, NODES, OWNED, PODS, KubeApi, KubeApiError
 
 log = logging.getLogger(__name__)
-Notice = Callable[[Json, bool, bool], None]  # an object, whether it was deleted, and whether it was only listed
+WatchHandler = Callable[[Json, bool, bool], None]  # an object, whether it was deleted, and whether it was only listed
 _RETRY_SECONDS = 3
 
 
 class Watches:
-    def __init__(self, api: KubeApi, namespaces: Sequence[str]) -> None:
-        self.have_begun = False
-        self._api, self._namespaces = api, namespaces
+    """The watches on InferenceClusters, Nodes and the operator's own objects. They restart whenever they end."""
 
-    async def run(self, notice: Notice, on_gap: Callable[[], None]) -> None:
-        """kopf ends at any error in a watch, and then cancels every task of its event loop. So it has its own."""
+    def __init__(self, api: KubeApi, namespaces: Sequence[str]) -> None:
+        self.have_started = False
+        self._api = api
+        self._namespaces = namespaces
+
+    async def run(self, handler: WatchHandler, on_gap: Callable[[], None]) -> None:
+        """Call `handler` for each event until cancelled, and `on_gap` after a time in which events were missed.
+
+        kopf ends at any error in a watch, and then cancels every task of its event loop. So it gets a loop of its own.
+        """
         loop = asyncio.get_running_loop()
         for name in ("kopf._cogs.clients.watching", "kopf._core.reactor.running"):
             logging.getLogger(name).addFilter(_is_news)
 
         def pass_on(body: Json, deleted: bool, relisted: bool) -> None:
             if not loop.is_closed():
-                loop.call_soon_threadsafe(notice, body, deleted, relisted)
+                loop.call_soon_threadsafe(handler, body, deleted, relisted)
 
         while True:
             try:
                 await Listing(self._api, CLUSTERS, self._namespaces).items()  # kopf looks for the CRD only once
-                self.have_begun = True
+                self.have_started = True
                 await _in_thread(lambda: asyncio.run(_watch(pass_on, self._namespaces)))
             except KubeApiError as error:
-                log.warning("cannot list InferenceClusters: %s%s", error, "; install the CRD" * (error.status == 404))
+                advice = "; install the CRD" if error.status == HTTPStatus.NOT_FOUND else ""
+                log.warning("cannot list InferenceClusters: %s%s", error, advice)
             except Exception as error:
                 log.warning("the watches ended, and will start again: %r", error)
             await asyncio.sleep(_RETRY_SECONDS)
@@ -54,7 +65,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 async def _in_thread(work: Callable[[], None]) -> None:
-    """Not to_thread, whose threads the process would wait for when it ends."""
+    """Run `work` on a daemon thread. With asyncio.to_thread, the process would wait for it at exit."""
     outcome = Future[None]()
     outcome.set_running_or_notify_cancel()
 
@@ -69,24 +80,31 @@ async def _in_thread(work: Callable[[], None]) -> None:
     await asyncio.wrap_future(outcome)
 
 
-class _ForEver:
+class _EndlessBackoffs:
+    """The seconds between kopf's retries. It is no iterator, since kopf starts over for each request."""
+
     def __iter__(self) -> Iterator[float]:
         return chain([0.5, 1, 1, 2], repeat(_RETRY_SECONDS))
 
 
-async def _watch(notice: Notice, namespaces: Sequence[str]) -> None:
-    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+async def _watch(handler: WatchHandler, namespaces: Sequence[str]) -> None:
+    registry = kopf.OperatorRegistry()
+    settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True  # which would need the right to list CRDs and namespaces
     settings.persistence.finalizer = f"{GROUP}/unused"  # or kopf strips other kopf operators' finalizers
-    settings.watching.server_timeout, settings.watching.client_timeout = 240, 270  # or a watch can go silent
-    settings.watching.connect_timeout, settings.watching.chunk_size = 10, NODES.page // 2
-    settings.queueing.idle_timeout = 0.1  # for so long it holds each object
-    settings.networking.error_backoffs = _ForEver()
+    settings.watching.server_timeout = 240  # without these two, a watch can go silent
+    settings.watching.client_timeout = 270
+    settings.watching.connect_timeout = 10
+    settings.watching.chunk_size = NODES.page // 2
+    settings.queueing.idle_timeout = 0.1  # kopf keeps each object in memory for this long
+    settings.networking.error_backoffs = _EndlessBackoffs()
     settings.process.ultimate_exiting_timeout = None  # or it kills the process ten minutes after it ends
 
     async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-        notice(dict(event["object"]), event["type"] == "DELETED", event["type"] is None)
+        deleted = event["type"] == "DELETED"
+        relisted = event["type"] is None
+        handler(dict(event["object"]), deleted, relisted)
 
     for kind in (CLUSTERS, NODES, PODS, *OWNED.values()):
         group, _, version = kind.api_version.rpartition("/")

@@ -1,1 +1,1 @@
-"""Talking to the Kubernetes API server."""
+"""The client of the Kubernetes API server."""

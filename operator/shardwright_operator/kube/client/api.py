@@ -1,10 +1,11 @@
-"""Requests to the API server, in plain JSON."""
+"""A thin client of the API server, which takes and returns objects as plain JSON."""
 
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from http.client import responses
 from typing import Any
 
@@ -26,6 +27,8 @@ _PING_SECONDS = 20
 
 
 class KubeApiError(ShardwrightError):
+    """A request to the API server failed. `status` is the HTTP status, or 0 if there was no response."""
+
     reason = "Rejected"
 
     def __init__(self, message: str, status: int = 0) -> None:
@@ -34,27 +37,33 @@ class KubeApiError(ShardwrightError):
 
     @property
     def is_refusal(self) -> bool:
-        """Trying again will not help, so the user has to hear of it."""
-        return self.status in (400, 403, 422)
+        """Whether a retry cannot help, so that the user has to hear of it."""
+        return self.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
 @dataclass(frozen=True)
 class ResourceKind:
+    """A kind of Kubernetes resource, with what it takes to build its URL paths."""
+
     api_version: str
     plural: str
-    page: int = 200  # objects are whole until they are trimmed, and a process keeps what memory it once took
+    page: int = 200  # items per request; each is whole until trimmed, and a process keeps what memory it once took
 
     def path(self, namespace: str | None = None, name: str | None = None) -> str:
         root = "apis" if "/" in self.api_version else "api"
-        steps = [root, self.api_version, namespace and f"namespaces/{namespace}", self.plural, name]
-        return "/" + "/".join(filter(None, steps))
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        collection = f"/{root}/{self.api_version}{scope}/{self.plural}"
+        return f"{collection}/{name}" if name else collection
 
 
 CLUSTERS = ResourceKind(API_VERSION, PLURAL)
-NODES, PODS, EVENTS = ResourceKind("v1", "nodes", page=50), ResourceKind("v1", "pods"), ResourceKind("v1", "events")
-CLAIMS, SECRETS = ResourceKind("v1", "persistentvolumeclaims"), ResourceKind("v1", "secrets")
+NODES = ResourceKind("v1", "nodes", page=50)
+PODS = ResourceKind("v1", "pods")
+EVENTS = ResourceKind("v1", "events")
+CLAIMS = ResourceKind("v1", "persistentvolumeclaims")
+SECRETS = ResourceKind("v1", "secrets")
 LEASES = ResourceKind("coordination.k8s.io/v1", "leases")
-OWNED = {
+OWNED = {  # the kinds that the operator applies for an InferenceCluster
     "ConfigMap": ResourceKind("v1", "configmaps"),
     "Service": ResourceKind("v1", "services"),
     "PodDisruptionBudget": ResourceKind("policy/v1", "poddisruptionbudgets"),
@@ -63,12 +72,14 @@ OWNED = {
 }
 
 
-def without_managers(item: Json) -> Json:
+def without_managed_fields(item: Json) -> Json:
     item["metadata"].pop("managedFields", None)
     return item
 
 
 class KubeApi:
+    """A connection to the API server. Every failure is raised as KubeApiError."""
+
     def __init__(self, client: ApiClient, namespace: str, may_write: Callable[[], bool] = lambda: True) -> None:
         self._may_write = may_write
         self.namespace = namespace  # the kubeconfig's own
@@ -76,16 +87,17 @@ class KubeApi:
         self._client = DynamicClient(client)  # never awaited: with known paths it needs no discovery
 
     def writing_while(self, may_write: Callable[[], bool]) -> "KubeApi":
+        """Return a client on the same connection that refuses to write while `may_write` is false."""
         return KubeApi(self._client.client, self.namespace, may_write)
 
     async def _request(self, method: str, path: str, body: object = None, **options: Any) -> Json:
         if method != "get" and not self._may_write():
             raise KubeApiError("this replica no longer leads")
         try:
-            answer: Json = await self._client.request(
+            response: Json = await self._client.request(
                 method, path, body, serializer=lambda _, data: data, _request_timeout=_TIMEOUT_SECONDS, **options
             )
-            return answer
+            return response
         except ApiException as error:
             message = error.reason
             with suppress(ValueError, TypeError, KeyError):
@@ -116,10 +128,9 @@ class KubeApi:
                         timeout=aiohttp.ClientWSTimeout(ws_close=1),
                     )
             except aiohttp.WSServerHandshakeError as error:
-                refusal = f"{error.status} {responses.get(error.status, '')}"
-                raise KubeApiError(
-                    f"the API server answers {refusal} to {path.partition('?')[0]}", error.status
-                ) from None
+                status = f"{error.status} {responses.get(error.status, '')}"
+                message = f"the API server answers {status} to {path.partition('?')[0]}"
+                raise KubeApiError(message, error.status) from None
             except (aiohttp.ClientError, OSError) as error:
                 raise self._unreachable(error) from None
             async with socket:
@@ -131,23 +142,26 @@ class KubeApi:
         namespace: str | None = None,
         /,
         *,
-        trim: Callable[[Json], Json] = without_managers,
+        trim: Callable[[Json], Json] = without_managed_fields,
         **selectors: Any,
     ) -> list[Json]:
-        """With no namespace, in all."""
+        """List the objects of a namespace or, if none is given, of all. Each is trimmed as its page arrives."""
         items: list[Json] = []
-        token = None
+        continue_token = None
         while True:
-            page = await self._request("get", kind.path(namespace), None, limit=kind.page, _continue=token, **selectors)
+            page = await self._request(
+                "get", kind.path(namespace), None, limit=kind.page, _continue=continue_token, **selectors
+            )
             items += map(trim, page.pop("items"))
-            if not (token := page["metadata"].get("continue")):
+            continue_token = page["metadata"].get("continue")
+            if not continue_token:
                 return items
 
     async def get(self, kind: ResourceKind, namespace: str, name: str) -> Json | None:
         try:
             return await self._request("get", kind.path(namespace, name))
         except KubeApiError as error:
-            if error.status != 404:
+            if error.status != HTTPStatus.NOT_FOUND:
                 raise
             return None
 
@@ -155,34 +169,38 @@ class KubeApi:
         return await self._request("post", kind.path(body["metadata"].get("namespace")), body)
 
     async def apply(self, kind: ResourceKind, body: Json) -> Json:
+        """Write the object by server-side apply, taking over any field that another manager has."""
         options = {"field_manager": FIELD_MANAGER, "force_conflicts": "true"}
         return await self._request(
             "patch", _path(kind, body), body, content_type="application/apply-patch+yaml", **options
         )
 
     async def replace(self, kind: ResourceKind, body: Json) -> Json:
-        """If it has a resourceVersion, fails if the object has changed since."""
+        """Replace the object. If `body` has a resourceVersion, this fails if the object has changed since."""
         return await self._request("put", _path(kind, body), body)
 
-    async def replace_part(self, kind: ResourceKind, item: Json, part: str, value: Json) -> Json:
-        """Unlike applying, this drops the fields that others added. Only in this very object."""
+    async def replace_field(self, kind: ResourceKind, item: Json, field: str, value: Json) -> Json:
+        """Replace a top-level field, which, unlike applying, drops what others added to it.
+
+        It fails if the name now belongs to another object.
+        """
         steps = [
             {"op": "test", "path": "/metadata/uid", "value": item["metadata"]["uid"]},
-            {"op": "add", "path": f"/{part}", "value": value},
+            {"op": "add", "path": f"/{field}", "value": value},
         ]
         options = {"field_manager": FIELD_MANAGER, "content_type": "application/json-patch+json"}
         return await self._request("patch", _path(kind, item), steps, **options)
 
     async def replace_status(self, kind: ResourceKind, body: Json) -> Json:
-        """Fails if the object has changed since it was read."""
+        """Replace the object's status. This fails if the object has changed since it was read."""
         return await self._request("put", f"{_path(kind, body)}/status", body)
 
     async def delete(self, kind: ResourceKind, item: Json) -> None:
-        """Only this very object, not a later one of its name."""
+        """Delete this very object, and not a later one of the same name."""
         try:
             await self._request("delete", _path(kind, item), {"preconditions": {"uid": item["metadata"]["uid"]}})
         except KubeApiError as error:
-            if error.status not in (404, 409):
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise
 
 
@@ -194,15 +212,17 @@ def _path(kind: ResourceKind, item: Json) -> str:
 async def connect(
     in_cluster: bool, kubeconfig: str | None = None, context: str | None = None
 ) -> AsyncIterator[KubeApi]:
-    settings, namespace = Configuration(), "default"
+    """Connect with the pod's service account if `in_cluster`, and otherwise with a kubeconfig."""
+    configuration = Configuration()
+    namespace = "default"
     try:
         if in_cluster:
-            config.load_incluster_config(client_configuration=settings)
+            config.load_incluster_config(client_configuration=configuration)
         else:
             found = read_kubeconfig(kubeconfig)
-            loader = await config.load_kube_config(found.files, found.choose(context), settings)
+            loader = await config.load_kube_config(found.files, found.choose(context), configuration)
             namespace = loader.current_context["context"].get("namespace") or namespace
-        client = ApiClient(settings)  # which reads the certificates
+        client = ApiClient(configuration)  # which reads the certificates
     except KubeconfigError as error:
         raise KubeApiError(str(error)) from None
     except Exception as error:  # a damaged kubeconfig raises all sorts

@@ -1,4 +1,4 @@
-"""What the chart's `policy` lets an InferenceCluster ask for."""
+"""The chart's `policy`: the limits on what an InferenceCluster may ask for."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from shardwright.records import Record
 
 VARIABLE = "SHARDWRIGHT_POLICY"
 _ANY = ("*",)
-# What follows is not covered by "*": it must be named.
+# The names below are dangerous, so "*" does not cover them. A policy must name them.
 _RUNS_CODE = (
     *("LD_*", "PYTHON*", "PATH", "HOME", "BROWSER", "BASH_ENV", "GCONV_PATH", "GLIBC_TUNABLES", "OPENSSL_*"),
     *("SHARDWRIGHT_GGML", "GGML_BACKEND_PATH", "VK_*", "XDG_*", "CUDA_INJECTION*"),
@@ -28,13 +28,17 @@ _RUNTIME_ANNOTATIONS = (
 
 
 class NotAllowedError(SpecError):
+    """The spec asks for something that the chart's policy does not allow."""
+
     reason = "NotAllowed"
 
 
 class Restrictions(Record):
+    """The chart's policy. Each field lists what a spec may name: prefixes for `sources`, patterns for the rest."""
+
     model_config = ConfigDict(extra="forbid")
 
-    sources: tuple[str, ...] = _ANY  # prefixes; the others are patterns
+    sources: tuple[str, ...] = _ANY
     env: tuple[str, ...] = _ANY
     secrets: tuple[str, ...] = _ANY
     config_maps: tuple[str, ...] = _ANY
@@ -53,17 +57,20 @@ class Restrictions(Record):
             raise ShardwrightError(f"{VARIABLE} {first['loc']}: {first['msg']}; correct the chart's policy") from None
 
     def check(self, spec: Spec) -> None:
+        """Raise NotAllowedError for the first thing in the spec that is not allowed."""
         source, pods = spec.model.source, spec.pods
-        if "*" not in self.sources and not any(_is_under(source, prefix) for prefix in self.sources):
-            raise _refusal("spec.model.source", shown_source(source), "sources", self.sources)
-        named = (*_RUNS_CODE, *_TAKES_DEVICES, *(() if "*" in self.sources else _REDIRECTS))
-        _check("spec.pods.env", [variable.name for variable in pods.env], "env", self.env, named)
-        origins = [variable.value_from for variable in pods.env if variable.value_from]
+        needs_naming = [*_RUNS_CODE, *_TAKES_DEVICES]
+        if "*" not in self.sources:
+            if not any(_is_under(source, prefix) for prefix in self.sources):
+                raise _not_allowed("spec.model.source", shown_source(source), "sources", self.sources)
+            needs_naming += _REDIRECTS
+        _check("spec.pods.env", [variable.name for variable in pods.env], "env", self.env, needs_naming)
+        references = [variable.value_from for variable in pods.env if variable.value_from]
         secrets = [spec.model.token_secret_ref, spec.api_key_secret_ref, *pods.image_pull_secrets]
-        secrets += [origin.secret_key_ref for origin in origins]
+        secrets += [reference.secret_key_ref for reference in references]
         _check("a Secret's name", [secret.name for secret in secrets if secret], "secrets", self.secrets, _OUR_SECRETS)
-        maps = [origin.config_map_key_ref.name for origin in origins if origin.config_map_key_ref]
-        _check("a ConfigMap's name", maps, "configMaps", self.config_maps)
+        config_maps = [reference.config_map_key_ref.name for reference in references if reference.config_map_key_ref]
+        _check("a ConfigMap's name", config_maps, "configMaps", self.config_maps)
         if runtime := pods.runtime_class_name:
             _check("spec.pods.runtimeClassName", [runtime], "runtimeClasses", self.runtime_classes)
         if priority := pods.priority_class_name:
@@ -75,23 +82,28 @@ class Restrictions(Record):
 
 
 def _is_under(source: str, prefix: str) -> bool:
-    """By whole steps, so that hf://org does not let in hf://org-evil, nor a host a longer one."""
+    """Compare by whole path segments, so that hf://org does not let in hf://org-evil, nor a host a longer one."""
     path = source if source.startswith("pvc://") else source.partition("?")[0]
-    steps = unquote(unquote(path)).replace("\\", "/").split("/")
-    climbs = any(step.partition(";")[0] == ".." for step in steps)  # as a server might read it
+    segments = unquote(unquote(path)).replace("\\", "/").split("/")
+    climbs = any(segment.partition(";")[0] == ".." for segment in segments)  # as a server might read it
     return not climbs and f"{path}/".startswith(prefix if prefix.endswith("/") else f"{prefix}/")
 
 
-def _check(field: str, names: Iterable[str], value: str, allowed: tuple[str, ...], named: Iterable[str] = ()) -> None:
+def _check(
+    field: str, names: Iterable[str], policy_key: str, allowed: tuple[str, ...], needs_naming: Iterable[str] = ()
+) -> None:
     for name in names:
-        must_be_named = any(fnmatchcase(name.upper(), pattern.upper()) for pattern in named)  # as for https_proxy
-        if not any(fnmatchcase(name, pattern) for pattern in allowed if not (must_be_named and pattern == "*")):
-            raise _refusal(field, name, value, allowed)
+        patterns = list(allowed)
+        # Case is ignored here, because https_proxy works as well as HTTPS_PROXY.
+        if any(fnmatchcase(name.upper(), pattern.upper()) for pattern in needs_naming):
+            patterns = [pattern for pattern in allowed if pattern != "*"]
+        if not any(fnmatchcase(name, pattern) for pattern in patterns):
+            raise _not_allowed(field, name, policy_key, allowed)
 
 
-def _refusal(field: str, name: str, value: str, allowed: tuple[str, ...]) -> NotAllowedError:
-    now = 'where "*" does not cover it' if "*" in allowed else f"which is {json.dumps(allowed)}"
+def _not_allowed(field: str, name: str, policy_key: str, allowed: tuple[str, ...]) -> NotAllowedError:
+    current = 'where "*" does not cover it' if "*" in allowed else f"which is {json.dumps(allowed)}"
     return NotAllowedError(
         f"{field}: {name} is not allowed in this cluster; change it, "
-        f"or have it added to the chart's policy.{value}, {now}"
+        f"or have it added to the chart's policy.{policy_key}, {current}"
     )

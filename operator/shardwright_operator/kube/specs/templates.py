@@ -1,4 +1,7 @@
-"""The pods of workers and gateways."""
+"""The pod templates of workers and gateways.
+
+Any change to what is built here restarts the pods of every model when the operator is upgraded.
+"""
 
 import json
 import os
@@ -29,13 +32,14 @@ _CACHE_PATH = "/var/cache/shardwright"
 _TLS_PATH = "/etc/shardwright-identity"
 _KEYS_PATH = "/etc/shardwright-keys"
 _USER = 65532
+_LONGEST_NAME = 63
 _SHORTEST_LIFETIME = 600  # a kubelet has a quarter of it to update a mounted Secret
-_GATEWAY_PATIENCE_SECONDS = 10  # on a node that is gone, in place of Kubernetes' 300
+_GATEWAY_TOLERATION_SECONDS = 10  # on a node that is gone, in place of Kubernetes' 300
 
 
 @dataclass(frozen=True)
 class ChartSettings:
-    """From the chart."""
+    """The chart's values that shape what the operator builds. They arrive as environment variables."""
 
     image: str
     pull_policy: str = "IfNotPresent"
@@ -74,35 +78,42 @@ class ChartSettings:
 
 @dataclass(frozen=True)
 class Owner:
-    """An InferenceCluster, as what is built for it needs to know it."""
+    """The InferenceCluster that an object is built for, with all that the builders need to know of it."""
 
     name: str
     namespace: str
     uid: str
     spec: Spec
     settings: ChartSettings
-    one_node: bool = False  # its claim can be mounted on only one
+    one_node: bool = False  # whether its claim can be mounted on only one node
 
     def labels(self, component: str) -> dict[str, str]:
         return {labels.MANAGED_BY: FIELD_MANAGER, labels.CLUSTER: self.name, labels.COMPONENT: component}
 
     def derived_name(self, suffix: str) -> str:
-        """Within the 63 characters of a Service's name."""
+        """Name one of its objects, within the 63 characters that a Service's name may have."""
         name = f"{self.name}-{suffix}"
-        return name if len(name) <= 63 else f"{self.name[: 56 - len(suffix)]}-{digest(self.name)[:5]}-{suffix}"
+        if len(name) <= _LONGEST_NAME:
+            return name
+        ending = f"-{digest(self.name)[:5]}-{suffix}"
+        return self.name[: _LONGEST_NAME - len(ending)] + ending
 
     @property
     def pods_digest(self) -> str:
+        """A digest of all that the workers' pods are built from. When it changes, a new plan replaces them."""
         return digest([worker_template(self, "", "", CPU, 0), self.settings.gpu_images if self.spec.use_gpu else {}])
 
 
 def secret_name(cluster: str, uid: str, role: str) -> str:
-    """The operator cannot read a Secret to see whose it is, so the name is one that nobody had before."""
+    """Name a role's Secret. The operator cannot read one to see whose it is, so nobody has had the name before."""
     return f"{cluster}-{role}-links-{digest(uid)[:8]}"
 
 
 def worker_template(owner: Owner, worker: str, node: str, resource: str, memory: int) -> Json:
-    """Nothing here depends on its layers, so a new range never restarts it. `memory` is host RAM, on a GPU too."""
+    """Build a worker's pod template. `memory` is its host RAM, on a GPU too.
+
+    Nothing here depends on the worker's layers, so a new range never restarts it.
+    """
     pods = owner.spec.pods
     resources: Json = {"requests": {CPU: str(memory)}}
     if resource != CPU:
@@ -128,15 +139,22 @@ def worker_template(owner: Owner, worker: str, node: str, resource: str, memory:
 def gateway_template(owner: Owner) -> Json:
     resources = {"requests": {CPU: "256Mi", "cpu": "50m"}}
     template = _template(owner, GATEWAY, GATEWAY, resources, {"name": "api", "containerPort": API_PORT})
-    gone = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _GATEWAY_PATIENCE_SECONDS}
+    toleration = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _GATEWAY_TOLERATION_SECONDS}
     template["spec"] |= {
-        "tolerations": [{"key": f"node.kubernetes.io/{state}", **gone} for state in ("not-ready", "unreachable")],
+        "tolerations": [{"key": f"node.kubernetes.io/{state}", **toleration} for state in ("not-ready", "unreachable")],
         "terminationGracePeriodSeconds": DRAIN_SECONDS + 10,
     }
     spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
-    same = {"labelSelector": {"matchLabels": owner.labels(GATEWAY)}, "matchLabelKeys": ["pod-template-hash"]}
-    template["spec"]["topologySpreadConstraints"] = [] if owner.one_node else [spread | same]
-    if keys := owner.spec.api_key_secret_ref:
+    same_revision = {"labelSelector": {"matchLabels": owner.labels(GATEWAY)}, "matchLabelKeys": ["pod-template-hash"]}
+    template["spec"]["topologySpreadConstraints"] = [] if owner.one_node else [spread | same_revision]
+    _mount_api_keys(template, owner.spec)
+    if owner.one_node:
+        _place_with_workers(template, owner)
+    return template
+
+
+def _mount_api_keys(template: Json, spec: Spec) -> None:
+    if keys := spec.api_key_secret_ref:
         entries = {"items": [{"key": keys.key, "path": "keys"}]} if keys.key else {}
         # If it were required, a kubelet would keep deleted keys, and an earlier gateway without any would stay.
         secret = {"secretName": keys.name, "optional": True, **entries}
@@ -145,15 +163,18 @@ def gateway_template(owner: Owner) -> Json:
         container["volumeMounts"].append({"name": "keys", "mountPath": _KEYS_PATH, "readOnly": True})
         others = [variable for variable in container["env"] if variable["name"] != API_KEYS_VARIABLE]
         container["env"] = [*others, {"name": API_KEYS_VARIABLE, "value": _KEYS_PATH}]
-    if owner.one_node:  # workers follow the gateway, so it must be where they may run, and return to them
-        beside = {"labelSelector": {"matchLabels": owner.labels("worker")}, "topologyKey": "kubernetes.io/hostname"}
-        preferred = [{"weight": 100, "podAffinityTerm": beside}]
-        template["spec"]["affinity"] = {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
-        template["spec"]["nodeSelector"] = owner.spec.placement.node_selector
-        template["spec"]["tolerations"] += _tolerations(owner.spec)
-        if node := next((shard.node for shard in owner.spec.shards if shard.node), None):
-            template["spec"]["affinity"] = _on_node(node)
-    return template
+
+
+def _place_with_workers(template: Json, owner: Owner) -> None:
+    """Keep the gateway where workers may run, and have it return to them. They follow it to a ReadWriteOnce volume."""
+    beside = {"labelSelector": {"matchLabels": owner.labels("worker")}, "topologyKey": "kubernetes.io/hostname"}
+    preferred = [{"weight": 100, "podAffinityTerm": beside}]
+    template["spec"]["affinity"] = {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+    template["spec"]["nodeSelector"] = owner.spec.placement.node_selector
+    template["spec"]["tolerations"] += _tolerations(owner.spec)
+    named_nodes = [shard.node for shard in owner.spec.shards if shard.node]
+    if named_nodes:
+        template["spec"]["affinity"] = _on_node(named_nodes[0])
 
 
 def _on_node(node: str) -> Json:
@@ -168,6 +189,7 @@ def _tolerations(spec: Spec) -> list[Json]:
 def _template(
     owner: Owner, component: str, member: str, resources: Json, port: Json, cache: Json | None = None
 ) -> Json:
+    """Build the part of a pod template that workers and gateways have in common."""
     spec, settings = owner.spec, owner.settings
     volumes: dict[str, tuple[str, Json]] = {
         "scratch": ("/tmp", {"emptyDir": {}}),
@@ -178,15 +200,17 @@ def _template(
     if cache:
         volumes["cache"] = (_CACHE_PATH, cache)
     volumes["identity"] = (_TLS_PATH, {"secret": {"secretName": secret_name(owner.name, owner.uid, component)}})
-    tls = ["--tls", _TLS_PATH, *([] if spec.encryption else ["--plain-links"])]
-    alive = {"httpGet": {"path": "/health", "port": "control"}, "timeoutSeconds": 5}
-    saved = [f"{volumes[name][0]}/{ASSIGNMENT_FILE}" for name in ("scratch", "assignment")]
+    tls_flags = ["--tls", _TLS_PATH]
+    if not spec.encryption:
+        tls_flags.append("--plain-links")
+    probe = {"httpGet": {"path": "/health", "port": "control"}, "timeoutSeconds": 5}
+    saved_paths = [f"{volumes[name][0]}/{ASSIGNMENT_FILE}" for name in ("scratch", "assignment")]
     container = {
         "name": component,
         "image": settings.image,
         "imagePullPolicy": settings.pull_policy,
         "command": ["python", "-m", f"shardwright_{component}"],
-        "args": ["--cluster", owner.uid, "--name", member, "--saved", *saved, *tls],
+        "args": ["--cluster", owner.uid, "--name", member, "--saved", *saved_paths, *tls_flags],
         "env": _environment(owner, bool(cache)),
         "ports": [
             port,
@@ -199,8 +223,8 @@ def _template(
             for name, (path, _) in volumes.items()
         ],
         # Neither probe waits for the model: a gateway holds requests meanwhile, and a slow download is no fault.
-        "startupProbe": alive | {"periodSeconds": 1, "failureThreshold": 120},
-        "livenessProbe": alive | {"periodSeconds": 10, "failureThreshold": 6},
+        "startupProbe": probe | {"periodSeconds": 1, "failureThreshold": 120},
+        "livenessProbe": probe | {"periodSeconds": 10, "failureThreshold": 6},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -221,8 +245,11 @@ def _template(
         pod["securityContext"] |= {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}
     if spec.pods.priority_class_name:
         pod["priorityClassName"] = spec.pods.priority_class_name
-    theirs = {key: value for key, value in spec.pods.labels.items() if key != labels.WORKER}
-    return {"metadata": {"labels": theirs | owner.labels(component), "annotations": spec.pods.annotations}, "spec": pod}
+    user_labels = {key: value for key, value in spec.pods.labels.items() if key != labels.WORKER}
+    return {
+        "metadata": {"labels": user_labels | owner.labels(component), "annotations": spec.pods.annotations},
+        "spec": pod,
+    }
 
 
 def _environment(owner: Owner, has_cache: bool) -> list[Json]:
@@ -235,4 +262,5 @@ def _environment(owner: Owner, has_cache: bool) -> list[Json]:
         variables.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret.to_json()}})
     variables += [{"name": name, "value": value} for name, value in owner.settings.logs.variables().items()]
     variables += [variable.to_json() for variable in owner.spec.pods.env]
+    # Of two with one name the later wins, so the spec's override ours.
     return list({variable["name"]: variable for variable in variables}.values())
