@@ -38,8 +38,7 @@ class Watches:
         kopf ends at any error in a watch, and then cancels every task of its event loop. So it gets a loop of its own.
         """
         loop = asyncio.get_running_loop()
-        for name in ("kopf._cogs.clients.watching", "kopf._core.reactor.running"):
-            logging.getLogger(name).addFilter(_is_news)
+        quieten_kopf()
 
         def pass_on(body: Json, deleted: bool, relisted: bool) -> None:
             if not loop.is_closed():
@@ -59,9 +58,21 @@ class Watches:
             on_gap()
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def quieten_kopf() -> None:
+    """Keep kopf from logging every retry of a request, and from warning that its thread gets no signals.
+
+    The filter goes on the handlers, because one on the `kopf` logger would not see the records of its children.
+    """
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_is_worth_logging)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    if record.name.partition(".")[0] != "kopf":
+        return True
     message = record.getMessage()
-    return "OS signals" not in message and ("will retry" not in message or "attempt #1 " in message)
+    is_repeated_retry = "will retry" in message and "attempt #1 " not in message
+    return not (is_repeated_retry or "OS signals" in message)
 
 
 async def _in_thread(work: Callable[[], None]) -> None:
