@@ -95,7 +95,7 @@ def _run_interactively(conversation: Conversation, title: str) -> None:
         import readline  # noqa: F401 (gives input() editing and recall)
 
     stderr = terminal.console(stderr=True)
-    stderr.print(f"Talking to {title}. {_HELP}", style="dim")
+    stderr.print(terminal.plain(f"Talking to {title}. {_HELP}"), style="dim")
     while True:
         try:
             match input("> ").strip():
@@ -115,7 +115,7 @@ def _run_interactively(conversation: Conversation, title: str) -> None:
             print()
             return
         except ShardwrightError as error:
-            stderr.print(f"error: {error}", style="red", soft_wrap=True)
+            terminal.print_text(stderr, f"error: {error}", style="red")
         print()
 
 
@@ -131,7 +131,7 @@ async def _find_in_cluster(asked: str | None, target: Target, api_key: str | Non
     if not view.ready:
         if view.holds("Stalled"):
             raise ShardwrightError(f"{view.name} is not ready: {view.message}; {advice}")
-        terminal.console(stderr=True).print(f"{view.name} is not ready yet: {view.message}", soft_wrap=True)
+        terminal.print_text(terminal.console(stderr=True), f"{view.name} is not ready yet: {view.message}")
 
     @asynccontextmanager
     async def connect() -> AsyncIterator[Endpoint]:

@@ -53,7 +53,7 @@ def show_plan(path: str, nodes: str | None, target: Target, output_format: Outpu
     else:
         terminal.print_document(plan.to_json(), output_format)
     for warning in warnings:
-        terminal.console(stderr=True).print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+        terminal.print_text(terminal.console(stderr=True), f"Warning: {warning}", style="yellow")
 
 
 def _plan_all(request: PlanRequest, status: Status) -> tuple[Plan, list[str]]:

@@ -139,13 +139,13 @@ class _RunDisplay:
         for event in decision.events:
             if event.reason not in skipped:
                 style = "yellow" if event.warning else None
-                self._stderr.print(f"{event.reason}: {event.message}", style=style, soft_wrap=True)
+                terminal.print_text(self._stderr, f"{event.reason}: {event.message}", style=style)
 
     def _show_plan(self, plan: Plan) -> None:
         shares_terminal_with_bars = self.progress.live.is_started and self.stdout.is_terminal
         console = self._stderr if shares_terminal_with_bars else self.stdout
         for note in self._notes:
-            console.print(note, soft_wrap=True)
+            terminal.print_text(console, note)
         tables.print_plan(console, plan)
 
 
@@ -169,7 +169,7 @@ async def _run(
             if prompt is not None:
                 await _answer(platform.endpoint, key, prompt)
                 return
-            display.stdout.print(f"Serving {manifest.name} at {platform.endpoint} (Ctrl-C stops it)", soft_wrap=True)
+            terminal.print_text(display.stdout, f"Serving {manifest.name} at {platform.endpoint} (Ctrl-C stops it)")
             await running
         finally:
             running.cancel()

@@ -60,7 +60,7 @@ async def _show(query: StatusQuery, watch: bool, output_format: Output) -> None:
             before = result
             result = await anext(results)
             if result.error and result.error != before.error:
-                terminal.console(stderr=True).print(f"error: {result.error}", soft_wrap=True)
+                terminal.print_text(terminal.console(stderr=True), f"error: {result.error}")
             elif not result.error and result != before:
                 print(_SEPARATORS[output_format], end="")
                 _print(console, query, result, output_format)

@@ -61,4 +61,4 @@ class PrintedAnswer(ChatAnswer):
             self._note("\n" if self.reasoning.endswith("\n") else "\n\n")
 
     def _note(self, text: str) -> None:
-        self._stderr.print(text, style="dim italic", end="", soft_wrap=True)
+        terminal.print_text(self._stderr, text, style="dim italic", end="")

@@ -64,7 +64,7 @@ def draw_list(views: list[ModelView], with_namespaces: bool) -> Table:
         else:
             cells += ["", ""]
         reason = _reason_in_list(view)
-        table.add_row(*cells, line(_readiness(view), f" ({reason})" if reason else ""))
+        table.add_row(*map(line, cells), line(_readiness(view), f" ({reason})" if reason else ""))
     return table
 
 
@@ -206,7 +206,7 @@ def _events(view: ModelView, now: datetime) -> Table:
     table.add_column(overflow="fold")
     for event in view.events:
         age = _age((now - event.time).total_seconds())
-        table.add_row(f"{age} ago", line((event.reason, "yellow" if event.warning else "")), event.message)
+        table.add_row(f"{age} ago", line((event.reason, "yellow" if event.warning else "")), line(event.message))
     return table
 
 

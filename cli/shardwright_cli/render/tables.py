@@ -11,7 +11,7 @@ from shardwright.api.plan import CPU, Exclusion, Plan, Shard
 from shardwright.api.spec import shown_source
 from shardwright.quantity import counted, format_bytes
 from shardwright.records import Json
-from shardwright_cli.render.terminal import bar
+from shardwright_cli.render.terminal import bar, line, print_text
 
 _BAR_WIDTH = 16
 _NODES_NAMED = 8
@@ -36,9 +36,9 @@ def print_plan(console: Console, plan: Plan) -> None:
             ]
             if has_replicas:
                 cells.insert(0, str(pipeline.replica))
-            table.add_row(*cells, bar(console, shard.memory_bytes / shard.budget_bytes, _BAR_WIDTH))
+            table.add_row(*map(line, cells), bar(console, shard.memory_bytes / shard.budget_bytes, _BAR_WIDTH))
     title = f"{shown_source(plan.model.source)}: {size}, a context of {plan.max_seq_len} tokens"
-    console.print(title, style="bold", soft_wrap=True)
+    print_text(console, title, style="bold")
     console.print(table)
     print_excluded(console, plan.excluded)
 
@@ -51,7 +51,7 @@ def print_excluded(console: Console, excluded: list[Exclusion]) -> None:
     if excluded:
         console.print("Left out:", style="bold")
     for text in excluded_lines(excluded):
-        console.print(f"  {text}", soft_wrap=True)
+        print_text(console, f"  {text}")
 
 
 def excluded_lines(excluded: list[Exclusion]) -> Iterator[str]:

@@ -1,8 +1,11 @@
-"""Output for a person or a pipe. What comes from a cluster or a model is only ever shown as text."""
+"""Output for a person or a pipe.
+
+What comes from a cluster or a model may hold control characters, which a terminal would obey. So it is printed only
+through `plain`, `line` or `print_text`, which escape them.
+"""
 
 import json
 import re
-from typing import Any
 
 import yaml
 from rich.console import Console
@@ -24,14 +27,14 @@ def line(*parts: str | tuple[str, str]) -> Text:
     return Text.assemble(*(plain(part) if isinstance(part, str) else (plain(part[0]), part[1]) for part in parts))
 
 
-class _PlainConsole(Console):
-    def render_str(self, text: str, **options: Any) -> Text:
-        return super().render_str(plain(text), **options)
+def print_text(output: Console, text: str, style: str | None = None, end: str = "\n") -> None:
+    """Print text with its control characters escaped. It is not wrapped, so that a command in it can be copied."""
+    output.print(plain(text), style=style, end=end, soft_wrap=True)
 
 
 def console(stderr: bool = False) -> Console:
     """Make a console that reads nothing as markup, and does not wrap for a pipe."""
-    output = _PlainConsole(stderr=stderr, markup=False, emoji=False, highlight=False)
+    output = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not output.is_terminal:
         output.width = 200
     return output
