@@ -1,4 +1,4 @@
-"""A small HTTP server beside the operator's work."""
+"""The small HTTP server for the operator's own health checks and metrics."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,7 +8,7 @@ from aiohttp import web
 
 @asynccontextmanager
 async def serve(routes: list[web.RouteDef], host: str | None, port: int) -> AsyncIterator[int]:
-    """Gives its port."""
+    """Serve the routes while the context is open, and yield the port that was bound."""
     app = web.Application()
     app.add_routes(routes)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)

@@ -1,4 +1,4 @@
-"""What workers and gateways share as processes: flags, sockets, control routes, probes and a saved assignment."""
+"""The process skeleton that workers and gateways share: flags, sockets, control routes, probes, saved assignments."""
 
 import argparse
 import asyncio
@@ -49,18 +49,11 @@ class HttpServer(uvicorn.Server):
 
 
 class Member:
+    """A worker's or gateway's process as the operator sees it: it takes assignments, and reports on itself."""
+
     def __init__(self, port: int) -> None:
-        """Reads the flags, and opens sockets for health, for the operator, for probes and on `port`."""
-        parser = argparse.ArgumentParser(description="Started by the operator or by shardwright run.")
-        parser.add_argument("--cluster", required=True, help="the InferenceCluster's uid")
-        parser.add_argument("--name", required=True)
-        parser.add_argument("--saved", type=Path, nargs="*", default=[], help="assignments; the first is kept current")
-        parser.add_argument("--tls", type=Path, required=True, metavar="FOLDER", help="its certificate and keys")
-        parser.add_argument("--plain-links", action="store_true", help="use them only for the operator and probes")
-        parser.add_argument("--sockets", nargs=4, type=int, metavar="FD", help="inherited, in place of the usual ports")
-        parser.add_argument("--exit-with-parent", action="store_true", help="exit when standard input closes")
-        parser.add_argument("--log-level", default="info", help=f"unless {logs.LEVEL_VARIABLE} is set")
-        flags = parser.parse_args()
+        """Read the flags, and open sockets for health checks, the operator, probes, and the member's own `port`."""
+        flags = _parse_flags()
         logs.configure(logs.LogOptions.read(os.environ, flags.log_level), sees_prompts=True)
         if flags.exit_with_parent:
             threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -68,74 +61,100 @@ class Member:
         self.name: str = flags.name
         self._credentials = Credentials(flags.tls)
         self.credentials = None if flags.plain_links else self._credentials  # for links
-        self._saved: list[Path] = flags.saved
+        self._saved_paths: list[Path] = flags.saved
         self._assignment: Assignment | None = None
         self._digest: str | None = None
-        if flags.sockets:
-            self._control, self._operator, self.socket, probes = (socket.socket(fileno=fd) for fd in flags.sockets)
-        else:
-            self._control, self._operator, self.socket = map(_listen, (CONTROL_PORT, OPERATOR_PORT, port))
-            probes = socket.socket(self._control.family, socket.SOCK_DGRAM)
-            probes.bind(("", LINK_PORT))
-        self.prober = Prober(self.cluster_uid, self.name, probes, self._credentials.probe_keys)
+        sockets = [socket.socket(fileno=fd) for fd in flags.sockets] if flags.sockets else _open_sockets(port)
+        self._health_socket, self._operator_socket, self.socket, probe_socket = sockets
+        self.prober = Prober(self.cluster_uid, self.name, probe_socket, self._credentials.probe_keys)
 
     async def serve(
         self, assign: Callable[[Assignment], None], report: Callable[[], MemberReport], registry: CollectorRegistry
     ) -> None:
-        """Take up the saved assignment, so that no operator is needed to come back, and then take orders."""
-        me = identity(self.cluster_uid, self.name)
-        public, guarded = FastAPI(openapi_url=None), FastAPI(openapi_url=None)
+        """Serve health, metrics and the operator's routes.
+
+        The saved assignment is applied first, so that a member that restarts needs no operator to come back.
+        """
         registry.register(RoundTripMetric(self.name, lambda: self._assignment, self.prober.reports))
         ProcessCollector(registry=registry)
-
-        def take(assignment: Assignment) -> None:
-            self._assignment, self._digest = assignment, assignment.digest()
-            self.prober.aim(assignment.addresses)
-            assign(assignment)
-
-        @public.get("/health")
-        async def health() -> Json:
-            return {"status": "ok"}
-
-        @public.get("/metrics")
-        async def metrics() -> Response:
-            return Response(exposition(registry), media_type=CONTENT_TYPE)
-
-        @guarded.get("/report")
-        async def get_report(known: str = "") -> Json:
-            common = {"identity": me, "assignment": self._digest, "links": self.prober.reports()}
-            return report().beyond(known).model_copy(update=common).to_json()
-
-        @guarded.put("/assignment")
-        async def put_assignment(assignment: Assignment, to: str, known: str = "") -> Json:
-            if to != me:
-                raise HTTPException(409, "this assignment is for another member")
-            take(assignment)
-            self._save(assignment)
-            return await get_report(known)
-
-        if saved := self._load():
-            take(saved)
+        if saved := self._load_assignment():
+            self._apply(saved, assign)
+        operator_app = self._operator_app(assign, report)
         await asyncio.gather(
-            HttpServer(guarded, **operator_only(self._credentials)).serve([self._operator]),
-            HttpServer(public, **OPEN_TO_ALL).serve([self._control]),
+            HttpServer(operator_app, **operator_only(self._credentials)).serve([self._operator_socket]),
+            HttpServer(_health_app(registry), **OPEN_TO_ALL).serve([self._health_socket]),
         )
 
-    def _load(self) -> Assignment | None:
+    def _operator_app(self, assign: Callable[[Assignment], None], report: Callable[[], MemberReport]) -> FastAPI:
+        app = FastAPI(openapi_url=None)
+        own_identity = identity(self.cluster_uid, self.name)
+
+        @app.get("/report")
+        async def get_report(known: str = "") -> Json:
+            common = {"identity": own_identity, "assignment": self._digest, "links": self.prober.reports()}
+            return report().beyond(known).model_copy(update=common).to_json()
+
+        @app.put("/assignment")
+        async def put_assignment(assignment: Assignment, to: str, known: str = "") -> Json:
+            if to != own_identity:
+                raise HTTPException(409, "this assignment is for another member")
+            self._apply(assignment, assign)
+            self._save_assignment(assignment)
+            return await get_report(known)
+
+        return app
+
+    def _apply(self, assignment: Assignment, assign: Callable[[Assignment], None]) -> None:
+        self._assignment = assignment
+        self._digest = assignment.digest()
+        self.prober.set_members(assignment.addresses)
+        assign(assignment)
+
+    def _load_assignment(self) -> Assignment | None:
+        """Return the newest of the saved assignments that can be read."""
         found = []
-        for path in self._saved:
+        for path in self._saved_paths:
             with suppress(OSError, ValueError):
                 found.append(Assignment.model_validate_json(path.read_bytes()))
         return max(found, key=lambda assignment: assignment.epoch, default=None)
 
-    def _save(self, assignment: Assignment) -> None:
-        for path in self._saved[:1]:
-            try:
-                draft = path.with_suffix(".new")
-                draft.write_text(assignment.model_dump_json(by_alias=True))
-                draft.replace(path)
-            except OSError as error:
-                log.warning("cannot save the assignment: %s", error)
+    def _save_assignment(self, assignment: Assignment) -> None:
+        if not self._saved_paths:
+            return
+        path = self._saved_paths[0]
+        try:
+            temporary = path.with_suffix(".new")
+            temporary.write_text(assignment.model_dump_json(by_alias=True))
+            temporary.replace(path)
+        except OSError as error:
+            log.warning("cannot save the assignment: %s", error)
+
+
+def _health_app(registry: CollectorRegistry) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+
+    @app.get("/health")
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(exposition(registry), media_type=CONTENT_TYPE)
+
+    return app
+
+
+def _parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Started by the operator or by shardwright run.")
+    parser.add_argument("--cluster", required=True, help="the InferenceCluster's uid")
+    parser.add_argument("--name", required=True)
+    parser.add_argument("--saved", type=Path, nargs="*", default=[], help="assignments; the first is kept current")
+    parser.add_argument("--tls", type=Path, required=True, metavar="FOLDER", help="its certificate and keys")
+    parser.add_argument("--plain-links", action="store_true", help="use them only for the operator and probes")
+    parser.add_argument("--sockets", nargs=4, type=int, metavar="FD", help="inherited, in place of the usual ports")
+    parser.add_argument("--exit-with-parent", action="store_true", help="exit when standard input closes")
+    parser.add_argument("--log-level", default="info", help=f"unless {logs.LEVEL_VARIABLE} is set")
+    return parser.parse_args()
 
 
 def _exit_with_parent() -> None:
@@ -143,6 +162,14 @@ def _exit_with_parent() -> None:
     while os.read(0, 1024):
         pass
     os._exit(0)
+
+
+def _open_sockets(port: int) -> list[socket.socket]:
+    """Open the usual ports, in the order of the --sockets flag."""
+    listeners = [_listen(number) for number in (CONTROL_PORT, OPERATOR_PORT, port)]
+    probe_socket = socket.socket(listeners[0].family, socket.SOCK_DGRAM)
+    probe_socket.bind(("", LINK_PORT))
+    return [*listeners, probe_socket]
 
 
 def _listen(port: int) -> socket.socket:

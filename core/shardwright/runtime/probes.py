@@ -1,4 +1,4 @@
-"""Measuring delivery ratios and round trips with small datagrams, which nothing sends a second time.
+"""The UDP probes that measure each link's delivery ratio and round-trip time. Nothing retransmits them.
 
 Probes go in bursts of a known size. A burst of which nothing arrives is not counted: that is an outage, which shows as
 silence, and a second of it must not pass for a lossy link.
@@ -25,99 +25,130 @@ from typing import Any, NamedTuple
 from shardwright.protocol.control import GATEWAY, Address, LinkReport, identity
 
 WINDOW_SECONDS = 20
-_BURST, _BURST_SECONDS = 10, 0.2
+_BURST_SIZE = 10
+_BURST_SECONDS = 0.2
 _NEIGHBOURS = 4  # on each side, so that up to nine workers all probe each other
-_MORE_ASKS = 4  # of a peer that sends no bursts, as to all gateways but the one in charge: echoes are all that is heard
+# Workers send bursts only to the gateway in charge. The others hear nothing but echoes, so they request more of them.
+_ECHO_REQUESTS_WITHOUT_BURSTS = 4
 _OPEN_BURSTS = 10  # how many may still be arriving
+_DATAGRAMS_PER_READ = 256  # so that a flood cannot hold the event loop
 _PACKET = struct.Struct("<8s8s8s8sBBQd")
 _SIGNATURE_BYTES = 16
 _DATAGRAM_BYTES = _PACKET.size + 2 * _SIGNATURE_BYTES  # signed with two keys, since a peer may have only one of them
-_PLAIN, _ASK, _ECHO = range(3)
+_BURST_PROBE, _ECHO_REQUEST, _ECHO_REPLY = range(3)
 
 
-class _Packet(NamedTuple):
+class _ProbePacket(NamedTuple):
+    """The signed part of a datagram."""
+
     sender: bytes
     process: bytes  # the sender's: random, since several gateways share a name and a worker may restart
     machine: bytes
-    receiver: bytes  # a member in an ask, and otherwise a process
+    receiver: bytes  # a member in an echo request, and otherwise a process
     kind: int
-    place: int  # in its burst
+    position: int  # in its burst
     burst: int  # the sender's latest
-    asked_at: float  # by the clock of the one who asks
+    requested_at: float  # by the clock of the one who requests the echo
 
 
 @dataclass
 class ProbeWindow:
-    """What has arrived from one peer."""
+    """The probes that have arrived from one peer in the last WINDOW_SECONDS."""
 
-    heard: float
+    last_heard: float
     same_machine: bool = False
-    bursts: dict[int, tuple[float, int]] = field(default_factory=dict)  # when each began, and how many came
-    trips: deque[float] = field(default_factory=lambda: deque(maxlen=int(WINDOW_SECONDS / _BURST_SECONDS)))
+    bursts: dict[int, tuple[float, int]] = field(default_factory=dict)  # when each began, and how many probes came
+    round_trips: deque[float] = field(default_factory=lambda: deque(maxlen=int(WINDOW_SECONDS / _BURST_SECONDS)))
 
     def add(self, burst: int, now: float) -> None:
-        self.heard = now
+        """Count one probe, and forget the bursts that have left the window."""
+        self.last_heard = now
         began, count = self.bursts.get(burst, (now, 0))
-        self.bursts[burst] = (began, min(count + 1, _BURST))
-        while self.bursts[oldest := next(iter(self.bursts))][0] < now - WINDOW_SECONDS:
-            del self.bursts[oldest]
-            if not self.bursts:
+        self.bursts[burst] = (began, min(count + 1, _BURST_SIZE))
+        while self.bursts:
+            oldest = next(iter(self.bursts))
+            oldest_began, _ = self.bursts[oldest]
+            if oldest_began >= now - WINDOW_SECONDS:
                 break
+            del self.bursts[oldest]
 
     def report(self, now: float) -> LinkReport:
-        whole = [count for began, count in self.bursts.values() if _BURST_SECONDS < now - began <= WINDOW_SECONDS]
-        # The least is the link's own delay; the rest waited for a busy peer.
-        trip = max(int(min(self.trips) * 1e6), 1) if len(self.trips) >= _BURST else None
+        # A burst that has only just begun may still be arriving.
+        counts = [count for began, count in self.bursts.values() if _BURST_SECONDS < now - began <= WINDOW_SECONDS]
+        round_trip = None
+        if len(self.round_trips) >= _BURST_SIZE:
+            # The least is the link's own delay; the rest waited for a busy peer.
+            round_trip = max(int(min(self.round_trips) * 1e6), 1)
         return LinkReport(
-            sent=len(whole) * _BURST, received=sum(whole), silent_seconds=now - self.heard, round_trip_microseconds=trip
+            sent=len(counts) * _BURST_SIZE,
+            received=sum(counts),
+            silent_seconds=now - self.last_heard,
+            round_trip_microseconds=round_trip,
         )
 
 
 @dataclass
-class _Peer:
+class _ProbedPeer:
+    """Another member that this one probes, with the state that tells its new datagrams from replayed ones."""
+
     name: str
     address: tuple[str, int]
-    answered: float  # no echo of an ask up to this time is news
+    last_echoed: float  # replies to echo requests up to this time are ignored
     process: bytes | None = None
     window: ProbeWindow | None = None
-    burst: int = 0  # no other burst up to this one is news
-    arrived: dict[int, set[int]] = field(default_factory=dict)  # of those that may still be arriving
-    probed: float = float("-inf")
+    latest_burst: int = 0  # bursts up to this one are ignored, unless they are open
+    open_bursts: dict[int, set[int]] = field(default_factory=dict)  # the positions that have arrived of each
+    last_burst_probe: float = float("-inf")
 
-    def take_echo(self, packet: _Packet, same_machine: bool, now: float) -> None:
-        if packet.asked_at <= self.answered or now - packet.asked_at > WINDOW_SECONDS:
+    def on_echo_reply(self, packet: _ProbePacket, same_machine: bool, now: float) -> None:
+        round_trip = now - packet.requested_at
+        if packet.requested_at <= self.last_echoed or round_trip > WINDOW_SECONDS:
             return
         if not self.window or packet.process != self.process:
-            self.process, self.window, self.burst, self.arrived = packet.process, ProbeWindow(now, same_machine), 0, {}
-        self.answered, self.burst, self.window.heard = packet.asked_at, max(self.burst, packet.burst), now
-        self.window.trips.append(now - packet.asked_at)
+            self.process = packet.process
+            self.window = ProbeWindow(now, same_machine)
+            self.latest_burst = 0
+            self.open_bursts = {}
+        self.last_echoed = packet.requested_at
+        self.latest_burst = max(self.latest_burst, packet.burst)
+        self.window.last_heard = now
+        self.window.round_trips.append(round_trip)
 
-    def take_plain(self, packet: _Packet, now: float) -> None:
+    def on_burst_probe(self, packet: _ProbePacket, now: float) -> None:
         if not self.window or packet.process != self.process:
             return
-        if packet.burst > self.burst:
-            self.burst, self.arrived[packet.burst] = packet.burst, set()
-            if len(self.arrived) > _OPEN_BURSTS:
-                del self.arrived[next(iter(self.arrived))]
-        if (places := self.arrived.get(packet.burst)) is not None and packet.place not in places:
-            places.add(packet.place)
+        if packet.burst > self.latest_burst:
+            self.latest_burst = packet.burst
+            self.open_bursts[packet.burst] = set()
+            if len(self.open_bursts) > _OPEN_BURSTS:
+                del self.open_bursts[next(iter(self.open_bursts))]
+        arrived = self.open_bursts.get(packet.burst)
+        if arrived is not None and packet.position not in arrived:
+            arrived.add(packet.position)
             self.window.add(packet.burst, now)
-            self.probed = now
+            self.last_burst_probe = now
 
 
 def peers_of(member: str, members: list[str]) -> list[str]:
+    """Return whom a member probes: a gateway every worker, and a worker the gateway and its nearest neighbours."""
     workers = [name for name in members if name != GATEWAY]
     if member == GATEWAY:
         return workers
     if member not in workers:
         return []
-    apart = {name: abs(index - workers.index(member)) for index, name in enumerate(workers)}
-    near = [name for name, steps in apart.items() if steps and min(steps, len(workers) - steps) <= _NEIGHBOURS]
-    return near + [GATEWAY] * (GATEWAY in members)
+    own_index = workers.index(member)
+    peers = []
+    for index, name in enumerate(workers):
+        distance = abs(index - own_index)
+        if 0 < min(distance, len(workers) - distance) <= _NEIGHBOURS:  # the list wraps around
+            peers.append(name)
+    if GATEWAY in members:
+        peers.append(GATEWAY)
+    return peers
 
 
 def _machine_tag() -> bytes:
-    """The same in every container on one kernel."""
+    """Return a tag that is the same in every container on one kernel."""
     name = socket.gethostname().encode()
     with suppress(OSError):
         name = Path("/proc/sys/kernel/random/boot_id").read_bytes()
@@ -129,27 +160,41 @@ def _signature(key: bytes, body: bytes) -> bytes:
 
 
 class Prober:
+    """A member's end of the probes: it sends them to its peers, and measures those that arrive."""
+
     def __init__(
         self, cluster_uid: str, member: str, sock: socket.socket, keys: Callable[[], tuple[bytes, bytes]]
     ) -> None:
-        self._uid, self._member, self._socket = cluster_uid, member, sock
-        self._read_keys, self._keys = keys, keys()
-        self._tag, self._process, self._machine = self._tag_of(member), secrets.token_bytes(8), _machine_tag()
+        self._cluster_uid = cluster_uid
+        self._member = member
+        self._socket = sock
+        self._read_keys = keys
+        self._keys = keys()
+        self._tag = self._tag_of(member)
+        self._process = secrets.token_bytes(8)
+        self._machine = _machine_tag()
         self._burst = 0
-        self._peers: dict[bytes, _Peer] = {}
+        self._peers: dict[bytes, _ProbedPeer] = {}
         sock.setblocking(False)
 
     def _tag_of(self, member: str) -> bytes:
-        return hashlib.sha256(identity(self._uid, member).encode()).digest()[:8]
+        return hashlib.sha256(identity(self._cluster_uid, member).encode()).digest()[:8]
 
-    def aim(self, addresses: Mapping[str, Address]) -> None:
+    def set_members(self, addresses: Mapping[str, Address]) -> None:
+        """Choose the peers from these members. One whose address has not changed keeps its measurements."""
         peers = {}
         for name in peers_of(self._member, list(addresses)):
-            if host := addresses[name].host:
-                mapped = self._socket.family == socket.AF_INET6 and ":" not in host
-                tag, address = self._tag_of(name), (f"::ffff:{host}" if mapped else host, addresses[name].port)
-                known = self._peers.get(tag)
-                peers[tag] = known if known and known.address == address else _Peer(name, address, time.monotonic())
+            host = addresses[name].host
+            if not host:
+                continue
+            if self._socket.family == socket.AF_INET6 and ":" not in host:
+                host = f"::ffff:{host}"  # a dual-stack socket takes IPv4 addresses only in this form
+            address = (host, addresses[name].port)
+            tag = self._tag_of(name)
+            peer = self._peers.get(tag)
+            if peer is None or peer.address != address:
+                peer = _ProbedPeer(name, address, time.monotonic())
+            peers[tag] = peer
         self._peers = peers
 
     def _windows(self) -> dict[str, ProbeWindow]:
@@ -160,19 +205,17 @@ class Prober:
         return {name: window.report(now) for name, window in self._windows().items()}
 
     def silence(self, member: str) -> float:
-        """0 if it was never heard: the network may not pass UDP at all."""
+        """Return the seconds since a member was last heard, or 0 if it never was: the network may pass no UDP."""
         window = self._windows().get(member)
-        return time.monotonic() - window.heard if window else 0
+        return time.monotonic() - window.last_heard if window else 0
 
     def workers_here(self) -> int:
-        """How many workers share this machine's cores, this one included. Nodes of kind do, for instance."""
-        return 1 + sum(window.same_machine for name, window in self._windows().items() if name != GATEWAY)
-
-    def _send(self, address: Any, receiver: bytes, kind: int, place: int = 0, asked_at: float = 0) -> None:
-        body = _PACKET.pack(self._tag, self._process, self._machine, receiver, kind, place, self._burst, asked_at)
-        self._socket.sendto(body + b"".join(_signature(key, body) for key in self._keys), address)
+        """Count the workers that share this machine's cores, this one included. Nodes of kind do, for instance."""
+        others = [name for name, window in self._windows().items() if window.same_machine and name != GATEWAY]
+        return 1 + len(others)
 
     async def run(self) -> None:
+        """Send and receive probes until cancelled."""
         loop = asyncio.get_running_loop()
         loop.add_reader(self._socket, self._receive)
         try:
@@ -183,33 +226,47 @@ class Prober:
             loop.remove_reader(self._socket)
 
     def _send_bursts(self) -> None:
-        self._burst, self._keys = self._burst + 1, self._read_keys()
+        self._burst += 1
+        self._keys = self._read_keys()
         for tag, peer in self._peers.items():
+            sends_bursts = time.monotonic() - peer.last_burst_probe < 5 * _BURST_SECONDS
+            echo_requests = 1 if sends_bursts else _ECHO_REQUESTS_WITHOUT_BURSTS
             with suppress(OSError):
-                for _ in range(1 if time.monotonic() - peer.probed < 5 * _BURST_SECONDS else _MORE_ASKS):
-                    self._send(peer.address, tag, _ASK, asked_at=time.monotonic())
+                for _ in range(echo_requests):
+                    self._send(peer.address, tag, _ECHO_REQUEST, requested_at=time.monotonic())
                 if peer.process:
-                    for place in range(_BURST):
-                        self._send(peer.address, peer.process, _PLAIN, place)
+                    for position in range(_BURST_SIZE):
+                        self._send(peer.address, peer.process, _BURST_PROBE, position)
+
+    def _send(self, address: Any, receiver: bytes, kind: int, position: int = 0, requested_at: float = 0) -> None:
+        body = _PACKET.pack(
+            self._tag, self._process, self._machine, receiver, kind, position, self._burst, requested_at
+        )
+        self._socket.sendto(body + b"".join(_signature(key, body) for key in self._keys), address)
 
     def _receive(self) -> None:
-        with suppress(OSError):
-            for _ in range(256):
-                self._take(*self._socket.recvfrom(_DATAGRAM_BYTES + 1), time.monotonic())
+        with suppress(OSError):  # usually because nothing more has arrived
+            for _ in range(_DATAGRAMS_PER_READ):
+                data, source = self._socket.recvfrom(_DATAGRAM_BYTES + 1)  # one more, to notice a longer datagram
+                self._on_datagram(data, source, time.monotonic())
 
-    def _take(self, data: bytes, source: Any, now: float) -> None:
+    def _on_datagram(self, data: bytes, source: Any, now: float) -> None:
         if len(data) != _DATAGRAM_BYTES or not self._is_signed(data):
             return
-        packet = _Packet._make(_PACKET.unpack_from(data))
-        if packet.kind == _ASK and packet.receiver == self._tag:
-            self._send(source, packet.process, _ECHO, asked_at=packet.asked_at)
-        elif packet.receiver == self._process and (peer := self._peers.get(packet.sender)):
-            if packet.kind == _ECHO:
-                peer.take_echo(packet, packet.machine == self._machine, now)
-            else:
-                peer.take_plain(packet, now)
+        packet = _ProbePacket(*_PACKET.unpack_from(data))
+        if packet.kind == _ECHO_REQUEST and packet.receiver == self._tag:
+            self._send(source, packet.process, _ECHO_REPLY, requested_at=packet.requested_at)
+            return
+        peer = self._peers.get(packet.sender)
+        if peer is None or packet.receiver != self._process:
+            return
+        if packet.kind == _ECHO_REPLY:
+            peer.on_echo_reply(packet, packet.machine == self._machine, now)
+        else:
+            peer.on_burst_probe(packet, now)
 
     def _is_signed(self, data: bytes) -> bool:
-        body, given = data[: _PACKET.size], (data[_PACKET.size : -_SIGNATURE_BYTES], data[-_SIGNATURE_BYTES:])
+        body = data[: _PACKET.size]
+        given = (data[_PACKET.size : -_SIGNATURE_BYTES], data[-_SIGNATURE_BYTES:])
         expected = (_signature(key, body) for key in self._keys)
         return any(hmac.compare_digest(ours, theirs) for ours in expected for theirs in given)

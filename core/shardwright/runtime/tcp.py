@@ -1,22 +1,27 @@
-"""Settings for a link's socket."""
+"""The TCP socket options of a link."""
 
 import socket
 import sys
 from contextlib import suppress
 
-_RTO_MIN_US, _DELACK_MAX_US = 45, 46  # Linux 6.15; Python has no names for them yet
-_FLOORS = (20_000, 5_000)  # microseconds. The kernel refuses less than two of its ticks
+# These options came with Linux 6.15, and Python has no names for them yet.
+_TCP_RTO_MIN_US = 45
+_TCP_DELACK_MAX_US = 46
+# The kernel refuses less than two of its ticks, so these are set in order and the last that it accepts stays.
+_TIMER_MICROSECONDS = (20_000, 5_000)
 
 
 def tune(sock: socket.socket) -> None:
-    """Send at once, send again soon, and notice a peer that vanished."""
+    """Make a socket send at once, retransmit soon, and notice a peer that vanished."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 1), ("TCP_KEEPCNT", 20)):
         if hasattr(socket, option):
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
-    # Nothing follows a token's frame to show that it was lost, so only the timer can, and its usual floor is 200 ms.
-    with suppress(OSError):
-        for floor in _FLOORS if sys.platform == "linux" else ():
-            sock.setsockopt(socket.IPPROTO_TCP, _RTO_MIN_US, floor)
-            sock.setsockopt(socket.IPPROTO_TCP, _DELACK_MAX_US, floor)
+    if sys.platform == "linux":
+        # No packet follows a token's frame to show that it was lost, so only the retransmission timer can, and its
+        # usual minimum is 200 ms.
+        with suppress(OSError):
+            for microseconds in _TIMER_MICROSECONDS:
+                sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MIN_US, microseconds)
+                sock.setsockopt(socket.IPPROTO_TCP, _TCP_DELACK_MAX_US, microseconds)

@@ -1,4 +1,4 @@
-"""API keys: reading them, and refusing each request that has none of them."""
+"""API key authentication: the reader of key files, and the middleware that refuses requests without a key."""
 
 import codecs
 import hashlib
@@ -7,7 +7,6 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -17,33 +16,48 @@ from shardwright_gateway.errors import ApiError
 log = logging.getLogger(__name__)
 KEY_HEADERS = ("authorization", "api-key", "x-api-key")
 MAX_FILE_BYTES = MIB
-_FRESH_SECONDS = 1
+_RELOAD_SECONDS = 1
 
 
 def is_open(path: str) -> bool:
+    """Say whether a route needs no key."""
     return path in ("/", "/health", "/metrics") or path.startswith("/static/")
 
 
 def read_keys(path: str) -> tuple[list[str], str]:
-    """Those of a file, or of a folder's files, and what stood in the way of any others."""
-    keys, problem, files = list[str](), "", [path]
-    # Kubernetes changes a whole Secret at once by moving this link, and only then mends the links beside it.
-    with suppress(OSError):
-        folder = os.path.realpath(data) if os.path.islink(data := os.path.join(path, "..data")) else path
-        names = [name for name in sorted(os.listdir(folder)) if folder != path or not _is_an_editor_s(name)]
-        files = [file for name in names if not os.path.isdir(file := os.path.join(folder, name))]
-    for file in files:
+    """Return the keys in a file or in a folder's files, and what prevented reading any others ("" if nothing did)."""
+    keys: list[str] = []
+    problem = ""
+    for file in _key_files(path):
         try:
-            keys += [key for line in _read_text(file).splitlines() if (key := line.strip()) and key[0] != "#"]
+            lines = [line.strip() for line in _read_text(file).splitlines()]
         except UnicodeError:
             problem = f"{file} is not UTF-8 text"
         except (OSError, ValueError) as error:
             problem = f"cannot read {file}: {getattr(error, 'strerror', error)}"
-    return keys, problem or ("" if keys else f"{path} holds no key")
+        else:
+            keys += [line for line in lines if line and not line.startswith("#")]
+    if not keys and not problem:
+        problem = f"{path} holds no key"
+    return keys, problem
 
 
-def _is_an_editor_s(name: str) -> bool:
-    """Its copy would keep a key alive that was just taken out."""
+def _key_files(path: str) -> list[str]:
+    """List the files in a folder, or the path itself if it is no folder that can be listed."""
+    # Kubernetes changes a whole Secret at once by moving this link, and only then mends the links beside it.
+    data_link = os.path.join(path, "..data")
+    is_mounted_secret = os.path.islink(data_link)
+    try:
+        folder = os.path.realpath(data_link) if is_mounted_secret else path
+        names = sorted(os.listdir(folder))
+    except OSError:
+        return [path]
+    files = [os.path.join(folder, name) for name in names if is_mounted_secret or not _is_editor_backup(name)]
+    return [file for file in files if not os.path.isdir(file)]
+
+
+def _is_editor_backup(name: str) -> bool:
+    """Say whether a file is an editor's backup, which would keep alive a key that was just taken out."""
     return name.startswith((".", "#")) or name.endswith("~")
 
 
@@ -58,36 +72,41 @@ def _read_text(file: str) -> str:
 
 
 class KeyGuard:
-    """Goes around the whole app, so that a new route is guarded, and no body is read before the key is known."""
+    """ASGI middleware that refuses requests without a valid API key.
+
+    It wraps the whole app, so that a new route is guarded too, and no body is read before the key is checked.
+    """
 
     def __init__(self, app: ASGIApp, path: str, clock: Callable[[], float] = time.monotonic) -> None:
-        self._app, self._path, self._clock = app, path, clock
+        self._app = app
+        self._path = path
+        self._clock = clock
         self._digests: list[bytes] = []
-        self._read_at, self._problem = 0.0, ""
+        self._read_at = 0.0
+        self._problem = ""
         self._refresh()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = None if is_open(scope["path"]) else self._refusal(scope)
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        app = refusal.response() if refusal else self._app
+        await app(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         self._refresh()
         if not self._digests:
             message = "the gateway can read no API key, so it lets nobody in; check spec.apiKeySecretRef, and its log"
             return ApiError(503, message, code="no_api_keys", retry_after=5)
-        headers, matches = dict(scope["headers"]), 0
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offered = [token if scheme.lower() == b"bearer" else b"", *(headers.get(n.encode()) for n in KEY_HEADERS[1:])]
+        offered = _offered_keys(scope)
+        digests = [hashlib.sha256(key).digest() for key in offered]
         # Digests are of one length and all are compared, so the time says nothing of any key.
-        for digest in [hashlib.sha256(key.strip()).digest() for key in offered if key]:
-            matches += sum(hmac.compare_digest(digest, known) for known in self._digests)
-        if matches:
+        matches = [hmac.compare_digest(digest, known) for digest in digests for known in self._digests]
+        if any(matches):
             return None
-        what = "the API key is not valid" if any(offered) else "this model needs an API key"
+        what = "the API key is not valid" if offered else "this model needs an API key"
         return ApiError(401, f"{what}; send one of its keys as Authorization: Bearer KEY", code="invalid_api_key")
 
     def _refresh(self) -> None:
-        if self._digests and self._clock() - self._read_at < _FRESH_SECONDS:
+        if self._digests and self._clock() - self._read_at < _RELOAD_SECONDS:
             return
         keys, problem = read_keys(self._path)
         if problem:  # perhaps only because the files were being replaced
@@ -95,4 +114,15 @@ class KeyGuard:
         if problem and problem != self._problem:
             log.warning("API keys: %s%s", problem, "" if keys else "; every request is refused")
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
-        self._read_at, self._problem = self._clock(), problem
+        self._read_at = self._clock()
+        self._problem = problem
+
+
+def _offered_keys(scope: Scope) -> list[bytes]:
+    """Return the keys in a request's headers."""
+    headers = dict(scope["headers"])
+    keys = [headers.get(name.encode(), b"") for name in KEY_HEADERS if name != "authorization"]
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        keys.append(token)
+    return [key.strip() for key in keys if key]

@@ -1,4 +1,7 @@
-"""Checking on each member, and giving it its assignment. Each has its own task, so a dead one delays no other."""
+"""The health checks of an InferenceCluster's members, which also deliver their assignments.
+
+Each member is checked by a task of its own, so a dead one delays no other.
+"""
 
 import asyncio
 import json
@@ -26,85 +29,80 @@ from shardwright_operator.waiting import nap
 
 log = logging.getLogger(__name__)
 _HURRIED_SECONDS = 0.2
-_LATE_SECONDS = 180  # for a kubelet to update a mounted Secret, which takes up to two of its minutes
+_CERTIFICATE_WAIT_SECONDS = 180  # for a kubelet to update a mounted Secret, which takes up to two of its minutes
+_RECONCILED_FIELDS = {"problem", "ready", "device", "model", "connected", "in_use", "draining", "assignment"}
 
 
-class _Checker:
+class _HealthChecker:
+    """The task that checks one member, and what it last found."""
+
     def __init__(self, monitor: "Monitor", name: str, instance: Instance) -> None:
         self.instance = instance
         self.wake = asyncio.Event()
-        self.checked = asyncio.Event()
+        self.checked_once = asyncio.Event()
         self.misses = 0
         self._monitor = monitor
         self._is_gateway = is_gateway(name)
         self._identity = identity(monitor.uid, GATEWAY if self._is_gateway else name)
-        self._contact, self._since = Contact.ABSENT, time.monotonic()
+        self._contact = Contact.ABSENT
+        self._since = time.monotonic()  # when it began to answer, or stopped
         self._report: MemberReport | None = None
-        self._restarts_when_well = 0
-        self._has_answered = self._is_stranger = False
+        self._restarts_when_healthy = 0
+        self._has_answered = False
+        self._has_bad_certificate = False
         self.task = asyncio.create_task(self._run())
 
     def update(self, instance: Instance) -> None:
-        before, self.instance = self.instance, instance
+        """Take the platform's latest view of the member, and start over if its address has changed."""
+        before = self.instance
+        self.instance = instance
         if (before.address, before.operator_port) != (instance.address, instance.operator_port):
             self.task.cancel()
-            self._note(Contact.ABSENT, None)
+            self._record(Contact.ABSENT, None)
             self.task = asyncio.create_task(self._run())
 
-    def probe(self) -> ProbeResult:
+    def result(self) -> ProbeResult:
         instance = self.instance
-        self._restarts_when_well = min(self._restarts_when_well, instance.restarts)  # a new pod counts from 0
+        self._restarts_when_healthy = min(self._restarts_when_healthy, instance.restarts)  # a new pod counts from 0
         return ProbeResult(
             contact=self._contact,
             node=instance.node,
             misses=self.misses,
             seconds=time.monotonic() - self._since,
             report=self._report,
-            crashes=instance.restarts - self._restarts_when_well,
+            crashes=instance.restarts - self._restarts_when_healthy,
             trouble=instance.trouble,
             routable=instance.routable,
             pid=instance.pid,
         )
 
-    def is_late(self) -> bool:
-        return self._is_stranger and not self._has_answered and time.monotonic() - self._since < _LATE_SECONDS
+    def awaits_certificate(self) -> bool:
+        is_recent = time.monotonic() - self._since < _CERTIFICATE_WAIT_SECONDS
+        return self._has_bad_certificate and not self._has_answered and is_recent
 
     async def _run(self) -> None:
-        self._is_stranger = False
-        if not (host := self.instance.address.host):
+        self._has_bad_certificate = False
+        host = self.instance.address.host
+        if not host:
             return
-        with closing(
-            MemberConnection(host, self.instance.operator_port, GATEWAY if self._is_gateway else WORKER)
-        ) as line:
+        role = GATEWAY if self._is_gateway else WORKER
+        with closing(MemberConnection(host, self.instance.operator_port, role)) as connection:
             while True:
-                began, interval = time.monotonic(), self._monitor.interval
+                began = time.monotonic()
+                interval = self._monitor.interval
                 self.wake.clear()
-                self._note(*await self._check(line))
-                self.checked.set()
+                contact, report = await self._check(connection)
+                self._record(contact, report)
+                self.checked_once.set()
                 if self.misses:  # however fast they fail, misses are counted at the pace that the spec sets
                     await asyncio.sleep(began + interval - time.monotonic())
-                    continue
-                await nap(self.wake, _HURRIED_SECONDS if self._monitor.hurry else interval)
+                else:
+                    await nap(self.wake, _HURRIED_SECONDS if self._monitor.hurry else interval)
 
-    async def _check(self, line: MemberConnection, tries: int = 2) -> tuple[Contact, MemberReport | None]:
-        monitor, assignment = self._monitor, self._monitor.assignment
-        assert monitor.tls is not None
-        # A model's profile is most of a report, and would take most of the time that checks take.
-        last = self._report if isinstance(self._report, GatewayReport) else GatewayReport()
-        known = f"known={quote(last.profile_digest or '')}"
-        request = "GET", f"/report?{known}", b""
-        if assignment and tries > 1 and (self._report is None or self._report.assignment != monitor.digest):
-            request = (
-                "PUT",
-                f"/assignment?to={quote(self._identity)}&{known}",
-                json.dumps(assignment.to_json()).encode(),
-            )
+    async def _check(self, connection: MemberConnection, is_retry: bool = False) -> tuple[Contact, MemberReport | None]:
+        """Call the member, and classify the outcome. One that is merely silent keeps its last report."""
         try:
-            answer = await line.call(monitor.tls, monitor.interval, *request)
-            report = (GatewayReport if self._is_gateway else WorkerReport).model_validate_json(answer)
-            if isinstance(report, GatewayReport) and last.profile and report.profile_digest == last.profile_digest:
-                report = report.model_copy(update={"profile": last.profile})
-            return (Contact.ANSWERED, report) if report.identity == self._identity else (Contact.REFUSED, None)
+            report = await self._fetch_report(connection, may_assign=not is_retry)
         except UnreachableError:
             return Contact.UNREACHABLE, self._report
         except TimeoutError:
@@ -112,74 +110,117 @@ class _Checker:
         except ConnectionRefusedError:
             return Contact.REFUSED, None
         except ssl.SSLCertVerificationError as error:
-            if not self._is_stranger:
+            if not self._has_bad_certificate:
                 log.warning("the certificate at the address of %s is refused: %s", self._identity, error.verify_message)
-            self._is_stranger = True
+            self._has_bad_certificate = True
             return Contact.REFUSED, None
         except (OSError, ValueError) as error:
             if isinstance(error, ValueError):
                 log.warning("a check of %s failed: %s", self._identity, error)
-            if tries > 1:  # a kept connection may have closed, and one that refuses its assignment may be well
-                return await self._check(line, tries - 1)
+            if is_retry:
+                return Contact.REFUSED, None
+            # A kept connection may have closed, and a member that refuses its assignment may still be healthy.
+            return await self._check(connection, is_retry=True)
+        if report.identity != self._identity:
             return Contact.REFUSED, None
+        return Contact.ANSWERED, report
 
-    def _note(self, contact: Contact, report: MemberReport | None) -> None:
-        if (contact is Contact.ANSWERED) != (self._contact is Contact.ANSWERED):
+    async def _fetch_report(self, connection: MemberConnection, may_assign: bool) -> MemberReport:
+        """Get the member's report, and in the same request send its assignment if it lacks the current one."""
+        monitor = self._monitor
+        assert monitor.tls is not None
+        # A model's profile is most of a gateway's report, and would take most of the time that checks take. So the
+        # gateway is told which profile is known here, and leaves that one out.
+        last = self._report if isinstance(self._report, GatewayReport) else GatewayReport()
+        known = f"known={quote(last.profile_digest or '')}"
+        is_outdated = self._report is None or self._report.assignment != monitor.digest
+        if monitor.assignment and may_assign and is_outdated:
+            path = f"/assignment?to={quote(self._identity)}&{known}"
+            body = json.dumps(monitor.assignment.to_json()).encode()
+            answer = await connection.call(monitor.tls, monitor.interval, "PUT", path, body)
+        else:
+            answer = await connection.call(monitor.tls, monitor.interval, "GET", f"/report?{known}")
+        if not self._is_gateway:
+            return WorkerReport.model_validate_json(answer)
+        report = GatewayReport.model_validate_json(answer)
+        if last.profile and report.profile_digest == last.profile_digest:
+            return report.model_copy(update={"profile": last.profile})
+        return report
+
+    def _record(self, contact: Contact, report: MemberReport | None) -> None:
+        """Keep the outcome of a check, and ask for a reconcile if it could change a decision."""
+        answered = contact is Contact.ANSWERED
+        if answered != (self._contact is Contact.ANSWERED):
             self._since = time.monotonic()
-        self.misses = self.misses + 1 if contact in (Contact.MUTE, Contact.UNREACHABLE) else 0
-        is_news = self.misses or contact is not self._contact or _gist(report) != _gist(self._report)
-        self._contact, self._report = contact, report
-        self._has_answered |= contact is Contact.ANSWERED
-        if contact is Contact.ANSWERED and (not isinstance(report, WorkerReport) or report.ready):
-            self._restarts_when_well = self.instance.restarts
-        if is_news:
-            self._monitor.on_news()
+        if contact in (Contact.MUTE, Contact.UNREACHABLE):
+            self.misses += 1
+        else:
+            self.misses = 0
+        has_changed = contact is not self._contact or _reconciled_part(report) != _reconciled_part(self._report)
+        self._contact = contact
+        self._report = report
+        if answered:
+            self._has_answered = True
+            if not isinstance(report, WorkerReport) or report.ready:
+                self._restarts_when_healthy = self.instance.restarts
+        if self.misses or has_changed:
+            self._monitor.on_change()
 
 
-def _gist(report: MemberReport | None) -> object:
-    fields = {"problem", "ready", "device", "model", "connected", "in_use", "draining", "assignment"}
-    fields |= {"has_requests"} if isinstance(report, GatewayReport) and not report.connected else set()  # to wake
-    return report and report.model_dump(include=fields)
+def _reconciled_part(report: MemberReport | None) -> object:
+    """Return the fields of a report whose change calls for a reconcile at once."""
+    if report is None:
+        return None
+    if isinstance(report, GatewayReport) and not report.connected:  # a request wakes a model that is asleep
+        return report.model_dump(include=_RECONCILED_FIELDS | {"has_requests"})
+    return report.model_dump(include=_RECONCILED_FIELDS)
 
 
 class Monitor:
-    def __init__(self, on_news: Callable[[], None]) -> None:
-        self.on_news = on_news
+    """The health checkers of all members of one InferenceCluster. It calls `on_change` when a reconcile is due."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.on_change = on_change
         self.tls: ssl.SSLContext | None = None
         self.uid = ""
         self.assignment: Assignment | None = None
         self.digest: str | None = None
-        self.hurry = True
-        self._checkers: dict[str, _Checker] = {}
+        self.hurry = True  # whether to check more often than the spec asks, as while a plan is being prepared
+        self._checkers: dict[str, _HealthChecker] = {}
 
     @property
     def interval(self) -> float:
         return self.assignment.fault_tolerance.health_interval_seconds if self.assignment else 1
 
     async def track(self, uid: str, instances: Mapping[str, Instance]) -> dict[str, ProbeResult]:
-        is_first_look, self.uid = not self.uid, uid
+        """Check exactly these members from now on, and return the latest result for each."""
+        is_first_call = not self.uid
+        self.uid = uid
         for name in self._checkers.keys() - instances.keys():
             self._checkers.pop(name).task.cancel()
         for name, instance in instances.items():
             if name in self._checkers:
                 self._checkers[name].update(instance)
             else:
-                self._checkers[name] = _Checker(self, name, instance)
-        for checker in self._checkers.values() if is_first_look else ():
-            if checker.instance.address.host:  # a new operator must not judge pods that it has not asked yet
-                await checker.checked.wait()
-        return {name: checker.probe() for name, checker in self._checkers.items()}
+                self._checkers[name] = _HealthChecker(self, name, instance)
+        if is_first_call:  # a new operator must not judge pods that it has not asked yet
+            for checker in self._checkers.values():
+                if checker.instance.address.host:
+                    await checker.checked_once.wait()
+        return {name: checker.result() for name, checker in self._checkers.items()}
 
     def without_certificates(self) -> list[str]:
-        """Members that show none which the operator accepts, and may serve all the same.
+        """List the members that show no certificate which the operator accepts, and may be serving all the same.
 
         That is so if the operator lost its keys or was away until they expired, up to when kubelets bring the new ones.
         """
-        return [name for name, checker in self._checkers.items() if checker.is_late()]
+        return [name for name, checker in self._checkers.items() if checker.awaits_certificate()]
 
     def assign(self, assignment: Assignment) -> None:
+        """Send this assignment to every member at once, unless it is the current one."""
         if assignment != self.assignment:
-            self.assignment, self.digest = assignment, assignment.digest()
+            self.assignment = assignment
+            self.digest = assignment.digest()
             for checker in self._checkers.values():
                 checker.wake.set()
 

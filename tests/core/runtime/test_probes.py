@@ -32,10 +32,10 @@ class Network:
         self.probers[label] = (prober, own, public)
         return prober
 
-    def aim(self, *labels):
+    def set_members(self, *labels):
         ports = {label.partition("/")[0]: self.probers[label][2].getsockname()[1] for label in labels}
         for prober, _, _ in self.probers.values():
-            prober.aim({name: Address(host="127.0.0.1", port=port) for name, port in ports.items()})
+            prober.set_members({name: Address(host="127.0.0.1", port=port) for name, port in ports.items()})
 
     def deliver(self, sender, receiver, data):
         prober, own, _ = self.probers[receiver]
@@ -77,7 +77,7 @@ def ratio(prober, peer):
 
 def test_a_datagram_that_is_sent_again_changes_nothing(network):
     a, _ = network.start("a"), network.start("b")
-    network.aim("a", "b")
+    network.set_members("a", "b")
     network.run(20)
     network.run(5, lambda *_: False)  # these never arrived, so they are not known as repeats
     network.run(20)
@@ -94,7 +94,7 @@ def test_a_datagram_that_is_sent_again_changes_nothing(network):
 
     for restarted in "ab":
         network.start(restarted)
-        network.aim("a", "b")
+        network.set_members("a", "b")
         network.run(3)
         for data in recorded[::7]:
             network.deliver("b", "a", data)
@@ -104,7 +104,7 @@ def test_a_datagram_that_is_sent_again_changes_nothing(network):
 
 def test_loss_is_measured_and_repeats_do_not_hide_it(network):
     a, _ = network.start("a"), network.start("b")
-    network.aim("a", "b")
+    network.set_members("a", "b")
     network.run(2)
     count = iter(range(10**6))
     arrived = []
@@ -124,7 +124,7 @@ def test_loss_is_measured_and_repeats_do_not_hide_it(network):
 
 def test_a_datagram_that_is_changed_or_of_another_cluster_is_ignored(network):
     a, _, stranger = network.start("a"), network.start("b"), network.start("c", (b"x", b"y"))
-    network.aim("a", "b", "c")
+    network.set_members("a", "b", "c")
     network.run(5)
     assert (a.reports().keys(), stranger.reports()) == ({"b"}, {})
     assert {receiver for sender, receiver, _ in network.carried if sender == "c"} == {"a", "b"}
@@ -143,14 +143,14 @@ def test_a_datagram_that_is_changed_or_of_another_cluster_is_ignored(network):
 
 def test_members_one_renewal_apart_hear_each_other(network):
     a, b = network.start("a", (b"newer", OURS[0])), network.start("b")
-    network.aim("a", "b")
+    network.set_members("a", "b")
     network.run(5)
     assert ratio(a, "b") == ratio(b, "a") == 1
 
 
 def test_all_gateways_notice_silence_and_only_the_one_in_charge_is_measured(network):
     worker, first, second = map(network.start, ("w", "gateway/1", "gateway/2"))
-    network.aim("w", "gateway/1")
+    network.set_members("w", "gateway/1")
     count = iter(range(10**6))
     network.run(20, lambda *ends: "gateway/2" not in ends or next(count) % 3)
     assert ratio(worker, "gateway") == ratio(first, "w") == 1
