@@ -24,7 +24,7 @@ async def main() -> None:
     server = ApiServer(RequestLog(app if keys is None else KeyGuard(app, keys), registry))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, server.drain)
     # The control routes stay up while answers end, since those may still need a new plan.
-    parts = [server.serve([member.socket]), member.serve(gateway.assign, gateway.report, registry), member.prober.run()]
+    parts = [server.serve(member.socket), member.serve(gateway.assign, gateway.report, registry), member.prober.run()]
     done, _ = await asyncio.wait(map(asyncio.create_task, parts), return_when=asyncio.FIRST_COMPLETED)
     done.pop().result()
     os._exit(0)  # without waiting for a thread that is reading a model

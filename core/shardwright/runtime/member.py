@@ -6,46 +6,22 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import uvicorn
 from fastapi import FastAPI, HTTPException, Response
 from prometheus_client import CollectorRegistry, ProcessCollector
-from starlette.types import ASGIApp
 
 from shardwright.protocol.control import CONTROL_PORT, LINK_PORT, OPERATOR_PORT, Assignment, MemberReport, identity
 from shardwright.records import Json
 from shardwright.runtime import logs
-from shardwright.runtime.http_servers import OPEN_TO_ALL, operator_only
+from shardwright.runtime.http_servers import health_server, operator_server, start_server
 from shardwright.runtime.metrics import CONTENT_TYPE, RoundTripMetric, exposition
 from shardwright.runtime.probes import Prober
 from shardwright.runtime.tls import Credentials
 
 log = logging.getLogger(__name__)
-
-
-class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, **options: Any) -> None:
-        super().__init__(
-            uvicorn.Config(
-                app,
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                lifespan="off",
-                timeout_keep_alive=75,
-                timeout_graceful_shutdown=1,
-                **options,
-            )
-        )
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """A process has several servers, and decides itself in what order they stop."""
-        yield
 
 
 class Member:
@@ -81,8 +57,8 @@ class Member:
             self._apply(saved, assign)
         operator_app = self._operator_app(assign, report)
         await asyncio.gather(
-            HttpServer(operator_app, **operator_only(self._credentials)).serve([self._operator_socket]),
-            HttpServer(_health_app(registry), **OPEN_TO_ALL).serve([self._health_socket]),
+            start_server(operator_server(operator_app, self._credentials), self._operator_socket),
+            start_server(health_server(_health_app(registry)), self._health_socket),
         )
 
     def _operator_app(self, assign: Callable[[Assignment], None], report: Callable[[], MemberReport]) -> FastAPI:
