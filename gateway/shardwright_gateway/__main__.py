@@ -1,12 +1,14 @@
-"""A gateway's process."""
+"""The entry point of a gateway's process."""
 
 import asyncio
 import os
 import signal
 
 import uvloop
+from starlette.types import ASGIApp
 
 from shardwright.protocol.control import API_KEYS_VARIABLE, API_PORT
+from shardwright.runtime.lifetime import run_until_one_ends
 from shardwright.runtime.member import Member
 from shardwright_gateway.api.app import create_app
 from shardwright_gateway.api.auth import KeyGuard
@@ -20,14 +22,16 @@ async def main() -> None:
     member = Member(API_PORT)
     gateway = Gateway(Caller(member.cluster_uid, member.credentials), member.prober.silence)
     registry = gateway.meter.registry
-    app, keys = create_app(gateway), os.environ.get(API_KEYS_VARIABLE)
-    server = ApiServer(RequestLog(app if keys is None else KeyGuard(app, keys), registry))
+    app: ASGIApp = create_app(gateway)
+    keys_path = os.environ.get(API_KEYS_VARIABLE)
+    if keys_path is not None:
+        app = KeyGuard(app, keys_path)
+    server = ApiServer(RequestLog(app, registry))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, server.drain)
-    # The control routes stay up while answers end, since those may still need a new plan.
-    parts = [server.serve(member.socket), member.serve(gateway.assign, gateway.report, registry), member.prober.run()]
-    done, _ = await asyncio.wait(map(asyncio.create_task, parts), return_when=asyncio.FIRST_COMPLETED)
-    done.pop().result()
-    os._exit(0)  # without waiting for a thread that is reading a model
+    # The control routes stay up while the API drains, since its last answers may still need a new plan.
+    await run_until_one_ends(
+        server.serve(member.socket), member.serve(gateway.assign, gateway.report, registry), member.prober.run()
+    )
 
 
 if __name__ == "__main__":

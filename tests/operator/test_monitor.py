@@ -4,9 +4,13 @@ import asyncio
 import socket
 import time
 
-from shardwright.protocol.control import Address
+import pytest
+
+from shardwright.errors import ShardwrightError
+from shardwright.protocol.control import Address, WorkerReport, identity
 from shardwright.runtime.tls import Credentials
 from shardwright_operator.certificates import LIFETIME, SigningKeys, issue, operator_context
+from shardwright_operator.members.connection import MemberConnection
 from shardwright_operator.members.monitor import Monitor
 from shardwright_operator.platform import Instance
 from shardwright_operator.policy.observation import Contact
@@ -32,3 +36,28 @@ def test_frozen_and_ended_members_are_told_from_those_with_late_certificates(tmp
         return seen["frozen"].contact, seen["ended"].contact, waited_for
 
     assert asyncio.run(look()) == (Contact.MUTE, Contact.REFUSED, ["late"])
+
+
+def test_a_check_that_fails_in_the_operator_is_logged_and_stops_decisions_until_one_works(monkeypatch, caplog):
+    failures = [KeyError("a bug")]
+
+    async def call(*_):
+        if failures:
+            raise failures.pop()
+        return WorkerReport(identity=identity("uid", "w")).model_dump_json()
+
+    async def look():
+        changed = asyncio.Event()
+        monitor = Monitor(changed.set)
+        monitor.tls = object()
+        instances = {"w": Instance("n", Address(host="127.0.0.1"), 0)}
+        async with asyncio.timeout(30):
+            with pytest.raises(ShardwrightError, match="fails to check w"):
+                await monitor.track("uid", instances)
+            assert "KeyError: 'a bug'" in caplog.text
+            await changed.wait()
+        assert (await monitor.track("uid", instances))["w"].contact is Contact.ANSWERED
+        await monitor.close()
+
+    monkeypatch.setattr(MemberConnection, "call", call)
+    asyncio.run(look())

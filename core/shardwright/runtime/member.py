@@ -17,6 +17,7 @@ from shardwright.protocol.control import CONTROL_PORT, LINK_PORT, OPERATOR_PORT,
 from shardwright.records import Json
 from shardwright.runtime import logs
 from shardwright.runtime.http_servers import health_server, operator_server, start_server
+from shardwright.runtime.lifetime import exit_with_parent
 from shardwright.runtime.metrics import CONTENT_TYPE, RoundTripMetric, exposition
 from shardwright.runtime.probes import Prober
 from shardwright.runtime.tls import Credentials
@@ -32,7 +33,7 @@ class Member:
         flags = _parse_flags()
         logs.configure(logs.LogOptions.read(os.environ, flags.log_level), sees_prompts=True)
         if flags.exit_with_parent:
-            threading.Thread(target=_exit_with_parent, daemon=True).start()
+            threading.Thread(target=exit_with_parent, daemon=True).start()
         self.cluster_uid: str = flags.cluster
         self.name: str = flags.name
         self._credentials = Credentials(flags.tls)
@@ -131,13 +132,6 @@ def _parse_flags() -> argparse.Namespace:
     parser.add_argument("--exit-with-parent", action="store_true", help="exit when standard input closes")
     parser.add_argument("--log-level", default="info", help=f"unless {logs.LEVEL_VARIABLE} is set")
     return parser.parse_args()
-
-
-def _exit_with_parent() -> None:
-    # The pipe closes however the parent ends, even by SIGKILL.
-    while os.read(0, 1024):
-        pass
-    os._exit(0)
 
 
 def _open_sockets(port: int) -> list[socket.socket]:

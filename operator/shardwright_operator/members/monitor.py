@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from urllib.parse import quote
 
+from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import (
     GATEWAY,
     Assignment,
@@ -41,6 +42,7 @@ class _HealthChecker:
         self.wake = asyncio.Event()
         self.checked_once = asyncio.Event()
         self.misses = 0
+        self.is_broken = False  # the last check failed in the operator itself, so its result is stale
         self._monitor = monitor
         self._is_gateway = is_gateway(name)
         self._identity = identity(monitor.uid, GATEWAY if self._is_gateway else name)
@@ -82,6 +84,7 @@ class _HealthChecker:
 
     async def _run(self) -> None:
         self._has_bad_certificate = False
+        self.is_broken = False
         host = self.instance.address.host
         if not host:
             return
@@ -91,10 +94,16 @@ class _HealthChecker:
                 began = time.monotonic()
                 interval = self._monitor.interval
                 self.wake.clear()
-                contact, report = await self._check(connection)
-                self._record(contact, report)
+                try:
+                    contact, report = await self._check(connection)
+                    self._record(contact, report)
+                    self.is_broken = False
+                except Exception:
+                    if not self.is_broken:
+                        log.exception("the operator failed to check %s", self._identity)
+                    self.is_broken = True
                 self.checked_once.set()
-                if self.misses:  # however fast they fail, misses are counted at the pace that the spec sets
+                if self.misses or self.is_broken:  # however fast checks fail, they keep the pace that the spec sets
                     await asyncio.sleep(began + interval - time.monotonic())
                 else:
                     await nap(self.wake, _HURRIED_SECONDS if self._monitor.hurry else interval)
@@ -193,7 +202,10 @@ class Monitor:
         return self.assignment.fault_tolerance.health_interval_seconds if self.assignment else 1
 
     async def track(self, uid: str, instances: Mapping[str, Instance]) -> dict[str, ProbeResult]:
-        """Check exactly these members from now on, and return the latest result for each."""
+        """Check exactly these members from now on, and return the latest result for each.
+
+        It raises while a check fails for a reason of the operator's own, so that no decision rests on a stale result.
+        """
         is_first_call = not self.uid
         self.uid = uid
         for name in self._checkers.keys() - instances.keys():
@@ -207,6 +219,8 @@ class Monitor:
             for checker in self._checkers.values():
                 if checker.instance.address.host:
                     await checker.checked_once.wait()
+        if broken := [name for name, checker in self._checkers.items() if checker.is_broken]:
+            raise ShardwrightError(f"the operator fails to check {', '.join(broken)}; its log has the cause")
         return {name: checker.result() for name, checker in self._checkers.items()}
 
     def without_certificates(self) -> list[str]:
