@@ -8,9 +8,9 @@ import pytest
 
 from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import Address, WorkerReport, identity
-from shardwright.runtime.tls import Credentials
+from shardwright.runtime.tls import WORKER, Credentials
 from shardwright_operator.certificates import LIFETIME, SigningKeys, issue, operator_context
-from shardwright_operator.members.connection import MemberConnection
+from shardwright_operator.members.connection import MAX_ANSWER_BYTES, MemberConnection
 from shardwright_operator.members.monitor import Monitor
 from shardwright_operator.platform import Instance
 from shardwright_operator.policy.observation import Contact
@@ -61,3 +61,32 @@ def test_a_check_that_fails_in_the_operator_is_logged_and_stops_decisions_until_
 
     monkeypatch.setattr(MemberConnection, "call", call)
     asyncio.run(look())
+
+
+@pytest.mark.parametrize(
+    ("head", "body_bytes", "cause"),
+    [
+        (b"101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: h2c", 0, "not HTTP"),
+        (b"307 Temporary Redirect\r\nlocation: /elsewhere", 0, "it answers 307"),
+        (b"200 OK", MAX_ANSWER_BYTES, "over 8 MiB"),
+    ],
+    ids=["upgrade", "redirect", "large"],
+)
+def test_an_odd_answer_is_the_member_s_fault(tmp_path, head, body_bytes, cause):
+    keys = SigningKeys.new(time.time(), LIFETIME)
+    for name, text in issue("uid", WORKER, keys).items():
+        (tmp_path / name).write_text(text)
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 %b\r\ncontent-length: %d\r\n\r\n%b" % (head, body_bytes, bytes(body_bytes)))
+        writer.close()
+
+    async def call():
+        tls = Credentials(tmp_path).context(server=True)
+        async with await asyncio.start_server(answer, "127.0.0.1", 0, ssl=tls) as member:
+            connection = MemberConnection(*member.sockets[0].getsockname(), WORKER)
+            with pytest.raises(ValueError, match=cause):
+                await connection.call(operator_context("uid", keys), 30, "GET", "/report")
+
+    asyncio.run(call())

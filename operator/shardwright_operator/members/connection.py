@@ -11,7 +11,7 @@ import ssl
 from collections.abc import Callable
 from typing import TypeVar
 
-from httptools import HttpParserError, HttpResponseParser
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 MAX_ANSWER_BYTES = 8 * 2**20
 _READ_BYTES = 16384
@@ -114,7 +114,7 @@ class MemberConnection:
                 raise ValueError(f"its answer is over {MAX_ANSWER_BYTES // 2**20} MiB")
             try:
                 parser.feed_data(data)
-            except HttpParserError as error:
+            except (HttpParserError, HttpParserUpgrade) as error:
                 raise ValueError(f"its answer is not HTTP: {error}") from None
         status = parser.get_status_code()
         if status != 200:
