@@ -1,6 +1,5 @@
 """API key authentication: the reader of key files, and the middleware that refuses requests without a key."""
 
-import codecs
 import hashlib
 import hmac
 import logging
@@ -8,6 +7,7 @@ import os
 import time
 from collections.abc import Callable
 
+import webencodings  # type: ignore[import-untyped]
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardwright.quantity import MIB, format_bytes
@@ -68,7 +68,9 @@ def _read_text(file: str) -> str:
         data = handle.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than the limit of {format_bytes(MAX_FILE_BYTES)}")
-    return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    # This follows a byte order mark, such as that of the UTF-16 which PowerShell's `>` writes.
+    text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
+    return text
 
 
 class KeyGuard:

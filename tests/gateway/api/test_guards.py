@@ -70,6 +70,7 @@ def test_keys_follow_a_mounted_secret_and_fail_closed(tmp_path):
 def test_keys_are_read_from_files_as_people_save_them(tmp_path):
     (tmp_path / "a").write_bytes("\ufeffone\r\n\r\n# Bob's\r\n two \r\n".encode())
     (tmp_path / "b").write_text("three\r\n", encoding="utf-16")
+    (tmp_path / "b2").write_text("\ufeff# Big-endian\r\n", encoding="utf-16-be")
     (tmp_path / "c").write_text("four".ljust(MAX_FILE_BYTES))
     for name in ("a~", ".a.swp"):
         (tmp_path / name).write_text("revoked")
