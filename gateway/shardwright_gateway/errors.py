@@ -1,11 +1,15 @@
-"""Errors in the shape that OpenAI clients expect."""
+"""The errors that clients are sent, in the shape that OpenAI's clients expect."""
 
 from starlette.responses import JSONResponse
 
 from shardwright.records import Json
 
+_MAX_RETRY_AFTER_SECONDS = 60
+
 
 class ApiError(Exception):
+    """A failed request, with its HTTP status and a message for the client. `param` names the field at fault."""
+
     def __init__(
         self,
         status: int,
@@ -14,18 +18,40 @@ class ApiError(Exception):
         code: str | None = None,
         retry_after: int | None = None,
     ) -> None:
-        # It may quote half of a surrogate pair, which cannot be sent.
+        # The message may quote half of a surrogate pair, which cannot be sent.
         super().__init__(message.encode(errors="replace").decode())
-        self.status, self.param, self.code, self.retry_after = status, param, code, retry_after
+        self.status = status
+        self.param = param
+        self.code = code
+        self.retry_after = retry_after
 
     def to_json(self) -> Json:
-        kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
-        kind = "server_error" if self.status >= 500 else kind
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        if self.status >= 500:
+            error_type = "server_error"
+        elif self.status == 429:
+            error_type = "rate_limit_error"
+        else:
+            error_type = "invalid_request_error"
+        return {"error": {"message": str(self), "type": error_type, "param": self.param, "code": self.code}}
 
     def headers(self) -> dict[str, str]:
-        challenge = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
-        return challenge | ({"Retry-After": str(self.retry_after)} if self.retry_after else {})
+        headers = {}
+        if self.status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
+        if self.retry_after:
+            headers["Retry-After"] = str(self.retry_after)
+        return headers
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.to_json(), self.status, self.headers())
+
+
+def unavailable(message: str, down_seconds: float) -> ApiError:
+    """Returns a 503. Nobody knows when the model will be back, so Retry-After is as long as it has been down."""
+    retry_after = min(max(round(down_seconds), 1), _MAX_RETRY_AFTER_SECONDS)
+    return ApiError(503, message, code="model_unavailable", retry_after=retry_after)
+
+
+def internal_error() -> ApiError:
+    """Returns the 500 for a bug in the gateway, whose cause is for the log and not for the client."""
+    return ApiError(500, "the gateway failed on this request; its log has the cause")

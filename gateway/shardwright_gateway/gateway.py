@@ -1,113 +1,97 @@
-"""The gateway's state: the models that its assignment names, and a router for each that has a plan."""
+"""The gateway's state: the models that its assignment names, and a balancer for each one that has a plan."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from shardwright.api.plan import ModelRef, Plan, ReplicaPlan
 from shardwright.api.spec import FaultTolerance
-from shardwright.api.status import ASLEEP, SCALED_TO_ZERO
+from shardwright.api.status import ASLEEP, SCALED_TO_ZERO, Condition
 from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import Assignment, GatewayReport, Problem
 from shardwright.protocol.frames import PAGE_TOKENS
 from shardwright_gateway.engine.balancer import Balancer
-from shardwright_gateway.engine.replica import MAX_WAITING, Replica, unavailable
+from shardwright_gateway.engine.replica import MAX_WAITING, Replica
 from shardwright_gateway.engine.session import Caller
+from shardwright_gateway.errors import unavailable
 from shardwright_gateway.metrics.meter import Meter
 from shardwright_gateway.model import Model, load_model
 from shardwright_gateway.plan_history import PlanHistory
 
 log = logging.getLogger(__name__)
-_LONGEST_BACK_OFF = 30
+_MAX_BACK_OFF_SECONDS = 30
+_POLL_SECONDS = 0.05
+
+
+class ServingModel(NamedTuple):
+    """A model that takes requests, with its balancer and the plan whose context they must fit."""
+
+    model: Model
+    balancer: Balancer
+    plan: ReplicaPlan
+
+
+class _OpenReplica(NamedTuple):
+    """A replica that takes new requests, and whose model the gateway has read."""
+
+    model: Model
+    replica: Replica
+    plan: ReplicaPlan
 
 
 class Gateway:
+    """The state of one gateway process. It follows the operator's assignments, and tells the API what serves."""
+
     def __init__(self, caller: Caller, silence: Callable[[str], float]) -> None:
+        """`silence` gives the seconds since a worker's last probe."""
         self.assignment: Assignment | None = None
-        self.routers: dict[ModelRef, Balancer] = {}
         self.started = time.time()
         self.meter = Meter()
         self.history = PlanHistory()
-        self._caller, self._silence = caller, silence
+        self._caller = caller
+        self._silence = silence
+        self._balancers: dict[ModelRef, Balancer] = {}
         self._models: dict[ModelRef, Model | Problem] = {}
-        self._loading: dict[ModelRef, asyncio.Task[None]] = {}
-        self._waiting = 0
-        self._last_had_model = self._last_busy = time.monotonic()
+        self._loaders: dict[ModelRef, asyncio.Task[None]] = {}  # one for each model that is named, even when done
+        self._waiting_for_model = 0  # requests
+        self._last_had_model = time.monotonic()
+        self._last_busy = time.monotonic()
 
     def assign(self, assignment: Assignment) -> None:
-        if self.current():
+        """Takes up a new assignment from the operator."""
+        if self._model_for_request():
             self._last_had_model = time.monotonic()
         self.assignment = assignment
-        self.history.note(assignment.plans, time.time())
+        self.history.record(assignment.plans, time.time())
         planned = {plan.model for plan in assignment.plans}
-        for ref in self._loading.keys() - planned - {assignment.model}:
-            self._loading.pop(ref).cancel()
-        for ref in {*planned, assignment.model} - self._loading.keys():
-            self._loading[ref] = asyncio.create_task(self._load(ref))
-            for model in [model for model in self._models.values() if isinstance(model, Model) and model.ref == ref]:
-                self._models[ref] = model  # the same one, now named by its commit
-        self._models = {ref: model for ref, model in self._models.items() if ref in self._loading}
-        for ref in planned - self.routers.keys():
-            self.routers[ref] = Balancer(self._caller, ref, self._silence, self._supersede)
-        for router in self.routers.values():
-            router.assign(assignment)
-        self.routers = {ref: router for ref, router in self.routers.items() if ref in planned}
-        self._supersede()
+        self._load_only(planned | {assignment.model})
+        for ref in planned - self._balancers.keys():
+            self._balancers[ref] = Balancer(self._caller, ref, self._silence, self._mark_superseded)
+        for balancer in self._balancers.values():
+            balancer.assign(assignment)
+        self._balancers = {ref: balancer for ref, balancer in self._balancers.items() if ref in planned}
+        self._mark_superseded()
 
-    async def _load(self, ref: ModelRef) -> None:
-        delay = 1
-        while not isinstance(self._models.get(ref), Model):
-            try:
-                self._models[ref] = await asyncio.to_thread(load_model, ref)
-            except Exception as error:  # whatever it is, it belongs in status and not in a lost task
-                known = isinstance(error, ShardwrightError)
-                log.log(
-                    logging.INFO if known else logging.ERROR, "cannot read the model: %s", error, exc_info=not known
-                )
-                self._models[ref] = Problem(reason=getattr(error, "reason", "Failed"), message=str(error))
-                await asyncio.sleep(delay)
-                delay = min(delay * 2, _LONGEST_BACK_OFF)
+    async def wait_for_model(self) -> ServingModel:
+        """Returns the model for a new request. While none serves, the request is held for `holdSeconds`."""
+        began = time.monotonic()
+        self._waiting_for_model += 1
+        try:
+            while not (serving := self._model_for_request()):
+                tolerance = self.assignment.fault_tolerance if self.assignment else FaultTolerance()
+                if time.monotonic() - began >= tolerance.hold_seconds or self._waiting_for_model > MAX_WAITING:
+                    outage = time.monotonic() - self._last_had_model
+                    raise unavailable(f"the model is not ready: {self.why_not_serving()}", outage)
+                await asyncio.sleep(_POLL_SECONDS)
+            return serving
+        finally:
+            self._waiting_for_model -= 1
 
     @property
-    def pipelines(self) -> list[Replica]:
-        return [pipeline for router in self.routers.values() for pipeline in router.pipelines.values()]
-
-    def _supersede(self) -> None:
-        served = {pipeline: pipeline.last_plan.epoch for pipeline in self.pipelines if pipeline.last_plan}
-        newest = {pipeline.replica: pipeline for pipeline in sorted(served, key=served.__getitem__)}
-        for pipeline in served:
-            pipeline.is_superseded = newest[pipeline.replica] is not pipeline
-
-    def _open(self) -> list[tuple[Model, Replica, ReplicaPlan]]:
-        return [
-            (model, pipeline, pipeline.last_plan)
-            for ref, router in self.routers.items()
-            for pipeline in router.open
-            if pipeline.last_plan and isinstance(model := self._models.get(ref), Model)
-        ]
-
-    def current(self) -> tuple[Model, Balancer, ReplicaPlan] | None:
-        """The model for a new request. While two serve, the older one takes what the newer has no room for."""
-        if not (choices := self._open()):
-            return None
-        model, pipeline, plan = max(choices, key=lambda c: (bool(c[1].session), c[1].has_room, c[2].epoch))
-        return model, self.routers[pipeline.model], plan
-
-    def serving(self) -> list[ReplicaPlan]:
-        """Those that new requests go to, oldest first."""
-        return sorted((plan for _, pipeline, plan in self._open() if pipeline.session), key=lambda plan: plan.epoch)
-
-    def plan(self) -> Plan | None:
-        """For each replica the one that serves, or else the newest, with what the operator has observed of it."""
-        plans, serving = self.assignment.plans if self.assignment else [], {plan.epoch for plan in self.serving()}
-        ranked = sorted(plans, key=lambda plan: (plan.epoch in serving, plan.epoch))
-        return Plan.joined({plan.replica: plan for plan in ranked}.values())
-
-    def next_plan(self) -> Plan | None:
-        """The pipelines that load while older ones serve."""
-        plans, serving = self.assignment.plans if self.assignment else [], {p.replica: p for p in self.serving()}
-        return Plan.joined(plan for plan in plans if plan.epoch > serving.get(plan.replica, plan).epoch)
+    def replicas(self) -> list[Replica]:
+        return [replica for balancer in self._balancers.values() for replica in balancer.replicas.values()]
 
     @property
     def is_asleep(self) -> bool:
@@ -115,64 +99,149 @@ class Gateway:
 
     @property
     def is_scaled_to_zero(self) -> bool:
-        """On purpose, by sleep or by spec.replicas."""
-        conditions = self.assignment.standing.conditions if self.assignment else []
-        return self.is_asleep or any(each.reason == SCALED_TO_ZERO for each in conditions)
+        """This is true if the model has no workers on purpose, by sleep or by spec.replicas."""
+        return self.is_asleep or any(condition.reason == SCALED_TO_ZERO for condition in self._conditions)
 
-    def load(self) -> tuple[int, int]:
-        """How many requests run, and how many wait."""
-        running = sum(len(p.scheduler.running) for p in self.pipelines if p.session)
-        return running, self._waiting + sum(p.scheduler.load for p in self.pipelines) - running
+    def serving_plans(self) -> list[ReplicaPlan]:
+        """Returns the plans that new requests go to, oldest first."""
+        plans = [plan for _, replica, plan in self._open_replicas() if replica.session]
+        return sorted(plans, key=lambda plan: plan.epoch)
 
-    def cache(self) -> dict[str, int]:
-        """In tokens, by whole pages: its size, what running requests hold, and what is only kept for reuse."""
-        pools = [pipeline.scheduler.pool for pipeline in self.pipelines if pipeline.session]
-        total, held, working = (
-            PAGE_TOKENS * sum(getattr(p, key) for p in pools) for key in ("total", "held", "working")
+    def plan(self) -> Plan | None:
+        """Joins each replica's serving plan, or else its newest, with what the operator has observed of them."""
+        serving_epochs = {plan.epoch for plan in self.serving_plans()}
+        best_last = sorted(self._assigned_plans, key=lambda plan: (plan.epoch in serving_epochs, plan.epoch))
+        return Plan.joined({plan.replica: plan for plan in best_last}.values())
+
+    def next_plan(self) -> Plan | None:
+        """Joins the plans that are loading while older ones of the same replicas serve."""
+        serving_epochs = {plan.replica: plan.epoch for plan in self.serving_plans()}
+        return Plan.joined(
+            plan
+            for plan in self._assigned_plans
+            if plan.replica in serving_epochs and plan.epoch > serving_epochs[plan.replica]
         )
-        return {"total": total, "running": working, "kept": held - working}
+
+    def request_counts(self) -> tuple[int, int]:
+        """Returns how many requests are running, and how many are waiting."""
+        running = sum(len(replica.scheduler.running) for replica in self.replicas if replica.session)
+        total = self._waiting_for_model + sum(replica.scheduler.load for replica in self.replicas)
+        return running, total - running
+
+    def kv_cache_tokens(self) -> dict[str, int]:
+        """Returns the KV cache's size, what running requests hold and what only the prefix cache does, by pages."""
+        managers = [replica.scheduler.block_manager for replica in self.replicas if replica.session]
+        total = PAGE_TOKENS * sum(manager.total_pages for manager in managers)
+        used = PAGE_TOKENS * sum(manager.used_pages for manager in managers)
+        running = PAGE_TOKENS * sum(manager.running_pages for manager in managers)
+        return {"total": total, "running": running, "kept": used - running}
 
     def why_not_serving(self) -> str:
-        problems = [model.message for model in self._models.values() if isinstance(model, Problem)]
-        problems += [pipeline.failure for pipeline in self.pipelines if not pipeline.session]
-        conditions = self.assignment.standing.conditions if self.assignment else []
-        problems += [each.message for each in conditions if (each.type, each.status) == ("Stalled", "True")]
-        problems += [each.message for each in conditions if each.reason in (ASLEEP, SCALED_TO_ZERO)]
-        problems += ["its pipelines are letting their last answers end"] * bool(self.pipelines)
-        return next(iter(problems), "there is no plan yet")
-
-    async def wait_for_model(self) -> tuple[Model, Balancer, ReplicaPlan]:
-        began = time.monotonic()
-        self._waiting += 1
-        try:
-            while not (current := self.current()):
-                hold = (self.assignment.fault_tolerance if self.assignment else FaultTolerance()).hold_seconds
-                if time.monotonic() - began >= hold or self._waiting > MAX_WAITING:
-                    outage = time.monotonic() - self._last_had_model
-                    raise unavailable(f"the model is not ready: {self.why_not_serving()}", outage)
-                await asyncio.sleep(0.05)
-            return current
-        finally:
-            self._waiting -= 1
+        """Returns the most specific cause that is known."""
+        for model in self._models.values():
+            if isinstance(model, Problem):
+                return model.message
+        for replica in self.replicas:
+            if not replica.session:
+                return replica.failure
+        for condition in self._conditions:
+            if condition.type == "Stalled" and condition.status == "True":
+                return condition.message
+        for condition in self._conditions:
+            if condition.reason in (ASLEEP, SCALED_TO_ZERO):
+                return condition.message
+        if self.replicas:
+            return "its pipelines are letting their last answers end"
+        return "there is no plan yet"
 
     def report(self) -> GatewayReport:
-        wanted, plans = (self.assignment.model, self.assignment.plans) if self.assignment else (None, [])
-        model, serving = self._models.get(wanted) if wanted else None, [plan.epoch for plan in self.serving()]
-        sessions = {p.session.plan.epoch: p for p in self.pipelines if p.session}
-        used = (p for p in self.pipelines if p.scheduler.load or (p.session and p.is_open))
-        has_requests, now = any(self.load()), time.monotonic()
-        if has_requests or not serving:  # the time that loading takes is not idle time
+        """Returns what the operator is told when it polls."""
+        wanted = self.assignment.model if self.assignment else None
+        outcome = self._models.get(wanted) if wanted else None
+        model = outcome if isinstance(outcome, Model) else None
+        serving_epochs = [plan.epoch for plan in self.serving_plans()]
+        connected = []
+        in_use = []
+        for replica in self.replicas:
+            if replica.session and isinstance(self._models.get(replica.model), Model):
+                connected.append(replica.session.plan.epoch)
+            if replica.last_plan and (replica.scheduler.load or (replica.session and replica.is_open)):
+                in_use.append(replica.last_plan.epoch)
+        has_requests = any(self.request_counts())
+        now = time.monotonic()
+        if has_requests or not serving_epochs:  # the time that loading takes is not idle time
             self._last_busy = now
+        idle_since = max([self._last_busy, *(balancer.last_ended for balancer in self._balancers.values())])
         return GatewayReport(
-            model=model.ref if isinstance(model, Model) else wanted,
-            profile=model.profile if isinstance(model, Model) else None,
-            profile_digest=model.profile_digest if isinstance(model, Model) else None,
-            problem=model if isinstance(model, Problem) else None,
-            connected=sorted(epoch for epoch, p in sessions.items() if isinstance(self._models.get(p.model), Model)),
-            in_use=sorted(p.last_plan.epoch for p in used if p.last_plan),
-            draining=[plan.epoch for plan in plans if plan.draining_since is not None],
+            model=model.ref if model else wanted,
+            profile=model.profile if model else None,
+            profile_digest=model.profile_digest if model else None,
+            problem=outcome if isinstance(outcome, Problem) else None,
+            connected=sorted(set(connected)),
+            in_use=sorted(in_use),
+            draining=[plan.epoch for plan in self._assigned_plans if plan.draining_since is not None],
             has_requests=has_requests,
-            idle_seconds=now - max([self._last_busy, *(router.last_ended for router in self.routers.values())]),
-            serving=max(serving, default=None),
-            link_error=None if serving else self.why_not_serving(),
+            idle_seconds=now - idle_since,
+            serving=max(serving_epochs, default=None),
+            link_error=None if serving_epochs else self.why_not_serving(),
         )
+
+    @property
+    def _assigned_plans(self) -> list[ReplicaPlan]:
+        return self.assignment.plans if self.assignment else []
+
+    @property
+    def _conditions(self) -> list[Condition]:
+        return self.assignment.standing.conditions if self.assignment else []
+
+    def _load_only(self, refs: set[ModelRef]) -> None:
+        """Begins to read each of these models that is new, and forgets all others."""
+        for ref in self._loaders.keys() - refs:
+            self._loaders.pop(ref).cancel()
+        for ref in refs - self._loaders.keys():
+            self._loaders[ref] = asyncio.create_task(self._load(ref))
+            for model in list(self._models.values()):
+                if isinstance(model, Model) and model.ref == ref:
+                    self._models[ref] = model  # the same one, now named by its commit
+        self._models = {ref: model for ref, model in self._models.items() if ref in refs}
+
+    async def _load(self, ref: ModelRef) -> None:
+        delay = 1
+        while not isinstance(self._models.get(ref), Model):
+            try:
+                self._models[ref] = await asyncio.to_thread(load_model, ref)
+            except Exception as error:  # whatever it is, it belongs in status and not in a lost task
+                if isinstance(error, ShardwrightError):
+                    log.info("cannot read the model: %s", error)
+                else:
+                    log.exception("cannot read the model: %s", error)
+                self._models[ref] = Problem(reason=getattr(error, "reason", "Failed"), message=str(error))
+                await asyncio.sleep(delay)
+                delay = min(delay * 2, _MAX_BACK_OFF_SECONDS)
+
+    def _mark_superseded(self) -> None:
+        """Closes each replica to new requests once the replica of the same index has served a newer model."""
+        epochs = {replica: replica.last_plan.epoch for replica in self.replicas if replica.last_plan}
+        newest = {replica.index: replica for replica in sorted(epochs, key=epochs.__getitem__)}
+        for replica in epochs:
+            replica.is_superseded = newest[replica.index] is not replica
+
+    def _open_replicas(self) -> list[_OpenReplica]:
+        found = []
+        for ref, balancer in self._balancers.items():
+            model = self._models.get(ref)
+            for replica in balancer.open_replicas:
+                if replica.last_plan and isinstance(model, Model):
+                    found.append(_OpenReplica(model, replica, replica.last_plan))
+        return found
+
+    def _model_for_request(self) -> ServingModel | None:
+        """Prefers the newest model. While two serve, the older one takes what the newer has no capacity for."""
+
+        def preference(candidate: _OpenReplica) -> tuple[bool, bool, int]:
+            return candidate.replica.session is not None, candidate.replica.has_capacity, candidate.plan.epoch
+
+        best = max(self._open_replicas(), key=preference, default=None)
+        if best is None:
+            return None
+        return ServingModel(best.model, self._balancers[best.replica.model], best.plan)

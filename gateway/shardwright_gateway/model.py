@@ -1,10 +1,10 @@
 """What the gateway reads of a model: its headers, tokenizer, chat template, stop tokens and sampling defaults."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from pydantic import ValidationError
 from tokenizers import Tokenizer
 from tokenizers.models import BPE, Unigram
 
@@ -17,76 +17,99 @@ from shardwright.records import Json, digest
 from shardwright.sources import Source, open_source
 from shardwright_gateway.chat import mistral_templates
 from shardwright_gateway.chat.template import ChatTemplate
-from shardwright_gateway.dialects.requests import SamplingDefaults
-from shardwright_gateway.structured_output.grammar import Grammars
+from shardwright_gateway.sampling_defaults import SamplingDefaults
+from shardwright_gateway.structured_output.grammar import GrammarCompiler
 from shardwright_gateway.tokenizer.gguf import vocabulary
 from shardwright_gateway.tokenizer.token_bytes import TokenBytes
 
 MAX_TOKENIZER_BYTES = 128 * MIB
-_Language = tuple[Tokenizer, ChatTemplate | None, frozenset[int], Json]
-_GGUF_NAMES = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_GGUF_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}  # where they differ from ours
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model without its weights: all that it takes to turn requests into tokens, and tokens into answers."""
+
     ref: ModelRef  # with its commit
     profile: ModelProfile
     tokenizer: Tokenizer
     template: ChatTemplate | None
     stop_ids: frozenset[int]
-    defaults: SamplingDefaults
-    spelling: TokenBytes
-    grammars: Grammars
+    sampling_defaults: SamplingDefaults
+    token_bytes: TokenBytes
+    grammars: GrammarCompiler
 
     @cached_property
     def profile_digest(self) -> str:
         return digest(self.profile.to_json())
 
 
+class _TextSettings(NamedTuple):
+    """The parts of a model that a GGUF has in its header, and a safetensors model in files of their own."""
+
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    stop_ids: frozenset[int]
+    sampling_defaults: SamplingDefaults
+
+
 def load_model(ref: ModelRef) -> Model:
+    """Reads the model from its source. It blocks, so the gateway calls it in a thread."""
     with closing(open_source(ref)) as source:
         checkpoint = open_checkpoint(source, vocabulary=True)
-        tokenizer, template, stop_ids, draw = (_from_gguf if source.file else _from_files)(source, checkpoint.settings)
-        ref, profile = ref.model_copy(update={"commit": source.commit}), checkpoint.profile()
+        read_text_settings = _from_gguf if source.file else _from_files
+        tokenizer, template, stop_ids, sampling_defaults = read_text_settings(source, checkpoint.settings)
+        pinned_ref = ref.model_copy(update={"commit": source.commit})
+        profile = checkpoint.profile()
     if isinstance(tokenizer.model, BPE | Unigram):
         # Its cache of clients' words grows to 3 MiB in each thread, and saves only a seventh of the time.
         tokenizer.model._resize_cache(0)
-    spelling = TokenBytes(tokenizer, template.markers if template else "")
-    grammars = Grammars(tokenizer, profile.vocab_size, stop_ids)
-    return Model(ref, profile, tokenizer, template, stop_ids, _defaults(draw), spelling, grammars)
+    return Model(
+        ref=pinned_ref,
+        profile=profile,
+        tokenizer=tokenizer,
+        template=template,
+        stop_ids=stop_ids,
+        sampling_defaults=sampling_defaults,
+        token_bytes=TokenBytes(tokenizer, template.markers if template else ""),
+        grammars=GrammarCompiler(tokenizer, profile.vocab_size, stop_ids),
+    )
 
 
-def _defaults(given: Json) -> SamplingDefaults:
-    """They are only advice, so one that a request could not ask for is passed over."""
-    usable: Json = {}
-    for key in SamplingDefaults.model_fields:
-        with suppress(ValidationError):
-            usable |= SamplingDefaults.model_validate({key: given.get(key)}).model_dump(exclude_unset=True)
-    return SamplingDefaults.model_validate(usable)
+def _from_gguf(source: Source, metadata: Json) -> _TextSettings:
+    tokenizer = vocabulary.tokenizer_from_gguf(source.name, metadata)
+    template = _compile_template(metadata.get("tokenizer.chat_template"), vocabulary.special_tokens(metadata))
+    recommended = {
+        key: metadata.get(f"general.sampling.{_GGUF_SAMPLING_KEYS.get(key, key)}")
+        for key in SamplingDefaults.model_fields
+    }
+    sampling_defaults = SamplingDefaults.from_recommended(recommended)
+    return _TextSettings(tokenizer, template, vocabulary.stop_ids(metadata), sampling_defaults)
 
 
-def _from_gguf(source: Source, keys: Json) -> _Language:
-    tokenizer, text = vocabulary.tokenizer_from_gguf(source.name, keys), keys.get("tokenizer.chat_template")
-    draw = {key: keys.get(f"general.sampling.{_GGUF_NAMES.get(key, key)}") for key in SamplingDefaults.model_fields}
-    return tokenizer, _template(text, vocabulary.special_tokens(keys)), vocabulary.stop_ids(keys), draw
+def _from_files(source: Source, config: Json) -> _TextSettings:
+    tokenizer = _read_tokenizer(source)
+    tokenizer_config = read_json(source, "tokenizer_config.json") or {}
+    special_tokens_map = read_json(source, "special_tokens_map.json") or {}
+    generation_config = read_json(source, "generation_config.json") or {}
+    special_tokens = _special_tokens(special_tokens_map | tokenizer_config)
+    template = _compile_template(_read_template(source, tokenizer_config), special_tokens)
+
+    eos_ids = [tokenizer.token_to_id(special_tokens.get("eos_token", ""))]
+    for settings in (config, config.get("text_config"), generation_config):
+        given = settings.get("eos_token_id") if isinstance(settings, dict) else None
+        eos_ids += given if isinstance(given, list) else [given]
+    stop_ids = frozenset(token for token in eos_ids if isinstance(token, int))
+    return _TextSettings(tokenizer, template, stop_ids, SamplingDefaults.from_recommended(generation_config))
 
 
-def _from_files(source: Source, config: Json) -> _Language:
-    tokenizer, settings = _read_tokenizer(source), read_json(source, "tokenizer_config.json") or {}
-    special = _special_tokens((read_json(source, "special_tokens_map.json") or {}) | settings)
-    ends = [tokenizer.token_to_id(special.get("eos_token", ""))]
-    generation = read_json(source, "generation_config.json") or {}
-    for each in (config, config.get("text_config"), generation):
-        given = each.get("eos_token_id") if isinstance(each, dict) else None
-        ends += given if isinstance(given, list) else [given]
-    template = _template(_read_template(source, settings), special)
-    return tokenizer, template, frozenset(end for end in ends if isinstance(end, int)), generation
-
-
-def _template(text: object, special_tokens: dict[str, str]) -> ChatTemplate | None:
-    """A text that never looks at the messages would give every chat the same prompt."""
-    text = mistral_templates.BY_NAME.get(text, text) if isinstance(text, str) else ""
-    return ChatTemplate(text, special_tokens) if "messages" in text else None
+def _compile_template(text: object, special_tokens: dict[str, str]) -> ChatTemplate | None:
+    if not isinstance(text, str):
+        return None
+    template = mistral_templates.BY_NAME.get(text, text)
+    if "messages" not in template:  # it would give every chat the same prompt
+        return None
+    return ChatTemplate(template, special_tokens)
 
 
 def _read_tokenizer(source: Source) -> Tokenizer:
@@ -105,16 +128,22 @@ def _read_tokenizer(source: Source) -> Tokenizer:
 
 
 def _special_tokens(settings: Json) -> dict[str, str]:
-    given = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-    return {key: value for key, value in given.items() if key.endswith("_token") and isinstance(value, str)}
+    """Picks out `bos_token` and its like. Each is given as its text, or as an object that holds the text."""
+    tokens = {}
+    for key, value in settings.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(text, str):
+            tokens[key] = text
+    return tokens
 
 
-def _read_template(source: Source, settings: Json) -> str | None:
+def _read_template(source: Source, tokenizer_config: Json) -> str | None:
     if data := source.read("chat_template.jinja", MAX_CONFIG_BYTES):
         return data.decode("utf-8-sig", errors="replace")
-    # Models that also see images may have it only for their processor.
-    template = settings.get("chat_template") or (read_json(source, "chat_template.json") or {}).get("chat_template")
+    template = tokenizer_config.get("chat_template")
+    if not template:  # models that also see images may have it only for their processor
+        template = (read_json(source, "chat_template.json") or {}).get("chat_template")
     if isinstance(template, list):
-        named = {item.get("name"): item.get("template") for item in template if isinstance(item, dict)}
-        template = named.get("default")
+        by_name = {item.get("name"): item.get("template") for item in template if isinstance(item, dict)}
+        template = by_name.get("default")
     return template if isinstance(template, str) else None

@@ -1,4 +1,4 @@
-"""The latest plans that this gateway was told of, each with its cause."""
+"""The history of plans that /status shows."""
 
 from collections import deque
 
@@ -10,20 +10,24 @@ _SHARD_KEYS = {"node", "rank", "layer_start", "layer_end", "weights", "link"}
 
 
 class PlanHistory:
-    def __init__(self) -> None:
-        self._changes: deque[Json] = deque(maxlen=MAX_CHANGES)
+    """The latest plans that this gateway was told of, each with its cause."""
 
-    def note(self, plans: list[ReplicaPlan], now: float) -> None:
-        """`plans` are oldest first. Each comes again whenever something is observed of it."""
+    def __init__(self) -> None:
+        self._changes: deque[Json] = deque(maxlen=MAX_CHANGES)  # newest first
+
+    def record(self, plans: list[ReplicaPlan], now: float) -> None:
+        """Adds the new ones among `plans`, which are oldest first. A plan comes again whenever its figures change."""
         for plan in plans:
-            if not self._changes or plan.epoch > self._changes[0]["epoch"]:
-                shards = [
-                    shard.model_dump(mode="json", by_alias=True, exclude_none=True, include=_SHARD_KEYS)
-                    for shard in plan.shards
-                ]
-                change = {"epoch": plan.epoch, "at": int(now), "reason": plan.reason, "shards": shards}
-                self._changes.appendleft(change | ({"replica": plan.replica} if plan.replica else {}))
+            if self._changes and plan.epoch <= self._changes[0]["epoch"]:
+                continue
+            shards = [
+                shard.model_dump(mode="json", by_alias=True, exclude_none=True, include=_SHARD_KEYS)
+                for shard in plan.shards
+            ]
+            change = {"epoch": plan.epoch, "at": int(now), "reason": plan.reason, "shards": shards}
+            if plan.replica:
+                change["replica"] = plan.replica
+            self._changes.appendleft(change)
 
     def to_json(self) -> list[Json]:
-        """Newest first."""
         return list(self._changes)

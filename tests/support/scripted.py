@@ -16,13 +16,16 @@ PLAN = SimpleNamespace(max_seq_len=4096, precision="Full", shards=[SimpleNamespa
 
 
 class Scripted:
-    """It stands in for the pipeline. Each byte is a token, so every marker that is not one arrives in pieces."""
+    """A stand-in for the balancer. Each byte is a token, so a marker that is no token arrives in several deltas."""
 
-    is_closed, last_plan = False, PLAN
+    is_closed = False
 
     def __init__(self, folder, template, special=(), added=()):
         tiny.write(folder, template, special, added)
-        self.model, self.script, self.prompt = load_model(ModelRef(source=f"file://{folder}")), "", ""
+        self.model = load_model(ModelRef(source=f"file://{folder}"))
+        self.script = ""  # what the model writes next
+        self.prompt = ""  # what it was last given
+        self.was_stopped = False  # by its grammar
         gateway = Gateway(None, None)
         gateway.wait_for_model = self._wait_for_model
         self.http = TestClient(create_app(gateway))
@@ -30,10 +33,12 @@ class Scripted:
         self.openai.max_retries = 0
 
     def says(self, script, messages=({"role": "user", "content": "Hello"},), **options):
-        """The choice, which must be the same whole and streamed."""
-        self.script, completions = script, self.openai.chat.completions
+        """Returns the choice for an answer of `script`, and checks that it is the same whole and streamed."""
+        self.script = script
+        completions = self.openai.chat.completions
         (whole,) = completions.create(model="any", messages=messages, **options).choices
-        chunks = [c.choices[0] for c in completions.create(model="any", messages=messages, stream=True, **options)]
+        stream = completions.create(model="any", messages=messages, stream=True, **options)
+        chunks = [chunk.choices[0] for chunk in stream]
         calls = [call.function.model_dump() for chunk in chunks for call in chunk.delta.tool_calls or []]
         assert calls == [call.function.model_dump() for call in whole.message.tool_calls or []]
         for key in ("content", "reasoning"):
@@ -51,11 +56,12 @@ class Scripted:
 
     def submit(self, sequences):
         (sequence,) = sequences
-        self.prompt, self.was_stopped, guide = self.model.spelling.whole(sequence.tokens), False, sequence.guide
-        for token in self.model.tokenizer.encode(self.script + "<eos>").ids[
-            : sequence.max_length - len(sequence.tokens)
-        ]:
-            if guide and guide.allowed and not guide.allowed[token // 8] >> token % 8 & 1:
+        self.prompt = self.model.token_bytes.decode_with_special_tokens(sequence.tokens)
+        self.was_stopped = False
+        guide = sequence.guide
+        tokens = self.model.tokenizer.encode(self.script + "<eos>").ids
+        for token in tokens[: sequence.max_length - len(sequence.tokens)]:
+            if guide and guide.token_mask and not guide.token_mask[token // 8] >> token % 8 & 1:
                 self.was_stopped = True
                 break
             sequence.tokens.append(token)

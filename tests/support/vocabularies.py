@@ -39,14 +39,14 @@ def header(architecture="llama", **keys):
 
 
 def changed(metadata, **keys):
-    """None takes a key out."""
+    """Returns the header with these tokenizer keys set. None takes a key out."""
     merged = metadata | header(metadata["general.architecture"], **keys)
     return {key: value for key, value in merged.items() if value is not None}
 
 
 @functools.cache
 def byte_pairs():
-    """Trained on text that is not cut into words, so that a cut in the wrong place changes the ids."""
+    """Trains a vocabulary and merges on text that is not cut into words, so that a wrong cut changes the ids."""
     tokenizer = Tokenizer(BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -59,10 +59,10 @@ def byte_pairs():
 
 def header_of_tokenizer(tokenizer, architecture="llama", **keys):
     added = tokenizer.get_added_tokens_decoder()
-    tokens = [tokenizer.id_to_token(at) for at in range(tokenizer.get_vocab_size())]
+    tokens = [tokenizer.id_to_token(token_id) for token_id in range(tokenizer.get_vocab_size())]
     kinds = [TokenType.NORMAL] * len(tokens)
-    for at, token in added.items():
-        kinds[at] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+    for token_id, token in added.items():
+        kinds[token_id] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
     return header(
         architecture,
         tokens=[*tokens, f"[PAD{len(tokens)}]"],
@@ -90,16 +90,20 @@ def train_sentencepiece(**options):
     return SentencePieceProcessor(model_proto=model.getvalue())
 
 
-def header_of_sentencepiece(pieces, architecture="llama", user_defined=(), **keys):
-    tests = {TokenType.UNKNOWN: pieces.is_unknown, TokenType.CONTROL: pieces.is_control, TokenType.BYTE: pieces.is_byte}
+def header_of_sentencepiece(processor, architecture="llama", user_defined=(), **keys):
+    tests = {
+        TokenType.UNKNOWN: processor.is_unknown,
+        TokenType.CONTROL: processor.is_control,
+        TokenType.BYTE: processor.is_byte,
+    }
     rows = []
-    for at in range(len(pieces)):
-        piece = pieces.id_to_piece(at)
-        if piece in user_defined:
-            rows.append((piece.replace("▁", " "), -1000.0, int(TokenType.USER_DEFINED)))
+    for token_id in range(len(processor)):
+        token = processor.id_to_piece(token_id)
+        if token in user_defined:
+            rows.append((token.replace("▁", " "), -1000.0, int(TokenType.USER_DEFINED)))
         else:
-            kind = next((kind for kind, test in tests.items() if test(at)), TokenType.NORMAL)
-            rows.append((piece, pieces.get_score(at), int(kind)))
+            kind = next((kind for kind, test in tests.items() if test(token_id)), TokenType.NORMAL)
+            rows.append((token, processor.get_score(token_id), int(kind)))
     tokens, scores, kinds = map(list, zip(*rows, strict=True))
     usual = {"model": "llama", "pre": "default", "unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     return header(architecture, tokens=tokens, scores=scores, token_type=kinds, **usual | keys)

@@ -1,4 +1,4 @@
-"""Taking requests in: reading, parsing and preparing them in bounded memory, with the costly ones kept apart."""
+"""Admission control: requests are read, parsed and prepared in bounded memory, with the costly ones kept apart."""
 
 import asyncio
 import contextvars
@@ -6,114 +6,134 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fastapi import Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardwright.quantity import KIB, MIB, format_bytes
 from shardwright_gateway.body_limits import MAX_BODY_BYTES, weigh
-from shardwright_gateway.dialects.requests import Body
+from shardwright_gateway.dialects.base import RequestBody
 from shardwright_gateway.errors import ApiError
 
-CLIENT_GONE = 499
-ROOM_BYTES: int = 64 * MIB  # for all requests together, from their first byte until they are answered
-SMALL_BYTES = 32 * KIB  # of each that do not count, so a small request always gets in
-_UPLOAD_SECONDS = 2  # after which a body that is still arriving gives way to another
-B = TypeVar("B", bound=Body)
+CLIENT_GONE = 499  # nginx's status for a client that hung up
+ROOM_BYTES: int = 64 * MIB  # the budget of all requests together, from their first byte until they are answered
+SMALL_BYTES = 32 * KIB  # so much of each request does not count, so that a small one always gets in
+_SLOW_UPLOAD_SECONDS = 2  # after this, a body that is still arriving may be dropped for another
+BodyT = TypeVar("BodyT", bound=RequestBody)
 T = TypeVar("T")
 
 
-class _Lane:
-    """A thread. What waits for it waits here, where a request whose client has gone leaves nothing behind."""
+class _WorkThread:
+    """A thread for blocking work. Jobs queue on the event loop, where one whose client has gone leaves nothing."""
 
     def __init__(self) -> None:
-        self._turn, self._thread = asyncio.Lock(), ThreadPoolExecutor(1)
+        self._busy = asyncio.Lock()
+        self._executor = ThreadPoolExecutor(1)
 
     async def run(self, work: Callable[[], T]) -> T:
-        await self._turn.acquire()
-        running = asyncio.get_running_loop().run_in_executor(self._thread, contextvars.copy_context().run, work)
-        running.add_done_callback(self._end_turn)
+        await self._busy.acquire()
+        running = asyncio.get_running_loop().run_in_executor(self._executor, contextvars.copy_context().run, work)
+        running.add_done_callback(self._release)
         return await asyncio.shield(running)
 
-    def _end_turn(self, running: asyncio.Future[T]) -> None:
-        self._turn.release()
+    def _release(self, running: asyncio.Future[T]) -> None:
+        self._busy.release()
         running.exception()  # or asyncio logs it, if its client has gone
 
 
+class _ArrivingBody(NamedTuple):
+    """A request's body that is still being received, and the timeout with which that can be cut off."""
+
+    began: float
+    timeout: asyncio.Timeout
+
+
 class Admission:
-    """Middleware that gives each request a `Ticket`."""
+    """The middleware that holds the memory budget and the threads, and gives each request an `AdmissionTicket`."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self.plain, self.schemas, self.large = _Lane(), _Lane(), _Lane()
-        self.held = 0
-        self.uploads: dict[Ticket, tuple[float, asyncio.Timeout]] = {}  # oldest first
+        # With a thread for each kind, an ordinary request never waits behind a large one or a grammar.
+        self.ordinary_thread = _WorkThread()
+        self.grammar_thread = _WorkThread()
+        self.large_thread = _WorkThread()
+        self.reserved_bytes = 0
+        self.uploads: dict[AdmissionTicket, _ArrivingBody] = {}  # oldest first
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["ticket"] = ticket = Ticket(self)
+        ticket = AdmissionTicket(self)
+        scope["ticket"] = ticket
         try:
             await self._app(scope, receive, send)
         finally:
-            ticket.hold(0)
+            ticket.reserve(0)
 
-    def make_room(self, wanted: int, asker: "Ticket") -> bool:
-        for ticket, (began, limit) in list(self.uploads.items()):
-            if self.held + wanted <= ROOM_BYTES or time.monotonic() - began < _UPLOAD_SECONDS:
+    def try_to_fit(self, size: int, requester: "AdmissionTicket") -> bool:
+        """Returns whether `size` more bytes fit the budget, after dropping large slow uploads if that is needed."""
+        for ticket, upload in list(self.uploads.items()):
+            if self.reserved_bytes + size <= ROOM_BYTES or time.monotonic() - upload.began < _SLOW_UPLOAD_SECONDS:
                 break
-            if ticket is not asker and ticket.is_large:
+            if ticket is not requester and ticket.is_large:
                 del self.uploads[ticket]
-                ticket.hold(0)
-                limit.reschedule(0)
-        return self.held + wanted <= ROOM_BYTES
+                ticket.reserve(0)
+                upload.timeout.reschedule(0)
+        return self.reserved_bytes + size <= ROOM_BYTES
 
 
-class Ticket:
-    """One request's share of the room, and its way to a thread."""
+class AdmissionTicket:
+    """One request's share of the memory budget, and its way to a thread."""
 
-    def __init__(self, intake: Admission) -> None:
-        self._intake, self._held = intake, 0
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._reserved_bytes = 0
 
     @staticmethod
-    def of(request: Request) -> "Ticket":
-        ticket: Ticket = request.scope["ticket"]
+    def of(request: Request) -> "AdmissionTicket":
+        ticket: AdmissionTicket = request.scope["ticket"]
         return ticket
 
     @property
     def is_large(self) -> bool:
-        return self._held > 0
+        return self._reserved_bytes > 0
 
-    def hold(self, size: int) -> None:
-        more = max(size - SMALL_BYTES, 0) - self._held
-        if more > 0 and not self._intake.make_room(more, self):
-            raise _crowded()
-        self._held += more
-        self._intake.held += more
+    def reserve(self, size: int) -> None:
+        """Sets the request's total size, or raises a 429 if the budget cannot hold it."""
+        growth = max(size - SMALL_BYTES, 0) - self._reserved_bytes
+        if growth > 0 and not self._admission.try_to_fit(growth, self):
+            raise _over_budget()
+        self._reserved_bytes += growth
+        self._admission.reserved_bytes += growth
 
-    async def read(self, request: Request, kind: type[B]) -> B:
-        body = await self._receive(request)
-        self.hold(weigh(body))
-        return await self.run(lambda: kind.parse(body)) if self.is_large else kind.parse(body)
+    async def read_body(self, request: Request, body_type: type[BodyT]) -> BodyT:
+        data = await self._receive(request)
+        self.reserve(weigh(data))
+        if self.is_large:
+            return await self.run_in_thread(lambda: body_type.parse(data))
+        return body_type.parse(data)
 
-    async def run(self, work: Callable[[], T], has_schema: bool = False) -> T:
-        intake = self._intake
-        return await (intake.large if self.is_large else intake.schemas if has_schema else intake.plain).run(work)
+    async def run_in_thread(self, work: Callable[[], T], needs_grammar: bool = False) -> T:
+        if self.is_large:
+            return await self._admission.large_thread.run(work)
+        if needs_grammar:
+            return await self._admission.grammar_thread.run(work)
+        return await self._admission.ordinary_thread.run(work)
 
     async def _receive(self, request: Request) -> bytes:
         _check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(None) as limit:
-                    self._intake.uploads[self] = time.monotonic(), limit
+                async with asyncio.timeout(None) as timeout:
+                    self._admission.uploads[self] = _ArrivingBody(time.monotonic(), timeout)
                     async for chunk in request.stream():
                         _check_size(len(body) + len(chunk))
-                        self.hold(len(body) + len(chunk))
+                        self.reserve(len(body) + len(chunk))
                         body += chunk
                     return bytes(body)
-            raise _crowded()
+            raise _over_budget()  # it was dropped for another
         finally:
-            self._intake.uploads.pop(self, None)
+            self._admission.uploads.pop(self, None)
             body.clear()  # an error's traceback would keep it
 
 
@@ -122,17 +142,18 @@ def _check_size(size: int) -> None:
         raise ApiError(413, f"the request is larger than the limit of {format_bytes(MAX_BODY_BYTES)}")
 
 
-def _crowded() -> ApiError:
+def _over_budget() -> ApiError:
     message = f"large requests already take the {format_bytes(ROOM_BYTES)} that they may; try again shortly"
     return ApiError(429, message, retry_after=1)
 
 
-async def unless_gone(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    """Stop the work if the client hangs up."""
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+async def cancel_on_disconnect(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+    """Runs the work, and stops it if the client hangs up. The request's body must have been read."""
+    working = asyncio.create_task(work)
+    disconnect = asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
         return working.result() if working.done() else Response(status_code=CLIENT_GONE)
     finally:
         working.cancel()
-        leaving.cancel()
+        disconnect.cancel()

@@ -8,48 +8,71 @@ from pydantic.json_schema import models_json_schema
 
 from shardwright.records import Json
 from shardwright_gateway.api.auth import is_open
-from shardwright_gateway.dialects.requests import (
-    Body,
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    TokenizeRequest,
-)
+from shardwright_gateway.api.tokenize import DetokenizeRequest, TokenizeRequest
+from shardwright_gateway.dialects.base import RequestBody
+from shardwright_gateway.dialects.requests import ChatRequest, CompletionRequest
 
-_BODIES: dict[str, type[Body]] = {
+_BODY_TYPES: dict[str, type[RequestBody]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
 }
+_DESCRIPTION = "OpenAI's API. In a request, null counts as absent and unknown fields are ignored."
 _SCHEMAS = "#/components/schemas/"
-_ERROR_FIELDS = {key: {"type": "string"} for key in ("message", "type")}
-_ERROR_FIELDS_OR_NULL = {key: {"type": ["string", "null"]} for key in ("param", "code")}
-_ERROR = {"type": "object", "properties": _ERROR_FIELDS | _ERROR_FIELDS_OR_NULL, "required": [*_ERROR_FIELDS]}
-_REFUSAL = {
+_ERROR_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "error": {
+            "type": "object",
+            "properties": {
+                "message": {"type": "string"},
+                "type": {"type": "string"},
+                "param": {"type": ["string", "null"]},
+                "code": {"type": ["string", "null"]},
+            },
+            "required": ["message", "type"],
+        }
+    },
+    "required": ["error"],
+}
+_ERROR_RESPONSE = {
     "description": "An error in OpenAI's shape. A 429 or 503 has Retry-After.",
     "content": {"application/json": {"schema": {"$ref": f"{_SCHEMAS}Refusal"}}},
 }
+_API_KEY = {"type": "http", "scheme": "bearer", "description": "Needed if the model has spec.apiKeySecretRef."}
 
 
 def document(app: FastAPI) -> Json:
-    about = "OpenAI's API. In a request, null counts as absent and unknown fields are ignored."
-    found = get_openapi(title=app.title, version=metadata.version("shardwright"), description=about, routes=app.routes)
-    kinds = [(kind, "validation") for kind in _BODIES.values()]
-    references, schemas = models_json_schema(kinds, ref_template=f"{_SCHEMAS}{{model}}")  # type: ignore[arg-type]
-    for path, operations in found["paths"].items():
+    version = metadata.version("shardwright")
+    result = get_openapi(title=app.title, version=version, description=_DESCRIPTION, routes=app.routes)
+    _add_responses(result["paths"])
+    schemas = _add_request_bodies(result["paths"])
+    result["components"] = {"schemas": schemas | {"Refusal": _ERROR_SCHEMA}, "securitySchemes": {"key": _API_KEY}}
+    return result
+
+
+def _add_responses(paths: Json) -> None:
+    for path, operations in paths.items():
         for operation in operations.values():
-            operation["responses"].pop("422", None)
+            operation["responses"].pop("422", None)  # FastAPI's own, which is never sent
             if not is_open(path):
                 operation["security"] = [{"key": []}, {}]
-                operation["responses"] |= {"4XX": _REFUSAL, "503": _REFUSAL}
-    for path, kind in _BODIES.items():
-        operation, content = found["paths"][path]["post"], {"schema": references[kind, "validation"]}
-        operation["requestBody"] = {"required": True, "content": {"application/json": content}}
-        if "stream" in kind.model_fields:
+                operation["responses"] |= {"4XX": _ERROR_RESPONSE, "503": _ERROR_RESPONSE}
+    paths["/health"]["get"]["responses"]["503"] = {"description": "No plan can serve."}
+    paths["/metrics"]["get"]["responses"]["200"]["content"] = {"text/plain": {}}
+
+
+def _add_request_bodies(paths: Json) -> Json:
+    """Gives each POST route its body, and returns the schemas that those refer to."""
+    references, schemas = models_json_schema(
+        [(body_type, "validation") for body_type in _BODY_TYPES.values()], ref_template=_SCHEMAS + "{model}"
+    )
+    for path, body_type in _BODY_TYPES.items():
+        operation = paths[path]["post"]
+        content = {"application/json": {"schema": references[body_type, "validation"]}}
+        operation["requestBody"] = {"required": True, "content": content}
+        if "stream" in body_type.model_fields:
             operation["responses"]["200"]["content"]["text/event-stream"] = {}
-    found["paths"]["/health"]["get"]["responses"]["503"] = {"description": "No plan can serve."}
-    found["paths"]["/metrics"]["get"]["responses"]["200"]["content"] = {"text/plain": {}}
-    refusal = {"type": "object", "properties": {"error": _ERROR}, "required": ["error"]}
-    key = {"type": "http", "scheme": "bearer", "description": "Needed if the model has spec.apiKeySecretRef."}
-    return found | {"components": {"schemas": schemas["$defs"] | {"Refusal": refusal}, "securitySchemes": {"key": key}}}
+    definitions: Json = schemas["$defs"]
+    return definitions

@@ -1,11 +1,11 @@
-"""The routes that serve the page's files."""
+"""The routes that serve the files of the status page."""
 
 from importlib import resources
 
 from fastapi import APIRouter, HTTPException, Response
 
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_POLICY = [
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_CONTENT_POLICY = [
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
     "base-uri 'none'",
@@ -16,7 +16,7 @@ _POLICY = [
     "trusted-types 'none'",
 ]
 _HEADERS = {
-    "Content-Security-Policy": "; ".join(_POLICY),
+    "Content-Security-Policy": "; ".join(_CONTENT_POLICY),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",  # after an upgrade, old scripts must not meet new ones
 }
@@ -24,11 +24,7 @@ _HEADERS = {
 
 def routes() -> APIRouter:
     router = APIRouter(include_in_schema=False)
-    files = {
-        file.name: (file.read_bytes(), media_type)
-        for file in (resources.files("shardwright_gateway.api") / "static").iterdir()
-        if (media_type := _TYPES.get(file.name.rpartition(".")[2]))
-    }
+    files = _read_files()
 
     @router.get("/static/{name}")
     async def static(name: str) -> Response:
@@ -42,3 +38,13 @@ def routes() -> APIRouter:
         return await static("index.html")
 
     return router
+
+
+def _read_files() -> dict[str, tuple[bytes, str]]:
+    """Returns the content and the media type of each file, by its name."""
+    files = {}
+    for file in (resources.files("shardwright_gateway.api") / "static").iterdir():
+        extension = file.name.rpartition(".")[2]
+        if extension in _MEDIA_TYPES:
+            files[file.name] = file.read_bytes(), _MEDIA_TYPES[extension]
+    return files

@@ -1,4 +1,4 @@
-"""Giving each request an id, and noting how it ended. Nothing else that a client sent is written down."""
+"""The request log: an id for each request, and how it ended. Nothing else that a client sent is written down."""
 
 import logging
 import re
@@ -12,15 +12,15 @@ from shardwright.runtime import logs
 
 log = logging.getLogger(__name__)
 _HEADER = b"x-request-id"
-_SANE_ID = re.compile(rb"[\w.:/+=-]{1,128}")
+_VALID_ID = re.compile(rb"[\w.:/+=-]{1,128}")
 
 
 class RequestLog:
-    """Goes around the whole app, so that it also sees the 500 that the app sends last of all."""
+    """The middleware that logs and counts requests. It wraps the whole app, so that it also sees the app's 500s."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app
-        self._responses = Counter("shardwright_responses", "To API requests.", ["code"], registry=registry)
+        self._responses = Counter("shardwright_responses", "Responses to API requests.", ["code"], registry=registry)
         for code in (200, 400, 429, 500, 503):  # a rate misses the first event of a series that was not at 0
             self._responses.labels(code)
 
@@ -29,8 +29,9 @@ class RequestLog:
             await self._app(scope, receive, send)
             return
         given = next((value for name, value in scope["headers"] if name == _HEADER), b"")
-        request_id = given if _SANE_ID.fullmatch(given) else uuid.uuid4().hex.encode()
-        began, status = time.monotonic(), 500  # which the server sends if the app sends nothing
+        request_id = given if _VALID_ID.fullmatch(given) else uuid.uuid4().hex.encode()
+        began = time.monotonic()
+        status = 500  # which the server sends if the app sends nothing
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -45,11 +46,11 @@ class RequestLog:
             except Exception:  # here it still has its id; the server closes a response that is not whole
                 log.exception("the request failed")
             finally:
-                # All else that can be got is polled, or is part of the page.
+                # Any other GET is a poll, or a part of the status page.
                 if scope["method"] not in ("GET", "HEAD") or scope["path"].startswith("/v1/"):
-                    self._note(scope, status, time.monotonic() - began)
+                    self._record(scope, status, time.monotonic() - began)
 
-    def _note(self, scope: Scope, status: int, seconds: float) -> None:
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
         self._responses.labels(status).inc()
         route = getattr(scope.get("route"), "path", "unknown")  # the path itself is the client's text
         with logs.fields(method=scope["method"], route=route, status=status, seconds=round(seconds, 3)):

@@ -1,4 +1,4 @@
-"""The routes that show how a model stands."""
+"""The routes that show the model's state: /health, /status and the status page."""
 
 import time
 
@@ -18,7 +18,7 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/health")
     async def health() -> Response:
-        if gateway.serving():
+        if gateway.serving_plans():
             return JSONResponse({"status": "ok"})
         if gateway.is_asleep:  # a load balancer that sent it nothing would never wake it
             return JSONResponse({"status": "asleep"})
@@ -26,19 +26,22 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/status")
     async def status() -> Json:
-        plan, serving, (running, waiting) = gateway.plan(), gateway.serving(), gateway.load()
-        assignment, following = gateway.assignment, gateway.next_plan()
+        assignment = gateway.assignment
+        plan = gateway.plan()
+        next_plan = gateway.next_plan()
+        serving = gateway.serving_plans()
+        running, waiting = gateway.request_counts()
         return {
             "name": assignment.name if assignment else None,
             "ready": bool(serving),
             "asleep": gateway.is_asleep,
-            "serving": [each.epoch for each in serving],
+            "serving": [replica_plan.epoch for replica_plan in serving],
             "message": "" if serving else gateway.why_not_serving(),
             "plan": plan.shown().to_json() if plan else None,
             "requests": {"running": running, "waiting": waiting},
-            "cacheTokens": gateway.cache(),
+            "cacheTokens": gateway.kv_cache_tokens(),
             "source": shown_source((plan or assignment).model.source) if assignment else None,
-            "nextPlan": following.shown().to_json() if following else None,
+            "nextPlan": next_plan.shown().to_json() if next_plan else None,
             **(assignment.standing if assignment else ShownStatus()).to_json(),
             "changes": gateway.history.to_json(),
             "recent": gateway.meter.recent.to_json(),

@@ -1,126 +1,133 @@
-"""What a chat is made of: its messages, the tools on offer, and the form that the answer must have."""
+"""What a chat is made of: its messages and the tools on offer.
+
+They have the shapes that chat templates are written for, which are also those of Chat Completions. Their docstrings
+appear in the OpenAPI document.
+"""
 
 import hashlib
 import json
 import re
-from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from shardwright.records import Json
+from shardwright_gateway.client_json import ClientJson
 from shardwright_gateway.errors import ApiError
 
-TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"
+TOOL_NAME_PATTERN = r"[A-Za-z0-9_.:/-]{1,128}"
 CALL_ID_LENGTH = 9  # Mistral's templates refuse any other
-_Name = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
-
-
-class Given(BaseModel):
-    """To a client, null and absent are the same."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+_VALID_CALL_ID = re.compile(f"[A-Za-z0-9]{{{CALL_ID_LENGTH}}}")
 
 
 class TextPart(BaseModel):
+    """A part of a message's content. Only text is supported."""
+
     type: Literal["text"]
     text: str
 
 
-def _joined(content: object) -> object:
+def _join_parts(content: object) -> object:
     if not isinstance(content, list):
         return content
+    texts = []
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if not (kind in ("text", "refusal") and isinstance(part.get(kind), str)):
             raise ValueError("only parts of type text are supported")
-    return "\n".join(part[part["type"]] for part in content)
+        texts.append(part[kind])
+    return "\n".join(texts)
 
 
-def _decoded(arguments: str | Json) -> Json:
-    """Templates want the object, and clients send its text."""
-    with suppress(ValueError):
-        if isinstance(
-            found := json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments, dict
-        ):
-            return found
-    message = "a tool call's arguments must be a JSON object, as text"
-    raise ApiError(400, message, "messages.tool_calls.function.arguments")
+def _parse_arguments(arguments: str | Json) -> Json:
+    """Returns a call's arguments as the object that templates want. Clients send its text."""
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        parsed = json.loads(arguments.strip() or "{}")
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, dict):
+        message = "a tool call's arguments must be a JSON object, as text"
+        raise ApiError(400, message, "messages.tool_calls.function.arguments")
+    return parsed
 
 
-def _short(call_id: str) -> str:
-    is_short = re.fullmatch(f"[A-Za-z0-9]{{{CALL_ID_LENGTH}}}", call_id)
-    return call_id if is_short else hashlib.sha256(call_id.encode()).hexdigest()[:CALL_ID_LENGTH]
+def _template_call_id(call_id: str) -> str:
+    """Returns an id that every template accepts, and always the same one for the same `call_id`."""
+    if _VALID_CALL_ID.fullmatch(call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode()).hexdigest()[:CALL_ID_LENGTH]
 
 
-class Invocation(Given):
+class Invocation(ClientJson):
+    """The name of a function, and the arguments that it is called with."""
+
     name: str
-    arguments: str | Json = {}  # text is opened only for the template, since it takes far less memory
-
-    def for_template(self) -> Json:
-        return {"name": self.name, "arguments": _decoded(self.arguments)}
+    arguments: str | Json = {}  # text is parsed only for the template, since it takes far less memory
 
 
-class ToolCall(Given):
+class ToolCall(ClientJson):
+    """A call that the assistant made earlier in the chat."""
+
     id: str = ""
     function: Invocation
 
+    def for_template(self) -> Json:
+        function = {"name": self.function.name, "arguments": _parse_arguments(self.function.arguments)}
+        return {"id": _template_call_id(self.id), "type": "function", "function": function}
 
-class Message(Given):
+
+class Message(ClientJson):
+    """One message of a chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined, str | list[TextPart])] = ""
+    content: Annotated[str, BeforeValidator(_join_parts, str | list[TextPart])] = ""
     name: str = ""
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str = ""
 
     def for_template(self) -> Json:
-        """Templates ask whether a key is there, so the empty ones are left out."""
-        calls = [
-            {"id": _short(c.id), "type": "function", "function": c.function.for_template()} for c in self.tool_calls
-        ]
-        more = {"name": self.name, "reasoning_content": self.reasoning, "tool_calls": calls}
-        more["tool_call_id"] = _short(self.tool_call_id) if self.role == "tool" else ""
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": self.content} | {key: value for key, value in more.items() if value}
+        """Leaves out the optional keys that are empty, because templates ask whether a key is there."""
+        message: Json = {"role": "system" if self.role == "developer" else self.role, "content": self.content}
+        if self.name:
+            message["name"] = self.name
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        if self.role == "tool":
+            message["tool_call_id"] = _template_call_id(self.tool_call_id)
+        return message
 
 
-class Function(Given):
-    name: _Name
+class Function(ClientJson):
+    """A function that the model may call, with the JSON schema of its arguments."""
+
+    name: str = Field(pattern=f"^{TOOL_NAME_PATTERN}$")
     description: str = ""
     parameters: Json = {"type": "object", "properties": {}}
     strict: bool = Field(False, exclude=True)
 
 
-class Tool(Given):
+class Tool(ClientJson):
+    """A tool that is offered to the model."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
-class NamedTool(Given):
-    type: Literal["function"] = "function"
-    function: Invocation
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A chat before its template is applied, whichever dialect it came in."""
 
-
-class NamedSchema(Given):
-    body: Json = Field({}, alias="schema")
-
-
-class ResponseFormat(Given):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
-        if self.type == "json_schema" and not (self.json_schema and "body" in self.json_schema.model_fields_set):
-            raise ValueError("the type json_schema needs json_schema.schema")
-        return self
-
-    @property
-    def wanted(self) -> Json | None:
-        if self.type == "json_schema" and self.json_schema:
-            return self.json_schema.body
-        return {"type": "object"} if self.type == "json_object" else None
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)  # the model is shown all of them, if it may call any
+    callable_functions: list[Function] = field(default_factory=list)
+    must_call: bool = False
+    parallel_calls: bool = True  # an answer may hold more than one
+    add_generation_prompt: bool = True
+    reasoning_effort: str | None = None
+    template_kwargs: Json = field(default_factory=dict)

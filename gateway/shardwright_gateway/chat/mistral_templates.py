@@ -1,14 +1,14 @@
-"""Some of Mistral's GGUF files hold the name of a chat format where the template should be."""
+"""Chat templates for those of Mistral's GGUF files that hold only a format's name where the template should be."""
 
-# With the system prompt in a turn of its own.
-_APART = (
+# The system prompt has markers of its own.
+_SYSTEM_APART = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role == 'system' %}{{ '[SYSTEM_PROMPT]' + space + m.content + '[/SYSTEM_PROMPT]' }}"
     "{% elif m.role == 'assistant' %}{{ space + m.content + eos_token }}"
     "{% else %}{{ '[INST]' + space + m.content + '[/INST]' }}{% endif %}{% endfor %}"
 )
-# With it at the start of the user's.
-_WITHIN = (
+# The system prompt goes at the start of the user's message.
+_SYSTEM_IN_USER = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role == 'assistant' %}{{ space + m.content | trim + eos_token }}{% else %}"
     "{% if loop.first or loop.previtem.role != 'system' %}{{ before + '[INST]' + space }}{% endif %}"
@@ -16,14 +16,15 @@ _WITHIN = (
 )
 
 
-def _spaced(template: str, space: str = "", before: str = "") -> str:
+def _with_spacing(template: str, space: str = "", before: str = "") -> str:
+    """Sets what goes after a marker (`space`) and in front of one (`before`), in which the versions differ."""
     return f"{{% set space, before = {space!r}, {before!r} %}}{template}"
 
 
 BY_NAME = {
-    "mistral-v1": _spaced(_WITHIN, " ", " "),
-    "mistral-v3": _spaced(_WITHIN, " "),
-    "mistral-v3-tekken": _spaced(_WITHIN),
-    "mistral-v7": _spaced(_APART, " "),
-    "mistral-v7-tekken": _spaced(_APART),
+    "mistral-v1": _with_spacing(_SYSTEM_IN_USER, " ", " "),
+    "mistral-v3": _with_spacing(_SYSTEM_IN_USER, " "),
+    "mistral-v3-tekken": _with_spacing(_SYSTEM_IN_USER),
+    "mistral-v7": _with_spacing(_SYSTEM_APART, " "),
+    "mistral-v7-tekken": _with_spacing(_SYSTEM_APART),
 }

@@ -1,27 +1,31 @@
-"""Telling a model's reasoning from its answer."""
+"""The reasoning parser, which splits a model's reasoning from its answer, and each family's markers for it."""
 
 from dataclasses import dataclass
 
-from shardwright_gateway.tokenizer.detokenizer import StopFilter
+from shardwright_gateway.tokenizer.stop_filter import StopFilter
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """The markers of one family of models."""
+    """The markers that one family of models writes around its reasoning."""
 
     opening: str
     closing: str
-    turn: str = ""  # between the reasoning and the answer
-    lead: str = ""  # before the answer, with reasoning or without
+    separator: str = ""  # between the reasoning and the answer
+    answer_prefix: str = ""  # before the answer, with reasoning or without
 
     @property
     def markers(self) -> str:
-        return self.opening + self.closing + self.turn + self.lead
+        return self.opening + self.closing + self.separator + self.answer_prefix
 
 
-_BY_SIGN = {
+# Each is keyed by a text that gives it away in a chat template. The first that is found counts.
+_FORMATS = {
     "<|channel|>": ReasoningFormat(  # gpt-oss
-        "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
+        opening="<|channel|>analysis<|message|>",
+        closing="<|end|>",
+        separator="<|start|>assistant",
+        answer_prefix="<|channel|>final<|message|>",
     ),
     "<channel|>": ReasoningFormat("<|channel>thought", "<channel|>"),  # Gemma 4
     "[THINK]": ReasoningFormat("[THINK]", "[/THINK]"),  # Mistral
@@ -29,44 +33,55 @@ _BY_SIGN = {
 }
 
 
-def thinking_of(template: str) -> ReasoningFormat | None:
-    return next((thinking for sign, thinking in _BY_SIGN.items() if sign in template), None)
+def detect_reasoning_format(template: str) -> ReasoningFormat | None:
+    return next((reasoning_format for sign, reasoning_format in _FORMATS.items() if sign in template), None)
 
 
 class ReasoningParser:
-    """Reasoning comes first or not at all, so a marker in the middle of an answer is only text."""
+    """A streaming parser of one answer. Reasoning comes first or not at all, so a later marker is only text."""
 
-    def __init__(self, thinking: ReasoningFormat, is_open: bool) -> None:
-        """`is_open` if the prompt has already begun the reasoning."""
-        self._thinking = thinking
-        self._end = StopFilter([thinking.closing]) if is_open else None
-        self._expected = [] if is_open else [thinking.opening, thinking.lead]
-        self._held, self._trims = "", True
+    def __init__(self, reasoning_format: ReasoningFormat, starts_in_reasoning: bool) -> None:
+        """`starts_in_reasoning` says that the prompt has already written the opening marker."""
+        self._format = reasoning_format
+        self._until_closing: StopFilter | None = None  # set while the text is reasoning
+        self._optional_markers: list[str] = []  # those that may come next, in order
+        self._held = ""  # it may be the start of a marker
+        self._is_at_start = True  # of the reasoning or of the answer, where white space is dropped
+        if starts_in_reasoning:
+            self._until_closing = StopFilter([reasoning_format.closing])
+        else:
+            self._optional_markers = [reasoning_format.opening, reasoning_format.answer_prefix]
 
     def add(self, text: str, is_last: bool = False) -> tuple[str, str]:
-        """What it adds to the reasoning, and to the answer."""
+        """Returns what the text adds to the reasoning, and what it adds to the answer."""
         reasoning = ""
-        while self._end or self._expected:
-            if self._end:
-                reasoning += self._trimmed(self._end.add(text))
-                if not self._end.stopped:
-                    return reasoning + self._end.finish() * is_last, ""
-                text, self._end, self._trims = self._end.rest, None, True
-                self._expected = [self._thinking.turn, self._thinking.lead]
+        while self._until_closing or self._optional_markers:
+            if self._until_closing:
+                reasoning += self._strip_at_start(self._until_closing.add(text))
+                if not self._until_closing.stopped:
+                    if is_last:
+                        reasoning += self._until_closing.finish()
+                    return reasoning, ""
+                text = self._until_closing.after_stop
+                self._until_closing = None
+                self._is_at_start = True
+                self._optional_markers = [self._format.separator, self._format.answer_prefix]
                 continue
-            text, self._held, marker = (self._held + text).lstrip(), "", self._expected[0]
+            text = (self._held + text).lstrip()
+            self._held = ""
+            marker = self._optional_markers[0]
             if text.startswith(marker):
-                text = text[len(marker) :]
-                if marker == self._thinking.opening:
-                    self._end = StopFilter([self._thinking.closing])
+                text = text.removeprefix(marker)
+                if marker == self._format.opening:
+                    self._until_closing = StopFilter([self._format.closing])
             elif marker.startswith(text) and not is_last:
                 self._held = text
                 return reasoning, ""
-            del self._expected[0]
-        return reasoning, self._trimmed(text)
+            del self._optional_markers[0]
+        return reasoning, self._strip_at_start(text)
 
-    def _trimmed(self, text: str) -> str:
-        if self._trims:
+    def _strip_at_start(self, text: str) -> str:
+        if self._is_at_start:
             text = text.lstrip()
-            self._trims = not text
+            self._is_at_start = not text
         return text

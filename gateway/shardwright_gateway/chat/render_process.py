@@ -1,4 +1,4 @@
-"""The confined process that compiles and renders chat templates, in Jinja's sandbox."""
+"""The sandboxed process that compiles and renders chat templates, within Jinja's own sandbox as well."""
 
 import functools
 import json
@@ -13,11 +13,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardwright_gateway.chat import sandbox
 
-_ERROR_CHARACTERS = 1000
+_MAX_ERROR_CHARACTERS = 1000
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only holds that text."""
+    """The tag `{% generation %}`, which marks the assistant's text for training. Here it only holds that text."""
 
     tags = {"generation"}
 
@@ -26,38 +26,39 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes HTML, which no model was trained on."""
+    """Replaces Jinja's filter, which escapes HTML in a way that no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 @functools.lru_cache(4)
-def _compiled(source: str) -> jinja2.Template:
+def _compile(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    helpers = {"raise_exception": _raise_exception, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
     return environment.from_string(source, helpers)
 
 
-def _work(job: list[Any]) -> dict[str, object]:
-    """Without values, it says which variables the template uses."""
+def _run_job(job: list[Any]) -> dict[str, object]:
+    """Renders a template with the given values. Without values, it says which variables the template uses."""
     source, values = job
     try:
-        template = _compiled(source)
+        template = _compile(source)
         if values is None:
-            return {"variables": list({name.name for name in template.environment.parse(source).find_all(nodes.Name)})}
+            names = template.environment.parse(source).find_all(nodes.Name)
+            return {"variables": list({node.name for node in names})}
         return {"text": template.render(values)}
     except MemoryError:
         raise
     except Exception as error:  # a template can raise anything
-        return {"error": str(error)[:_ERROR_CHARACTERS], "line": getattr(error, "lineno", None)}
+        return {"error": str(error)[:_MAX_ERROR_CHARACTERS], "line": getattr(error, "lineno", None)}
 
 
 if __name__ == "__main__":
-    sandbox.serve(_work)
+    sandbox.serve(_run_job)

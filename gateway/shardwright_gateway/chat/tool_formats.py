@@ -1,4 +1,4 @@
-"""How each family of models writes a tool call, and what a model that knows none is told."""
+"""The format in which each family of models writes tool calls, and the prompt for a model that knows none."""
 
 import json
 from dataclasses import dataclass, replace
@@ -8,31 +8,40 @@ from shardwright.records import Json
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """The calls are `trigger + head + separator.join(before + name + between + arguments + after) + tail`."""
+    """One family's way of writing tool calls, from which both the parser and the grammar are made.
+
+    The calls are `trigger + list_start + separator.join(calls) + list_end`, and each call is
+    `before_name + name + before_arguments + arguments + after_arguments`.
+    """
 
     trigger: str
-    before: str = '{"name": "'
-    between: str = '", "arguments": '
-    after: str = "}"
+    before_name: str = '{"name": "'
+    before_arguments: str = '", "arguments": '
+    after_arguments: str = "}"
     separator: str | None = None  # without one, there is only one call
-    head: str = ""
-    tail: str = ""
+    list_start: str = ""
+    list_end: str = ""
     needs_trigger: bool = True
-    is_taught: bool = False  # its template knows no tools, so they are put in the text of the messages
+    is_prompted: bool = False  # the template knows no tools, so they are described in the text of the messages
 
     @property
     def markers(self) -> str:
-        return f"{self.trigger}{self.between}{self.after}[CALL_ID]"
+        return f"{self.trigger}{self.before_arguments}{self.after_arguments}[CALL_ID]"
 
 
-QWEN = ToolFormat("<tool_call>", '\n{"name": "', after="}\n</tool_call>", separator="\n<tool_call>")
-LLAMA = ToolFormat("<|python_tag|>", between='", "parameters": ', needs_trigger=False)
-MISTRAL = ToolFormat("[TOOL_CALLS]", separator=", ", head="[", tail="]")
-MISTRAL_NAMED = ToolFormat("[TOOL_CALLS]", "", "[ARGS]", "", "[TOOL_CALLS]")
-TAUGHT = replace(QWEN, is_taught=True)
+QWEN = ToolFormat(
+    "<tool_call>", before_name='\n{"name": "', after_arguments="}\n</tool_call>", separator="\n<tool_call>"
+)
+LLAMA = ToolFormat("<|python_tag|>", before_arguments='", "parameters": ', needs_trigger=False)
+MISTRAL = ToolFormat("[TOOL_CALLS]", separator=", ", list_start="[", list_end="]")
+MISTRAL_NAMED = ToolFormat(
+    "[TOOL_CALLS]", before_name="", before_arguments="[ARGS]", after_arguments="", separator="[TOOL_CALLS]"
+)
+PROMPTED = replace(QWEN, is_prompted=True)
 
-_BY_SIGN = {"<tool_call>": QWEN, "[ARGS]": MISTRAL_NAMED, "[TOOL_CALLS]": MISTRAL, "<|start_header_id|>": LLAMA}
-_LESSON = """You can call these functions:
+# Each is keyed by a text that gives it away in a chat template. The first that is found counts.
+_FORMATS = {"<tool_call>": QWEN, "[ARGS]": MISTRAL_NAMED, "[TOOL_CALLS]": MISTRAL, "<|start_header_id|>": LLAMA}
+_INSTRUCTIONS = """You can call these functions:
 {functions}
 
 To call one, write:
@@ -42,33 +51,40 @@ To call one, write:
 Its result will come between <tool_response> tags."""
 
 
-def calling_of(template: str, variables: set[str]) -> ToolFormat | None:
-    """None for a convention that is not known here."""
+def detect_tool_format(template: str, variables: set[str]) -> ToolFormat | None:
+    """Returns the template's format, or None if it takes tools in a way that is not known here."""
     if "tools" not in variables:
-        return TAUGHT
-    return next((calling for sign, calling in _BY_SIGN.items() if sign in template), None)
+        return PROMPTED
+    return next((tool_format for sign, tool_format in _FORMATS.items() if sign in template), None)
 
 
-def teach(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """The same chat in nothing but the usual roles and text."""
-    turns: list[tuple[Json, list[str]]] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        calls = [f"<tool_call>\n{_text(call['function'])}\n</tool_call>" for call in message.get("tool_calls", [])]
-        content = "\n".join(filter(None, [message["content"], *calls]))
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        if message["role"] == "tool":
-            rest, content = {"role": "user"}, f"<tool_response>\n{content}\n</tool_response>"
-        if before.get("role") == "tool" and rest["role"] == "user":  # in one turn, since roles may have to alternate
-            turns[-1][1].append(content)
+def inline_tools(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """Rewrites a chat for the PROMPTED format: tools, calls and results become text in the usual roles."""
+    groups: list[list[Json]] = []
+    previous_role = None
+    for message in messages:
+        plain = _as_plain_message(message)
+        if previous_role == "tool" and plain["role"] == "user":  # they are joined, since roles may have to alternate
+            groups[-1].append(plain)
         else:
-            turns.append((rest, [content]))
-    plain = [rest | {"content": "\n".join(parts)} for rest, parts in turns]
+            groups.append([plain])
+        previous_role = message["role"]
+    chat = [group[0] | {"content": "\n".join(part["content"] for part in group)} for group in groups]
     if tools:
-        lesson = _LESSON.format(functions="\n".join(_text(tool["function"]) for tool in tools))
-        given = plain.pop(0)["content"] + "\n\n" if plain[0]["role"] == "system" else ""
-        plain.insert(0, {"role": "system", "content": given + lesson})
-    return plain
+        system_prompt = _INSTRUCTIONS.format(functions="\n".join(_to_json(tool["function"]) for tool in tools))
+        if chat[0]["role"] == "system":
+            system_prompt = f"{chat.pop(0)['content']}\n\n{system_prompt}"
+        chat.insert(0, {"role": "system", "content": system_prompt})
+    return chat
 
 
-def _text(value: Json) -> str:
+def _as_plain_message(message: Json) -> Json:
+    calls = [f"<tool_call>\n{_to_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", [])]
+    content = "\n".join(part for part in [message["content"], *calls] if part)
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+
+
+def _to_json(value: Json) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -1,108 +1,147 @@
-"""Finding the tool calls in an answer. It reads more forms than a model is asked for, because models stray."""
+"""The tool call parser. It reads more forms than a model is asked for, because models stray from their format."""
 
 import json
 import re
 import secrets
 from contextlib import suppress
-from typing import TypeVar
+from typing import NamedTuple
 
 from shardwright.records import Json
-from shardwright_gateway.chat.messages import CALL_ID_LENGTH, TOOL_NAME, Function
+from shardwright_gateway.chat.messages import CALL_ID_LENGTH, TOOL_NAME_PATTERN, Function
+from shardwright_gateway.chat.parameter_types import parameter_types
 from shardwright_gateway.chat.tool_formats import ToolFormat
-from shardwright_gateway.structured_output.schema import types_of
-from shardwright_gateway.tokenizer.detokenizer import StopFilter
+from shardwright_gateway.tokenizer.stop_filter import StopFilter
 
-_BARE_STARTS = ('{"name"', '[{"name"', '{"type":"function"')
-_FILLER = re.compile(r"(?:[\s;,]|</tool_call>)*")
-_NAMED = re.compile(rf"({TOOL_NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
-_TAGGED = re.compile(rf"<function=({TOOL_NAME})>(.*?)</function>", re.DOTALL)  # Qwen3.5
-_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-T = TypeVar("T")
-_Found = list[tuple[str, Json]]
+_BARE_CALL_STARTS = ('{"name"', '[{"name"', '{"type":"function"')  # without white space
+_FILLER = re.compile(r"(?:[\s;,]|</tool_call>)*")  # what may stand between calls
+_NAMED_CALL = re.compile(rf"({TOOL_NAME_PATTERN})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")  # Mistral
+_TAGGED_CALL = re.compile(rf"<function=({TOOL_NAME_PATTERN})>(.*?)</function>", re.DOTALL)  # Qwen3.5
+_TAGGED_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+
+
+class ParsedToolCall(NamedTuple):
+    """A tool call that the model wrote, with a new id."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object, as text
 
 
 class ToolParser:
-    """Text passes until a call may begin. The rest is held to the end, so a call is sent whole or stays text."""
+    """A streaming parser of one answer's tool calls.
 
-    def __init__(self, calling: ToolFormat, functions: list[Function], bare: bool = True) -> None:
-        """With `bare`, an answer that opens with a call in JSON needs no trigger."""
-        self._trigger, self._functions = calling.trigger, {function.name: function for function in functions}
-        self._filter = StopFilter([calling.trigger])
-        self._held, self._is_undecided, self._is_holding = "", bare, False
+    Text passes until a call may begin. The rest is held to the end, so that a call is sent whole or stays text.
+    """
+
+    def __init__(self, tool_format: ToolFormat, functions: list[Function], allow_bare: bool = True) -> None:
+        """With `allow_bare`, an answer that opens with a call in JSON needs no trigger."""
+        self._trigger = tool_format.trigger
+        self._functions = {function.name: function for function in functions}
+        self._until_trigger = StopFilter([tool_format.trigger])
+        self._held = ""
+        self._may_be_bare = allow_bare  # the answer so far could still turn out to open with a call
+        self._is_in_calls = False
 
     def add(self, text: str) -> str:
+        """Returns the text that is now known to be content."""
         self._held += text
-        if self._is_undecided:
-            squeezed = "".join(self._held.split())
-            self._is_holding = squeezed.startswith(_BARE_STARTS)
-            self._is_undecided = not self._is_holding and any(start.startswith(squeezed) for start in _BARE_STARTS)
+        if self._may_be_bare:
+            opening = "".join(self._held.split())
+            self._is_in_calls = opening.startswith(_BARE_CALL_STARTS)
+            self._may_be_bare = not self._is_in_calls and any(start.startswith(opening) for start in _BARE_CALL_STARTS)
             text = self._held
-        if self._is_undecided or self._is_holding:
+        if self._may_be_bare or self._is_in_calls:
             return ""
-        spaces = self._held[: len(self._held) - len(text)]
-        passed = spaces + self._filter.add(text)
-        self._held = passed[len(shown := passed.rstrip()) :]  # spaces before a call are no content
-        if self._filter.stopped:
-            self._held, self._is_holding = self._held + self._trigger + self._filter.rest, True
-        return shown
+        held_spaces = self._held[: len(self._held) - len(text)]
+        passed = held_spaces + self._until_trigger.add(text)
+        content = passed.rstrip()  # white space before a call is no content
+        self._held = passed[len(content) :]
+        if self._until_trigger.stopped:
+            self._held += self._trigger + self._until_trigger.after_stop
+            self._is_in_calls = True
+        return content
 
-    def finish(self) -> tuple[str, list[Json]]:
-        """The text that was held and is no call, and the calls."""
-        text, left, found, at = self._held + self._filter.finish(), "", _Found(), 0
-        while self._is_holding and at < len(text):
-            begin = _skip(text, at)
-            is_marked = text.startswith(self._trigger, begin)
-            calls, end = self._read(text, _skip(text, begin + len(self._trigger) * is_marked))
-            if calls and (is_marked or all(name in self._functions for name, _ in calls)):
-                found, at = found + calls, _skip(text, end)
+    def finish(self) -> tuple[str, list[ParsedToolCall]]:
+        """Returns the held text that turned out to be no call, and the calls."""
+        text = self._held + self._until_trigger.finish()
+        if not self._is_in_calls:
+            return text, []
+        content = ""
+        calls: list[ParsedToolCall] = []
+        position = 0
+        while position < len(text):
+            start = _skip_filler(text, position)
+            has_trigger = text.startswith(self._trigger, start)
+            body_start = start + len(self._trigger) if has_trigger else start
+            found, end = self._parse_calls(text, _skip_filler(text, body_start))
+            # Without a trigger, JSON is taken for a call only if it names a function that was offered.
+            if found and (has_trigger or all(call.name in self._functions for call in found)):
+                calls += found
+                position = _skip_filler(text, end)
             else:
-                end = text.find(self._trigger, begin + 1) % (len(text) + 1)
-                left, at = left + text[at:end], end
-        return left + text[at:], [_for_clients(*call) for call in found]
+                next_trigger = text.find(self._trigger, start + 1)
+                end = next_trigger if next_trigger >= 0 else len(text)
+                content += text[position:end]
+                position = end
+        return content, calls
 
-    def _read(self, text: str, at: int) -> tuple[_Found, int]:
-        if tagged := _TAGGED.match(text, at):
-            given = _PARAMETER.findall(tagged[2])
-            return [(tagged[1], {key: self._typed(tagged[1], key, value) for key, value in given})], tagged.end()
-        named = _NAMED.match(text, at)
+    def _parse_calls(self, text: str, start: int) -> tuple[list[ParsedToolCall], int]:
+        """Returns the call or the list of calls that begins at `start`, if any does, and where it ends."""
+        if tagged := _TAGGED_CALL.match(text, start):
+            name, body = tagged.groups()
+            arguments = {key: self._typed_value(name, key, value) for key, value in _TAGGED_PARAMETER.findall(body)}
+            return [_new_call(name, arguments)], tagged.end()
+        named = _NAMED_CALL.match(text, start)
         try:
-            value, end = json.JSONDecoder().raw_decode(text, named.end() if named else at)
-            value = {"name": named[1], "arguments": value} if named else value
-            return [_call(each) for each in (value if isinstance(value, list) else [value])], end
+            value, end = json.JSONDecoder().raw_decode(text, named.end() if named else start)
+            if named:
+                value = {"name": named[1], "arguments": value}
+            items = value if isinstance(value, list) else [value]
+            return [_call_from_json(item) for item in items], end
         except (ValueError, RecursionError):
-            return [], at
+            return [], start
 
-    def _typed(self, name: str, key: str, text: str) -> object:
-        """A value between tags has no quotes, so only the schema says whether 123 is a number."""
-        kinds = types_of(self._functions[name].parameters, key) if name in self._functions else set()
-        if "string" not in kinds or ("null" in kinds and text in ("null", "None")):
+    def _typed_value(self, function_name: str, key: str, text: str) -> object:
+        """Converts a value between tags. It has no quotes, so only the schema says whether 123 is a number."""
+        function = self._functions.get(function_name)
+        types = parameter_types(function.parameters, key) if function else set()
+        is_null = "null" in types and text in ("null", "None")
+        if "string" not in types or is_null:
             with suppress(ValueError, RecursionError):
-                return _finite(json.loads(_PYTHON_WORDS.get(text.strip(), text)))
+                value = json.loads(_PYTHON_CONSTANTS.get(text.strip(), text))
+                _check_finite(value)
+                return value
         return text
 
 
-def _skip(text: str, at: int) -> int:
-    return filler.end() if (filler := _FILLER.match(text, at)) else at
+def _skip_filler(text: str, position: int) -> int:
+    filler = _FILLER.match(text, position)
+    return filler.end() if filler else position
 
 
-def _call(value: object) -> tuple[str, Json]:
-    if isinstance(value, dict) and isinstance(name := value.get("name"), str) and re.fullmatch(TOOL_NAME, name):
-        arguments = value.get("arguments", value.get("parameters", {}))
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(arguments, dict):
-            return name, _finite(arguments)
-    raise ValueError("it is no call")
+def _call_from_json(value: object) -> ParsedToolCall:
+    """Raises ValueError if the value is no call."""
+    if not isinstance(value, dict):
+        raise ValueError("a call is an object")
+    name = value.get("name")
+    if not (isinstance(name, str) and re.fullmatch(TOOL_NAME_PATTERN, name)):
+        raise ValueError("a call has a name")
+    arguments = value.get("arguments", value.get("parameters", {}))
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("a call's arguments are an object")
+    _check_finite(arguments)
+    return _new_call(name, arguments)
 
 
-def _finite(value: T) -> T:
-    """Python reads 1e999 and NaN, and then writes what is no JSON."""
+def _check_finite(value: object) -> None:
+    """Raises ValueError for 1e999 and NaN, which Python reads and would then write as something that is no JSON."""
     json.dumps(value, allow_nan=False)
-    return value
 
 
-def _for_clients(name: str, arguments: Json) -> Json:
+def _new_call(name: str, arguments: Json) -> ParsedToolCall:
     # Half of a surrogate pair cannot be sent, but its escape can.
     text = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
-    call_id = secrets.token_hex(CALL_ID_LENGTH)[:CALL_ID_LENGTH]
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+    return ParsedToolCall(secrets.token_hex(CALL_ID_LENGTH)[:CALL_ID_LENGTH], name, text)

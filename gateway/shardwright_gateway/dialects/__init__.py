@@ -1,1 +1,1 @@
-"""The request and response shapes of each client API."""
+"""The client APIs. Each is a thin translation of its request into a GenerationRequest, and of deltas into its reply."""

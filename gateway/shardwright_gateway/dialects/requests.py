@@ -1,31 +1,29 @@
-"""What clients may send. Unknown fields are ignored; a known one that cannot be honoured is refused."""
+"""The requests of Chat Completions and Completions, and their limits. Docstrings appear in the OpenAPI document."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    SkipValidation,
-    StrictInt,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, SkipValidation, StrictInt, field_validator, model_validator
 
 from shardwright.protocol.sampling_params import MAX_TOP_LOGPROBS
 from shardwright.records import Json
-from shardwright_gateway.chat.messages import Function, Given, Message, NamedTool, ResponseFormat, Tool
+from shardwright_gateway.chat.messages import ChatPrompt, Function, Invocation, Message, Tool
+from shardwright_gateway.client_json import ClientJson
+from shardwright_gateway.dialects.base import RequestBody, UnsupportedFields
 from shardwright_gateway.errors import ApiError
+from shardwright_gateway.processing.request import GenerationRequest, PromptInput
+from shardwright_gateway.sampling_defaults import SamplingDefaults
 
-MAX_STOPS, MAX_STOP_LENGTH = 32, 256
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 256
 MAX_CHOICES = 128
+MAX_BIASES = 1024
 MAX_MESSAGES = 32768
 MAX_TOOLS = 512
-MAX_BIASES = 1024
 
-# OpenAI's and vLLM's, each with the values that change nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+# These are OpenAI's fields and vLLM's.
+UNSUPPORTED: UnsupportedFields = {
     **dict.fromkeys(["audio", "prompt_logprobs", "structured_outputs", "truncate_prompt_tokens"], ()),
     **dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex", "web_search_options"], ()),
     **dict.fromkeys(["allowed_token_ids", "bad_words", "documents", "functions"], ([],)),
@@ -38,59 +36,50 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "skip_special_tokens": (True,),
     "suffix": ("",),
 }
-_Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
-_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-_Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
-_Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TokenIdList = Annotated[list[StrictInt], Field(fail_fast=True)]
+TopLogprobsCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+_StopStrings = Annotated[list[_StopString], Field(max_length=MAX_STOPS, fail_fast=True)]
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+def _as_stop_list(stop: object) -> object:
+    return [stop] if isinstance(stop, str) else stop
 
 
-def _batched(prompt: object) -> object:
-    return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+class StreamOptions(ClientJson):
+    """The options of a streamed reply."""
 
-
-class Body(Given):
-    model_config = ConfigDict(allow_inf_nan=False)
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, data: Any) -> Any:
-        for key, harmless in cls.unsupported.items():
-            if isinstance(data, dict) and data.get(key) is not None and data[key] not in harmless:
-                raise ApiError(400, f"{key} is not supported here; leave it out", key, "unsupported_parameter")
-        return data
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            return cls.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
-        except ValidationError as error:
-            detail = error.errors()[0]
-            # Pydantic also names the member of a union that it tried, which means nothing to a client.
-            where = ".".join(str(key) for key in detail["loc"] if "[" not in str(key) and key != "str")
-            message = f"{where or 'the body'}: {detail['msg'].removeprefix('Value error, ')}"
-            raise ApiError(400, message, where or None) from None
-
-
-class SamplingDefaults(Body):
-    """The settings of which a model may have its own."""
-
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1, lt=2**31)
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-
-
-class StreamOptions(Given):
     include_usage: bool = False
 
 
-class GenerationOptions(SamplingDefaults):
+class NamedSchema(ClientJson):
+    """The JSON schema that an answer must fit."""
+
+    body: Json = Field({}, alias="schema")
+
+
+class ResponseFormat(ClientJson):
+    """The form of the answer: free text, any JSON object, or JSON that fits a schema."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_has_schema(self) -> Self:
+        has_schema = self.json_schema is not None and "body" in self.json_schema.model_fields_set
+        if self.type == "json_schema" and not has_schema:
+            raise ValueError("the type json_schema needs json_schema.schema")
+        return self
+
+    def to_schema(self) -> Json | None:
+        if self.type == "json_schema" and self.json_schema:
+            return self.json_schema.body
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class GenerationOptions(SamplingDefaults, RequestBody):
+    """The fields that Chat Completions and Completions have in common."""
+
     default_max_tokens: ClassVar[int | None] = None
 
     model: SkipValidation[str] = ""  # any will do
@@ -103,7 +92,7 @@ class GenerationOptions(SamplingDefaults):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=MAX_BIASES, json_schema_extra={"propertyNames": {"pattern": "^[0-9]{1,9}$"}}
     )
-    stop: Annotated[_Stops, BeforeValidator(_listed, _Stop | _Stops)] = []
+    stop: Annotated[_StopStrings, BeforeValidator(_as_stop_list, _StopString | _StopStrings)] = []
     stop_token_ids: list[int] = Field([], max_length=MAX_BIASES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -114,30 +103,57 @@ class GenerationOptions(SamplingDefaults):
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _are_few(cls, biases: object) -> object:
-        """Pydantic would first describe each entry that is wrong."""
+    def _check_bias_count(cls, biases: object) -> object:
+        """Counts them first, because pydantic would describe each entry that is wrong before it did."""
         if isinstance(biases, dict) and len(biases) > MAX_BIASES:
             raise ValueError(f"it should have at most {MAX_BIASES} items")
         return biases
 
     @model_validator(mode="after")
-    def _keeps_all(self) -> Self:
+    def _check_best_of(self) -> Self:
         if self.best_of not in (1, self.n):
             raise ApiError(400, "best_of is not supported here; leave it out", "best_of", "unsupported_parameter")
         return self
 
     @property
-    def has_schema(self) -> bool:
-        return self.response_format.wanted is not None
+    @abstractmethod
+    def prompts(self) -> list[PromptInput]: ...
 
     @property
-    def token_limit(self) -> int | None:
-        limits = self.max_completion_tokens, self.max_tokens, self.default_max_tokens
-        return next((limit for limit in limits if limit is not None), None)
+    @abstractmethod
+    def wanted_top_logprobs(self) -> int | None:
+        """This is None if the reply has no logprobs at all."""
+
+    def to_generation_request(self) -> GenerationRequest:
+        limits = (self.max_completion_tokens, self.max_tokens, self.default_max_tokens)
+        return GenerationRequest(
+            prompts=self.prompts,
+            n=self.n,
+            stream=self.stream,
+            cache_salt=self.cache_salt,
+            sampling_overrides=self.model_dump(include=set(SamplingDefaults.model_fields), exclude_unset=True),
+            seed=self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            top_logprobs=self.wanted_top_logprobs,
+            json_schema=self.response_format.to_schema(),
+            max_tokens=next((limit for limit in limits if limit is not None), None),
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+        )
 
 
-class Chat(Body):
-    """All that goes into a chat's prompt."""
+class NamedTool(ClientJson):
+    """The one tool that the model must call."""
+
+    type: Literal["function"] = "function"
+    function: Invocation
+
+
+class ChatFields(RequestBody):
+    """The fields that make up a chat's prompt."""
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
@@ -148,89 +164,105 @@ class Chat(Body):
 
     @field_validator("tool_choice", mode="before")
     @classmethod
-    def _is_known(cls, choice: object) -> object:
-        if choice not in ("none", "auto", "required") and not (isinstance(choice, dict) and "function" in choice):
+    def _check_tool_choice(cls, choice: object) -> object:
+        names_function = isinstance(choice, dict) and "function" in choice
+        if choice not in ("none", "auto", "required") and not names_function:
             raise ValueError('it must be none, auto, required or {"type": "function", "function": {"name": …}}')
         return choice
 
     @model_validator(mode="after")
-    def _can_call(self) -> Self:
-        if self.must_call and not self.functions:
+    def _check_can_call(self) -> Self:
+        if self._must_call() and not self._callable_functions():
             raise ApiError(400, "tool_choice asks for a tool that is not among tools; add it there", "tool_choice")
         return self
 
-    @property
-    def must_call(self) -> bool:
+    def to_chat_prompt(self, parallel_calls: bool = True) -> ChatPrompt:
+        return ChatPrompt(
+            messages=self.messages,
+            tools=self.tools,
+            callable_functions=self._callable_functions(),
+            must_call=self._must_call(),
+            parallel_calls=parallel_calls and not isinstance(self.tool_choice, NamedTool),
+            add_generation_prompt=self.add_generation_prompt,
+            reasoning_effort=self.reasoning_effort,
+            template_kwargs=self.chat_template_kwargs,
+        )
+
+    def _must_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
 
-    @property
-    def functions(self) -> list[Function]:
-        """Those that may be called."""
-        offered, choice = [tool.function for tool in self.tools], self.tool_choice
-        if isinstance(choice, NamedTool):
-            return [function for function in offered if function.name == choice.function.name]
-        return [] if choice == "none" else offered
+    def _callable_functions(self) -> list[Function]:
+        offered = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, NamedTool):
+            return [function for function in offered if function.name == self.tool_choice.function.name]
+        return [] if self.tool_choice == "none" else offered
 
 
-class ChatRequest(GenerationOptions, Chat):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = _UNSUPPORTED | {"echo": (False,)}
+class ChatRequest(GenerationOptions, ChatFields):
+    """A request for the next message of a chat."""
+
+    unsupported: ClassVar[UnsupportedFields] = UNSUPPORTED | {"echo": (False,)}
 
     logprobs: bool = False
-    top_logprobs: _Alternatives = 0
+    top_logprobs: TopLogprobsCount = 0
     parallel_tool_calls: bool = True
 
     @model_validator(mode="after")
-    def _has_logprobs(self) -> Self:
+    def _check_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         return self
 
     @property
-    def has_schema(self) -> bool:
-        return super().has_schema or self.must_call or any(function.strict for function in self.functions)
+    def prompts(self) -> list[PromptInput]:
+        return [self.to_chat_prompt(self.parallel_tool_calls)]
 
     @property
-    def alternatives(self) -> int | None:
+    def wanted_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
 
-class CompletionRequest(GenerationOptions):
-    default_max_tokens: ClassVar[int | None] = 16  # as OpenAI has it
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = _UNSUPPORTED | {"tools": ([],), "top_logprobs": (0,)}
+def _as_prompt_list(prompt: object) -> object:
+    """Wraps a single prompt, which is a text or a list of token ids."""
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return prompt if is_batch else [prompt]
 
-    prompt: Annotated[list[str | _Ids], Field(fail_fast=True), BeforeValidator(_batched, str | _Ids | list[str | _Ids])]
+
+def _false_as_none(value: object) -> object:
+    return None if value is False else value
+
+
+class CompletionRequest(GenerationOptions):
+    """A request to continue one prompt or several, each given as text or as token ids."""
+
+    default_max_tokens: ClassVar[int | None] = 16  # as OpenAI has it
+    unsupported: ClassVar[UnsupportedFields] = UNSUPPORTED | {"tools": ([],), "top_logprobs": (0,)}
+
+    prompt: Annotated[
+        list[str | TokenIdList],
+        Field(fail_fast=True),
+        BeforeValidator(_as_prompt_list, str | TokenIdList | list[str | TokenIdList]),
+    ]
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
     add_special_tokens: bool = True
-    alternatives: Annotated[_Alternatives | None, BeforeValidator(lambda v: None if v is False else v)] = Field(
-        None, alias="logprobs"
-    )
+    logprobs: Annotated[TopLogprobsCount | None, BeforeValidator(_false_as_none)] = None
 
     @model_validator(mode="after")
-    def _asks_for_enough(self) -> Self:
+    def _check_size(self) -> Self:
         if self.max_tokens == 0 and not self.echo:
             raise ApiError(400, "max_tokens must be 1 or more, unless echo is true", "max_tokens")
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise ApiError(400, f"prompts times n is over the limit of {MAX_CHOICES}; send several requests", "prompt")
         return self
 
+    @property
+    def prompts(self) -> list[PromptInput]:
+        return list(self.prompt)
 
-class TokenizeRequest(Chat):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        key: _UNSUPPORTED[key] for key in ("chat_template", "continue_final_message", "documents")
-    }
+    @property
+    def wanted_top_logprobs(self) -> int | None:
+        return self.logprobs
 
-    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
-    prompt: str | None = None
-    add_special_tokens: bool = True
-    return_token_strs: bool = False
-
-    @model_validator(mode="after")
-    def _has_one(self) -> Self:
-        if (self.prompt is None) == (not self.messages):
-            raise ValueError("give either prompt or messages")
-        return self
-
-
-class DetokenizeRequest(Body):
-    tokens: _Ids
+    def to_generation_request(self) -> GenerationRequest:
+        return replace(super().to_generation_request(), echo=self.echo, add_special_tokens=self.add_special_tokens)

@@ -1,4 +1,4 @@
-"""Sharing one model's requests among its replicas: by load and cached prefix, and away from one that fails."""
+"""Load balancing among one model's replicas: by load and by cached prefix, and away from a replica that fails."""
 
 import random
 import time
@@ -6,101 +6,109 @@ from collections.abc import Callable
 
 from shardwright.api.plan import ModelRef
 from shardwright.protocol.control import Assignment
-from shardwright_gateway.engine.replica import MAX_WAITING, Replica, unavailable
-from shardwright_gateway.engine.scheduler import Sequence
+from shardwright_gateway.engine.replica import MAX_WAITING, Replica
+from shardwright_gateway.engine.sequence import Sequence
 from shardwright_gateway.engine.session import Caller
-from shardwright_gateway.errors import ApiError
+from shardwright_gateway.errors import ApiError, unavailable
 
-_TOKENS_PER_REQUEST = 256  # of a prompt, which it is worth computing again to run beside one request fewer
+# It is worth computing this many cached tokens again, to run beside one request fewer.
+_TOKENS_PER_REQUEST = 256
 
 
 class Balancer:
+    """The replicas of one model, and the way in for its sequences."""
+
     def __init__(
         self, caller: Caller, model: ModelRef, silence: Callable[[str], float], on_connect: Callable[[], None]
     ) -> None:
         self.model = model
-        self.pipelines: dict[int, Replica] = {}  # by replica
+        self.replicas: dict[int, Replica] = {}  # by index
         self.last_ended = 0.0  # when a request last left
-        self._caller, self._silence, self._on_connect = caller, silence, on_connect
+        self._caller = caller
+        self._silence = silence
+        self._on_connect = on_connect
 
     @property
-    def open(self) -> list[Replica]:
-        """Those that take new requests, even if they are down just now."""
-        return [pipeline for pipeline in self.pipelines.values() if pipeline.is_open]
+    def open_replicas(self) -> list[Replica]:
+        """These take new requests, even if they are down just now."""
+        return [replica for replica in self.replicas.values() if replica.is_open]
 
     @property
     def is_closed(self) -> bool:
-        return not self.open
+        return not self.open_replicas
 
     def assign(self, assignment: Assignment) -> None:
-        replicas = {plan.replica for plan in assignment.plans if plan.model == self.model}
-        gone = [self.pipelines.pop(replica) for replica in self.pipelines.keys() - replicas]
-        for replica in replicas - self.pipelines.keys():
-            self.pipelines[replica] = Replica(self._caller, self.model, replica, self._silence, self._changed)
-        for pipeline in self.pipelines.values():
-            pipeline.learn(assignment)
-        for pipeline in self.pipelines.values():  # only now, since one that goes down hands over to the others
-            pipeline.follow()
-        for pipeline in gone:
-            pipeline.close()
-            heirs = self._up() or list(self.pipelines.values())
-            self._move(pipeline, heirs)
-            for sequence in pipeline.hand_over():
+        """Adds and removes replicas to match the assignment, and moves the sequences of those that go."""
+        indexes = {plan.replica for plan in assignment.plans if plan.model == self.model}
+        removed = [self.replicas.pop(index) for index in self.replicas.keys() - indexes]
+        for index in indexes - self.replicas.keys():
+            self.replicas[index] = Replica(
+                self._caller, self.model, index, self._silence, self._on_connect, self.rebalance
+            )
+        for replica in self.replicas.values():
+            replica.set_assignment(assignment)
+        for replica in self.replicas.values():  # only now, since one that goes down hands over to the others
+            replica.apply_assignment()
+        for replica in removed:
+            replica.close()
+            _move_all(replica, self._connected_replicas() or list(self.replicas.values()))
+            for sequence in replica.hand_over():
                 sequence.emit(unavailable("the model was replaced before this answer ended; send it again", 0))
-        self.balance()
+        self.rebalance()
 
     def submit(self, sequences: list[Sequence]) -> None:
-        up = [pipeline for pipeline in self.open if pipeline.session]
-        target = _best(up or self.open, sequences[0])
-        waiting = sum(len(pipeline.scheduler.waiting) for pipeline in self.pipelines.values())
+        """Queues the sequences of one request on one replica, or raises ApiError if too many are waiting."""
+        connected = [replica for replica in self.open_replicas if replica.session]
+        target = _best_replica(connected or self.open_replicas, sequences[0])
+        waiting = sum(len(replica.scheduler.waiting) for replica in self.replicas.values())
         if waiting + len(sequences) > MAX_WAITING:
-            if not up:
-                raise target.unavailable(f"{waiting} requests are already waiting for a plan")
+            if not connected:
+                raise target.unavailable_error(f"{waiting} requests are already waiting for a plan")
             raise ApiError(429, f"{waiting} requests are already waiting; try again shortly", retry_after=1)
         target.submit(sequences)
-        self.balance()
+        self.rebalance()
 
     def withdraw(self, sequence: Sequence) -> None:
-        for pipeline in self.pipelines.values():
-            pipeline.withdraw(sequence)
+        for replica in self.replicas.values():
+            replica.withdraw(sequence)
         self.last_ended = time.monotonic()
-        self.balance()
+        self.rebalance()
 
-    def balance(self) -> None:
-        """No request stays on a pipeline that is down while another is up, nor queues while another has room."""
-        if len(self.pipelines) < 2 or not (up := self._up()):
+    def rebalance(self) -> None:
+        """Leaves no sequence on a replica that is down while another is up, or queued while another has capacity."""
+        if len(self.replicas) < 2:
             return
-        for pipeline in self.pipelines.values():
-            if not pipeline.session:
-                self._move(pipeline, up)
-            for _ in range(len(pipeline.scheduler.waiting)):
-                free = [other for other in up if other.has_room and other is not pipeline]
-                if not (free and pipeline.is_blocked):
+        connected = self._connected_replicas()
+        if not connected:
+            return
+        for replica in self.replicas.values():
+            if not replica.session:
+                _move_all(replica, connected)
+            for _ in range(len(replica.scheduler.waiting)):
+                free = [other for other in connected if other.has_capacity and other is not replica]
+                if not (free and replica.is_blocked):
                     break
-                sequence = pipeline.scheduler.waiting[0]
-                pipeline.withdraw(sequence)
-                _best(free, sequence).submit([sequence])
+                sequence = replica.scheduler.waiting[0]
+                replica.withdraw(sequence)
+                _best_replica(free, sequence).submit([sequence])
 
-    def _changed(self, connected: bool) -> None:
-        if connected:
-            self._on_connect()
-        self.balance()
-
-    def _up(self) -> list[Replica]:
-        """One that drains is better than none for an answer that has begun."""
-        up = [pipeline for pipeline in self.pipelines.values() if pipeline.session]
-        return [pipeline for pipeline in up if pipeline.is_open] or up
-
-    def _move(self, source: Replica, targets: list[Replica]) -> None:
-        for sequence in source.hand_over() if targets else ():
-            _best(targets, sequence).submit([sequence])
+    def _connected_replicas(self) -> list[Replica]:
+        """Returns the open ones, or else those that drain, which are better than none for an answer that has begun."""
+        connected = [replica for replica in self.replicas.values() if replica.session]
+        return [replica for replica in connected if replica.is_open] or connected
 
 
-def _best(pipelines: list[Replica], sequence: Sequence) -> Replica:
-    def cost(pipeline: Replica) -> tuple[bool, int, float]:
-        scheduler = pipeline.scheduler
-        cached = scheduler.pool.source(sequence.as_array(), sequence.scope, sequence.rewinds)[1]
-        # By chance among equals, or gateways that cannot see each other's requests would all choose the first.
-        return not pipeline.has_room, scheduler.load * _TOKENS_PER_REQUEST - cached, random.random()
+def _move_all(source: Replica, targets: list[Replica]) -> None:
+    if targets:
+        for sequence in source.hand_over():
+            _best_replica(targets, sequence).submit([sequence])
 
-    return min(pipelines, key=cost) if len(pipelines) > 1 else pipelines[0]
+
+def _best_replica(replicas: list[Replica], sequence: Sequence) -> Replica:
+    def cost(replica: Replica) -> tuple[bool, int, float]:
+        scheduler = replica.scheduler
+        prefix = scheduler.block_manager.find_prefix(sequence.as_array(), sequence.cache_scope, sequence.can_rewind)
+        # Ties are broken by chance, or gateways that cannot see each other's requests would all choose the first.
+        return not replica.has_capacity, scheduler.load * _TOKENS_PER_REQUEST - prefix.length, random.random()
+
+    return min(replicas, key=cost) if len(replicas) > 1 else replicas[0]

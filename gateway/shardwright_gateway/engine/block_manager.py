@@ -1,132 +1,206 @@
-"""The gateway's account of the workers' cache: who holds which pages, and what is kept for later prompts."""
+"""The gateway's account of the workers' KV cache: each request's block table, and the prefix cache.
+
+The workers own the memory. The gateway counts the same pages, so that it never schedules more than they can hold.
+"""
 
 import itertools
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.protocol.frames import PAGE_TOKENS, Release, SharePrefix, pages_for
 
-MAX_KEPT = 256  # requests; each new prompt is compared with all of them
+MAX_CACHED_REQUESTS = 256  # each new prompt is compared with all of them
 
 
 @dataclass(eq=False)
-class _Page:
-    holders: int = 0
-    workers: int = 0  # the holders that run
+class _PageReferences:
+    """The reference counts of one page of the KV cache."""
+
+    total: int = 0  # from running requests and from the prefix cache
+    running: int = 0
 
 
 @dataclass(eq=False)
 class RequestBlocks:
-    """What the workers hold under one request id."""
+    """A block table: the pages that the workers hold under one request id, and the tokens in them."""
 
     request: int
     scope: bytes  # only prompts of the same scope may reuse it
-    tokens: NDArray[np.int32]  # its prompt while it runs, and all that is cached once it is kept
-    sent: int = 0  # how many tokens are cached, or on their way
-    reach: int = 0  # the most that there have been, wrong guesses included
-    pages: list[_Page] = field(default_factory=list)
+    tokens: NDArray[np.int32]  # its prompt while it runs, and all that was computed once it is in the prefix cache
+    sent: int = 0  # how many tokens are in the KV cache, or on their way there
+    high_water: int = 0  # the most that there have been, rejected draft tokens included
+    pages: list[_PageReferences] = field(default_factory=list)
 
 
-def _common(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
-    length = min(len(a), len(b))
-    differing = a[:length] != b[:length]
-    return int(differing.argmax()) if differing.any() else length
+class CachedPrefix(NamedTuple):
+    """The start of a prompt that another request has in the KV cache, or soon will."""
+
+    source: RequestBlocks | None
+    length: int
+
+    @property
+    def is_being_computed(self) -> bool:
+        return self.source is not None and self.source.sent < self.length
+
+
+NO_PREFIX = CachedPrefix(None, 0)
 
 
 class BlockManager:
-    """Pages are shared whole. With slots they are not all that a request has, so a kept one is taken over instead."""
+    """The allocator of one replica's KV cache pages, with prefix caching and eviction of the least recently used.
+
+    A prefix is shared in whole pages. In a model with sliding-window or recurrent layers a request also has a slot,
+    which cannot be shared, so there a new request takes over the whole of a finished one instead.
+    """
 
     def __init__(self, cache_tokens: int = 0, slots: int | None = None, step_tokens: int = 0) -> None:
-        self._step_tokens = step_tokens  # how far a ring can go back
-        self.total, self.slots = pages_for(cache_tokens), slots
-        self.held = self.working = 0  # pages
-        self.notices: list[Release | SharePrefix] = []  # for the workers, before any later step
+        self.total_pages = pages_for(cache_tokens)
+        self.used_pages = 0  # by running requests or by the prefix cache
+        self.running_pages = 0  # by running requests, and so not to be evicted
+        self._slots = slots
+        self._max_rewind = step_tokens  # how far a sliding-window cache can go back
+        self._frames: list[Release | SharePrefix] = []
         self._running: list[RequestBlocks] = []
-        self._kept: list[RequestBlocks] = []  # least recently used first
-        self._ids = itertools.count(1)
+        self._cached: list[RequestBlocks] = []  # finished requests, least recently used first
+        self._request_ids = itertools.count(1)
 
-    def source(self, prompt: NDArray[np.int32], scope: bytes, rewinds: bool) -> tuple[RequestBlocks | None, int]:
-        """The holding that has the most of this prompt, or soon will, and how much. Its last token must be run."""
-        best: tuple[RequestBlocks | None, int] = None, 0
-        for holding in self._kept + ([] if self.slots else self._running):
-            length = _common(holding.tokens, prompt[:-1]) if holding.scope == scope else 0
-            if not self.slots:
-                length -= length % PAGE_TOKENS
-            elif holding.reach - length > self._step_tokens * rewinds or length < PAGE_TOKENS:
+    def take_frames(self) -> list[Release | SharePrefix]:
+        """Returns what the workers must be told before any later step."""
+        frames = self._frames
+        self._frames = []
+        return frames
+
+    def find_prefix(self, prompt: NDArray[np.int32], scope: bytes, can_rewind: bool) -> CachedPrefix:
+        """Finds the longest cached prefix. It never has the last token, which must be run to get logits."""
+        candidates = self._cached if self._slots else self._cached + self._running
+        max_rewind = self._max_rewind if can_rewind else 0
+        best = NO_PREFIX
+        for blocks in candidates:
+            if blocks.scope != scope:
                 continue
-            if length > best[1]:
-                best = holding, length
+            length = _common_length(blocks.tokens, prompt[:-1])
+            if not self._slots:
+                length -= length % PAGE_TOKENS
+            elif blocks.high_water - length > max_rewind or length < PAGE_TOKENS:
+                continue
+            if length > best.length:
+                best = CachedPrefix(blocks, length)
         return best
 
-    def open(
-        self, prompt: NDArray[np.int32], scope: bytes, source: RequestBlocks | None, length: int
-    ) -> RequestBlocks | None:
-        """With room for the prompt, and a spare page for each that runs, or it would be set aside at once."""
-        reused = source.pages[: None if self.slots else length // PAGE_TOKENS] if source else []
-        needed = max(pages_for(len(prompt)), len(reused)) - sum(bool(page.workers) for page in reused)
-        if needed + len(self._running) > self.total - self.working or len(self._running) == self.slots:
-            return None
-        if source in self._kept:
-            self._kept.remove(source)
-            self._kept += [] if self.slots else [source]
-        if source and self.slots:
-            holding, source.tokens, source.sent = source, prompt, length
-            self._count(holding.pages, workers=1)
+    def allocate(self, prompt: NDArray[np.int32], scope: bytes, prefix: CachedPrefix) -> RequestBlocks | None:
+        """Returns a block table with pages for the whole prompt, or None if the request has to wait."""
+        source, length = prefix
+        if source is None:
+            reused = []
+        elif self._slots:
+            reused = list(source.pages)
         else:
-            holding = RequestBlocks(next(self._ids), scope, prompt, length, length, reused)
-            self._count(reused, holders=1, workers=1)
-            self.notices += [SharePrefix(holding.request, source.request, len(reused))] if source else []
-        self._running.append(holding)
-        while self.slots and len(self._running) + len(self._kept) > self.slots:
-            self._drop(self._kept[0])
-        self.extend(holding, len(prompt))
-        return holding
+            reused = source.pages[: length // PAGE_TOKENS]
+        if not self._can_admit(len(prompt), reused):
+            return None
+        if source and self._slots:
+            blocks = self._take_over(source, prompt, length)
+        else:
+            blocks = RequestBlocks(next(self._request_ids), scope, prompt, length, length, reused)
+            self._add_references(reused, total=1, running=1)
+            if source:
+                self._frames.append(SharePrefix(blocks.request, source.request, len(reused)))
+                self._mark_used(source)
+        self._running.append(blocks)
+        while self._slots and len(self._running) + len(self._cached) > self._slots:
+            self._evict(self._cached[0])
+        self.grow(blocks, len(prompt))
+        return blocks
 
-    def extend(self, holding: RequestBlocks, tokens: int) -> bool:
-        """Whether it now has room for this many. What is only kept gives way."""
-        lacking = pages_for(tokens) - len(holding.pages)
-        if lacking <= 0 or lacking > self.total - self.working:
-            return lacking <= 0
-        while lacking > self.total - self.held:
-            self._drop(self._kept[0])
-        holding.pages += [_Page() for _ in range(lacking)]
-        self._count(holding.pages[-lacking:], holders=1, workers=1)
+    def grow(self, blocks: RequestBlocks, tokens: int) -> bool:
+        """Makes the block table large enough for `tokens`, evicting cached prefixes. Returns whether it could."""
+        missing = pages_for(tokens) - len(blocks.pages)
+        if missing <= 0:
+            return True
+        if missing > self.total_pages - self.running_pages:
+            return False
+        while missing > self.total_pages - self.used_pages:
+            self._evict(self._cached[0])
+        new_pages = [_PageReferences() for _ in range(missing)]
+        blocks.pages += new_pages
+        self._add_references(new_pages, total=1, running=1)
         return True
 
-    def close(self, holding: RequestBlocks, tokens: list[int] | None = None) -> None:
-        """With its tokens, it is kept."""
-        self._running.remove(holding)
-        self._count(holding.pages, workers=-1)
-        self._kept.append(holding)
-        if tokens is None or holding.sent < PAGE_TOKENS:
-            self._drop(holding)
+    def free(self, blocks: RequestBlocks, tokens: list[int] | None = None) -> None:
+        """Ends a running request. If its `tokens` are given, its pages stay in the prefix cache."""
+        self._running.remove(blocks)
+        self._add_references(blocks.pages, running=-1)
+        self._cached.append(blocks)
+        if tokens is None or blocks.sent < PAGE_TOKENS:
+            self._evict(blocks)
             return
-        holding.tokens = np.array(tokens[: holding.sent], np.int32)
-        self._count(holding.pages[pages_for(holding.reach) :], holders=-1)  # set aside for a prompt that never came
-        del holding.pages[pages_for(holding.reach) :]
-        self.notices.append(Release(holding.request, keep=True))
-        for other in self._kept[:-1]:
-            last = other.sent // PAGE_TOKENS - 1
-            if last < holding.sent // PAGE_TOKENS and other.pages[last] is holding.pages[last]:
-                self._drop(other)  # the new one has all of it
-        if len(self._kept) > MAX_KEPT:
-            self._drop(self._kept[0])
+        blocks.tokens = np.array(tokens[: blocks.sent], np.int32)
+        # Any later pages were reserved for a part of the prompt that was never sent.
+        written_pages = pages_for(blocks.high_water)
+        self._add_references(blocks.pages[written_pages:], total=-1)
+        del blocks.pages[written_pages:]
+        self._frames.append(Release(blocks.request, keep=True))
+        for older in self._cached[:-1]:
+            if _has_all_pages_of(blocks, older):
+                self._evict(older)
+        if len(self._cached) > MAX_CACHED_REQUESTS:
+            self._evict(self._cached[0])
 
-    def forget(self) -> None:
-        """All that is only kept."""
-        while self._kept:
-            self._drop(self._kept[0])
+    def evict_all(self) -> None:
+        """Empties the prefix cache. Running requests keep their pages."""
+        while self._cached:
+            self._evict(self._cached[0])
 
-    def _drop(self, holding: RequestBlocks) -> None:
-        self._kept.remove(holding)
-        self._count(holding.pages, holders=-1)
-        self.notices.append(Release(holding.request))
+    def _can_admit(self, prompt_tokens: int, reused: list[_PageReferences]) -> bool:
+        if len(self._running) == self._slots:
+            return False
+        already_running = sum(1 for page in reused if page.running)
+        needed = max(pages_for(prompt_tokens), len(reused)) - already_running
+        # Without a spare page for each running request, the new one would be preempted at once.
+        return needed + len(self._running) <= self.total_pages - self.running_pages
 
-    def _count(self, pages: list[_Page], holders: int = 0, workers: int = 0) -> None:
+    def _take_over(self, blocks: RequestBlocks, prompt: NDArray[np.int32], length: int) -> RequestBlocks:
+        self._cached.remove(blocks)
+        blocks.tokens = prompt
+        blocks.sent = length
+        self._add_references(blocks.pages, running=1)
+        return blocks
+
+    def _mark_used(self, blocks: RequestBlocks) -> None:
+        if blocks in self._cached:
+            self._cached.remove(blocks)
+            self._cached.append(blocks)
+
+    def _evict(self, blocks: RequestBlocks) -> None:
+        self._cached.remove(blocks)
+        self._add_references(blocks.pages, total=-1)
+        self._frames.append(Release(blocks.request))
+
+    def _add_references(self, pages: list[_PageReferences], total: int = 0, running: int = 0) -> None:
+        """Changes the pages' counts. Each is taken out of the totals as it was, and put back as it now is."""
         for page in pages:
-            self.held += bool(page.holders + holders) - bool(page.holders)
-            self.working += bool(page.workers + workers) - bool(page.workers)
-            page.holders += holders
-            page.workers += workers
+            if page.total:
+                self.used_pages -= 1
+            if page.running:
+                self.running_pages -= 1
+            page.total += total
+            page.running += running
+            if page.total:
+                self.used_pages += 1
+            if page.running:
+                self.running_pages += 1
+
+
+def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    differing = first[:length] != second[:length]
+    return int(differing.argmax()) if differing.any() else length
+
+
+def _has_all_pages_of(blocks: RequestBlocks, other: RequestBlocks) -> bool:
+    """Compares only the other's last full page, since a page is shared only together with all before it."""
+    last = other.sent // PAGE_TOKENS - 1
+    return last < blocks.sent // PAGE_TOKENS and other.pages[last] is blocks.pages[last]

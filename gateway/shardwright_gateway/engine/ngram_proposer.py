@@ -1,87 +1,111 @@
-"""Speculation: guessing that the text goes on as it did the last time, where that is likely enough to pay."""
+"""Speculative decoding by n-gram lookup: the draft tokens are those that followed the same text the last time.
+
+A step with draft tokens takes longer, so they are proposed only where enough of them are likely to be accepted.
+"""
 
 import math
 from collections import defaultdict, deque
 
 from shardwright_gateway.engine.ngram_index import NgramIndex
 
-MAX_GUESSES = 15
+MAX_DRAFT_TOKENS = 15
 _LONGEST_MATCH = 12  # longer ones are no surer
-_ROWS = (1, 2, 4, 8, MAX_GUESSES + 1)  # few sizes, since each needs a graph and a measurement
-_MEMORY_STEPS = 500
-_MARGIN = 1.05
+_RATE_SMOOTHING = 32  # an acceptance rate follows about this many of the latest tokens
+_STEP_ROWS = (1, 2, 4, 8, MAX_DRAFT_TOKENS + 1)  # few sizes, since each needs a cached graph and a measurement
+_TIMINGS_KEPT = 5  # for each size
+_STALE_STEPS = 500  # after this many steps a timing is forgotten
+_ASSUMED_COST_EXPONENT = 0.2  # the time of a size with no timing is taken to grow as this power of its rows
+_MIN_SPEEDUP = 1.05
 
 
 class AcceptanceRates:
-    """How often the next token was the same as the last time, by how many before it were."""
+    """Running estimates of how often a draft token is right, by the length of the match that comes before it."""
 
     def __init__(self) -> None:
-        self._hits = [min(0.15 + 0.1 * matched, 0.9) for matched in range(_LONGEST_MATCH + 1)]
+        self._rates = [min(0.15 + 0.1 * matched, 0.9) for matched in range(_LONGEST_MATCH + 1)]
 
-    def note(self, matched: int, hit: bool) -> None:
+    def record(self, matched: int, was_right: bool) -> None:
         matched = min(matched, _LONGEST_MATCH)
-        self._hits[matched] += (hit - self._hits[matched]) / 32
+        outcome = 1.0 if was_right else 0.0
+        self._rates[matched] += (outcome - self._rates[matched]) / _RATE_SMOOTHING
 
-    def of(self, matched: int) -> float:
-        return self._hits[min(matched, _LONGEST_MATCH)]
+    def after(self, matched: int) -> float:
+        return self._rates[min(matched, _LONGEST_MATCH)]
 
 
 class NgramProposer:
-    """Follows one request's tokens, and knows where their end has occurred before."""
+    """The source of one sequence's draft tokens. It knows where the sequence's last tokens occurred before."""
 
-    def __init__(self, odds: AcceptanceRates) -> None:
-        self.matched = 0
-        self._odds = odds
+    def __init__(self, acceptance_rates: AcceptanceRates) -> None:
+        self.matched = 0  # the length of the current match
+        self._acceptance_rates = acceptance_rates
         self._index = NgramIndex()
-        self._followed = self._next = 0
+        self._seen = 0  # how many tokens
+        self._match_end = 0  # the position of the token that followed the match
 
-    def follow(self, tokens: list[int]) -> None:
-        for at in range(self._followed, len(tokens)):
+    def update(self, tokens: list[int]) -> None:
+        """Takes in the new tokens. Each counts towards the acceptance rates, whether or not it was proposed."""
+        for position in range(self._seen, len(tokens)):
             if not self.matched:
                 break
-            self._odds.note(self.matched, hit := tokens[self._next] == tokens[at])
-            self.matched, self._next = (self.matched + 1) * hit, self._next + 1
-        self._followed = len(tokens)
+            was_right = tokens[self._match_end] == tokens[position]
+            self._acceptance_rates.record(self.matched, was_right)
+            self.matched = self.matched + 1 if was_right else 0
+            self._match_end += 1
+        self._seen = len(tokens)
         length, end = self._index.longest_match(tokens)
         if length > self.matched:
-            self.matched, self._next = length, end
+            self.matched = length
+            self._match_end = end
 
-    def guesses(self, tokens: list[int], count: int) -> list[int]:
-        found = tokens[self._next : self._next + count]
-        return (found * count)[:count]  # a stretch that runs into the end repeats
+    def propose(self, tokens: list[int], count: int) -> list[int]:
+        continuation = tokens[self._match_end : self._match_end + count]
+        return (continuation * count)[:count]  # one that runs into the end of the text repeats
 
 
-class TripTimes:
-    """How long one trip around the pipeline takes with so many rows, and from that how many to guess."""
+class DraftLengthPolicy:
+    """The choice of how many draft tokens to propose, from how long steps of each size take around the pipeline."""
 
     def __init__(self) -> None:
-        self.odds = AcceptanceRates()
+        self.acceptance_rates = AcceptanceRates()
         self._steps = 0
-        self._trips: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=5))
-        self._noted: dict[int, int] = {}
+        self._timings: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS_KEPT))  # by rows
+        self._last_timed: dict[int, int] = {}  # by rows, the number of the step
 
-    def note(self, rows: int, seconds: float) -> None:
+    def record(self, rows: int, seconds: float) -> None:
+        """Takes the time of a step that held one sequence's decode, with or without draft tokens."""
         self._steps += 1
-        if rows in _ROWS:
-            if self._steps - self._noted.get(rows, 0) > _MEMORY_STEPS:
-                self._trips[rows].clear()
-            self._trips[rows].append(seconds)
-            self._noted[rows] = self._steps
+        if rows in _STEP_ROWS:
+            if self._steps - self._last_timed.get(rows, 0) > _STALE_STEPS:
+                self._timings[rows].clear()
+            self._timings[rows].append(seconds)
+            self._last_timed[rows] = self._steps
 
-    def worth(self, matched: int) -> int:
-        """The number of guesses that gives the most tokens a second, which may be none."""
+    def best_length(self, matched: int) -> int:
+        """Returns the number of draft tokens that gives the most tokens a second, which may be 0."""
         if not matched:
             return 0
-        # The least, and of two or more, because a first trip also builds graphs.
-        fresh = (rows for rows, step in self._noted.items() if self._steps - step <= _MEMORY_STEPS)
-        known = {rows: min(self._trips[rows]) for rows in fresh if len(self._trips[rows]) > 1}
-        if not known:
+        known_seconds = self._known_seconds()
+        if not known_seconds:
             return 0
-        speeds, expected, chance = {}, 0.0, 1.0
-        for rows in range(1, MAX_GUESSES + 2):
-            expected, chance = expected + chance, chance * self.odds.of(matched + rows - 1)
-            if rows in _ROWS:
+        speeds = {}
+        expected_tokens = 0.0
+        all_accepted = 1.0  # the probability that all draft tokens before this row are
+        for rows in range(1, MAX_DRAFT_TOKENS + 2):
+            expected_tokens += all_accepted
+            all_accepted *= self.acceptance_rates.after(matched + rows - 1)
+            if rows in _STEP_ROWS:
                 # A size that was not measured lately is hoped to be cheap, so that it gets measured.
-                near = max((size for size in known if size <= rows), default=min(known))
-                speeds[rows] = expected / known[near] / math.pow(rows / near, 0.2) / (_MARGIN if rows > 1 else 1)
+                nearest = max((size for size in known_seconds if size <= rows), default=min(known_seconds))
+                seconds = known_seconds[nearest] * math.pow(rows / nearest, _ASSUMED_COST_EXPONENT)
+                margin = _MIN_SPEEDUP if rows > 1 else 1
+                speeds[rows] = expected_tokens / seconds / margin
         return max(speeds, key=speeds.__getitem__) - 1
+
+    def _known_seconds(self) -> dict[int, float]:
+        """Returns each size's shortest recent time. It takes two or more, because a first step also builds graphs."""
+        return {
+            rows: min(self._timings[rows])
+            for rows, step in self._last_timed.items()
+            if self._steps - step <= _STALE_STEPS and len(self._timings[rows]) > 1
+        }

@@ -1,121 +1,159 @@
-"""Keeping one replica's requests going: on its newest plan that can serve, replayed after each fault or switch."""
+"""One replica as the gateway drives it: on its newest plan that can serve, replaying after each fault or switch."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from shardwright.api.plan import ModelRef, ReplicaPlan
-from shardwright.protocol.control import Assignment
+from shardwright.protocol.control import Address, Assignment
 from shardwright.protocol.frames import LinkError, Ping, StepResult
-from shardwright_gateway.engine.scheduler import Scheduler, Sequence
+from shardwright_gateway.engine.scheduler import Scheduler
+from shardwright_gateway.engine.sequence import Sequence
 from shardwright_gateway.engine.session import Caller, Session
-from shardwright_gateway.errors import ApiError
+from shardwright_gateway.errors import ApiError, unavailable
 
 log = logging.getLogger(__name__)
-MAX_WAITING = 256
-_REDIAL_SECONDS = 0.1
-_WATCH_SECONDS = 0.25
+MAX_WAITING = 256  # sequences, over all replicas of a model
+_MIN_REDIAL_SECONDS = 0.1
+_MAX_REDIAL_SECONDS = 2
+_REDIAL_SLOWDOWN = 1 / 50  # the pause grows by this share of the time spent trying
+_WATCHDOG_SECONDS = 0.25
+_PING_AFTER_SECONDS = 0.5
 
 
-def unavailable(message: str, down_seconds: float) -> ApiError:
-    """Nobody knows when it will be back. The best guess is that an outage lasts as long again."""
-    return ApiError(503, message, code="model_unavailable", retry_after=min(max(round(down_seconds), 1), 60))
+class _ConnectAttempt(NamedTuple):
+    """A task that keeps trying to open a session on one plan, and the addresses of that plan's workers."""
+
+    addresses: list[Address | None]
+    task: asyncio.Task[None]
 
 
 class Replica:
+    """The engine loop of one replica: a scheduler, the session that carries its steps, and failover between plans."""
+
     def __init__(
         self,
         caller: Caller,
         model: ModelRef,
-        replica: int,
+        index: int,
         silence: Callable[[str], float],
-        on_change: Callable[[bool], None],
+        on_connect: Callable[[], None],
+        rebalance: Callable[[], None],
     ) -> None:
-        """`on_change` hears when requests may be better off elsewhere, and whether that is for a new session."""
-        self.model, self.replica = model, replica
+        """Starts the replica's watchdog. It connects once it has been given an assignment.
+
+        `silence` gives the seconds since a worker's last probe. `on_connect` is called for each new session, and
+        `rebalance` whenever requests may be better off on another replica.
+        """
+        self.model = model
+        self.index = index
         self.scheduler = Scheduler()
-        self.session: Session | None = None
-        self.last_plan: ReplicaPlan | None = None
-        self.failure = "the workers are still loading"
-        self.resumed = 0
-        self.is_superseded = False  # its replica serves a newer model
-        self._caller, self._silence, self._on_change = caller, silence, on_change
-        self._plans: dict[int, ReplicaPlan] = {}
+        self.session: Session | None = None  # None while it is down
+        self.last_plan: ReplicaPlan | None = None  # that of its latest session
+        self.failure = "the workers are still loading"  # why it is down
+        self.resumed = 0  # how many sequences it has replayed, for the metrics
+        self.is_superseded = False  # the replica of the same index serves a newer model
+        self._caller = caller
+        self._silence = silence
+        self._on_connect = on_connect
+        self._rebalance = rebalance
+        self._plans: dict[int, ReplicaPlan] = {}  # by epoch
         self._down_since = time.monotonic()
-        self._arrivals: dict[Sequence, float] = {}
-        self._dialling: dict[int, tuple[object, asyncio.Task[None]]] = {}
-        self._reading: list[asyncio.Task[None]] = []
-        self._pinged = False
-        self._watching = asyncio.create_task(self._watch())
+        self._arrived_at: dict[Sequence, float] = {}
+        self._attempts: dict[int, _ConnectAttempt] = {}  # by epoch
+        self._readers: list[asyncio.Task[None]] = []
+        self._awaits_ping = False
+        self._watchdog = asyncio.create_task(self._watch())
 
     @property
     def is_open(self) -> bool:
-        """Whether it takes new requests."""
-        stays = any(plan.draining_since is None for plan in self._plans.values())
-        return stays and self.last_plan is not None and not self.is_superseded
+        """This is true if it takes new requests, even if it is down just now."""
+        is_staying = any(plan.draining_since is None for plan in self._plans.values())
+        return is_staying and self.last_plan is not None and not self.is_superseded
 
     @property
-    def has_room(self) -> bool:
+    def has_capacity(self) -> bool:
+        """This is true if a new request would start at once."""
         scheduler = self.scheduler
-        return not (scheduler.waiting or scheduler.crowded) and len(scheduler.running) < scheduler.max_concurrency
+        if scheduler.waiting or scheduler.is_cache_full:
+            return False
+        return len(scheduler.running) < scheduler.max_concurrency
 
     @property
     def is_blocked(self) -> bool:
-        """Whether a request waits for room, and not just for a prefix that is being computed."""
-        return bool(self.scheduler.waiting) and not self.scheduler.expects_prefix
+        """This is true if a request waits for capacity, and not just for a prefix that is being computed."""
+        return bool(self.scheduler.waiting) and not self.scheduler.awaits_prefix
 
-    def learn(self, assignment: Assignment) -> None:
+    def set_assignment(self, assignment: Assignment) -> None:
+        """Stores its plans and settings. Nothing comes of them until `apply_assignment`."""
         self._assignment = assignment
-        self._plans = {p.epoch: p for p in assignment.plans if (p.model, p.replica) == (self.model, self.replica)}
+        self._plans = {
+            plan.epoch: plan for plan in assignment.plans if plan.model == self.model and plan.replica == self.index
+        }
         self.scheduler.max_concurrency = assignment.max_concurrency
         self.scheduler.timeout_seconds = assignment.timeouts.request_seconds
-        self.scheduler.prefix_reuse, self.scheduler.speculation = assignment.prefix_reuse, assignment.speculation
+        self.scheduler.prefix_reuse = assignment.prefix_reuse
+        self.scheduler.speculation = assignment.speculation
 
-    def follow(self) -> None:
-        """Act on what it has learnt."""
+    def apply_assignment(self) -> None:
+        """Leaves a plan that has been withdrawn, and begins to connect to newer ones."""
         if self.session and self.session.plan.epoch not in self._plans:
-            self._lose("a new plan is loading", replay=False)
-        self._dial()
-        self._pump()
+            self._go_down("a new plan is loading", is_fault=False)
+        self._connect_to_newer_plans()
+        self._send_steps()
 
     def submit(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            if not self.last_plan or self._fit(sequence, self.last_plan):
-                self._arrivals[sequence] = time.monotonic()
-                self.resumed += sequence.is_adopted
-                (self.scheduler.waiting.appendleft if sequence.is_adopted else self.scheduler.waiting.append)(sequence)
-        self._pump()
+            if self.last_plan and not self._fit_or_fail(sequence, self.last_plan):
+                continue
+            self._arrived_at[sequence] = time.monotonic()
+            if sequence.is_adopted:
+                self.resumed += 1
+                self.scheduler.waiting.appendleft(sequence)
+            else:
+                self.scheduler.waiting.append(sequence)
+        self._send_steps()
 
     def withdraw(self, sequence: Sequence) -> None:
-        if self._arrivals.pop(sequence, None) is not None:
+        if self._arrived_at.pop(sequence, None) is not None:
             self.scheduler.remove(sequence)
-            self._pump()
+            self._send_steps()
 
     def hand_over(self) -> list[Sequence]:
-        """Give up all requests. It must be down."""
+        """Gives up all of its sequences, for other replicas to take. It must be down."""
         sequences = self.scheduler.sequences
         for sequence in sequences:
-            sequence.is_adopted |= sequence in self.scheduler.running
+            if sequence in self.scheduler.running:
+                sequence.is_adopted = True
             self.withdraw(sequence)
         return sequences
 
     def close(self) -> None:
-        self._hang_up()
-        for task in [self._watching, *(task for _, task in self._dialling.values())]:
-            task.cancel()
+        self._close_session()
+        self._watchdog.cancel()
+        for attempt in self._attempts.values():
+            attempt.task.cancel()
 
-    def _dial(self) -> None:
-        """Keep trying each plan that is newer than the one in use, afresh whenever one of its workers moves."""
-        serving, addresses = self.session.plan.epoch if self.session else 0, self._assignment.addresses
-        plans = {epoch: plan for epoch, plan in self._plans.items() if epoch > serving}
-        routes = {epoch: [addresses.get(shard.worker) for shard in plan.shards] for epoch, plan in plans.items()}
-        for epoch, (route, task) in list(self._dialling.items()):
-            if routes.get(epoch) != route:
-                task.cancel()
-                del self._dialling[epoch]
-        for epoch in plans.keys() - self._dialling.keys():
-            self._dialling[epoch] = (routes[epoch], asyncio.create_task(self._connect(plans[epoch])))
+    def unavailable_error(self, what: str) -> ApiError:
+        return unavailable(f"{what} ({self.failure}); see the model's conditions", time.monotonic() - self._down_since)
+
+    def _connect_to_newer_plans(self) -> None:
+        """Keeps trying each plan that is newer than the one in use, afresh whenever one of its workers moves."""
+        serving_epoch = self.session.plan.epoch if self.session else 0
+        wanted = {
+            epoch: [self._assignment.addresses.get(shard.worker) for shard in plan.shards]
+            for epoch, plan in self._plans.items()
+            if epoch > serving_epoch
+        }
+        for epoch, attempt in list(self._attempts.items()):
+            if wanted.get(epoch) != attempt.addresses:
+                attempt.task.cancel()
+                del self._attempts[epoch]
+        for epoch in wanted.keys() - self._attempts.keys():
+            task = asyncio.create_task(self._connect(self._plans[epoch]))
+            self._attempts[epoch] = _ConnectAttempt(wanted[epoch], task)
 
     async def _connect(self, plan: ReplicaPlan) -> None:
         began = time.monotonic()
@@ -125,92 +163,119 @@ class Replica:
                 break
             except LinkError as error:
                 self.failure = str(error)
-                await asyncio.sleep(min(_REDIAL_SECONDS + (time.monotonic() - began) / 50, 2))
-        del self._dialling[plan.epoch]
-        self._hang_up()
+                pause = _MIN_REDIAL_SECONDS + (time.monotonic() - began) * _REDIAL_SLOWDOWN
+                await asyncio.sleep(min(pause, _MAX_REDIAL_SECONDS))
+        del self._attempts[plan.epoch]
+        self._switch_to(session)
+
+    def _switch_to(self, session: Session) -> None:
+        """Serves on a new session. Its KV cache is empty, so whatever was running is replayed."""
+        plan = session.plan
+        self._close_session()
+        self.session = session
+        self.last_plan = plan
+        self._awaits_ping = False
         log.info("serving epoch %d: %s", plan.epoch, plan.summary())
-        self.session, self.last_plan, self._pinged = session, plan, False
         self.resumed += len(self.scheduler.running)
         self.scheduler.restart(plan.cache_tokens, len(plan.groups), plan.slots, plan.step_tokens)
         for sequence in self.scheduler.sequences:
-            self._fit(sequence, plan)
-        self._reading = [asyncio.create_task(self._read(session, results)) for results in (True, False)]
-        self._dial()
-        self._pump()
-        self._on_change(True)
+            self._fit_or_fail(sequence, plan)
+        self._readers = [
+            asyncio.create_task(self._read_results(session)),
+            asyncio.create_task(self._wait_for_hang_up(session)),
+        ]
+        self._connect_to_newer_plans()
+        self._send_steps()
+        self._on_connect()
+        self._rebalance()
 
-    def _fit(self, sequence: Sequence, plan: ReplicaPlan) -> bool:
-        sequence.plan, sequence.max_length = plan, min(sequence.max_length, plan.max_seq_len)
-        if len(sequence.tokens) >= sequence.max_length:
-            self._fail(sequence, unavailable("the context was shortened before this answer ended", 0))
-        return len(sequence.tokens) < sequence.max_length
+    def _fit_or_fail(self, sequence: Sequence, plan: ReplicaPlan) -> bool:
+        """Limits the sequence to the plan's context, and returns whether it can go on."""
+        sequence.plan = plan
+        sequence.max_length = min(sequence.max_length, plan.max_seq_len)
+        if len(sequence.tokens) < sequence.max_length:
+            return True
+        self._fail(sequence, unavailable("the context was shortened before this answer ended", 0))
+        return False
 
-    async def _read(self, session: Session, results: bool) -> None:
+    async def _read_results(self, session: Session) -> None:
         try:
-            while results:
+            while True:
                 frame = await session.receive()
                 if isinstance(frame, StepResult):
                     self.scheduler.take(frame)
-                    self._pump()
+                    self._send_steps()
                 else:
-                    self._pinged = False
-            await session.closed()
+                    self._awaits_ping = False
         except LinkError as error:
-            self._lose(str(error))
+            self._go_down(str(error), is_fault=True)
 
-    def _pump(self) -> None:
+    async def _wait_for_hang_up(self, session: Session) -> None:
+        try:
+            await session.wait_closed()
+        except LinkError as error:
+            self._go_down(str(error), is_fault=True)
+
+    def _send_steps(self) -> None:
         if self.session:
             self.session.send(*self.scheduler.frames())
 
-    def _hang_up(self) -> None:
+    def _close_session(self) -> None:
         if self.session:
             self.session.close()
-        for task in self._reading:
+        self.session = None
+        for task in self._readers:
             task.cancel()
-        self.session, self._reading = None, []
+        self._readers = []
 
-    def _lose(self, cause: str, replay: bool = True) -> None:
-        """`replay` is whether this counts against the requests: one that breaks a worker must not do so for ever."""
-        log.info("replica %d is down: %s", self.replica, cause)
-        self._hang_up()
-        self.failure, self._down_since = cause, time.monotonic()
+    def _go_down(self, cause: str, is_fault: bool) -> None:
+        """Drops the session. A fault counts against the running sequences, so that none breaks workers for ever."""
+        log.info("replica %d is down: %s", self.index, cause)
+        self._close_session()
+        self.failure = cause
+        self._down_since = time.monotonic()
         for sequence in list(self.scheduler.running):
-            sequence.replays += replay
+            if is_fault:
+                sequence.replays += 1
             if sequence.replays > self._assignment.fault_tolerance.max_retries:
-                self._fail(sequence, self.unavailable(f"this request failed {sequence.replays} times in a row"))
-        self._dial()
-        self._on_change(False)
+                self._fail(sequence, self.unavailable_error(f"this request failed {sequence.replays} times in a row"))
+        self._connect_to_newer_plans()
+        self._rebalance()
 
     def _fail(self, sequence: Sequence, error: ApiError) -> None:
         self.scheduler.remove(sequence)
         sequence.emit(error)
 
-    def unavailable(self, what: str) -> ApiError:
-        return unavailable(f"{what} ({self.failure}); see the model's conditions", time.monotonic() - self._down_since)
-
     async def _watch(self) -> None:
+        """Does what no frame prompts: it retries a full KV cache, and enforces the timeouts."""
         while True:
-            await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(_WATCHDOG_SECONDS)
             if self.session:
-                self._on_change(False)  # first, while it shows that another gateway has filled the cache
-                self.scheduler.crowded = False
-                self._pump()
-                self._check(self.session)
-                continue
-            hold = self._assignment.fault_tolerance.hold_seconds
-            for sequence in self.scheduler.sequences:
-                if time.monotonic() - max(self._down_since, self._arrivals[sequence]) > hold:
-                    self._fail(sequence, self.unavailable(f"no plan could serve this request for {hold} s"))
+                self._rebalance()  # first, while it still shows that another gateway has filled the KV cache
+                self.scheduler.is_cache_full = False
+                self._send_steps()
+                self._check_liveness(self.session)
+            else:
+                self._fail_overdue()
 
-    def _check(self, session: Session) -> None:
-        """A busy worker still sends probes, so a long step is told from a frozen worker well before it times out."""
-        quiet, tolerance = time.monotonic() - session.heard, self._assignment.fault_tolerance
-        limit = self._assignment.timeouts.request_seconds * len(session.plan.shards)
-        silent = [shard.node for shard in session.plan.shards if self._silence(shard.worker) > tolerance.patience]
-        if silent and quiet > tolerance.patience:
-            self._lose(f"the worker on {silent[0]} has been silent for {tolerance.patience} s")
-        elif quiet > limit + 1:
-            self._lose(f"no step came back in {limit} s; on slow nodes raise spec.timeouts.requestSeconds")
-        elif quiet > 0.5 and not self._pinged:
-            self._pinged = True
+    def _fail_overdue(self) -> None:
+        hold = self._assignment.fault_tolerance.hold_seconds
+        for sequence in self.scheduler.sequences:
+            waiting_since = max(self._down_since, self._arrived_at[sequence])
+            if time.monotonic() - waiting_since > hold:
+                self._fail(sequence, self.unavailable_error(f"no plan could serve this request for {hold} s"))
+
+    def _check_liveness(self, session: Session) -> None:
+        """Tells a frozen worker from a long step well before the timeout, since a busy worker still sends probes."""
+        quiet_seconds = time.monotonic() - session.last_heard
+        patience = self._assignment.fault_tolerance.patience
+        timeout = self._assignment.timeouts.request_seconds * len(session.plan.shards)
+        silent_nodes = [shard.node for shard in session.plan.shards if self._silence(shard.worker) > patience]
+        if silent_nodes and quiet_seconds > patience:
+            self._go_down(f"the worker on {silent_nodes[0]} has been silent for {patience} s", is_fault=True)
+        elif quiet_seconds > timeout + 1:
+            cause = f"no step came back in {timeout} s; on slow nodes raise spec.timeouts.requestSeconds"
+            self._go_down(cause, is_fault=True)
+        elif quiet_seconds > _PING_AFTER_SECONDS and not self._awaits_ping:
+            self._awaits_ping = True
             session.send(Ping())

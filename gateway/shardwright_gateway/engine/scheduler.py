@@ -1,15 +1,15 @@
-"""Choosing what runs next. It knows tokens and pages, not sockets or tensors."""
+"""The scheduler: continuous batching with chunked prefill, prefix caching, preemption and speculative decoding.
 
+It knows tokens and KV cache pages, and nothing of sockets or tensors. Its owner sends whatever `frames` returns to the
+workers, and gives each result to `take`.
+"""
+
+import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-
-import numpy as np
-from numpy.typing import NDArray
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
-from shardwright.api.plan import ReplicaPlan
 from shardwright.api.spec import Timeouts
 from shardwright.protocol.frames import (
     NO_ROOM,
@@ -21,81 +21,43 @@ from shardwright.protocol.frames import (
     StepResult,
     TokenLogprobs,
 )
-from shardwright.protocol.sampling_params import SamplingParams
-from shardwright_gateway.engine.block_manager import BlockManager, RequestBlocks
-from shardwright_gateway.engine.ngram_proposer import NgramProposer, TripTimes
-from shardwright_gateway.engine.step_budget import Departure, StepBudget, overlapping_chunk
-from shardwright_gateway.structured_output.guide import Guide
-
-
-@dataclass(eq=False)
-class Sequence:
-    """A request's tokens. They are the truth: every cache can be made again from them."""
-
-    tokens: list[int]
-    max_length: int
-    sampling: SamplingParams
-    stop_ids: frozenset[int]
-    emit: Callable[[int | Exception | None], None] = lambda _: None  # each token, then None or an error
-    scope: bytes = b""  # who asks
-    rewinds: bool = True  # not with recurrent layers
-    guide: Guide | None = None
-    replays: int = 0  # since its last new token
-    reused: int | None = None  # of its prompt, when it first started
-    is_adopted: bool = False  # it ran on a pipeline that failed, and has yet to run on this one
-    plan: ReplicaPlan | None = None  # the last that it was given to
-    _array: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
-
-    def as_array(self) -> NDArray[np.int32]:
-        """Made once, since a prompt that waits for room is looked at in every step."""
-        if len(self._array) != len(self.tokens):
-            self._array = np.array(self.tokens, np.int32)
-        return self._array
-
-
-@dataclass(eq=False)
-class _Run:
-    """A sequence from when it starts until it ends or is set aside."""
-
-    sequence: Sequence
-    holding: RequestBlocks
-    lookup: NgramProposer
-    prefill: int  # how many tokens it began with that were not cached
-    turn: int = 0  # the last step that it was in
-    told: int = 0  # how many of its tokens the last worker knows, if it has a guide
-
-    @property
-    def unsent(self) -> int:
-        """0 while a token is on its way, 1 when that has come, and more while its prompt is read."""
-        return len(self.sequence.tokens) - self.holding.sent
-
-
-@dataclass
-class _Flight:
-    """A step on its way."""
-
-    began: float
-    runs: list[tuple[_Run, list[int]]] = field(default_factory=list)  # each with its guesses
-    entries: list[BatchEntry] = field(default_factory=list)
-    ids: list[int] = field(default_factory=list)
-    departures: list[Departure] = field(default_factory=list)  # of the steps in flight when it left, and its own
+from shardwright_gateway.engine.batch import RunningSequence, ScheduledBatch
+from shardwright_gateway.engine.block_manager import NO_PREFIX, BlockManager, CachedPrefix
+from shardwright_gateway.engine.ngram_proposer import DraftLengthPolicy, NgramProposer
+from shardwright_gateway.engine.sequence import Sequence
+from shardwright_gateway.engine.step_budget import SentStep, StepBudget, overlapping_chunk
 
 
 class Scheduler:
+    """The queue of one replica's sequences, and the choice of which of their tokens go into each step."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, _Run] = {}  # oldest first
-        self.max_concurrency, self.prefix_reuse, self.speculation = 1, False, False
+        self.running: dict[Sequence, RunningSequence] = {}  # oldest first
+        self.block_manager = BlockManager()
+
+        self.max_concurrency = 1
+        self.prefix_reuse = False
+        self.speculation = False
         self.timeout_seconds = Timeouts().request_seconds  # for one step
-        self.crowded = False  # nothing starts until its owner clears this, so that a full cache is not hammered
-        self.expects_prefix = False  # the first that waits does so only for another's prompt
-        self.pool = BlockManager()
-        self.reused = self.guessed = self.accepted = 0  # tokens, ever
+
+        # A worker had no free pages. Nothing is admitted until the owner clears this, so that it is not hammered.
+        self.is_cache_full = False
+        # The first waiting sequence waits only for a prefix that another sequence's prefill is computing.
+        self.awaits_prefix = False
+
+        # Totals of tokens, for the metrics.
+        self.reused = 0  # found in the prefix cache
+        self.guessed = 0  # draft tokens that were proposed
+        self.accepted = 0  # draft tokens that were right
+
         self._clock = clock
-        self._flying: deque[_Flight] = deque()
-        self._pace = TripTimes()
-        self._depth, self._turn, self._step_tokens = 1, 0, CPU_STEP_TOKENS
+        self._in_flight: deque[ScheduledBatch] = deque()
+        self._step_number = 0
+        self._depth = 1  # how many steps the pipeline works on at once, which is one for each shard
+        self._step_tokens = CPU_STEP_TOKENS
         self._budget = StepBudget(self._step_tokens, self._depth)
+        self._draft_policy = DraftLengthPolicy()
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -107,176 +69,212 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
-            self._stop(sequence, keep=True)
+            self._stop(sequence, keep_cache=True)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def restart(
         self, cache_tokens: int, shards: int, slots: int | None = None, step_tokens: int = CPU_STEP_TOKENS
     ) -> None:
-        """The caches are gone. Whatever ran goes back to the front, to be replayed."""
+        """Starts over with an empty KV cache. Running sequences go to the front of the queue, to be replayed."""
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
-        self._flying.clear()
-        self.pool, self._depth, self._pace = BlockManager(cache_tokens, slots, step_tokens), shards, TripTimes()
-        self._step_tokens, self._budget = step_tokens, StepBudget(step_tokens, shards)
-
-    def take(self, result: StepResult) -> None:
-        """Results come in the order of their steps."""
-        if not self._flying or len(result.tokens) != len(self._flying[0].entries):
-            raise LinkError("a result does not match its step")
-        flight, now = self._flying.popleft(), self._clock()
-        if not any(tokens and tokens[0] < 0 for tokens in result.tokens):  # what was refused took no time
-            self._budget.note(flight.departures, now)
-        if len(flight.entries) == 1 and flight.entries[0].wanted == len(flight.ids):
-            self._pace.note(len(flight.ids), now - flight.began)
-        for index, ((run, guesses), tokens) in enumerate(zip(flight.runs, result.tokens, strict=True)):
-            if tokens and tokens[0] < 0:  # what is kept may be at fault too, or lost to another gateway
-                self.pool.forget()
-            if self.running.get(run.sequence) is run:
-                self._advance(run, flight.entries[index], guesses, tokens, result.logprobs.get(index, []))
+        self.block_manager = BlockManager(cache_tokens, slots, step_tokens)
+        self._in_flight.clear()
+        self._depth = shards
+        self._step_tokens = step_tokens
+        self._budget = StepBudget(step_tokens, shards)
+        self._draft_policy = DraftLengthPolicy()
 
     def frames(self) -> list[Step | Release | SharePrefix]:
-        """All that can be sent now. Links keep order, so a page is always released before it is used again."""
+        """Schedules all that can be sent now. Links keep order, so a page is released before it is used again."""
         if not self.prefix_reuse:
-            self.pool.forget()
-        self._make_room()
+            self.block_manager.evict_all()
+        self._grow_or_preempt()
         self._admit()
-        flights = list(iter(self._next_flight, None))
-        notices, self.pool.notices = self.pool.notices, []
-        alone = len(self._flying) == 1 and not any(run.unsent for run in self.running.values())
-        return [*notices, *(Step(tuple(f.entries), np.array(f.ids, np.int32)[:, None], alone) for f in flights)]
+        batches = []
+        while batch := self._schedule_batch():
+            batches.append(batch)
+        alone = len(self._in_flight) == 1 and not any(running.unsent for running in self.running.values())
+        return [*self.block_manager.take_frames(), *(batch.to_step(alone) for batch in batches)]
+
+    def take(self, result: StepResult) -> None:
+        """Applies the result of the oldest step in flight, since results come in the order of their steps."""
+        if not self._in_flight or len(result.tokens) != len(self._in_flight[0].entries):
+            raise LinkError("a result does not match its step")
+        batch = self._in_flight.popleft()
+        now = self._clock()
+        # In place of a token, a negative number says why a worker could not run the entry.
+        was_refused = any(tokens and tokens[0] < 0 for tokens in result.tokens)
+        if not was_refused:  # a refusal takes no time, and so says nothing of speed
+            self._budget.record(batch.sent_steps, now)
+        if len(batch.entries) == 1 and batch.entries[0].wanted == len(batch.token_ids):
+            self._draft_policy.record(len(batch.token_ids), now - batch.began)
+        for index, ((running, draft_tokens), tokens) in enumerate(zip(batch.members, result.tokens, strict=True)):
+            if tokens and tokens[0] < 0:  # cached prefixes may be at fault too, or lost to another gateway
+                self.block_manager.evict_all()
+            if self.running.get(running.sequence) is running:
+                self._advance(running, batch.entries[index], draft_tokens, tokens, result.logprobs.get(index, []))
 
     def _advance(
-        self, run: _Run, part: BatchEntry, guesses: list[int], tokens: tuple[int, ...], scores: list[TokenLogprobs]
+        self,
+        running: RunningSequence,
+        entry: BatchEntry,
+        draft_tokens: list[int],
+        tokens: tuple[int, ...],
+        logprobs: list[TokenLogprobs],
     ) -> None:
-        """Each token after the first was chosen as if the guess before it were right, so it counts only if that was."""
-        sequence, guide = run.sequence, run.sequence.guide
+        """Appends the sampled tokens to their sequence, and verifies its draft tokens.
+
+        Each token after the first was sampled as if the draft token before it were right, so it counts only if it was.
+        """
+        sequence = running.sequence
+        guide = sequence.guide
+        first_position = entry.position + entry.tokens - entry.wanted + 1
         for index, token in enumerate(tokens):
             if token == NO_ROOM:
-                self.waiting.appendleft(self._stop(sequence))
-                self.crowded = True
+                self._preempt(sequence, keep_cache=False)
+                self.is_cache_full = True
                 return
             if token < 0:
-                self._stop(sequence).emit(FloatingPointError("the model's output is not finite"))
+                self._stop(sequence, keep_cache=False)
+                sequence.emit(FloatingPointError("the model's output is not finite"))
                 return
-            sequence.replays, position = 0, part.position + part.tokens - part.wanted + 1 + index
-            if guide and index < len(scores):
-                guide.note(position, scores[index])
-            if position < len(sequence.tokens):  # of the prompt, and only scored
+            sequence.replays = 0
+            position = first_position + index
+            if guide and index < len(logprobs):
+                guide.record_logprobs(position, logprobs[index])
+            if position < len(sequence.tokens):  # a token of the prompt, of which only the logprob was wanted
                 continue
             sequence.tokens.append(token)
             sequence.emit(token)
             if token in sequence.stop_ids or len(sequence.tokens) >= sequence.max_length:
-                self._stop(sequence, keep=True).emit(None)
+                self._stop(sequence, keep_cache=True)
+                sequence.emit(None)
                 return
             if guide and (error := guide.accept(token)):
-                self._stop(sequence).emit(error)
+                self._stop(sequence, keep_cache=False)
+                sequence.emit(error)
                 return
-            if guesses[index : index + 1] != [token]:
+            if index >= len(draft_tokens) or draft_tokens[index] != token:
                 return
-            run.holding.sent += 1
+            running.blocks.sent += 1
             self.accepted += 1
 
-    def _make_room(self) -> None:
-        """The youngest give way, so the oldest always ends."""
-        for sequence, run in list(self.running.items()):
-            while sequence in self.running and not self.pool.extend(run.holding, len(sequence.tokens)):
-                self.waiting.appendleft(self._stop(next(reversed(self.running)), keep=True))
+    def _grow_or_preempt(self) -> None:
+        """Gives each running sequence pages for its tokens. The youngest are preempted, so the oldest always ends."""
+        for sequence, running in list(self.running.items()):
+            while sequence in self.running and not self.block_manager.grow(running.blocks, len(sequence.tokens)):
+                youngest = next(reversed(self.running))
+                self._preempt(youngest, keep_cache=True)
 
     def _admit(self) -> None:
-        at, self.expects_prefix = 0, False
-        while at < len(self.waiting) and not self.crowded:
-            sequence = self.waiting[at]
-            # A stream that has begun does not wait for another to end, if the cache has room for both.
+        """Starts waiting sequences in their order, while the KV cache and `max_concurrency` allow."""
+        self.awaits_prefix = False
+        index = 0
+        while index < len(self.waiting) and not self.is_cache_full:
+            sequence = self.waiting[index]
+            # An answer that has begun does not wait for another to end, if the KV cache can hold both.
             if len(self.running) >= self.max_concurrency and not sequence.is_adopted:
                 return
-            prompt = sequence.as_array()
-            reusable = prompt[: sequence.guide.unscored] if sequence.guide else prompt
-            source, length = (
-                self.pool.source(reusable, sequence.scope, sequence.rewinds) if self.prefix_reuse else (None, 0)
-            )
-            if source and source.sent < length:  # it is being computed for another request just now
-                self.expects_prefix = True
-                if (at := at + 1) >= self.max_concurrency:
+            prefix = self._find_prefix(sequence)
+            if prefix.is_being_computed:
+                self.awaits_prefix = True
+                index += 1
+                if index >= self.max_concurrency:
                     return
                 continue
-            if not (holding := self.pool.open(prompt, sequence.scope, source, length)):
+            blocks = self.block_manager.allocate(sequence.as_array(), sequence.cache_scope, prefix)
+            if blocks is None:
                 return
-            del self.waiting[at]
+            del self.waiting[index]
+            proposer = NgramProposer(self._draft_policy.acceptance_rates)
+            self.running[sequence] = RunningSequence(sequence, blocks, proposer, len(sequence.tokens) - prefix.length)
             sequence.is_adopted = False
-            self.running[sequence] = _Run(sequence, holding, NgramProposer(self._pace.odds), len(prompt) - length)
-            sequence.reused = length if sequence.reused is None else sequence.reused
-            self.reused += length
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = prefix.length
+            self.reused += prefix.length
 
-    def _next_flight(self) -> _Flight | None:
-        """A step for each shard keeps all busy, so each step takes its share of the streams, and then of prompts."""
-        streams = [run for run in self.running.values() if run.unsent <= 1]
+    def _find_prefix(self, sequence: Sequence) -> CachedPrefix:
+        if not self.prefix_reuse:
+            return NO_PREFIX
+        prompt = sequence.as_array()
+        if sequence.guide:  # the KV cache holds no logprobs, so tokens that still need theirs are computed
+            prompt = prompt[: sequence.guide.next_prompt_logprob]
+        return self.block_manager.find_prefix(prompt, sequence.cache_scope, sequence.can_rewind)
+
+    def _schedule_batch(self) -> ScheduledBatch | None:
+        """Builds the next step, if the pipeline has use for one: first its share of decode, and then prefill."""
+        decoding = [running for running in self.running.values() if running.unsent <= 1]
+        if len(self._in_flight) >= self._max_in_flight(bool(decoding)):
+            return None
+        prefilling = [running for running in self.running.values() if running.unsent > 1]
+        self._step_number += 1
+        batch = ScheduledBatch(self._step_number, self._clock())
+        self._add_decode(batch, decoding, bool(prefilling))
+        prefill_tokens = self._add_prefill(batch, prefilling, bool(decoding)) if prefilling else 0
+        if not batch.entries:
+            return None
+        position_sum = sum(entry.position * entry.tokens for entry in batch.entries)
+        sent = SentStep(batch.began, len(batch.token_ids), position_sum, has_prefill=prefill_tokens > 0)
+        batch.sent_steps = [*(ahead.sent_steps[-1] for ahead in self._in_flight), sent]
+        self._in_flight.append(batch)
+        return batch
+
+    def _max_in_flight(self, has_decode: bool) -> int:
         # The first step is small and goes alone: those behind it can then be as large as its time allows.
-        if len(self._flying) >= (self._depth + (not streams) if self._budget.is_measured else 1):
-            return None
-        readers = [run for run in self.running.values() if run.unsent > 1]
-        flight, self._turn = _Flight(self._clock()), self._turn + 1
-        most = min(self._budget.tokens(self.timeout_seconds), self._step_tokens // (2 if readers else 1))
-        ready = sorted((run for run in streams if run.unsent), key=lambda run: run.turn)
-        for run in ready[: min(-(-len(streams) // self._depth), most)]:
-            # With more streams than shards, no shard has time to spare for guesses.
-            may_guess = len(streams) <= self._depth and not readers
-            self._board(flight, run, 1, self._guesses(run, most - 1) if may_guess else [])
-        prefilled = self._board_prefill(flight, readers, bool(streams)) if readers else 0
-        if not flight.entries:
-            return None
-        positions = sum(part.position * part.tokens for part in flight.entries)
-        own = Departure(flight.began, len(flight.ids), positions, has_prefill=prefilled > 0)
-        flight.departures = [*(ahead.departures[-1] for ahead in self._flying), own]
-        self._flying.append(flight)
-        return flight
+        if not self._budget.is_measured:
+            return 1
+        # A step for each shard keeps all of them busy. One more may queue if no decode would have to wait behind it.
+        return self._depth if has_decode else self._depth + 1
 
-    def _board_prefill(self, flight: _Flight, readers: list[_Run], has_streams: bool) -> int:
-        """Returns how many tokens it added."""
-        budget = self._budget.beside_streams if has_streams else self._budget.tokens
-        room, added = overlapping_chunk(sum(run.prefill for run in readers), self._depth), 0
-        if self._turn % 2:  # short prompts pass long ones, but only every other step
-            readers.sort(key=lambda run: run.unsent)
-        for run in readers:
-            room = min(room, budget(self.timeout_seconds, run.holding.sent))
-            if added >= room:
+    def _add_decode(self, batch: ScheduledBatch, decoding: list[RunningSequence], has_prefill: bool) -> None:
+        """Adds one shard's share of the decoding sequences, beginning with those that have waited longest."""
+        max_tokens = self._step_tokens // 2 if has_prefill else self._step_tokens
+        max_tokens = min(max_tokens, self._budget.max_tokens(self.timeout_seconds))
+        share = math.ceil(len(decoding) / self._depth)
+        # With more sequences than shards, no shard has time to spare for draft tokens.
+        may_speculate = len(decoding) <= self._depth and not has_prefill
+        ready = sorted((running for running in decoding if running.unsent), key=lambda running: running.last_step)
+        for running in ready[: min(share, max_tokens)]:
+            draft_tokens = self._propose(running, max_tokens - 1) if may_speculate else []
+            batch.add(running, 1, draft_tokens)
+
+    def _add_prefill(self, batch: ScheduledBatch, prefilling: list[RunningSequence], has_decode: bool) -> int:
+        """Adds chunks of prompts, and returns how many tokens that was."""
+        budget_at = self._budget.max_prefill_beside_decode if has_decode else self._budget.max_tokens
+        limit = overlapping_chunk(sum(running.prefill_tokens for running in prefilling), self._depth)
+        if batch.number % 2:  # short prompts pass long ones, but only in every other step
+            prefilling.sort(key=lambda running: running.unsent)
+        added = 0
+        for running in prefilling:
+            limit = min(limit, budget_at(self.timeout_seconds, running.blocks.sent))
+            if added >= limit:
                 break
-            count = min(run.unsent, room - added)
-            self._board(flight, run, count, [])
+            count = min(running.unsent, limit - added)
+            batch.add(running, count, [])
             added += count
         return added
 
-    def _guesses(self, run: _Run, most: int) -> list[int]:
-        sequence = run.sequence
-        if not (self.speculation and sequence.rewinds) or (sequence.guide and sequence.guide.matcher):
+    def _propose(self, running: RunningSequence, max_count: int) -> list[int]:
+        """Returns the draft tokens for speculative decoding, and allocates their pages."""
+        sequence = running.sequence
+        if not (self.speculation and sequence.can_rewind):
             return []
-        run.lookup.follow(sequence.tokens)
-        count = min(self._pace.worth(run.lookup.matched), sequence.max_length - len(sequence.tokens) - 1, most)
-        if count <= 0 or not self.pool.extend(run.holding, len(sequence.tokens) + count):
+        if sequence.guide and sequence.guide.matcher:  # a grammar's mask holds for the next token only
+            return []
+        running.proposer.update(sequence.tokens)
+        tokens_left = sequence.max_length - len(sequence.tokens) - 1
+        count = min(self._draft_policy.best_length(running.proposer.matched), tokens_left, max_count)
+        if count <= 0 or not self.block_manager.grow(running.blocks, len(sequence.tokens) + count):
             return []
         self.guessed += count
-        return run.lookup.guesses(sequence.tokens, count)
+        return running.proposer.propose(sequence.tokens, count)
 
-    def _board(self, flight: _Flight, run: _Run, count: int, guesses: list[int]) -> None:
-        sequence, holding = run.sequence, run.holding
-        wanted = 1 + len(guesses) if count == run.unsent else 0
-        logits_params = b""
-        if guide := sequence.guide:
-            if guide.unscored is not None:
-                wanted = max(wanted, min(count, holding.sent + count + 1 - guide.unscored))
-            if wanted:
-                logits_params = guide.logits_params(run.told, sequence.tokens[run.told :] + guesses)
-                run.told = len(sequence.tokens)
-        flight.runs.append((run, guesses))
-        rows = count + len(guesses)
-        flight.entries.append(
-            BatchEntry(holding.request, holding.sent, rows, wanted, sequence.sampling, logits_params=logits_params)
-        )
-        flight.ids += sequence.tokens[holding.sent : holding.sent + count] + guesses
-        holding.sent += count
-        holding.reach, run.turn = max(holding.reach, holding.sent + len(guesses)), self._turn
+    def _preempt(self, sequence: Sequence, keep_cache: bool) -> None:
+        self._stop(sequence, keep_cache)
+        self.waiting.appendleft(sequence)
 
-    def _stop(self, sequence: Sequence, keep: bool = False) -> Sequence:
-        self.pool.close(self.running.pop(sequence).holding, sequence.tokens if keep and self.prefix_reuse else None)
-        return sequence
+    def _stop(self, sequence: Sequence, keep_cache: bool) -> None:
+        blocks = self.running.pop(sequence).blocks
+        self.block_manager.free(blocks, sequence.tokens if keep_cache and self.prefix_reuse else None)

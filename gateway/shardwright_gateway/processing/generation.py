@@ -1,4 +1,4 @@
-"""The choices of one request, from when they are queued to their last pieces."""
+"""A request while it runs: its sequences go into the engine, and their tokens come out as a stream of deltas."""
 
 import asyncio
 import time
@@ -6,64 +6,69 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from shardwright.api.plan import ReplicaPlan
-from shardwright.records import Json
 from shardwright_gateway.engine.balancer import Balancer
+from shardwright_gateway.engine.sequence import SequenceEvent
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.metrics.meter import Meter, RequestOutcome
-from shardwright_gateway.processing.output import Choice, ChoiceDelta
-
-_Event = int | Exception | None
+from shardwright_gateway.processing.deltas import ChoiceDelta, TokenUsage
+from shardwright_gateway.processing.output import Choice
 
 
 class Generation:
-    """Starts at once. It must be closed, which stops its work and frees its cache."""
+    """The running choices of one request. They start at once, and `close` must stop them and free their KV cache."""
 
-    def __init__(self, router: Balancer, choices: list[Choice], n: int, meter: Meter, asked: float) -> None:
-        self.choices = choices
-        self._router, self._n, self._meter, self._asked = router, n, meter, asked
-        self._events: asyncio.Queue[tuple[Choice, _Event]] = asyncio.Queue()
-        self._open = dict.fromkeys(choices, asked)  # each with the time of its last token
+    def __init__(self, balancer: Balancer, choices: list[Choice], n: int, meter: Meter, arrived_at: float) -> None:
+        """`choices` has `n` in a row for each prompt."""
+        self._balancer = balancer
+        self._choices = choices
+        self._n = n
+        self._meter = meter
+        self._events: asyncio.Queue[tuple[Choice, SequenceEvent]] = asyncio.Queue()
+        self._unfinished = dict.fromkeys(choices, arrived_at)  # each with the time of its last token
         for choice in choices:
-            choice.sequence.emit = partial(self._note, choice)
-        router.submit([choice.sequence for choice in choices])
+            choice.sequence.emit = partial(self._on_event, choice)
+        balancer.submit([choice.sequence for choice in choices])
 
     @property
     def plan(self) -> ReplicaPlan | None:
-        """The one that it last ran on."""
-        return self.choices[0].sequence.plan
+        """This is the plan that it last ran on."""
+        return self._choices[0].sequence.plan
 
-    async def pieces(self) -> AsyncIterator[ChoiceDelta]:
-        """One for each token, some of them empty."""
-        while self._open:
+    async def deltas(self) -> AsyncIterator[ChoiceDelta]:
+        """Yields a delta for each token, so some are empty. Raises ApiError if any choice fails."""
+        while self._unfinished:
             choice, event = await self._events.get()
-            if choice not in self._open:
+            if choice not in self._unfinished:
                 continue
             if isinstance(event, Exception):
                 self.close("error")
                 raise event if isinstance(event, ApiError) else ApiError(500, str(event))
-            piece = choice.take(event)
-            if piece.finish_reason:
-                self._end(choice, "length" if piece.finish_reason == "length" else "stop")
-            yield piece
+            delta = choice.process(event)
+            if delta.finish_reason:
+                self._finish(choice, "length" if delta.finish_reason == "length" else "stop")
+            yield delta
 
-    def usage(self) -> Json:
-        firsts = self.choices[:: self._n]  # a prompt counts once
-        prompt, completion = sum(len(c.prompt.ids) for c in firsts), sum(c.tokens for c in self.choices)
-        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        return {**counts, "prompt_tokens_details": {"cached_tokens": sum(c.sequence.reused or 0 for c in firsts)}}
+    def usage(self) -> TokenUsage:
+        first_of_each_prompt = self._choices[:: self._n]
+        return TokenUsage(
+            prompt_tokens=sum(len(choice.prompt.ids) for choice in first_of_each_prompt),
+            completion_tokens=sum(choice.completion_tokens for choice in self._choices),
+            cached_tokens=sum(choice.sequence.cached_tokens or 0 for choice in first_of_each_prompt),
+        )
 
     def close(self, outcome: RequestOutcome = "abandoned") -> None:
-        for choice in reversed(list(self._open)):  # those that wait go first, or they would start
-            self._end(choice, outcome)
+        for choice in reversed(list(self._unfinished)):  # those that wait go first, or they would start
+            self._finish(choice, outcome)
 
-    def _note(self, choice: Choice, event: _Event) -> None:
+    def _on_event(self, choice: Choice, event: SequenceEvent) -> None:
         self._events.put_nowait((choice, event))
         if isinstance(event, int):
-            now, is_first = time.monotonic(), len(choice.sequence.tokens) == len(choice.prompt.ids) + 1
-            self._meter.token(now - self._open[choice], is_first)
-            self._open[choice] = now
+            now = time.monotonic()
+            is_first = len(choice.sequence.tokens) == len(choice.prompt.ids) + 1
+            self._meter.record_token(now - self._unfinished[choice], is_first)
+            self._unfinished[choice] = now
 
-    def _end(self, choice: Choice, outcome: RequestOutcome) -> None:
-        del self._open[choice]
-        self._router.withdraw(choice.sequence)
-        self._meter.ended(outcome, len(choice.prompt.ids), choice.tokens, time.monotonic() - self._asked)
+    def _finish(self, choice: Choice, outcome: RequestOutcome) -> None:
+        del self._unfinished[choice]
+        self._balancer.withdraw(choice.sequence)
+        self._meter.record_answer(outcome, len(choice.prompt.ids), choice.completion_tokens)

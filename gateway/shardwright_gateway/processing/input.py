@@ -1,83 +1,114 @@
-"""A request made ready for one model: a choice for each prompt and each of `n`. It is slow, and runs in a thread."""
+"""Input processing: from a request to a sequence for each of its choices. It is slow, and runs in a thread."""
 
 import secrets
 from dataclasses import replace
 
 from shardwright.protocol.sampling_params import NO_LOGPROBS, LogitsParams, Penalties, SamplingParams
-from shardwright_gateway.dialects.requests import ChatRequest, CompletionRequest, SamplingDefaults
-from shardwright_gateway.engine.scheduler import Sequence
+from shardwright_gateway.engine.sequence import Sequence
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.model import Model
 from shardwright_gateway.processing.output import Choice
 from shardwright_gateway.processing.prompts import Prompt, check_ids, tokenize
-from shardwright_gateway.structured_output.grammar import OutputConstraint
+from shardwright_gateway.processing.request import GenerationRequest
+from shardwright_gateway.structured_output.constraint import OutputConstraint
 from shardwright_gateway.structured_output.guide import Guide
 
-MAX_SCORES = 2**19
+MAX_SCORES = 2**19  # logprobs in one reply, top logprobs included
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of seed 1 is not the first of seed 2
+_NO_LOGITS_PROCESSING = LogitsParams(prompt=0)
 
 
-def prepare(model: Model, request: ChatRequest | CompletionRequest, context: int, scope: bytes) -> list[Choice]:
-    prompts, alternatives = tokenize(model, request, context), request.alternatives
+def prepare(model: Model, request: GenerationRequest, context: int, cache_scope: bytes) -> list[Choice]:
+    """Returns `n` choices for each prompt, or raises ApiError if this model cannot honour the request."""
+    prompts = tokenize(model, request, context)
     check_ids(model, request.logit_bias, "logit_bias")
-    scores_prompt = isinstance(request, CompletionRequest) and request.echo and alternatives is not None
-    limit = _token_limit(request, prompts, context, scores_prompt)
+    max_tokens = _max_tokens(request, prompts, context)
+    sampling, logits_params = _sampling_params(model, request)
+    constraint = _output_constraint(model, request, prompts[0])
 
-    draw = model.defaults.model_copy(
-        update=request.model_dump(include=set(SamplingDefaults.model_fields), exclude_unset=True)
-    )
-    sampling = SamplingParams(draw.temperature, draw.top_p, 0, max(draw.top_k, 0), draw.min_p)
-    steering = LogitsParams(
-        prompt=0,
-        penalties=Penalties(request.presence_penalty, request.frequency_penalty, draw.repetition_penalty),
-        bias=tuple(request.logit_bias.items()),
-        top_logprobs=NO_LOGPROBS if alternatives is None else alternatives,
-    )
-    form = _form(model, request, prompts[0])
-    matcher = model.grammars.matcher(form) if form.is_enforced else None
-    stop_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else model.stop_ids)
-    stop_ids = stop_ids.union(model.grammars.table().eos_tokens if matcher else ())
-    allowed = matcher.compute_bitmask() if matcher else b""
+    stop_ids = frozenset(request.stop_token_ids)
+    if not request.ignore_eos:
+        stop_ids |= model.stop_ids
+    matcher = None
+    token_mask = b""
+    if constraint.needs_grammar:
+        matcher = model.grammars.matcher(constraint)
+        token_mask = matcher.compute_bitmask()
+        stop_ids |= frozenset(model.grammars.ll_tokenizer().eos_tokens)  # a finished grammar allows nothing else
+    needs_guide = matcher is not None or logits_params != _NO_LOGITS_PROCESSING
 
     choices: list[Choice] = []
     for prompt in prompts:
+        length = len(prompt.ids)
         for number in range(request.n):
-            length, own = len(prompt.ids), secrets.randbits(64) if request.seed is None else request.seed
-            seeded = replace(sampling, seed=(own + number * _SEED_STRIDE) % 2**64)
-            sequence = Sequence(list(prompt.ids), min(length + limit, context), seeded, stop_ids, scope=scope)
-            sequence.rewinds = not model.profile.is_recurrent
-            if matcher or steering != LogitsParams(0):
-                sequence.guide = Guide(replace(steering, prompt=length), 1 if scores_prompt else length)
-                sequence.guide.matcher, sequence.guide.allowed = matcher, allowed
-            choices.append(Choice(len(choices), model.spelling, request, prompt, form, sequence))
+            sequence = Sequence(
+                tokens=list(prompt.ids),
+                max_length=min(length + max_tokens, context),
+                sampling=replace(sampling, seed=_seed(request, number)),
+                stop_ids=stop_ids,
+                cache_scope=cache_scope,
+                can_rewind=not model.profile.is_recurrent,
+            )
+            if needs_guide:
+                first_logprob = 1 if request.wants_prompt_logprobs else length
+                sequence.guide = Guide(replace(logits_params, prompt=length), first_logprob, matcher, token_mask)
+            choices.append(Choice(len(choices), model.token_bytes, request, prompt, constraint, sequence))
     return choices
 
 
-def _token_limit(request: ChatRequest | CompletionRequest, prompts: list[Prompt], context: int, echoes: bool) -> int:
-    # With max_tokens 0 one token is still drawn, and dropped: a sequence ends on a token.
-    limit = context if request.token_limit is None else max(min(request.token_limit, context), 1)
-    if request.alternatives is None:
-        return limit
-    positions = MAX_SCORES // (request.n * (request.alternatives + 1))
-    room = (positions - echoes * sum(len(prompt.ids) for prompt in prompts)) // len(prompts)
-    if room < (1 if request.token_limit is None else limit):
+def _sampling_params(model: Model, request: GenerationRequest) -> tuple[SamplingParams, LogitsParams]:
+    """Returns what all choices share. Each gets its own seed and prompt length later."""
+    settings = model.sampling_defaults.model_copy(update=request.sampling_overrides)
+    sampling = SamplingParams(
+        temperature=settings.temperature, top_p=settings.top_p, top_k=max(settings.top_k, 0), min_p=settings.min_p
+    )
+    logits_params = LogitsParams(
+        prompt=0,
+        penalties=Penalties(request.presence_penalty, request.frequency_penalty, settings.repetition_penalty),
+        bias=tuple(request.logit_bias.items()),
+        top_logprobs=NO_LOGPROBS if request.top_logprobs is None else request.top_logprobs,
+    )
+    return sampling, logits_params
+
+
+def _seed(request: GenerationRequest, choice_number: int) -> int:
+    if request.seed is None:
+        return secrets.randbits(64)
+    return (request.seed + choice_number * _SEED_STRIDE) % 2**64
+
+
+def _max_tokens(request: GenerationRequest, prompts: list[Prompt], context: int) -> int:
+    """Returns how many tokens each choice may generate, within the limit on logprobs."""
+    # With max_tokens 0 one token is still sampled, and dropped: a sequence ends on a token.
+    wanted = context if request.max_tokens is None else max(min(request.max_tokens, context), 1)
+    if request.top_logprobs is None:
+        return wanted
+    positions = MAX_SCORES // (request.n * (request.top_logprobs + 1))
+    if request.wants_prompt_logprobs:
+        positions -= sum(len(prompt.ids) for prompt in prompts)
+    allowed = positions // len(prompts)
+    # A request that named no length is cut short at the limit, and one that did is refused.
+    required = 1 if request.max_tokens is None else wanted
+    if allowed < required:
         message = f"it could give over {MAX_SCORES} logprobs; ask for fewer tokens, choices, prompts or alternatives"
         raise ApiError(400, message, "logprobs")
-    return min(limit, room)
+    return min(wanted, allowed)
 
 
-def _form(model: Model, request: ChatRequest | CompletionRequest, prompt: Prompt) -> OutputConstraint:
-    if not (isinstance(request, ChatRequest) and model.template):
-        return OutputConstraint(request.response_format.wanted)
-    thinking, end = model.template.thinking, prompt.text.rstrip()
-    if thinking and not thinking.lead and end.endswith(thinking.closing):  # the template has switched it off
-        thinking = None
+def _output_constraint(model: Model, request: GenerationRequest, prompt: Prompt) -> OutputConstraint:
+    chat = request.chat
+    if chat is None or model.template is None:
+        return OutputConstraint(request.json_schema)
+    prompt_text = prompt.text.rstrip()
+    reasoning_format = model.template.reasoning_format
+    if reasoning_format and not reasoning_format.answer_prefix and prompt_text.endswith(reasoning_format.closing):
+        reasoning_format = None  # the template has switched reasoning off
     return OutputConstraint(
-        schema=request.response_format.wanted,
-        thinking=thinking,
-        is_thinking=thinking is not None and end.endswith(thinking.opening),
-        calling=model.template.calling,
-        functions=request.functions,
-        must_call=request.must_call,
-        many_calls=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+        schema=request.json_schema,
+        reasoning_format=reasoning_format,
+        starts_in_reasoning=reasoning_format is not None and prompt_text.endswith(reasoning_format.opening),
+        tool_format=model.template.tool_format,
+        functions=chat.callable_functions,
+        must_call=chat.must_call,
+        parallel_calls=chat.parallel_calls,
     )

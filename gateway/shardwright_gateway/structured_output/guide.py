@@ -1,4 +1,4 @@
-"""The gateway's side of steering a sequence. All of its state is here, so it outlives any worker."""
+"""The gateway's half of a sequence's logits processors. All of their state is here, so it outlives any worker."""
 
 from dataclasses import dataclass, field, replace
 
@@ -8,36 +8,47 @@ from shardwright.protocol.frames import TokenLogprobs
 from shardwright.protocol.sampling_params import LogitsParams
 from shardwright_gateway.errors import ApiError
 
+_MAX_CAUSE_CHARACTERS = 200
+
 
 @dataclass(eq=False)
 class Guide:
-    settings: LogitsParams
-    first_scored: int  # the position of the first token that has a score
-    matcher: LLMatcher | None = None  # shared by a request's choices until each has begun
-    scores: list[TokenLogprobs] = field(default_factory=list)
-    allowed: bytes = b""  # for the next token
-    _has_begun: bool = False
+    """The state of a sequence that has penalties, a logit bias, logprobs or structured output."""
+
+    params: LogitsParams
+    first_logprob_position: int  # the position in the sequence that `scores` begins at
+    matcher: LLMatcher | None = None  # shared by a request's choices until each has its first token
+    token_mask: bytes = b""  # a bit for each token that the grammar allows next
+    scores: list[TokenLogprobs] = field(default_factory=list)  # the logprobs so far
+    _owns_matcher: bool = False
 
     @property
-    def unscored(self) -> int | None:
-        """The first position of the prompt that still needs its score."""
-        position = self.first_scored + len(self.scores)
-        return position if position < self.settings.prompt else None
+    def next_prompt_logprob(self) -> int | None:
+        """This is the first position of the prompt that still needs its logprob, if any does."""
+        position = self.first_logprob_position + len(self.scores)
+        return position if position < self.params.prompt else None
 
-    def logits_params(self, start: int, tokens: list[int]) -> bytes:
-        return replace(self.settings, start=start, tokens=tuple(tokens), allowed=self.allowed).pack()
+    def pack_logits_params(self, start: int, tokens: list[int]) -> bytes:
+        """Encodes what the last worker needs for a step. `tokens` are those from `start` on, which it lacks."""
+        return replace(self.params, start=start, tokens=tuple(tokens), allowed=self.token_mask).pack()
 
-    def note(self, position: int, score: TokenLogprobs) -> None:
-        if position == self.first_scored + len(self.scores):  # or else a replay has brought it again
-            self.scores.append(score)
+    def record_logprobs(self, position: int, logprobs: TokenLogprobs) -> None:
+        if position == self.first_logprob_position + len(self.scores):  # or else a replay has brought them again
+            self.scores.append(logprobs)
+
+    def logprobs_at(self, position: int) -> TokenLogprobs:
+        return self.scores[position - self.first_logprob_position]
 
     def accept(self, token: int) -> ApiError | None:
-        if self.matcher:
-            if not self._has_begun:
-                self.matcher, self._has_begun = self.matcher.deep_copy(), True
-            self.matcher.consume_token(token)
-            self.allowed = self.matcher.compute_bitmask()
-            if self.matcher.is_error():
-                cause = self.matcher.get_error().partition("\n")[0][:200]
-                return ApiError(400, f"the schema cannot be followed any further ({cause}); simplify it")
+        """Advances the grammar by a sampled token, and returns an error if it cannot go on."""
+        if not self.matcher:
+            return None
+        if not self._owns_matcher:
+            self.matcher = self.matcher.deep_copy()
+            self._owns_matcher = True
+        self.matcher.consume_token(token)
+        self.token_mask = self.matcher.compute_bitmask()
+        if self.matcher.is_error():
+            cause = self.matcher.get_error().partition("\n")[0][:_MAX_CAUSE_CHARACTERS]
+            return ApiError(400, f"the schema cannot be followed any further ({cause}); simplify it")
         return None

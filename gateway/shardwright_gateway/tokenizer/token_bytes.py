@@ -1,4 +1,4 @@
-"""Tokens as text and as bytes."""
+"""The bytes and the text of tokens, for answers and for logprobs."""
 
 import re
 
@@ -6,39 +6,54 @@ from tokenizers import Tokenizer
 
 from shardwright_gateway.tokenizer.gguf.merges import SPACE
 
-# Byte-level vocabularies write a visible byte as itself, and number the others from 256.
-_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-_BYTES = {chr(byte): byte for byte in _VISIBLE}
-_BYTES |= {chr(256 + at): byte for at, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
-_ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Maps characters to bytes. Byte-level BPE writes a visible byte as itself, and numbers the others from 256."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)) - set(visible))
+    return {chr(byte): byte for byte in visible} | {chr(256 + index): byte for index, byte in enumerate(others)}
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
 class TokenBytes:
+    """A view of a tokenizer that gives the bytes of single tokens, and the text of several."""
+
     def __init__(self, tokenizer: Tokenizer, markers: str = "") -> None:
         """The special tokens that occur in `markers` mean something in a chat's answer."""
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
-        self._hidden = {at for at, token in self._added.items() if token.special and token.content not in markers}
+        self._hidden_ids = {
+            token_id for token_id, token in self._added.items() if token.special and token.content not in markers
+        }
         self._is_byte_level = bool(tokenizer.decoder) and tokenizer.decoder.decode(["a", "Ġa"]) == "a a"
 
-    def plain(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int]) -> str:
+        """Leaves out all special tokens."""
         return str(self._tokenizer.decode(ids))
 
-    def whole(self, ids: list[int]) -> str:
+    def decode_with_special_tokens(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
-    def marked(self, ids: list[int]) -> str:
-        return self.whole([token for token in ids if token not in self._hidden])
+    def decode_with_markers(self, ids: list[int]) -> str:
+        """Keeps only those special tokens that the reasoning parser and the tool parser look for."""
+        return self.decode_with_special_tokens([token for token in ids if token not in self._hidden_ids])
 
     def bytes_of(self, token: int) -> bytes:
         text: str = self._tokenizer.id_to_token(token) or ""
         if self._is_byte_level:
-            is_literal = token in self._added or not _BYTES.keys() >= set(text)
-            return text.encode() if is_literal else bytes(map(_BYTES.__getitem__, text))
-        return bytes.fromhex(one[1]) if (one := _ONE_BYTE.fullmatch(text)) else text.replace(SPACE, " ").encode()
+            if token in self._added or not _BYTE_OF_CHARACTER.keys() >= set(text):
+                return text.encode()
+            return bytes(map(_BYTE_OF_CHARACTER.__getitem__, text))
+        if fallback := _BYTE_FALLBACK_TOKEN.fullmatch(text):
+            return bytes.fromhex(fallback[1])
+        return text.replace(SPACE, " ").encode()
 
-    def name(self, token: int) -> str:
-        """As OpenAI writes it, also if it is only a part of a character."""
+    def text_of(self, token: int) -> str:
+        """Returns the token as OpenAI writes it in logprobs, also if it is only a part of a character."""
         data = self.bytes_of(token)
         try:
             return data.decode()

@@ -9,10 +9,10 @@ from fastapi import FastAPI
 from shardwright.api.plan import Exclusion, ModelRef
 from shardwright.api.status import Condition, Status
 from shardwright.protocol.control import Assignment, ShownStatus
-from shardwright_gateway.api import status as overview
+from shardwright_gateway.api.status import routes
 from shardwright_gateway.gateway import Gateway
 from shardwright_gateway.metrics.meter import Meter
-from shardwright_gateway.metrics.recent import MAX_TIMES, Recent
+from shardwright_gateway.metrics.recent import MAX_TIMES, RecentActivity
 from shardwright_gateway.plan_history import MAX_CHANGES, PlanHistory
 from tests.support.manifests import ROOT
 
@@ -26,7 +26,7 @@ def epoch(number, **changes):
 def get(gateway, path):
     async def request():
         app = FastAPI()
-        app.include_router(overview.routes(gateway))
+        app.include_router(routes(gateway))
         async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://127.0.0.1") as client:
             return await client.get(path)
 
@@ -35,26 +35,26 @@ def get(gateway, path):
 
 def test_the_rate_is_of_whole_seconds_and_all_is_forgotten_after_a_minute():
     now = 100.5
-    recent = Recent(lambda: now)
+    recent = RecentActivity(lambda: now)
     for now, count in [(100.5, 4), (102.1, 5), (103.2, 50)]:  # noqa: B007 (the clock reads it)
         for _ in range(count):
-            recent.token(0.01, is_first=False)
-    recent.ended(failed=True)
+            recent.record_token(0.01, is_first=False)
+    recent.record_answer(failed=True)
     seen = recent.to_json()
     assert seen["tokensBySecond"] == [0] * 57 + [4, 0, 5]
     assert (seen["tokensPerSecond"], seen["answers"], seen["errors"]) == (3, 1, 1)
     now = 164
-    assert recent.to_json() == Recent().to_json()
+    assert recent.to_json() == RecentActivity().to_json()
 
 
 def test_times_have_a_median_and_a_95th_percentile_of_the_latest():
     meter = Meter()
     for seconds in range(100, 0, -1):
-        meter.token(seconds, is_first=True)
+        meter.record_token(seconds, is_first=True)
     for seconds in [9] * MAX_TIMES + [1] * MAX_TIMES:
-        meter.token(seconds, is_first=False)
+        meter.record_token(seconds, is_first=False)
     for outcome in ("stop", "abandoned", "error"):
-        meter.ended(outcome, 1, 1, 1)
+        meter.record_answer(outcome, 1, 1)
     seen = meter.recent.to_json()
     assert seen["firstTokenSeconds"] == {"median": 50, "p95": 95}
     assert seen["tokenGapSeconds"] == {"median": 1, "p95": 1}
@@ -64,7 +64,7 @@ def test_times_have_a_median_and_a_95th_percentile_of_the_latest():
 def test_each_plan_is_noted_once_and_only_the_latest_are_kept():
     history = PlanHistory()
     for number in range(1, 30):
-        history.note([epoch(number), epoch(number + 1)], now=number)
+        history.record([epoch(number), epoch(number + 1)], now=number)
     changes = history.to_json()
     assert [change["epoch"] for change in changes] == list(range(30, 30 - MAX_CHANGES, -1))
     assert (changes[1]["at"], changes[1]["reason"]) == (28, "cause 29")
@@ -84,7 +84,7 @@ def test_status_has_the_plan_that_loads_and_what_the_operator_says_but_no_signat
     standing = ShownStatus(conditions=STORED.conditions, excluded=[Exclusion(node="a", reason="cordoned")])
     gateway.assignment = Assignment(name="test", model=model, plans=plans, standing=standing)
     assert get(gateway, "/status").json()["nextPlan"] is None  # while nothing serves, the newest is the plan
-    gateway.serving = lambda: plans[:1]
+    gateway.serving_plans = lambda: plans[:1]
     response = get(gateway, "/status")
     status = response.json()
     assert (status["plan"]["epoch"], status["nextPlan"]["epoch"]) == (1, 2)

@@ -51,7 +51,7 @@ FAMILIES = {
     ),
 }
 # A sign in the template, the special tokens, and what goes before the reasoning and before the answer.
-THINKERS = {
+REASONING_FORMATS = {
     "as text": ("<think>", [], "<think>\n", "\n</think>\n\n"),
     "as tokens": ("<think>", ["<think>", "</think>"], "<think>\n", "\n</think>\n\n"),
     "mistral": ("[THINK]", ["[THINK]", "[/THINK]"], "[THINK]", "[/THINK]"),
@@ -92,7 +92,7 @@ def chain(links, depth=0):
     return {"$ref": "#/$defs/0", "$defs": definitions}
 
 
-def test_a4_a_call_is_no_content(family):
+def test_a_call_is_no_content(family):
     model, one, two = family
     choice = model.says(one, tools=TOOLS[:1])
     assert (calls(choice), choice.message.content, choice.finish_reason) == ([("weather", OSLO)], None, "tool_calls")
@@ -148,8 +148,9 @@ def test_a_stop_string_does_not_cut_a_forced_call(family):
 def test_beside_a_schema_tools_can_still_be_called(family):
     model, one, _ = family
     options = {"tools": TOOLS, "response_format": AS_CITY}
+    triggered = f"<|python_tag|>{one}" if one.startswith("{") else one
     assert model.says(ROME, **options).message.content == ROME
-    assert calls(model.says("<|python_tag|>" * one.startswith("{") + one, **options)) == [("weather", OSLO)]
+    assert calls(model.says(triggered, **options)) == [("weather", OSLO)]
     assert not model.allows("Hello", **options)
 
 
@@ -170,7 +171,7 @@ def test_a_type_is_found_behind_a_reference(qwen):
     assert calls(choice) == [("f", '{"a": "12", "b": "12", "c": 12}')]
 
 
-def test_roles_still_alternate_where_a_user_speaks_after_taught_tools(tmp_path):
+def test_roles_still_alternate_where_a_user_speaks_after_prompted_tools(tmp_path):
     model = Scripted(tmp_path, "{% for message in messages %}{{ message.role }} {% endfor %}")
     model.says("", [{"role": role, "content": "a"} for role in ("user", "assistant", "tool", "tool", "user")])
     assert model.prompt == "user assistant user "
@@ -191,9 +192,9 @@ def test_a_call_and_its_result_go_back_to_the_template_as_it_expects_them(qwen):
     assert len(tool["tool_call_id"]) == 9
 
 
-@pytest.mark.parametrize("name", THINKERS)
+@pytest.mark.parametrize("name", REASONING_FORMATS)
 def test_reasoning_is_split_from_the_answer_and_only_the_answer_has_a_schema(tmp_path, name):
-    sign, special, opening, closing = THINKERS[name]
+    sign, special, opening, closing = REASONING_FORMATS[name]
     model, script = Scripted(tmp_path, sign + "{{ messages }}", special), f"{opening}A < B. STOP{closing}{OSLO}"
     for options in ({}, {"response_format": AS_CITY}, {"stop": "STOP"}):
         message = model.says(script, **options).message
@@ -255,7 +256,7 @@ def test_what_is_too_much_or_cannot_be_honoured_is_refused(qwen, path, body, par
 
 def test_without_max_tokens_a_chat_ends_at_the_limit_of_logprobs(qwen):
     request = ChatRequest(messages=HELLO, n=128, logprobs=True, top_logprobs=20)
-    choices = prepare(qwen.model, request, 4096, b"")
+    choices = prepare(qwen.model, request.to_generation_request(), 4096, b"")
     assert {choice.sequence.max_length - len(choice.prompt.ids) for choice in choices} == {MAX_SCORES // (128 * 21)}
 
 
@@ -263,7 +264,7 @@ def test_without_max_tokens_a_chat_ends_at_the_limit_of_logprobs(qwen):
 @given(
     st.lists(st.sampled_from(["<tool_call>", "<tool", "</tool_call>", " ", "\n", "a", "{", '"name"', "[", "]", ","]))
 )
-def test_text_that_holds_no_call_is_never_lost(pieces):
-    splitter = ToolParser(QWEN, [Function(name="a")])
-    sent = "".join(map(splitter.add, pieces))
-    assert splitter.finish() == ("".join(pieces).removeprefix(sent), [])
+def test_text_that_holds_no_call_is_never_lost(deltas):
+    parser = ToolParser(QWEN, [Function(name="a")])
+    sent = "".join(map(parser.add, deltas))
+    assert parser.finish() == ("".join(deltas).removeprefix(sent), [])

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from shardwright_gateway.engine.ngram_index import LENGTHS, NgramIndex
+from shardwright_gateway.engine.ngram_index import NGRAM_LENGTHS, NgramIndex
 
 
 def searched(text):
-    for length in reversed(LENGTHS):
+    for length in reversed(NGRAM_LENGTHS):
         if (at := text.rfind(text[-length:], 0, -1)) >= 0:
             return length, at + length
     return 0, 0
@@ -16,11 +16,14 @@ def searched(text):
 
 @pytest.mark.parametrize("vocabulary", [3, 40, 262_144])
 def test_it_finds_nearly_every_longest_match_and_no_false_one(vocabulary):
-    draw, index, tokens, text, exact = random.Random(0), NgramIndex(), [], "", []
+    rng = random.Random(0)
+    index = NgramIndex()
+    tokens, text = [], ""  # the same, with a character for each token
+    exact = []
     while len(tokens) < 9000:
-        count = draw.choices([1, 5, 200], [200, 20, 1])[0]
-        start = draw.randrange(len(tokens) + 1)
-        new = (draw.random() < 0.5 and tokens[start : start + count]) or draw.choices(range(vocabulary), k=count)
+        count = rng.choices([1, 5, 200], [200, 20, 1])[0]
+        start = rng.randrange(len(tokens) + 1)
+        new = (rng.random() < 0.5 and tokens[start : start + count]) or rng.choices(range(vocabulary), k=count)
         tokens, text = tokens + new, text + "".join(map(chr, new))
         length, end = index.longest_match(tokens)
         assert end < len(tokens)

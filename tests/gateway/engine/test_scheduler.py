@@ -9,14 +9,15 @@ import pytest
 from shardwright.api.capacity import CPU_STEP_TOKENS
 from shardwright.protocol.frames import NO_ROOM, PAGE_TOKENS, Release, SharePrefix, Step, StepResult
 from shardwright.protocol.sampling_params import SamplingParams
-from shardwright_gateway.engine.scheduler import Scheduler, Sequence
+from shardwright_gateway.engine.scheduler import Scheduler
+from shardwright_gateway.engine.sequence import Sequence
 from shardwright_worker.kv_cache.allocator import BlockTable, PageAllocator
 
 CACHE = 1024
 
 
 def stubborn(tokens):
-    """Mostly it repeats itself, so that guesses are often right, and then wrong."""
+    """Picks the next token. It mostly repeats itself, so that draft tokens are often right, and then wrong."""
     return tokens[-5] if len(tokens) > 5 and hash(tuple(tokens)) % 10 else hash(tuple(tokens)) % 1000
 
 
@@ -28,71 +29,78 @@ def expected(prompt, length, following=stubborn):
 
 
 class Rig:
-    """Pages raise if more are asked for than there are, or if a shared one is written."""
+    """A scheduler and one worker, whose pages raise if too many are asked for or if a shared one is written."""
 
-    def __init__(self, shards=3, slots=None, rewinds=True, cache=CACHE, following=stubborn, row_cost=0.02):
-        self.now, self.steps, self.ended, self.refusing = 0, [], [], lambda: False
-        self._shape, self._rewinds, self._following = (cache, shards, slots), rewinds, following
+    def __init__(self, shards=3, slots=None, can_rewind=True, cache=CACHE, following=stubborn, row_cost=0.02):
+        self.now = 0
+        self.steps = []
+        self.ended = []
+        self.refusing = lambda: False
+        self._shape = cache, shards, slots
+        self._can_rewind = can_rewind
+        self._following = following
         self._row_cost = row_cost
         self.scheduler = Scheduler(lambda: self.now * 1e-9)  # so fast that no step is ever cut short
-        self.scheduler.max_concurrency, self.scheduler.prefix_reuse, self.scheduler.speculation = 8, True, True
+        self.scheduler.max_concurrency = 8
+        self.scheduler.prefix_reuse = True
+        self.scheduler.speculation = True
         self.restart()
 
     def restart(self):
         cache, _, slots = self._shape
-        self.pages, self.cells, self._leases = (
-            PageAllocator(cache, slots),
-            np.zeros(cache, int),
-            defaultdict(BlockTable),
-        )
+        self.pages = PageAllocator(cache, slots)
+        self.cells = np.zeros(cache, int)
+        self._block_tables = defaultdict(BlockTable)
         self.link = deque()
         self.scheduler.restart(*self._shape)
 
     def ask(self, prompt, more, scope=b""):
         limits = len(prompt) + more, SamplingParams(), frozenset()
-        self.scheduler.waiting.append(Sequence(list(prompt), *limits, self.ended.append, scope, self._rewinds))
+        self.scheduler.waiting.append(Sequence(list(prompt), *limits, self.ended.append, scope, self._can_rewind))
         return self.scheduler.waiting[-1]
 
-    def turn(self):
-        """Returns whether there was anything to do."""
+    def deliver(self):
+        """Gives the worker its next frame, and returns whether there was one."""
         self.link.extend(self.scheduler.frames())
         if not self.link:
             return False
         match frame := self.link.popleft():
             case Release(request, True):
-                self.pages.keep(self._leases[request])
+                self.pages.keep(self._block_tables[request])
             case Release(request):
-                self.pages.release(self._leases.pop(request, BlockTable()))
-            case SharePrefix(request, source, _) if self._leases[source].fault:
-                self._leases[request].fault = NO_ROOM
+                self.pages.release(self._block_tables.pop(request, BlockTable()))
+            case SharePrefix(request, source, _) if self._block_tables[source].fault:
+                self._block_tables[request].fault = NO_ROOM
             case SharePrefix(request, source, count):
-                self.pages.share(self._leases[request], self._leases[source], count)
+                self.pages.share(self._block_tables[request], self._block_tables[source], count)
             case Step():
                 assert len(frame.data) <= CPU_STEP_TOKENS
                 self.steps.append(frame)
                 self.now += 1 + self._row_cost * len(frame.data)
-                self.scheduler.take(StepResult(tuple(self._run(p, frame.data[rows, 0]) for p, rows in frame.rows())))
-                self.scheduler.crowded = False
+                self.scheduler.take(
+                    StepResult(tuple(self._run(entry, frame.data[rows, 0]) for entry, rows in frame.rows()))
+                )
+                self.scheduler.is_cache_full = False
         return True
 
     def finish(self):
-        while self.turn():
+        while self.deliver():
             pass
 
     def rows(self):
         return sum(len(step.data) for step in self.steps)
 
-    def _run(self, part, ids):
-        lease = self._leases[part.request]
-        if lease.fault or self.refusing():  # another gateway has the pages
-            lease.fault = NO_ROOM
+    def _run(self, entry, ids):
+        table = self._block_tables[entry.request]
+        if table.fault or self.refusing():  # another gateway has the pages
+            table.fault = NO_ROOM
             return (NO_ROOM,)
-        assert not self._shape[2] or lease.reach - part.position <= CPU_STEP_TOKENS * self._rewinds
-        self.pages.seat(lease, part.position, part.tokens)
-        cells = self.pages.cells(lease)[: lease.length]
-        self.cells[cells[part.position :]] = ids
+        assert not self._shape[2] or table.reach - entry.position <= (CPU_STEP_TOKENS if self._can_rewind else 0)
+        self.pages.seat(table, entry.position, entry.tokens)
+        cells = self.pages.cells(table)[: table.length]
+        self.cells[cells[entry.position :]] = ids
         seen = self.cells[cells].tolist()
-        return tuple(self._following(seen[: len(seen) - back]) for back in reversed(range(part.wanted)))
+        return tuple(self._following(seen[: len(seen) - back]) for back in reversed(range(entry.wanted)))
 
 
 def words(count, seed=0):
@@ -101,19 +109,23 @@ def words(count, seed=0):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_every_answer_is_whole_through_a_full_cache_faults_and_hang_ups(seed):
-    draw, wanted = random.Random(seed), {}
-    rig = Rig(draw.randint(1, 3), *[(None, True), (4, True), (4, False)][seed % 3])
-    rig.refusing, scheduler, texts = lambda: draw.random() < 0.002, rig.scheduler, [words(500, seed)]
-    while rig.turn() or len(texts) < 20:
-        if len(texts) < 20 and draw.random() < 0.05:
-            prompt = draw.choice(texts)[: draw.choice([800, draw.randrange(800)])] + words(draw.randint(1, 100), seed)
-            sequence = rig.ask(prompt, draw.randint(1, 120), draw.choice([b"", b"", b"other"]))
+    rng = random.Random(seed)
+    wanted = {}
+    rig = Rig(rng.randint(1, 3), *[(None, True), (4, True), (4, False)][seed % 3])
+    rig.refusing = lambda: rng.random() < 0.002
+    scheduler = rig.scheduler
+    texts = [words(500, seed)]
+    while rig.deliver() or len(texts) < 20:
+        if len(texts) < 20 and rng.random() < 0.05:
+            prompt = rng.choice(texts)[: rng.choice([800, rng.randrange(800)])] + words(rng.randint(1, 100), seed)
+            sequence = rig.ask(prompt, rng.randint(1, 120), rng.choice([b"", b"", b"other"]))
             texts.append(expected(prompt, sequence.max_length))
             wanted[sequence] = texts[-1]
-        if draw.random() < 0.002:
+        if rng.random() < 0.002:
             rig.restart()
-        if draw.random() < 0.002 and scheduler.sequences:
-            scheduler.remove(gone := draw.choice(scheduler.sequences))
+        if rng.random() < 0.002 and scheduler.sequences:
+            gone = rng.choice(scheduler.sequences)
+            scheduler.remove(gone)
             del wanted[gone]
         assert len(scheduler.running) <= 8
     rig.finish()
@@ -121,28 +133,28 @@ def test_every_answer_is_whole_through_a_full_cache_faults_and_hang_ups(seed):
     assert rig.ended.count(None) == len(wanted)
     scheduler.prefix_reuse = False
     rig.finish()
-    assert rig.pages.lent == scheduler.pool.held == 0
+    assert rig.pages.lent == scheduler.block_manager.used_pages == 0
 
 
-def test_streams_are_spread_over_a_step_for_each_shard():
+def test_decode_is_spread_over_a_step_for_each_shard():
     rig = Rig(shards=2)
     for seed in range(8):
         rig.ask(words(4, seed), 50)
     for _ in range(20):
-        rig.turn()
+        rig.deliver()
     rig.link.extend(rig.scheduler.frames())
     assert [len(step.entries) for step in rig.link] == [4, 4]
 
 
-def test_a_long_prompt_goes_in_small_chunks_between_a_stream_s_tokens():
+def test_a_long_prefill_goes_in_small_chunks_between_decode_steps():
     rig = Rig(shards=2, cache=4096)
     rig.scheduler.speculation = False
-    stream = rig.ask(words(4), 500)
-    rig.turn()
+    decoding = rig.ask(words(4), 500)
+    rig.deliver()
     long = rig.ask(words(2000, 1), 1)
     while len(long.tokens) == 2000:
-        rig.turn()
-    assert len(stream.tokens) - 4 >= len(rig.steps) // 2 >= 15
+        rig.deliver()
+    assert len(decoding.tokens) - 4 >= len(rig.steps) // 2 >= 15
     assert max(len(step.data) for step in rig.steps) <= 65
 
 
@@ -153,12 +165,12 @@ def test_a_long_request_is_not_starved_by_short_ones_that_keep_coming():
     long = rig.ask(words(900, 9), 100)
     for seed in range(10, 400):
         rig.ask(words(100, seed), 10)
-        rig.turn()
+        rig.deliver()
     assert len(long.tokens) == 1000
 
 
 @pytest.mark.parametrize("slots", [None, 4])
-def test_a_next_turn_is_not_computed_again_but_for_another_key_it_is(slots):
+def test_the_start_of_a_continued_chat_is_not_computed_again_but_for_another_key_it_is(slots):
     rig = Rig(slots=slots)
     first = rig.ask(words(300), 30, b"one")
     rig.finish()
@@ -166,7 +178,7 @@ def test_a_next_turn_is_not_computed_again_but_for_another_key_it_is(slots):
         rig.steps.clear()
         second = rig.ask(first.tokens + words(20, 1), 1, scope)
         rig.finish()
-        assert least <= second.reused == 350 - rig.rows() <= most
+        assert least <= second.cached_tokens == 350 - rig.rows() <= most
 
 
 def test_a_system_prompt_that_arrives_eight_times_at_once_is_computed_once():
@@ -177,7 +189,7 @@ def test_a_system_prompt_that_arrives_eight_times_at_once_is_computed_once():
     assert all(sequence.tokens == expected(sequence.tokens[:330], 331) for sequence in asked)
 
 
-def test_guesses_save_trips_where_the_text_repeats():
+def test_draft_tokens_save_steps_where_the_text_repeats():
     rig = Rig(following=lambda tokens: tokens[-50])
     sequence = rig.ask(words(50), 400)
     rig.finish()
@@ -191,9 +203,9 @@ def test_guesses_save_trips_where_the_text_repeats():
         {"following": lambda tokens: hash(tuple(tokens)) % 9, "row_cost": 0.2},
         {"following": lambda tokens: tokens[-50], "row_cost": 1e6},
     ],
-    ids=["guesses are wrong", "rows cost as much as trips"],
+    ids=["draft tokens are wrong", "rows cost as much as steps"],
 )
-def test_guessing_stops_where_it_does_not_pay(hopeless):
+def test_speculative_decoding_stops_where_it_does_not_pay(hopeless):
     rig = Rig(**hopeless)
     rig.ask(words(50), 450)
     rig.finish()
@@ -201,7 +213,7 @@ def test_guessing_stops_where_it_does_not_pay(hopeless):
 
 
 @pytest.mark.parametrize("slots", [None, 2])
-def test_what_an_idle_gateway_keeps_gives_way_to_another(slots):
+def test_an_idle_gateway_s_prefix_cache_is_evicted_for_another(slots):
     idle, busy = Rig(slots=slots), Rig(slots=slots)
     busy.pages, busy.cells = idle.pages, idle.cells
     for rig, seed in ((idle, 0), (idle, 1), (busy, 2), (busy, 3), (idle, 0), (idle, 1)):

@@ -1,13 +1,13 @@
+"""The detokenizer and the stop filter, which decide what text is safe to send."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders
 from tokenizers import models as vocabularies
 
-from shardwright.errors import ModelError
-from shardwright_gateway.chat.template import ChatTemplate
-from shardwright_gateway.errors import ApiError
-from shardwright_gateway.tokenizer.detokenizer import Detokenizer, StopFilter
+from shardwright_gateway.tokenizer.detokenizer import Detokenizer
+from shardwright_gateway.tokenizer.stop_filter import StopFilter
 from tests.support import models
 
 
@@ -21,7 +21,7 @@ def stream(tokenizer, ids, before=()):
     return [*map(detokenizer.add, ids), detokenizer.finish()]
 
 
-def test_a1_characters_that_span_tokens_arrive_whole(tokenizer):
+def test_characters_that_span_tokens_arrive_whole(tokenizer):
     text = "龘 and 🦙🦙, 你好"
     ids = tokenizer.encode(text).ids
     assert "\ufffd" in tokenizer.decode(ids[:1])
@@ -32,7 +32,7 @@ def test_a1_characters_that_span_tokens_arrive_whole(tokenizer):
 
 @settings(derandomize=True, deadline=None)
 @given(st.text(st.characters(exclude_categories=["Cs"])), st.integers(0, 8))
-def test_pieces_add_up_to_the_text_wherever_the_prompt_ends(tokenizer, text, split):
+def test_deltas_add_up_to_the_text_wherever_the_prompt_ends(tokenizer, text, split):
     ids = tokenizer.encode(text + ".").ids
     before = tokenizer.decode(ids[:split])
     if "\ufffd" not in before:
@@ -46,35 +46,19 @@ def test_a_tokenizer_that_drops_a_leading_space_keeps_it_after_a_prompt():
     assert stream(words, [1, 0]) == ["two", " one", ""]
 
 
-def test_a2_the_start_of_a_stop_string_is_held_back():
+def test_the_start_of_a_stop_string_is_held_back():
     stops = StopFilter(["five six"])
-    assert [stops.add(piece) for piece in ("four", " five", " five", " six")] == ["four", " ", "five ", ""]
+    assert [stops.add(delta) for delta in ("four", " five", " five", " six")] == ["four", " ", "five ", ""]
     assert stops.stopped
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.text("ab", max_size=3)), st.text("ab", min_size=1, max_size=4))
-def test_a_stop_string_cuts_where_it_first_occurs(pieces, stop):
+def test_a_stop_string_cuts_where_it_first_occurs(deltas, stop):
     stops, sent = StopFilter([stop, ""]), ""
-    for piece in pieces:
-        sent += "" if stops.stopped else stops.add(piece)
-    assert sent + stops.finish() == "".join(pieces).partition(stop)[0]
-
-
-@pytest.mark.parametrize(
-    "source",
-    ["{{ messages.__class__.__mro__ }}", "{{ messages.append(1) }}", "{{ raise_exception('roles must alternate') }}"],
-)
-def test_a_template_stays_in_its_sandbox_and_may_refuse(source):
-    with pytest.raises(ApiError, match="chat template refuses"):
-        ChatTemplate(source, {}).render([])
-
-
-def test_a_template_has_what_transformers_gives_it_and_messages_stay_text():
-    source = "{{ bos_token }}{% generation %}{{ messages[0].content | tojson }}{% endgeneration %}"
-    assert ChatTemplate(source, {"bos_token": "<s>"}).render([{"content": "<é> {{ 1 }}"}]) == '<s>"<é> {{ 1 }}"'
-    with pytest.raises(ModelError, match="line 1"):
-        ChatTemplate("{% if %}", {})
+    for delta in deltas:
+        sent += "" if stops.stopped else stops.add(delta)
+    assert sent + stops.finish() == "".join(deltas).partition(stop)[0]
 
 
 @pytest.mark.parametrize("prompt", ["😀\n", "饕餮"])
@@ -82,3 +66,22 @@ def test_a_tokenizer_that_falls_back_to_bytes_continues_any_prompt(prompt):
     octets = Tokenizer(vocabularies.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
     octets.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     assert "".join(stream(octets, "魑 ok".encode(), prompt.encode())) == "魑 ok"
+
+
+# The library's DecodeStream fails the next three, which is why we have a detokenizer of our own.
+
+
+def test_a_prompt_that_ends_inside_a_character_is_not_repeated(tokenizer):
+    ids = tokenizer.encode("龘 and").ids
+    assert "".join(stream(tokenizer, ids[1:], tokenizer.encode("Hello ").ids + ids[:1])) == "龘 and"
+
+
+def test_whole_characters_in_the_last_token_are_kept_though_it_ends_inside_another(tokenizer):
+    space_and_lead_byte = tokenizer.token_to_id("Ġâ")
+    assert tokenizer.decode([space_and_lead_byte]) == " \ufffd"
+    assert stream(tokenizer, [space_and_lead_byte]) == ["", " "]
+
+
+def test_invalid_bytes_are_not_held_back_for_long(tokenizer):
+    deltas = stream(tokenizer, tokenizer.encode("龘").ids[:1] * 40)
+    assert any(deltas[:16])

@@ -29,8 +29,8 @@ from tests.support.vocabularies import (
 NAME = "hf://some/model.gguf"
 PLAIN = [*SAMPLES, UNSEEN, "an unmerged word"]
 DEEPSEEK_END = "<\uff5cend▁of▁sentence\uff5c>"
-GEMMA_PIECES = (*("▁" * count for count in range(2, 32)), "\n", "\n\n", "\t", "\t\t", "<table>", "<td>")
-GEMMA_TURNS = ("<start_of_turn>", "<end_of_turn>")
+GEMMA_USER_DEFINED = (*("▁" * count for count in range(2, 32)), "\n", "\n\n", "\t", "\t\t", "<table>", "<td>")
+GEMMA_MARKERS = ("<start_of_turn>", "<end_of_turn>")
 
 
 def build(metadata):
@@ -62,9 +62,9 @@ def smollm():
     return original, header_of_tokenizer(original, pre="smollm", bos_token_id=1, eos_token_id=2)
 
 
-def in_transformers(tokenizer_class, pieces, specials, **options):
-    vocab = {pieces.id_to_piece(at): at for at in range(len(pieces))}
-    merges = generate_merges(vocab, {piece: pieces.get_score(at) for piece, at in vocab.items()})
+def in_transformers(tokenizer_class, processor, specials, **options):
+    vocab = {processor.id_to_piece(at): at for at in range(len(processor))}
+    merges = generate_merges(vocab, {token: processor.get_score(at) for token, at in vocab.items()})
     named = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>", "mask_token": "<unk>"}
     original = tokenizer_class(vocab=vocab, merges=merges, add_bos_token=True, **named, **options).backend_tokenizer
     original.add_special_tokens(list(specials))
@@ -72,18 +72,18 @@ def in_transformers(tokenizer_class, pieces, specials, **options):
 
 
 def mistral(controls, legacy=False, **keys):
-    pieces = train_sentencepiece(control_symbols=controls)
-    original = in_transformers(LlamaTokenizer, pieces, controls, legacy=legacy)
-    return original, header_of_sentencepiece(pieces, **keys)
+    processor = train_sentencepiece(control_symbols=controls)
+    original = in_transformers(LlamaTokenizer, processor, controls, legacy=legacy)
+    return original, header_of_sentencepiece(processor, **keys)
 
 
 def gemma(version):
-    markers = GEMMA_TURNS if version == 3 else ("<|turn>", "<turn|>", "<|channel>", '<|"|>')
-    pieces = train_sentencepiece(add_dummy_prefix=False, user_defined_symbols=GEMMA_PIECES + markers)
-    original = in_transformers(GemmaTokenizer, pieces, markers)
+    markers = GEMMA_MARKERS if version == 3 else ("<|turn>", "<turn|>", "<|channel>", '<|"|>')
+    processor = train_sentencepiece(add_dummy_prefix=False, user_defined_symbols=GEMMA_USER_DEFINED + markers)
+    original = in_transformers(GemmaTokenizer, processor, markers)
     if version == 3:
-        original.add_tokens([AddedToken(piece, normalized=False) for piece in GEMMA_PIECES])
-        return original, header_of_sentencepiece(pieces, "gemma3", GEMMA_PIECES, add_space_prefix=False)
+        original.add_tokens([AddedToken(token, normalized=False) for token in GEMMA_USER_DEFINED])
+        return original, header_of_sentencepiece(processor, "gemma3", GEMMA_USER_DEFINED, add_space_prefix=False)
     metadata = header_of_tokenizer(original, "gemma4", model="gemma4", bos_token_id=1, add_space_prefix=False)
     for shown in markers[2:]:
         metadata[Keys.Tokenizer.TOKEN_TYPE][original.token_to_id(shown)] = int(TokenType.USER_DEFINED)
@@ -116,7 +116,7 @@ def test_ids_and_text_are_those_of_the_original(family):
         for add_special_tokens in (False, True):
             ids = encode(ours, text, add_special_tokens)
             assert ids == encode(original, text, add_special_tokens)
-        for part in (ids, ids[2:], ids[:-1]):  # an answer is decoded in pieces, which may cut a character
+        for part in (ids, ids[2:], ids[:-1]):  # an answer is decoded in parts, which may cut a character
             assert ours.decode(part) == original.decode(part)
 
     for text in PLAIN + [f"{marker}Hello{marker} world \n{marker}\n {marker}{marker}" for marker in markers]:
@@ -137,30 +137,30 @@ def test_ids_and_text_are_those_of_the_original(family):
     ],
 )
 def test_ids_are_those_of_sentencepiece(options, keys):
-    pieces = train_sentencepiece(**options)
-    ours = build(changed(header_of_sentencepiece(pieces), **keys))
+    processor = train_sentencepiece(**options)
+    ours = build(changed(header_of_sentencepiece(processor), **keys))
 
     def check(text):
         ids = encode(ours, text)
-        assert ids == pieces.encode(text)
-        assert pieces.unk_id() in ids or ours.decode(ids) == pieces.decode(ids)
+        assert ids == processor.encode(text)
+        assert processor.unk_id() in ids or ours.decode(ids) == processor.decode(ids)
 
     for text in PLAIN:
         check(text)
     settings(derandomize=True, max_examples=40, deadline=None)(given(texts())(check))()
 
 
-def test_pieces_that_lost_their_scores_merge_in_order():
-    pieces = train_sentencepiece(allow_whitespace_only_pieces=False)
-    ours = build(changed(header_of_sentencepiece(pieces), scores=[-1000.0] * len(pieces)))
-    assert [encode(ours, text) for text in PLAIN] == pieces.encode(PLAIN)
+def test_tokens_that_lost_their_scores_merge_in_order():
+    processor = train_sentencepiece(allow_whitespace_only_pieces=False)
+    ours = build(changed(header_of_sentencepiece(processor), scores=[-1000.0] * len(processor)))
+    assert [encode(ours, text) for text in PLAIN] == processor.encode(PLAIN)
 
 
 @pytest.mark.parametrize(("architecture", "after"), [("llama", "\n Hello"), ("phi3", "Hello")])
 def test_llama_2_and_phi_3_begin_anew_after_a_special_token(architecture, after):
-    pieces = train_sentencepiece(control_symbols=("<|user|>",))
-    ours = build(header_of_sentencepiece(pieces, architecture))
-    expected = [1, *pieces.encode(" a "), pieces.piece_to_id("<|user|>"), *pieces.encode(after)]
+    processor = train_sentencepiece(control_symbols=("<|user|>",))
+    ours = build(header_of_sentencepiece(processor, architecture))
+    expected = [1, *processor.encode(" a "), processor.piece_to_id("<|user|>"), *processor.encode(after)]
     assert encode(ours, "<s> a <|user|>\n Hello") == expected
 
 
@@ -207,7 +207,7 @@ def test_special_tokens_have_the_names_that_templates_use():
         ([DEEPSEEK_END], ["<|EOT|>"]),
     ],
 )
-def test_every_end_of_a_turn_stops_though_the_header_names_one(stops, others):
+def test_every_stop_token_stops_though_the_header_names_one(stops, others):
     assert stop_ids(tiny(*stops, *others, eos_token_id=3)) == set(range(3, 3 + len(stops)))
 
 

@@ -16,11 +16,13 @@ MAX_TABLE_CHARACTERS = 2**23
 MAX_MERGES = 2**21
 _NO_TOKEN = 2**32 - 1
 
-_Text = Annotated[str, Field(max_length=MAX_TOKEN_CHARACTERS + 1)]  # a merge is a token and a space
-_Name = Annotated[str, Field(max_length=100)]
+_MergeText = Annotated[str, Field(max_length=MAX_TOKEN_CHARACTERS + 1)]  # a merge is a token and a space
+_SettingName = Annotated[str, Field(max_length=100)]
 
 
 class TokenKind(IntEnum):
+    """The values of `tokenizer.ggml.token_type`."""
+
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
@@ -30,16 +32,18 @@ class TokenKind(IntEnum):
 
 
 class TokenTable(BaseModel):
+    """The vocabulary and the settings of a GGUF's tokenizer, named as its keys are."""
+
     model_config = ConfigDict(strict=True, frozen=True)
 
-    model: _Name | None = None
-    pre: _Name | None = None
+    model: _SettingName | None = None
+    pre: _SettingName | None = None
     tokens: list[Annotated[str, Field(max_length=MAX_TOKEN_CHARACTERS)]] = Field(
         min_length=1, max_length=MAX_TOKENS, fail_fast=True
     )
     token_type: list[Annotated[int, Field(ge=1, le=len(TokenKind))]] = Field(max_length=MAX_TOKENS, fail_fast=True)
     scores: list[Annotated[float, Field(allow_inf_nan=False)]] = Field([], max_length=MAX_TOKENS, fail_fast=True)
-    merges: list[_Text] = Field([], max_length=MAX_MERGES, fail_fast=True)
+    merges: list[_MergeText] = Field([], max_length=MAX_MERGES, fail_fast=True)
     bos_token_id: int | None = None
     eos_token_id: int | None = None
     eot_token_id: int | None = None
@@ -50,7 +54,7 @@ class TokenTable(BaseModel):
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool | None = None
-    prepend_scheme: _Name | None = Field(None, alias="metaspace.prepend_scheme")
+    prepend_scheme: _SettingName | None = Field(None, alias="metaspace.prepend_scheme")
     nfc: bool | None = Field(None, alias="normalizer.nfc")
 
     @field_validator("*")
@@ -59,7 +63,7 @@ class TokenTable(BaseModel):
         return None if value == _NO_TOKEN else value
 
     @model_validator(mode="after")
-    def _agrees_with_itself(self) -> Self:
+    def _check_consistency(self) -> Self:
         count = len(self.tokens)
         for key, values in (("token_type", self.token_type), ("scores", self.scores or self.tokens)):
             if len(values) != count:
@@ -67,7 +71,8 @@ class TokenTable(BaseModel):
         for key, value in self:
             if key.endswith("_id") and value is not None and not 0 <= value < count:
                 raise ValueError(f"{PREFIX}{key} is {value}, but there are {count} tokens")
-        if (characters := sum(map(len, self.tokens))) > MAX_TABLE_CHARACTERS:
+        characters = sum(map(len, self.tokens))
+        if characters > MAX_TABLE_CHARACTERS:
             raise ValueError(f"its tokens have {characters} characters, and the limit is {MAX_TABLE_CHARACTERS}")
         return self
 
@@ -83,4 +88,5 @@ def read_table(name: str, metadata: Mapping[str, Any]) -> TokenTable:
 
 
 def damaged(name: str, cause: str) -> ModelError:
+    """Returns the error for a header whose tokenizer makes no sense."""
     return ModelError(f"the tokenizer in {name} cannot be read: {cause}; download or convert the file again")

@@ -1,0 +1,99 @@
+"""What the replies of Chat Completions and Completions share: the envelope, usage, and the framing of a stream."""
+
+import json
+import time
+import uuid
+from abc import abstractmethod
+from collections.abc import AsyncIterator
+from typing import ClassVar
+
+from shardwright.records import Json
+from shardwright_gateway.dialects.base import DialectReply
+from shardwright_gateway.dialects.requests import GenerationOptions
+from shardwright_gateway.errors import ApiError
+from shardwright_gateway.processing.deltas import ChoiceDelta, merge_deltas
+from shardwright_gateway.processing.generation import Generation
+from shardwright_gateway.tokenizer.token_bytes import TokenBytes
+
+MIN_LOGPROB = -9999.0  # JSON has no infinity
+_KEEP_ALIVE_TOKENS = 32  # while a long tool call is held, a comment now and then keeps proxies from hanging up
+
+
+class OpenAiReply(DialectReply):
+    """A reply that is an object with a list of choices, or a stream of such objects. Subclasses shape the choices."""
+
+    id_prefix: ClassVar[str]
+    object_type: ClassVar[str]
+    chunk_object_type: ClassVar[str]
+
+    def __init__(
+        self, options: GenerationOptions, generation: Generation, model_name: str, token_bytes: TokenBytes
+    ) -> None:
+        super().__init__(generation, model_name, token_bytes)
+        self._has_logprobs = options.wanted_top_logprobs is not None
+        self._streams_usage = options.stream_options.include_usage
+        self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._created = int(time.time())
+        self._begun_choices: set[int] = set()
+
+    @abstractmethod
+    def _whole_choice(self, choice: ChoiceDelta) -> Json:
+        """Returns the entry of `choices` for all of a choice's deltas, merged."""
+
+    @abstractmethod
+    def _streamed_choices(self, delta: ChoiceDelta, is_first: bool) -> list[Json]:
+        """Returns an entry of `choices` for each chunk that the delta makes, which may be none."""
+
+    def body(self, deltas: list[ChoiceDelta]) -> bytes:
+        choices = [self._whole_choice(choice) for choice in merge_deltas(deltas)]
+        return _to_json(self._envelope(self.object_type, choices) | {"usage": self._usage()}).encode()
+
+    async def events(self, first: ChoiceDelta, rest: AsyncIterator[ChoiceDelta]) -> AsyncIterator[str]:
+        yield self._chunks(first)
+        silent_tokens = 0
+        try:
+            async for delta in rest:
+                if chunks := self._chunks(delta):
+                    silent_tokens = 0
+                    yield chunks
+                else:
+                    silent_tokens += 1
+                    if silent_tokens % _KEEP_ALIVE_TOKENS == 0:
+                        yield ":\n\n"
+        except ApiError as error:
+            yield _event(error.to_json())
+        else:
+            if self._streams_usage:
+                yield _event(self._envelope(self.chunk_object_type, []) | {"usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    def _chunks(self, delta: ChoiceDelta) -> str:
+        choices = self._streamed_choices(delta, is_first=delta.index not in self._begun_choices)
+        self._begun_choices.add(delta.index)
+        return "".join([_event(self._envelope(self.chunk_object_type, [choice])) for choice in choices])
+
+    def _envelope(self, object_type: str, choices: list[Json]) -> Json:
+        return {
+            "id": self._id,
+            "created": self._created,
+            "model": self._model_name,
+            "object": object_type,
+            "choices": choices,
+        }
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+
+
+def _to_json(data: Json) -> str:
+    return json.dumps(data, separators=(",", ":"))
+
+
+def _event(data: Json) -> str:
+    return f"data: {_to_json(data)}\n\n"
