@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
-from tokenizers.models import BPE, Unigram
 
 from shardwright.api.plan import ModelRef
 from shardwright.errors import ModelError
@@ -21,6 +20,7 @@ from shardwright_gateway.sampling_defaults import SamplingDefaults
 from shardwright_gateway.structured_output.grammar import GrammarCompiler
 from shardwright_gateway.tokenizer.gguf import vocabulary
 from shardwright_gateway.tokenizer.token_bytes import TokenBytes
+from shardwright_gateway.tokenizer.word_cache import drop_word_cache
 
 MAX_TOKENIZER_BYTES = 128 * MIB
 _GGUF_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}  # where they differ from ours
@@ -61,9 +61,6 @@ def load_model(ref: ModelRef) -> Model:
         tokenizer, template, stop_ids, sampling_defaults = read_text_settings(source, checkpoint.settings)
         pinned_ref = ref.model_copy(update={"commit": source.commit})
         profile = checkpoint.profile()
-    if isinstance(tokenizer.model, BPE | Unigram):
-        # Its cache of clients' words grows to 3 MiB in each thread, and saves only a seventh of the time.
-        tokenizer.model._resize_cache(0)
     return Model(
         ref=pinned_ref,
         profile=profile,
@@ -120,6 +117,7 @@ def _read_tokenizer(source: Source) -> Tokenizer:
         )
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(data.decode("utf-8-sig"))
+        drop_word_cache(tokenizer)
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"tokenizer.json of {source.name} cannot be read: {error}") from None
     tokenizer.no_truncation()

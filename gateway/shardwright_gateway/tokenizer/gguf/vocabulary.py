@@ -13,6 +13,7 @@ from shardwright_gateway.tokenizer.gguf.merges import SPACE, listed_merges, merg
 from shardwright_gateway.tokenizer.gguf.token_table import PREFIX, TokenKind, TokenTable, damaged, read_table
 
 MAX_ADDED_CHARACTERS = 2**19  # Gemma 3 has the most, about 80,000
+_NO_WORD_CACHE = 0  # word_cache.py says why
 
 _UNSUPPORTED_SETTINGS = (
     "normalizer.lowercase",
@@ -141,7 +142,7 @@ def _added_tokens(name: str, table: TokenTable, ids: dict[str, int], is_phi: boo
 def _byte_level(
     table: TokenTable, family: TokenizerFamily, ids: dict[str, int], merges: list[tuple[str, str]]
 ) -> Tokenizer:
-    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=family.ignore_merges))
+    tokenizer = Tokenizer(BPE(ids, merges, cache_capacity=_NO_WORD_CACHE, ignore_merges=family.ignore_merges))
     uses_nfc = family.nfc if table.nfc is None else table.nfc
     if uses_nfc:
         tokenizer.normalizer = normalizers.NFC()
@@ -162,7 +163,9 @@ def _sentencepiece(name: str, table: TokenTable, ids: dict[str, int], merges: li
         for token, token_id in ids.items()
         if token_id == table.unknown_token_id or table.token_type[token_id] == TokenKind.UNKNOWN
     )
-    tokenizer = Tokenizer(BPE(ids, merges, unk_token=next(unknown, None), fuse_unk=True, byte_fallback=True))
+    unk_token = next(unknown, None)
+    model = BPE(ids, merges, cache_capacity=_NO_WORD_CACHE, unk_token=unk_token, fuse_unk=True, byte_fallback=True)
+    tokenizer = Tokenizer(model)
     normalizing: list[normalizers.Normalizer] = [normalizers.NFC()] if table.nfc else []
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     # Older converters do not record the scheme. Mistral's tokenizers that have [INST] as a token use "first".

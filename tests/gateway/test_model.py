@@ -1,0 +1,49 @@
+"""What the gateway reads of a model's files."""
+
+import random
+
+import psutil
+import pytest
+from tokenizers import Tokenizer
+
+from shardwright.api.plan import ModelRef
+from shardwright.quantity import MIB
+from shardwright_gateway.model import load_model
+from shardwright_gateway.tokenizer.gguf.vocabulary import tokenizer_from_gguf
+from shardwright_gateway.tokenizer.word_cache import drop_word_cache
+from tests.support import models, tiny, vocabularies
+
+
+def load(folder):
+    return load_model(ModelRef(source=f"file://{folder}"))
+
+
+def byte_level():
+    return Tokenizer.from_file(str(models.download() / "tokenizer.json"))
+
+
+def sentencepiece():
+    return tokenizer_from_gguf("m.gguf", vocabularies.header_of_sentencepiece(vocabularies.train_sentencepiece()))
+
+
+@pytest.mark.parametrize("make", [byte_level, sentencepiece])
+def test_a_tokenizer_is_the_same_without_its_word_cache(make):
+    original, rebuilt = make(), make()
+    drop_word_cache(rebuilt)
+    assert rebuilt.to_str() == original.to_str()
+    for text in [*vocabularies.SAMPLES, vocabularies.UNSEEN, "<|im_start|>a<s>"]:
+        assert rebuilt.encode(text).ids == original.encode(text).ids
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_clients_words_do_not_stay_in_the_tokenizer(tmp_path, is_gguf):
+    def encode_new_words(count):
+        for _ in range(count):
+            tokenizer.encode("".join(rng.choices("qxzj", k=200)))
+
+    tokenizer = sentencepiece() if is_gguf else load(tiny.write(tmp_path)).tokenizer
+    rng = random.Random(0)
+    encode_new_words(10)
+    before = psutil.Process().memory_info().rss
+    encode_new_words(5000)  # a cache would take about 30 MiB
+    assert psutil.Process().memory_info().rss - before < 8 * MIB
