@@ -109,14 +109,25 @@ def _compile_template(text: object, special_tokens: dict[str, str]) -> ChatTempl
     return ChatTemplate(template, special_tokens)
 
 
-def _read_tokenizer(source: Source) -> Tokenizer:
-    data = source.read("tokenizer.json", MAX_TOKENIZER_BYTES)
+def _read_text(source: Source, file: str, max_bytes: int) -> str | None:
+    data = source.read(file, max_bytes)
     if data is None:
+        return None
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{file} of {source.name} cannot be read: {error}; save it as UTF-8") from None
+
+
+def _read_tokenizer(source: Source) -> Tokenizer:
+    text = _read_text(source, "tokenizer.json", MAX_TOKENIZER_BYTES)
+    if text is None:
         raise ModelError(
             f"{source.name} has no tokenizer.json; use a GGUF of the model, or add one with save_pretrained"
         )
     try:
-        tokenizer: Tokenizer = Tokenizer.from_str(data.decode("utf-8-sig"))
+        tokenizer: Tokenizer = Tokenizer.from_str(text)
+        del text  # it may be tens of megabytes, and the next step takes much memory too
         drop_word_cache(tokenizer)
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"tokenizer.json of {source.name} cannot be read: {error}") from None
@@ -136,8 +147,8 @@ def _special_tokens(settings: Json) -> dict[str, str]:
 
 
 def _read_template(source: Source, tokenizer_config: Json) -> str | None:
-    if data := source.read("chat_template.jinja", MAX_CONFIG_BYTES):
-        return data.decode("utf-8-sig", errors="replace")
+    if text := _read_text(source, "chat_template.jinja", MAX_CONFIG_BYTES):
+        return text
     template = tokenizer_config.get("chat_template")
     if not template:  # models that also see images may have it only for their processor
         template = (read_json(source, "chat_template.json") or {}).get("chat_template")

@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from shardwright.api.plan import ModelRef
+from shardwright.errors import ModelError
 from shardwright.quantity import MIB
 from shardwright_gateway.model import load_model
 from shardwright_gateway.tokenizer.gguf.vocabulary import tokenizer_from_gguf
@@ -47,3 +48,21 @@ def test_clients_words_do_not_stay_in_the_tokenizer(tmp_path, is_gguf):
     before = psutil.Process().memory_info().rss
     encode_new_words(5000)  # a cache would take about 30 MiB
     assert psutil.Process().memory_info().rss - before < 8 * MIB
+
+
+def test_files_that_were_saved_with_a_byte_order_mark_are_read(tmp_path):
+    tiny.write(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("é{{ messages[0].content }}", encoding="utf-8")
+    for name in ("chat_template.jinja", "tokenizer.json", "tokenizer_config.json"):
+        file = tmp_path / name
+        file.write_text(file.read_text(encoding="utf-8"), encoding="utf-8-sig")
+    model = load(tmp_path)
+    assert model.template.render([{"content": "a"}]) == "éa"
+    assert model.stop_ids >= {model.tokenizer.token_to_id("<eos>")}
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json"])
+def test_a_file_that_is_not_utf_8_is_refused_by_name(tmp_path, name):
+    (tiny.write(tmp_path) / name).write_text("é{{ messages }}", encoding="latin-1")
+    with pytest.raises(ModelError, match=f"{name} of .* cannot be read: .*save it as UTF-8"):
+        load(tmp_path)
