@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from shardwright.api.plan import ModelRef, Plan, ReplicaPlan
@@ -19,6 +20,7 @@ from shardwright_gateway.errors import unavailable
 from shardwright_gateway.metrics.meter import Meter
 from shardwright_gateway.model import Model, load_model
 from shardwright_gateway.plan_history import PlanHistory
+from shardwright_gateway.tasks import run_in_thread, start_task
 
 log = logging.getLogger(__name__)
 _MAX_BACK_OFF_SECONDS = 30
@@ -199,7 +201,7 @@ class Gateway:
         for ref in self._loaders.keys() - refs:
             self._loaders.pop(ref).cancel()
         for ref in refs - self._loaders.keys():
-            self._loaders[ref] = asyncio.create_task(self._load(ref))
+            self._loaders[ref] = start_task(self._load(ref), "reading the model", partial(self._give_up_loading, ref))
             for model in list(self._models.values()):
                 if isinstance(model, Model) and model.ref == ref:
                     self._models[ref] = model  # the same one, now named by its commit
@@ -209,7 +211,7 @@ class Gateway:
         delay = 1
         while not isinstance(self._models.get(ref), Model):
             try:
-                self._models[ref] = await asyncio.to_thread(load_model, ref)
+                self._models[ref] = await run_in_thread(partial(load_model, ref), "reading the model")
             except Exception as error:  # whatever it is, it belongs in status and not in a lost task
                 if isinstance(error, ShardwrightError):
                     log.info("cannot read the model: %s", error)
@@ -218,6 +220,12 @@ class Gateway:
                 self._models[ref] = Problem(reason=getattr(error, "reason", "Failed"), message=str(error))
                 await asyncio.sleep(delay)
                 delay = min(delay * 2, _MAX_BACK_OFF_SECONDS)
+
+    def _give_up_loading(self, ref: ModelRef) -> None:
+        """Reports what `_load` cannot catch, such as a panic in the tokenizers library, which is no Exception."""
+        if ref in self._loaders:
+            message = "the gateway failed while it read the model; its log has the cause"
+            self._models[ref] = Problem(reason="Failed", message=message)
 
     def _mark_superseded(self) -> None:
         """Closes each replica to new requests once the replica of the same index has served a newer model."""

@@ -1,7 +1,6 @@
 """Admission control: requests are read, parsed and prepared in bounded memory, with the costly ones kept apart."""
 
 import asyncio
-import contextvars
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from fastapi import Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardwright.quantity import KIB, MIB, format_bytes
+from shardwright_gateway import tasks
 from shardwright_gateway.body_limits import MAX_BODY_BYTES, weigh
 from shardwright_gateway.dialects.base import RequestBody
 from shardwright_gateway.errors import ApiError
@@ -33,13 +33,7 @@ class _WorkThread:
 
     async def run(self, work: Callable[[], T]) -> T:
         await self._busy.acquire()
-        running = asyncio.get_running_loop().run_in_executor(self._executor, contextvars.copy_context().run, work)
-        running.add_done_callback(self._release)
-        return await asyncio.shield(running)
-
-    def _release(self, running: asyncio.Future[T]) -> None:
-        self._busy.release()
-        running.exception()  # or asyncio logs it, if its client has gone
+        return await tasks.run_in_thread(work, "processing a request", self._executor, on_done=self._busy.release)
 
 
 class _ArrivingBody(NamedTuple):
@@ -151,9 +145,14 @@ async def cancel_on_disconnect(request: Request, work: Coroutine[Any, Any, Respo
     """Runs the work, and stops it if the client hangs up. The request's body must have been read."""
     working = asyncio.create_task(work)
     disconnect = asyncio.ensure_future(request.receive())
+    unread: list[asyncio.Future[Any]] = [working, disconnect]
     try:
-        await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        return working.result() if working.done() else Response(status_code=CLIENT_GONE)
+        await asyncio.wait(unread, return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            return Response(status_code=CLIENT_GONE)
+        unread.remove(working)
+        return working.result()
     finally:
-        working.cancel()
-        disconnect.cancel()
+        for task in unread:
+            task.cancel()
+            tasks.abandon(task, "a request's task")

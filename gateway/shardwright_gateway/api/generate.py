@@ -1,6 +1,5 @@
 """The life of a request to generate, in any dialect: wait for a model, process the input, run it, and reply."""
 
-import asyncio
 import hashlib
 import time
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from shardwright_gateway.gateway import Gateway
 from shardwright_gateway.processing.generation import Generation
 from shardwright_gateway.processing.input import prepare
 from shardwright_gateway.processing.request import GenerationRequest
+from shardwright_gateway.tasks import run_in_thread
 from shardwright_gateway.tokenizer.token_bytes import TokenBytes
 
 ReplyFactory = Callable[[Generation, str, TokenBytes], DialectReply]  # the text is the model's name
@@ -59,7 +59,7 @@ async def _respond(gateway: Gateway, http: Request, request: GenerationRequest, 
         deltas = generation.deltas()
         if not request.stream:
             all_deltas = [delta async for delta in deltas]
-            body = await asyncio.to_thread(reply.body, all_deltas)
+            body = await run_in_thread(partial(reply.body, all_deltas), "writing a reply")
             return Response(body, headers=_precision_headers(generation.plan or plan), media_type="application/json")
         # The headers wait for the first token, so that a request which never starts gets a proper status.
         first = await anext(deltas)

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple
 
 from shardwright.api.plan import ModelRef, ReplicaPlan
 from shardwright.protocol.control import Address, Assignment
@@ -12,7 +12,8 @@ from shardwright.protocol.frames import LinkError, Ping, StepResult
 from shardwright_gateway.engine.scheduler import Scheduler
 from shardwright_gateway.engine.sequence import Sequence
 from shardwright_gateway.engine.session import Caller, Session
-from shardwright_gateway.errors import ApiError, unavailable
+from shardwright_gateway.errors import ApiError, internal_error, unavailable
+from shardwright_gateway.tasks import start_task
 
 log = logging.getLogger(__name__)
 MAX_WAITING = 256  # sequences, over all replicas of a model
@@ -21,6 +22,8 @@ _MAX_REDIAL_SECONDS = 2
 _REDIAL_SLOWDOWN = 1 / 50  # the pause grows by this share of the time spent trying
 _WATCHDOG_SECONDS = 0.25
 _PING_AFTER_SECONDS = 0.5
+_RESTART_SECONDS = 1  # after a bug, so that one which comes every time does not flood the log
+_OWN_FAILURE = "the gateway failed; its log has the cause"
 
 
 class _ConnectAttempt(NamedTuple):
@@ -65,7 +68,8 @@ class Replica:
         self._attempts: dict[int, _ConnectAttempt] = {}  # by epoch
         self._readers: list[asyncio.Task[None]] = []
         self._awaits_ping = False
-        self._watchdog = asyncio.create_task(self._watch())
+        self._is_closed = False
+        self._watchdog = self._start_task(self._watch(), "watchdog")
 
     @property
     def is_open(self) -> bool:
@@ -131,13 +135,41 @@ class Replica:
         return sequences
 
     def close(self) -> None:
+        self._is_closed = True
+        self._stop_tasks()
+
+    def unavailable_error(self, what: str) -> ApiError:
+        return unavailable(f"{what} ({self.failure}); see the model's conditions", time.monotonic() - self._down_since)
+
+    def _start_task(self, work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
+        return start_task(work, f"the {name} of replica {self.index}", on_failure=self._restart)
+
+    def _stop_tasks(self) -> None:
         self._close_session()
         self._watchdog.cancel()
         for attempt in self._attempts.values():
             attempt.task.cancel()
+        self._attempts.clear()
 
-    def unavailable_error(self, what: str) -> ApiError:
-        return unavailable(f"{what} ({self.failure}); see the model's conditions", time.monotonic() - self._down_since)
+    def _restart(self) -> None:
+        """Starts afresh after a bug has ended one of its tasks. Until it has connected again, it shows as down.
+
+        Its sequences fail and are not replayed, since any of them may be the cause, or may have been left half changed.
+        """
+        if self._is_closed:
+            return
+        self._stop_tasks()
+        self.failure = _OWN_FAILURE
+        self._down_since = time.monotonic()
+        self._watchdog = self._start_task(self._reconnect_and_watch(), "watchdog")
+        for sequence in self.scheduler.clear():
+            sequence.emit(internal_error())
+        self._arrived_at.clear()
+
+    async def _reconnect_and_watch(self) -> None:
+        await asyncio.sleep(_RESTART_SECONDS)
+        self._connect_to_newer_plans()
+        await self._watch()
 
     def _connect_to_newer_plans(self) -> None:
         """Keeps trying each plan that is newer than the one in use, afresh whenever one of its workers moves."""
@@ -152,7 +184,7 @@ class Replica:
                 attempt.task.cancel()
                 del self._attempts[epoch]
         for epoch in wanted.keys() - self._attempts.keys():
-            task = asyncio.create_task(self._connect(self._plans[epoch]))
+            task = self._start_task(self._connect(self._plans[epoch]), "connection")
             self._attempts[epoch] = _ConnectAttempt(wanted[epoch], task)
 
     async def _connect(self, plan: ReplicaPlan) -> None:
@@ -165,6 +197,10 @@ class Replica:
                 self.failure = str(error)
                 pause = _MIN_REDIAL_SECONDS + (time.monotonic() - began) * _REDIAL_SLOWDOWN
                 await asyncio.sleep(min(pause, _MAX_REDIAL_SECONDS))
+            except Exception:  # no reason to restart the replica, which may be serving on an older plan
+                log.exception("connecting to epoch %d failed", plan.epoch)
+                self.failure = _OWN_FAILURE
+                await asyncio.sleep(_RESTART_SECONDS)
         del self._attempts[plan.epoch]
         self._switch_to(session)
 
@@ -181,8 +217,8 @@ class Replica:
         for sequence in self.scheduler.sequences:
             self._fit_or_fail(sequence, plan)
         self._readers = [
-            asyncio.create_task(self._read_results(session)),
-            asyncio.create_task(self._wait_for_hang_up(session)),
+            self._start_task(self._read_results(session), "engine loop"),
+            self._start_task(self._wait_for_hang_up(session), "link reader"),
         ]
         self._connect_to_newer_plans()
         self._send_steps()

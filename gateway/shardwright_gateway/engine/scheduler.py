@@ -86,6 +86,15 @@ class Scheduler:
         self._budget = StepBudget(step_tokens, shards)
         self._draft_policy = DraftLengthPolicy()
 
+    def clear(self) -> list[Sequence]:
+        """Drops all sequences and returns them. It relies on no other state, so it works after a bug has hit."""
+        sequences = self.sequences
+        self.waiting.clear()
+        self.running.clear()
+        self._in_flight.clear()
+        self.block_manager = BlockManager()
+        return sequences
+
     def frames(self) -> list[Step | Release | SharePrefix]:
         """Schedules all that can be sent now. Links keep order, so a page is released before it is used again."""
         if not self.prefix_reuse:
