@@ -1,4 +1,4 @@
-"""How the planner scales, and what planning a 70B checkpoint takes."""
+"""A benchmark of how the planner scales, and of what planning a 70B checkpoint takes."""
 
 import os
 import random
@@ -22,10 +22,11 @@ MODEL = profile([6 * GIB] * 126, 4 * GIB, 4 * GIB, 4096)  # the size of a 405B L
 
 
 def seconds(count, cards, **spec):
-    """From Node objects to a plan, or to the reason that there is none."""
-    draw, times = random.Random(0), []
+    """Returns the median time from Node objects to a plan, or to the reason that there is none."""
+    rng = random.Random(0)
+    times = []
     zone = "topology.kubernetes.io/zone"
-    nodes = [gpu_node(f"n{i}", draw.choice(cards) * 1024, labels={zone: draw.choice("abc")}) for i in range(count)]
+    nodes = [gpu_node(f"n{i}", rng.choice(cards) * 1024, labels={zone: rng.choice("abc")}) for i in range(count)]
     for _ in range(5):
         began = time.perf_counter()
         with suppress(NoFitError):
@@ -50,7 +51,8 @@ def main():
         began = time.perf_counter()
         command = [COMMAND, "plan", path, "--nodes", ROOT / "examples/nodes/four-gpus.yaml"]
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-        took, memory = time.perf_counter() - began, usage.ru_maxrss * 1024
+        took = time.perf_counter() - began
+        memory = usage.ru_maxrss * 1024
     holds = status == 0 and took < 5 and memory < 300e6
     report("shardwright plan, a 70B Llama in 30 files", f"{took:.2f} s, at most {memory / MIB:.0f} MiB", holds)
     finish()

@@ -1,4 +1,4 @@
-"""Asking the planner about models and fleets that are only numbers."""
+"""Builders of planner requests, for models and nodes that are only numbers."""
 
 from shardwright.api.manifest import parse_spec
 from shardwright.api.plan import ModelRef
@@ -15,15 +15,13 @@ def sizes(full):
     return {Precision.FULL: int(full), Precision.INT8: int(full) // 2, Precision.INT4: int(full) // 4}
 
 
-def profile(layers, embedding=0, head=0, cache_per_token=0, context=4096, key_heads=1):
-    """With several `key_heads`, it can be cut for a group. A quarter of each layer goes with them."""
+def profile(layers, embedding=0, head=0, cache_per_token=0, context=4096, kv_heads=1):
+    """Builds a profile from layer sizes. With several `kv_heads`, which take a quarter of a layer, it can be sliced."""
 
     def layer(size):
-        heads, feed = (
-            Divisible(units=key_heads, weights=sizes(size // 4)),
-            Divisible(units=64, weights=sizes(size * 3 // 4)),
-        )
-        return LayerProfile(weights=sizes(size), cache_bytes_per_token=cache_per_token, heads=heads, feed=[feed])
+        heads = Divisible(units=kv_heads, weights=sizes(size // 4))
+        mlp = Divisible(units=64, weights=sizes(size * 3 // 4))
+        return LayerProfile(weights=sizes(size), cache_bytes_per_token=cache_per_token, heads=heads, feed=[mlp])
 
     return ModelProfile(
         layers=list(map(layer, layers)),
@@ -32,13 +30,13 @@ def profile(layers, embedding=0, head=0, cache_per_token=0, context=4096, key_he
         tied=sizes(0),
         staging=sizes(0),
         working_bytes_per_token=0,
-        vocab_size=1024 * (key_heads > 1),
+        vocab_size=1024 if kv_heads > 1 else 0,
         max_seq_len=context,
     )
 
 
 def make_spec(model=None, minimum="Full", **fields):
-    """Placement's fields may be given directly. Unless told otherwise: no headroom and no requantizing."""
+    """Builds a spec, by default with no headroom and no requantizing. Placement's fields may be given directly."""
     placed = ("strategy", "shardCount", "headroomPercent", "nodeSelector", "tolerations")
     placement = {"headroomPercent": 0} | {key: fields.pop(key) for key in placed if key in fields}
     base = {"model": {"source": MODEL.source, **(model or {})}, "quantization": {"minimum": minimum}}

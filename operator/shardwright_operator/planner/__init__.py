@@ -1,1 +1,5 @@
-"""Deciding which layers go where. Nothing here does I/O."""
+"""The planner, which decides which layers go on which devices. It does no I/O.
+
+Its modules are layers, each of which imports only from those after it: `memo` and `replicas`, `planner`, `overlap` and
+`explain`, `layouts`, `request`, `tensor_parallel`, `strategies`, `search`, `cost`, `inventory`.
+"""

@@ -1,6 +1,7 @@
-"""Giving each replica nodes of its own.
+"""The division of nodes between replicas, so that each has nodes of its own.
 
-In turn, each takes the best that the others leave. Where that starves the last ones, the nodes are dealt out evenly.
+One after another, each replica takes the best nodes that the others leave. Where that starves the last ones, the nodes
+are first partitioned evenly, and each replica is allotted one partition.
 """
 
 from collections import Counter
@@ -14,17 +15,51 @@ from shardwright_operator.planner.planner import make_plan
 from shardwright_operator.planner.request import PlanRequest
 
 Planner = Callable[[PlanRequest], ReplicaPlan]
-Plans = Mapping[int, ReplicaPlan]  # by replica
+PlansByReplica = Mapping[int, ReplicaPlan]
 NodeAllotment = Mapping[int, frozenset[str]]  # the nodes that each replica is to keep to
 
 
-def nodes_of(plan: Plan | ReplicaPlan) -> set[str]:
-    return {shard.node for shard in plan.shards}
+@dataclass(frozen=True)
+class Arrangement:
+    """The plans that the replicas will have once they have settled."""
+
+    plans: dict[int, ReplicaPlan]  # of the replicas that fit
+    allotment: NodeAllotment | None = None  # if the nodes must be partitioned; a replica that gets none has to retire
+    error: NoFitError | None = None  # why not all fit
+
+    @property
+    def score(self) -> tuple[int, int, int]:
+        """Higher is better. Replicas come before precision, which spec.quantization.minimum bounds."""
+        ranks = [plan.precision.rank for plan in self.plans.values()]
+        return len(ranks), -max(ranks, default=0), -sum(ranks)
 
 
-def free_numbers(used: Iterable[int], how_many: int) -> list[int]:
-    taken = set(used)
-    return list(islice((number for number in count() if number not in taken), max(how_many, 0)))
+def arrange(base: PlanRequest, current: PlansByReplica, wanted: int, planner: Planner = make_plan) -> Arrangement:
+    """Plans all the replicas. Raises SpecError."""
+    numbers = [*sorted(current), *free_numbers(current, wanted - len(current))]
+    greedy = _plan_each(base, current, numbers, None, planner)
+    all_fit_as_preferred = (wanted, -base.spec.quantization.preferred.rank)
+    if wanted < 2 or greedy.score[:2] >= all_fit_as_preferred:
+        return greedy
+
+    # Those that fit stay, and so does one that does not if it is the last, since it may still serve.
+    staying = [number for number in current if number in greedy.plans] or sorted(current)[:1]
+    kept = {number: current[number] for number in staying}
+    memory = _memory_by_node(base)
+    most, fewest = min(wanted, len(memory)), max(len(greedy.plans), 1)
+    for replicas in reversed(range(fewest, most + 1)):
+        partitions = _partition(memory, replicas)
+        if not _fits_on(base, partitions[-1], planner):
+            continue
+        allotment = _allot(partitions, kept, free_numbers(current, replicas - len(kept)))
+        # In the first round replicas leave the others' nodes, and in the second they take what was given up.
+        first_round = _plan_each(base, kept, list(allotment), allotment, planner)
+        if not kept.keys() <= first_round.plans.keys():
+            continue
+        partitioned = _plan_each(base, first_round.plans, list(allotment), allotment, planner)
+        if len(partitioned.plans) == replicas:
+            return replace(partitioned, error=greedy.error) if partitioned.score > greedy.score else greedy
+    return greedy
 
 
 def request_for(
@@ -32,85 +67,75 @@ def request_for(
     number: int,
     plans: Iterable[ReplicaPlan],
     current: ReplicaPlan | None,
-    hands: NodeAllotment | None = None,
+    allotment: NodeAllotment | None = None,
 ) -> PlanRequest:
-    """Without the nodes of other replicas: those that `plans` use, and those that were dealt to them."""
-    others = (hand for other, hand in (hands or {}).items() if other != number)
-    barred = {node: "it is set aside for another replica" for hand in others for node in hand}
-    barred |= {node: f"it holds replica {p.replica}" for p in plans if p.replica != number for node in nodes_of(p)}
-    return replace(base, inventory=base.inventory.without(barred) if barred else base.inventory, current=current)
+    """Returns one replica's request, without the nodes that other replicas use in `plans` or are allotted."""
+    barred: dict[str, str] = {}
+    for other, nodes in (allotment or {}).items():
+        if other != number:
+            barred |= dict.fromkeys(nodes, "it is set aside for another replica")
+    for plan in plans:
+        if plan.replica != number:
+            barred |= dict.fromkeys(nodes_of(plan), f"it holds replica {plan.replica}")
+    inventory = base.inventory.without(barred) if barred else base.inventory
+    return replace(base, inventory=inventory, current=current)
 
 
-@dataclass(frozen=True)
-class Arrangement:
-    plans: dict[int, ReplicaPlan]  # of the replicas that fit
-    hands: NodeAllotment | None = None  # if the nodes have to be dealt out for this; a replica without one has to go
-    error: NoFitError | None = None  # why not all fit
-
-    @property
-    def merit(self) -> tuple[int, int, int]:
-        """Replicas come before precision, which spec.quantization.minimum bounds."""
-        ranks = [plan.precision.rank for plan in self.plans.values()]
-        return len(ranks), -max(ranks, default=0), -sum(ranks)
+def combined(plans: Iterable[ReplicaPlan], latest: Plan | ReplicaPlan | None = None) -> Plan | None:
+    """Joins the replicas' plans. The nodes left out are those of the `latest` to be planned, less those in use."""
+    whole = Plan.joined(plans)
+    if whole is None:
+        return None
+    used = nodes_of(whole)
+    return whole.model_copy(update={"excluded": [item for item in (latest or whole).excluded if item.node not in used]})
 
 
-def arrange(base: PlanRequest, current: Plans, wanted: int, planner: Planner = make_plan) -> Arrangement:
-    """Where the replicas will be once they have settled. Raises SpecError."""
-    numbers = [*sorted(current), *free_numbers(current, wanted - len(current))]
-    greedy = _in_turn(base, current, numbers, None, planner)
-    best = (wanted, -base.spec.quantization.preferred.rank)
-    if wanted < 2 or greedy.merit[:2] >= best:
-        return greedy
-    sizes = _sizes(base)
-    for size in range(min(wanted, len(sizes)), max(len(greedy.plans), 1) - 1, -1):
-        piles = _deal(sizes, size)
-        if not _fits(base, piles[-1], planner):
-            continue
-        # Those that fit stay, and so does one that does not if it is the last, since it may still serve.
-        staying = [number for number in current if number in greedy.plans] or sorted(current)[:1]
-        kept = {number: current[number] for number in staying}
-        hands = _match(piles, kept, free_numbers(current, size - len(kept)))
-        # The first round makes way, and the second takes what was given up.
-        dealt = _in_turn(base, kept, list(hands), hands, planner)
-        if kept.keys() <= dealt.plans.keys():
-            dealt = _in_turn(base, dealt.plans, list(hands), hands, planner)
-            if len(dealt.plans) == size:
-                return replace(dealt, error=greedy.error) if dealt.merit > greedy.merit else greedy
-    return greedy
+def nodes_of(plan: Plan | ReplicaPlan) -> set[str]:
+    return {shard.node for shard in plan.shards}
 
 
-def _in_turn(
-    base: PlanRequest, current: Plans, numbers: list[int], hands: NodeAllotment | None, planner: Planner
+def free_numbers(used: Iterable[int], how_many: int) -> list[int]:
+    """Returns the lowest replica numbers that are not in use."""
+    taken = set(used)
+    return list(islice((number for number in count() if number not in taken), max(how_many, 0)))
+
+
+def _plan_each(
+    base: PlanRequest, current: PlansByReplica, numbers: list[int], allotment: NodeAllotment | None, planner: Planner
 ) -> Arrangement:
-    held, fitting, error = dict(current), {}, None
+    """Plans the replicas one after another, each on the nodes that the others then leave."""
+    occupying = dict(current)
+    fitting = {}
+    first_error = None
     for number in numbers:
         try:
-            plan = planner(request_for(base, number, held.values(), current.get(number), hands))
-            held[number] = fitting[number] = plan.with_pipeline(replica=number)
-        except NoFitError as refusal:
-            error = error or refusal
-            if number not in current and hands is None:  # the next would have the same nodes to choose from
+            plan = planner(request_for(base, number, occupying.values(), current.get(number), allotment))
+            occupying[number] = fitting[number] = plan.with_pipeline(replica=number)
+        except NoFitError as error:
+            first_error = first_error or error
+            if number not in current and allotment is None:  # the next would have the same nodes to choose from
                 break
-    return Arrangement(fitting, hands, error)
+    return Arrangement(fitting, allotment, first_error)
 
 
-def _sizes(base: PlanRequest) -> Counter[str]:
-    sizes: Counter[str] = Counter()
+def _memory_by_node(base: PlanRequest) -> Counter[str]:
+    memory: Counter[str] = Counter()
     for pool in base.offered.pools:
         if not (pool.spare or base.is_too_small(pool)):
-            sizes[pool.node] += pool.units * pool.budget
-    return sizes
+            memory[pool.node] += pool.units * pool.budget
+    return memory
 
 
-def _deal(sizes: Counter[str], piles: int) -> list[frozenset[str]]:
-    """The largest node that is left goes to the smallest pile. The largest pile comes first."""
-    dealt: list[Counter[str]] = [Counter() for _ in range(piles)]
-    for node, size in sizes.most_common():
-        min(dealt, key=Counter.total)[node] = size
-    return [frozenset(pile) for pile in sorted(dealt, key=Counter.total, reverse=True)]
+def _partition(memory: Counter[str], how_many: int) -> list[frozenset[str]]:
+    """Splits the nodes into sets of about equal memory, and returns the largest set first."""
+    partitions: list[Counter[str]] = [Counter() for _ in range(how_many)]
+    for node, size in memory.most_common():
+        smallest = min(partitions, key=Counter.total)
+        smallest[node] = size
+    return [frozenset(partition) for partition in sorted(partitions, key=Counter.total, reverse=True)]
 
 
-def _fits(base: PlanRequest, nodes: frozenset[str], planner: Planner) -> bool:
+def _fits_on(base: PlanRequest, nodes: frozenset[str], planner: Planner) -> bool:
     others = {pool.node: "" for pool in base.inventory.pools if pool.node not in nodes}
     try:
         planner(replace(base, inventory=base.inventory.without(others), current=None))
@@ -119,21 +144,13 @@ def _fits(base: PlanRequest, nodes: frozenset[str], planner: Planner) -> bool:
     return True
 
 
-def _match(piles: list[frozenset[str]], kept: Plans, new: list[int]) -> NodeAllotment:
-    """Each replica that stays takes the pile on which it holds the most, and others the least."""
-    hands, left = {}, list(piles)
+def _allot(partitions: list[frozenset[str]], kept: PlansByReplica, new_numbers: list[int]) -> NodeAllotment:
+    """Gives each replica that stays the partition on which it has the most loaded, and the others the least."""
+    allotment = {}
+    free = list(partitions)
     for number, plan in sorted(kept.items()):
-        theirs = set[str]().union(*(nodes_of(other) for other in kept.values() if other is not plan))
-        held = {pile: sum(shard.memory_bytes for shard in plan.shards if shard.node in pile) for pile in left}
-        hands[number] = max(left, key=lambda pile: (bool(held[pile]), -len(pile & theirs), held[pile]))
-        left.remove(hands[number])
-    return hands | dict(zip(new, left, strict=True))
-
-
-def combined(plans: Iterable[ReplicaPlan], latest: Plan | ReplicaPlan | None = None) -> Plan | None:
-    """One plan of all. The nodes that are left out are those of the `latest` to be planned, less those in use."""
-    whole = Plan.joined(plans)
-    if whole is None:
-        return None
-    used = nodes_of(whole)
-    return whole.model_copy(update={"excluded": [item for item in (latest or whole).excluded if item.node not in used]})
+        others_nodes = {shard.node for other in kept.values() if other is not plan for shard in other.shards}
+        loaded = {nodes: sum(shard.memory_bytes for shard in plan.shards if shard.node in nodes) for nodes in free}
+        allotment[number] = max(free, key=lambda nodes: (loaded[nodes] > 0, -len(nodes & others_nodes), loaded[nodes]))
+        free.remove(allotment[number])
+    return allotment | dict(zip(new_numbers, free, strict=True))

@@ -1,7 +1,9 @@
-"""Finding the cheapest way to lay a model's layers over devices, by dynamic programming.
+"""The search for the cheapest way to lay a model's layers over devices, by dynamic programming.
 
 A cost is one integer. From its high digits down: shards at Int4, layers at Int4, shards at Int8, layers at Int8, and
-what the strategy minimises. So no strategy trades precision for its own aim.
+the strategy's objective. So no strategy trades precision for its objective.
+
+A boundary is a position between layers, from 0 to the number of layers. A shard's range is a pair of boundaries.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,21 +16,22 @@ from numpy.typing import NDArray
 from shardwright.api.slices import Slice
 from shardwright.api.spec import MAX_SHARDS, Precision
 from shardwright_operator.planner.cost.memory import Footprint, RangeTable
-from shardwright_operator.planner.inventory.devices import PlannedDevice, usable
+from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom
 from shardwright_operator.planner.inventory.nodes import DevicePool
 
 EXACT_DEVICES = 8  # up to here, every choice and order is covered
-NEVER = 2**61
-_RESOLUTION = 1e7
+INFEASIBLE = 2**61  # the cost of what does not fit. Two of these add up without overflow
+_RESOLUTION = 1e7  # units of cost for each unit of an objective
 
-Aim = Callable[
-    [PlannedDevice, Precision], NDArray[np.float64] | float
-]  # for each range; infinite where it is not allowed
-Hop = Callable[[PlannedDevice, PlannedDevice], float]
+# What a strategy minimises, for each range on a device. It is infinite where a range is not allowed.
+Objective = Callable[[PlannedDevice, Precision], NDArray[np.float64] | float]
+HopSeconds = Callable[[PlannedDevice, PlannedDevice], float]
 
 
 @dataclass(frozen=True)
-class Cut:
+class PlannedShard:
+    """A range of layers on a device, as the search places it."""
+
     device: PlannedDevice
     start: int
     end: int
@@ -39,13 +42,15 @@ class Cut:
 
 @dataclass(frozen=True)
 class Layout:
-    cuts: tuple[Cut, ...]
-    loss: int  # of precision; 0 if every shard has the preferred one
+    """A candidate for a plan: shards in pipeline order that cover the model once, and their cost."""
+
+    shards: tuple[PlannedShard, ...]
+    precision_loss: int  # the high digits of the cost; 0 if every shard has the preferred precision
     cost: int
 
     @property
     def devices(self) -> list[PlannedDevice]:
-        return [cut.device for cut in self.cuts]
+        return [shard.device for shard in self.shards]
 
 
 def cheapest(*layouts: Layout | None) -> Layout | None:
@@ -54,168 +59,221 @@ def cheapest(*layouts: Layout | None) -> Layout | None:
 
 @dataclass(frozen=True)
 class MemoryLimits:
+    """The rule for which ranges of layers fit on a device, at each precision that the spec allows."""
+
     footprint: Footprint  # on a CPU, which holds every weight in one memory
     gpu_footprint: Footprint
     precisions: Sequence[Precision]  # best first
     headroom_percent: int
 
-    def on(self, pool: DevicePool) -> Footprint:
+    @property
+    def lowest_precision(self) -> Precision:
+        return self.precisions[-1]
+
+    def footprint_on(self, pool: DevicePool) -> Footprint:
         return self.gpu_footprint if pool.is_gpu else self.footprint
 
     def may_hold(self, devices: Sequence[PlannedDevice]) -> bool:
-        """False if the weights alone rule these devices out, which saves a search."""
-        least = self.gpu_footprint.weights[self.precisions[-1]][0, -1]
+        """Returns False if the weights alone rule these devices out, which saves a search."""
+        least = self.gpu_footprint.weights[self.lowest_precision][0, -1]
         return bool(least <= sum(device.budget for device in devices))
 
     def fits(self, device: PlannedDevice, precision: Precision) -> NDArray[np.bool_]:
-        room = usable(device.budget, self.headroom_percent)
-        return self.footprint.allowed & (self.on(device.pool).memory[precision] <= room)
+        """Tells, for each range, whether the device can hold it."""
+        available = after_headroom(device.budget, self.headroom_percent)
+        return self.footprint.allowed & (self.footprint_on(device.pool).memory[precision] <= available)
 
-    def widths(self) -> RangeTable:
-        edges = np.arange(self.footprint.layer_count + 1, dtype=np.int64)
-        table: RangeTable = edges[None, :] - edges[:, None]
-        return table
+    def range_lengths(self) -> RangeTable:
+        boundaries = np.arange(self.footprint.layer_count + 1, dtype=np.int64)
+        lengths: RangeTable = boundaries[None, :] - boundaries[:, None]
+        return lengths
+
+    def range_fractions(self) -> NDArray[np.float64]:
+        """Returns, for each range, its fraction of the model's layers."""
+        return self.range_lengths() / self.footprint.layer_count
 
 
-class Search:
-    def __init__(self, limits: MemoryLimits, aim: Aim, hop: Hop = lambda a, b: 0.0) -> None:
-        self._limits, self._aim, self._hop_seconds = limits, aim, hop
+class LayoutSearch:
+    """A search for the layout of least cost under one objective."""
+
+    def __init__(self, limits: MemoryLimits, objective: Objective, hop_seconds: HopSeconds = lambda a, b: 0.0) -> None:
+        self._limits = limits
+        self._objective = objective
+        self._hop_seconds = hop_seconds
         self._layers = limits.footprint.layer_count
-        digit = (MAX_SHARDS + 1) * (self._layers + 1)
-        self._unit = NEVER // (digit * digit + 1)
-        self._cap = self._unit // (2 * MAX_SHARDS + 1)
-        lowered = limits.widths().clip(0) + self._layers + 1
-        self._losses = [lowered * (self._unit * weight) for weight in (0, 1, digit)[: len(limits.precisions)]]
-        self._tables: dict[PlannedDevice, RangeTable] = {}
-        self._start = np.full(self._layers + 1, NEVER, dtype=np.int64)
-        self._start[0] = 0
+        # A lowered shard costs one unit for each layer, and for itself more than all layers together.
+        lowered_units = limits.range_lengths().clip(0) + self._layers + 1
+        int4_factor = (MAX_SHARDS + 1) * (self._layers + 1)  # more than any layout's units at Int8
+        self._loss_unit = INFEASIBLE // (int4_factor * int4_factor + 1)
+        factors = (0, 1, int4_factor)[: len(limits.precisions)]
+        self._precision_costs = [lowered_units * (self._loss_unit * factor) for factor in factors]
+        # With this cap, the objectives of all shards and hops together stay below one unit of lost precision.
+        self._objective_cap = self._loss_unit // (2 * MAX_SHARDS + 1)
+        self._costs_by_device: dict[PlannedDevice, RangeTable] = {}
+        self._with_no_shards = np.full(self._layers + 1, INFEASIBLE, dtype=np.int64)  # the cost of each boundary
+        self._with_no_shards[0] = 0
 
-    def _table(self, device: PlannedDevice) -> RangeTable:
-        """What each range costs on a device, at the best precision that fits."""
-        if device not in self._tables:
-            table = np.full_like(self._losses[0], NEVER)
-            for precision, loss in zip(self._limits.precisions, self._losses, strict=True):
-                aim = self._aim(device, precision)
-                cost = loss + np.clip(aim * _RESOLUTION, 0, self._cap).astype(np.int64)
-                np.copyto(table, cost, where=(table == NEVER) & self._limits.fits(device, precision) & np.isfinite(aim))
-            self._tables[device] = table
-        return self._tables[device]
-
-    def _hop(self, a: PlannedDevice, b: PlannedDevice) -> int:
-        return min(int(self._hop_seconds(a, b) * _RESOLUTION), self._cap)
-
-    def _extend(self, reached: RangeTable, device: PlannedDevice) -> RangeTable:
-        """From the cost of reaching each cut, to that of reaching each with one more shard on `device`."""
-        extended: RangeTable = np.minimum((reached[..., :, None] + self._table(device)).min(axis=-2), NEVER)
-        return extended
-
-    def sequence(self, order: Sequence[PlannedDevice]) -> Layout | None:
-        """The best cuts for exactly these devices, in this order."""
-        reached = [self._start]
+    def in_order(self, order: Sequence[PlannedDevice]) -> Layout | None:
+        """Returns the best layout on exactly these devices, in this order."""
+        reached = [self._with_no_shards]
         for device in order:
             reached.append(self._extend(reached[-1], device))
         total = int(reached[-1][-1])
-        if total == NEVER or len(order) > MAX_SHARDS:
+        if total == INFEASIBLE or len(order) > MAX_SHARDS:
             return None
-        cuts, end = [], self._layers
-        for device, before in zip(order[::-1], reached[-2::-1], strict=True):
-            # Of equal cuts take the latest, so that spare layers go to the earlier shards.
-            start = self._layers - int((before + self._table(device)[:, end])[::-1].argmin())
-            precision = next(p for p in self._limits.precisions if self._limits.fits(device, p)[start, end])
-            cuts.append(Cut(device, start, end, precision))
+        shards = []
+        end = self._layers
+        for device, before in zip(reversed(order), reversed(reached[:-1]), strict=True):
+            # Of equal boundaries take the latest, so that spare layers go to the earlier shards.
+            start = _last_argmin(before + self._range_costs(device)[:, end])
+            precision = next(each for each in self._limits.precisions if self._limits.fits(device, each)[start, end])
+            shards.append(PlannedShard(device, start, end, precision))
             end = start
-        return Layout(tuple(cuts[::-1]), total // self._unit, total + sum(self._hop(*pair) for pair in pairwise(order)))
+        hop_costs = sum(self._hop_cost(*pair) for pair in pairwise(order))
+        return Layout(tuple(reversed(shards)), total // self._loss_unit, total + hop_costs)
 
     def subsequence(self, order: Sequence[PlannedDevice], count: int | None) -> Layout | None:
-        """The best layout that keeps this order but may skip devices. With `count`, it has that many shards."""
-        size = len(order)
-        # best[i, k, e]: device i holds shard k, which ends at e. Without a count, k stays 0.
-        best = np.full((size, count or 1, self._layers + 1), NEVER, dtype=np.int64)
-        hops = [np.array([self._hop(a, b) for a in order[:i]], dtype=np.int64) for i, b in enumerate(order)]
-        shift = 1 if count else 0
+        """Returns the best layout that keeps this order but may skip devices. With `count`, it has that many shards."""
+        if not order:
+            return None
+        # best[index, shard, end]: that device holds that shard, which ends there. Without a count, `shard` stays 0.
+        best = np.full((len(order), count or 1, self._layers + 1), INFEASIBLE, dtype=np.int64)
+        hops_to = [
+            np.array([self._hop_cost(earlier, device) for earlier in order[:index]], dtype=np.int64)
+            for index, device in enumerate(order)
+        ]
+        shard_step = 1 if count else 0
 
-        def arriving(i: int) -> RangeTable:
-            reached = np.full(best.shape[1:], NEVER, dtype=np.int64)
-            before = best[:i, : best.shape[1] - shift] + hops[i][:, None, None]
-            reached[shift:] = before.min(axis=0, initial=NEVER)
+        def arriving_at(index: int) -> RangeTable:
+            """Returns the least cost of handing over to a device, by its shard's number and first layer."""
+            reached = np.full(best.shape[1:], INFEASIBLE, dtype=np.int64)
+            from_earlier = best[:index, : best.shape[1] - shard_step] + hops_to[index][:, None, None]
+            reached[shard_step:] = from_earlier.min(axis=0, initial=INFEASIBLE)
             reached[0, 0] = 0
             return reached
 
-        for i, device in enumerate(order):
-            possible = slice(max(0, count - size + i), i + 1) if count else slice(None)
-            best[i, possible] = self._extend(arriving(i)[possible], device)
-        if not size or best[:, -1, -1].min() == NEVER:
+        for index, device in enumerate(order):
+            # A device can hold only those shards that leave enough devices before it and after it.
+            possible = slice(max(0, count - len(order) + index), index + 1) if count else slice(None)
+            best[index, possible] = self._extend(arriving_at(index)[possible], device)
+        totals = best[:, -1, -1]
+        if totals.min() == INFEASIBLE:
             return None
-        i, k, end = int(best[:, -1, -1].argmin()), best.shape[1] - 1, self._layers
-        chosen = [order[i]]
-        while end := int((arriving(i)[k] + self._table(order[i])[:, end]).argmin()):
-            k -= shift
-            i = int((best[:i, k, end] + hops[i]).argmin())
-            chosen.append(order[i])
-        return self.sequence(chosen[::-1])
+
+        # Walk back from the last shard to the first.
+        index = int(totals.argmin())
+        shard = best.shape[1] - 1
+        end = self._layers
+        chosen = []
+        while True:
+            chosen.append(order[index])
+            end = int((arriving_at(index)[shard] + self._range_costs(order[index])[:, end]).argmin())
+            if end == 0:
+                return self.in_order(chosen[::-1])
+            shard -= shard_step
+            index = int((best[:index, shard, end] + hops_to[index]).argmin())
 
     def any_order(self, rankings: Sequence[Sequence[PlannedDevice]], count: int | None) -> Layout | None:
-        """The best layout on any of the devices, of which each ranking lists some, most promising first.
+        """Returns the best layout on any of the devices, of which each ranking lists some, most promising first.
 
-        Exact for a few devices. For more, it searches the heads of the rankings and then perfects what it found.
+        It is exact for a few devices. For more, it searches the top of each ranking and then refines what it found.
         """
         devices = list(dict.fromkeys(device for ranking in rankings for device in ranking))
         if len(devices) <= EXACT_DEVICES:
             return self._exact(devices, count)
-        heads = list(dict.fromkeys(device for ranking in rankings for device in ranking[: count or MAX_SHARDS]))
-        found = self.subsequence(sorted(heads, key=lambda device: device.pool.place), count)
-        if found is None or found.loss:
-            largest = sorted(devices, key=lambda device: -device.budget)[: count or MAX_SHARDS]
-            tight = (self.subsequence(self._with_best_ends(largest, p), count) for p in self._limits.precisions)
-            found = cheapest(found, *tight)
-        if found is None or len(found.cuts) <= EXACT_DEVICES:
-            few = list(dict.fromkeys([*(found.devices if found else largest), *heads]))[:EXACT_DEVICES]
-            found = cheapest(found, self._exact(few, count))
-        return found
-
-    def _with_best_ends(self, devices: list[PlannedDevice], precision: Precision) -> list[PlannedDevice]:
-        """Put first and last the devices that lose the fewest layers to the embeddings and the head."""
-        if len(devices) < 2:
-            return devices
-        held = [self._limits.widths() * self._limits.fits(device, precision) for device in devices]
-        middle = np.array([table[1:, :-1].max() for table in held])
-        first, last = (np.array([end.max() or -self._layers for end in ends]) for ends in _ends(held))
-        lost = (middle - first)[:, None] + (middle - last)[None, :]
-        np.fill_diagonal(lost, NEVER)
-        a, b = divmod(int(lost.argmin()), len(devices))
-        return [devices[a], *(device for i, device in enumerate(devices) if i not in (a, b)), devices[b]]
+        most = count or MAX_SHARDS
+        promising = list(dict.fromkeys(device for ranking in rankings for device in ranking[:most]))
+        best = self.subsequence(sorted(promising, key=lambda device: device.pool.location), count)
+        if best is None or best.precision_loss:  # memory is tight, so size matters more than the rankings
+            largest = sorted(devices, key=lambda device: -device.budget)[:most]
+            for precision in self._limits.precisions:
+                best = cheapest(best, self.subsequence(self._with_best_ends(largest, precision), count))
+        if best is None or len(best.shards) <= EXACT_DEVICES:
+            preferred = best.devices if best else largest
+            few = list(dict.fromkeys([*preferred, *promising]))[:EXACT_DEVICES]
+            best = cheapest(best, self._exact(few, count))
+        return best
 
     def _exact(self, devices: list[PlannedDevice], count: int | None) -> Layout | None:
+        """Covers every subset and order of the devices, in the manner of Held-Karp."""
         size = len(devices)
-        hops = np.array([[self._hop(a, b) for b in devices] for a in devices], dtype=np.int64)
-        # best[used, i, e]: the devices in the bit set `used` hold the layers up to e, and i holds the last of them.
-        best = np.full((2**size, size, self._layers + 1), NEVER, dtype=np.int64)
+        hops = np.array([[self._hop_cost(a, b) for b in devices] for a in devices], dtype=np.int64)
+        # best[used, last, end]: the devices in the bit set `used` hold the layers up to `end`, and `last` is the last.
+        best = np.full((2**size, size, self._layers + 1), INFEASIBLE, dtype=np.int64)
 
-        def arriving(used: int, i: int) -> RangeTable:
-            return (best[used] + hops[:, i, None]).min(axis=0, initial=NEVER) if used else self._start
+        def arriving_at(index: int, used: int) -> RangeTable:
+            """Returns the least cost of handing over from the devices in `used` to another, by its first layer."""
+            if not used:
+                return self._with_no_shards
+            reached: RangeTable = (best[used] + hops[:, index, None]).min(axis=0, initial=INFEASIBLE)
+            return reached
 
         for used in range(2**size):
-            if used.bit_count() < (count or size) and (not used or best[used].min() < NEVER):
-                for i in (i for i in range(size) if not used >> i & 1):
-                    best[used | 1 << i, i] = self._extend(arriving(used, i), devices[i])
+            if used.bit_count() >= (count or size) or (used and best[used].min() == INFEASIBLE):
+                continue
+            for index in range(size):
+                bit = 1 << index
+                if not used & bit:
+                    best[used | bit, index] = self._extend(arriving_at(index, used), devices[index])
         # Of equal layouts take the first devices, in their order.
         endings = [
-            (int(best[used, i, -1]), used, -i)
+            (int(best[used, last, -1]), used, -last)
             for used in range(2**size)
             if count in (None, used.bit_count())
-            for i in range(size)
+            for last in range(size)
         ]
-        total, used, i = min(endings, default=(NEVER, 0, 0))
-        if total == NEVER:
+        total, used, negated_last = min(endings, default=(INFEASIBLE, 0, 0))
+        if total == INFEASIBLE:
             return None
-        i, end = -i, self._layers
-        chosen = [devices[i]]
-        while used := used ^ 1 << i:
-            end = int((arriving(used, i) + self._table(devices[i])[:, end]).argmin())
-            i = size - 1 - int((best[used, :, end] + hops[:, i])[::-1].argmin())
-            chosen.append(devices[i])
-        return self.sequence(chosen[::-1])
+
+        # Walk back from the last shard to the first.
+        index = -negated_last
+        end = self._layers
+        chosen = []
+        while True:
+            chosen.append(devices[index])
+            used &= ~(1 << index)
+            if not used:
+                return self.in_order(chosen[::-1])
+            end = int((arriving_at(index, used) + self._range_costs(devices[index])[:, end]).argmin())
+            index = _last_argmin(best[used, :, end] + hops[:, index])
+
+    def _with_best_ends(self, devices: list[PlannedDevice], precision: Precision) -> list[PlannedDevice]:
+        """Puts first and last the devices that lose the fewest layers to the embedding and the LM head."""
+        if len(devices) < 2:
+            return devices
+        lengths = self._limits.range_lengths()
+        fitting = [np.where(self._limits.fits(device, precision), lengths, 0) for device in devices]
+        # The most layers that each holds in each position. One that cannot take an end at all gets a penalty.
+        in_middle = np.array([table[1:, :-1].max() for table in fitting])
+        as_first = np.array([table[0].max() or -self._layers for table in fitting])
+        as_last = np.array([table[:, -1].max() or -self._layers for table in fitting])
+        layers_lost = (in_middle - as_first)[:, None] + (in_middle - as_last)[None, :]
+        np.fill_diagonal(layers_lost, INFEASIBLE)
+        first, last = divmod(int(layers_lost.argmin()), len(devices))
+        between = [device for index, device in enumerate(devices) if index not in (first, last)]
+        return [devices[first], *between, devices[last]]
+
+    def _range_costs(self, device: PlannedDevice) -> RangeTable:
+        """Returns what each range costs on a device, at the best precision that fits."""
+        if device not in self._costs_by_device:
+            costs = np.full_like(self._precision_costs[0], INFEASIBLE)
+            for precision, precision_cost in zip(self._limits.precisions, self._precision_costs, strict=True):
+                objective = self._objective(device, precision)
+                cost = precision_cost + np.clip(objective * _RESOLUTION, 0, self._objective_cap).astype(np.int64)
+                is_possible = self._limits.fits(device, precision) & np.isfinite(objective)
+                np.copyto(costs, cost, where=is_possible & (costs == INFEASIBLE))
+            self._costs_by_device[device] = costs
+        return self._costs_by_device[device]
+
+    def _hop_cost(self, a: PlannedDevice, b: PlannedDevice) -> int:
+        return min(int(self._hop_seconds(a, b) * _RESOLUTION), self._objective_cap)
+
+    def _extend(self, reached: RangeTable, device: PlannedDevice) -> RangeTable:
+        """From the cost of reaching each boundary, computes that of reaching each with one more shard on `device`."""
+        extended: RangeTable = np.minimum((reached[..., :, None] + self._range_costs(device)).min(axis=-2), INFEASIBLE)
+        return extended
 
 
-def _ends(tables: list[RangeTable]) -> tuple[list[RangeTable], list[RangeTable]]:
-    return [table[0] for table in tables], [table[:, -1] for table in tables]
+def _last_argmin(costs: NDArray[np.int64]) -> int:
+    return len(costs) - 1 - int(costs[::-1].argmin())

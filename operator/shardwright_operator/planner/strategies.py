@@ -1,4 +1,4 @@
-"""The ways to split. Each says what to minimise and which orders to try; the search does the rest."""
+"""The strategies of spec.placement. Each says what to minimise and which orders to try; the search does the rest."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -14,161 +14,193 @@ from shardwright_operator.planner.cost.memory import RangeTable
 from shardwright_operator.planner.cost.timing import Timing
 from shardwright_operator.planner.inventory.devices import PlannedDevice
 from shardwright_operator.planner.inventory.nodes import DevicePool
-from shardwright_operator.planner.search import Hop, Layout, MemoryLimits, Search, cheapest
+from shardwright_operator.planner.search import Layout, LayoutSearch, MemoryLimits, Objective, cheapest
 
 WORTH_MOVING = 0.15  # the share of a token's time that must be gained to move a whole model
-BALANCE = 0.005  # the share that Fastest gives up for even shards, which overlap requests better
-Ranges = Sequence[tuple[int, int]]
+WORTH_BALANCING = 0.005  # the share that Fastest gives up for even shards, which overlap requests better
+LayerRanges = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class SplitTask:
+    """A strategy's input: the candidate devices, what fits on them, how fast they are and what they run now."""
+
     limits: MemoryLimits
     timing: Timing
     devices: Sequence[PlannedDevice]  # the first are preferred
-    count: int | None = None
-    pinned: frozenset[int] = frozenset()  # if any, shard i goes on devices[i], and these places are the user's
-    held: Mapping[str, Shard] = field(default_factory=dict)  # what each device's worker has loaded
+    shard_count: int | None = None  # if None, any number will do
+    pinned: frozenset[int] = frozenset()  # if any, shard i goes on devices[i], and the user chose these positions
+    running: Mapping[str, Shard] = field(default_factory=dict)  # what each device's worker has loaded, by device name
 
-    def hop(self, a: PlannedDevice, b: PlannedDevice) -> float:
-        return self.timing.hop(a.pool, b.pool)
+    def hop_seconds(self, a: PlannedDevice, b: PlannedDevice) -> float:
+        return self.timing.hop_seconds(a.pool, b.pool)
 
-    def seconds(self, layout: Layout) -> float:
-        """For one token."""
-        work = self.limits.footprint.work
-        computing = sum(work[c.precision][c.start, c.end] / self.timing.speed(c.device.pool) for c in layout.cuts)
-        return float(computing + sum(self.hop(*pair) for pair in pairwise(layout.devices)))
+    def token_seconds(self, layout: Layout) -> float:
+        """Returns the time of one decode step through a pipeline without tensor parallelism."""
+        bytes_read = self.limits.footprint.bytes_read
+        computing = sum(
+            bytes_read[shard.precision][shard.start, shard.end] / self.timing.speed(shard.device.pool)
+            for shard in layout.shards
+        )
+        return float(computing + sum(self.hop_seconds(*pair) for pair in pairwise(layout.devices)))
 
-    def to_fetch(self, device: PlannedDevice, precision: Precision) -> RangeTable:
-        """For each range, the bytes that the device lacks."""
+    def missing_bytes(self, device: PlannedDevice, precision: Precision) -> RangeTable:
+        """Returns, for each range, the bytes of weights that the device has not loaded."""
         weights = self.limits.footprint.weights[precision]
-        shard = self.held.get(device.name)
+        shard = self.running.get(device.name)
         if shard is None or shard.weights is not precision:
             return weights
-        edges = np.arange(len(weights)).clip(shard.layer_start, shard.layer_end)
-        lacking: RangeTable = weights - weights[edges[:, None], edges[None, :]] * (edges[:, None] < edges[None, :])
-        return lacking
+        clipped = np.arange(len(weights)).clip(shard.layer_start, shard.layer_end)
+        starts, ends = clipped[:, None], clipped[None, :]  # of the part of each range that is loaded
+        missing: RangeTable = weights - np.where(starts < ends, weights[starts, ends], 0)
+        return missing
 
-    def moved(self, layout: Layout) -> int:
-        return sum(int(self.to_fetch(cut.device, cut.precision)[cut.start, cut.end]) for cut in layout.cuts)
-
-
-def even_ranges(cuts: list[int], count: int) -> list[tuple[int, int]]:
-    """As even as they can be with these cuts, of which there must be more than `count`."""
-    edges = [0]
-    for left in range(count, 0, -1):
-        ideal = edges[-1] - (edges[-1] - cuts[-1]) // left
-        choices = cuts[cuts.index(edges[-1]) + 1 : len(cuts) - left + 1]
-        edges.append(min(choices, key=lambda cut: abs(cut - ideal)))
-    return list(pairwise(edges))
+    def bytes_to_load(self, layout: Layout) -> int:
+        return sum(
+            int(self.missing_bytes(shard.device, shard.precision)[shard.start, shard.end]) for shard in layout.shards
+        )
 
 
-def fixed(task: SplitTask, ranges: Ranges) -> Layout | None:
-    """These ranges, on the preferred devices in turn, or else with the largest range on the largest device."""
-    devices = list(task.devices[: len(ranges)])
-    if len(devices) < len(ranges):
+def fastest(task: SplitTask) -> Layout | None:
+    """Minimises the time for a token. With layers already loaded, the bytes that would have to move count too."""
+    if not task.devices:
         return None
-    allowed = np.full(task.limits.widths().shape, np.inf)
-    allowed[tuple(zip(*ranges, strict=True))] = 0
-    search = Search(task.limits, lambda device, precision: allowed)
-    found = search.sequence(_shared_by_need(devices, ranges, task.limits.footprint.memory[task.limits.precisions[0]]))
-    if found and not found.loss:
-        return found
-    movable = [index for index in range(len(ranges)) if index not in task.pinned]
-    by_size = sorted((devices[index] for index in movable), key=lambda device: -device.budget)
-    kinds = {device.pool.is_gpu: task.limits.on(device.pool) for device in devices}.values()
-    for precision in task.limits.precisions:
-        for sizes in kinds:  # the first range is among the largest on a CPU, but not on a GPU
-            needs = sizes.memory[precision]
-            matched = dict(zip(sorted(movable, key=lambda index: -needs[ranges[index]]), by_size, strict=True))
-            order = [matched.get(index, device) for index, device in enumerate(devices)]
-            shared = _shared_by_need(order, ranges, task.limits.footprint.memory[precision])
-            found = cheapest(found, search.sequence(shared))
-    return found
+    limits, speed = task.limits, task.timing.speed
+    bytes_read = limits.footprint.bytes_read
+    least_seconds = bytes_read[limits.lowest_precision][0, -1] / max(speed(device.pool) for device in task.devices)
+    imbalance_penalty = WORTH_BALANCING * least_seconds * limits.range_fractions() ** 2
 
+    def seconds(device: PlannedDevice, precision: Precision) -> NDArray[np.float64]:
+        table: NDArray[np.float64] = bytes_read[precision] / speed(device.pool) + imbalance_penalty
+        return table
 
-def _shared_by_need(devices: list[PlannedDevice], ranges: Ranges, needs: RangeTable) -> list[PlannedDevice]:
-    """Shards that double up divide their node's memory equally, unless their sizes are known, as here."""
-    budgets: Counter[DevicePool] = Counter()
-    wanted: Counter[DevicePool] = Counter()
-    for device, span in zip(devices, ranges, strict=True):
-        budgets[device.pool] += device.budget
-        wanted[device.pool] += int(needs[span])
-    return [
-        replace(device, budget=budgets[device.pool] * int(needs[span]) // wanted[device.pool])
-        if device.pool.resource == CPU
-        else device
-        for device, span in zip(devices, ranges, strict=True)
+    def seconds_per_byte(device: PlannedDevice) -> float:
+        return 1 / speed(device.pool) + task.hop_seconds(device, device) / device.budget
+
+    rankings = [
+        [device for device in task.devices if device.name in task.running],
+        sorted(task.devices, key=lambda device: (seconds_per_byte(device), device.pool.location)),
+        task.devices,
     ]
 
+    def minimise(objective: Objective) -> Layout | None:
+        search = LayoutSearch(limits, objective, task.hop_seconds)
+        return search.in_order(task.devices) if task.pinned else search.any_order(rankings, task.shard_count)
 
-def even(task: SplitTask) -> Layout | None:
-    footprint = task.limits.footprint
-    found = None
-    for count in (
-        [task.count] if task.count else range(1, min(len(task.devices), len(footprint.cuts) - 1, MAX_SHARDS) + 1)
-    ):
-        if task.limits.may_hold(task.devices[:count]):
-            found = cheapest(found, fixed(task, even_ranges(footprint.cuts, count)))
-        if found and not found.loss:
-            break
-    return found
+    best = minimise(seconds)
+    if best is None or not task.running or not task.bytes_to_load(best):
+        return best
+    model_bytes = limits.footprint.weights[limits.precisions[0]][0, -1]
+    penalty_per_byte = WORTH_MOVING * task.token_seconds(best) / model_bytes
+
+    def seconds_with_moving(device: PlannedDevice, precision: Precision) -> NDArray[np.float64]:
+        table: NDArray[np.float64] = penalty_per_byte * task.missing_bytes(device, precision)
+        return seconds(device, precision) + table
+
+    moving_less = minimise(seconds_with_moving)
+    return moving_less if moving_less and moving_less.precision_loss <= best.precision_loss else best
 
 
 def pack(task: SplitTask) -> Layout | None:
-    devices = task.devices[: task.count or MAX_SHARDS]
-    turn = {device: index / MAX_SHARDS for index, device in enumerate(devices)}
-    shares = task.limits.widths() / task.limits.footprint.layer_count
-    search = Search(task.limits, lambda device, precision: turn[device] * shares)
-    found = search.subsequence(devices, task.count)
-    if task.pinned or (found and not found.loss):
-        return found
-    # The embeddings and the head may only fit in another order.
-    reordered = search.any_order([devices], task.count)
-    return reordered if reordered and (not found or reordered.loss < found.loss) else found
+    """Fills the preferred devices one after another."""
+    devices = task.devices[: task.shard_count or MAX_SHARDS]
+    penalty = {device: index / MAX_SHARDS for index, device in enumerate(devices)}
+    fractions = task.limits.range_fractions()
+    search = LayoutSearch(task.limits, lambda device, precision: penalty[device] * fractions)
+    best = search.subsequence(devices, task.shard_count)
+    if task.pinned or (best and not best.precision_loss):
+        return best
+    # The embedding and the LM head may only fit in another order.
+    reordered = search.any_order([devices], task.shard_count)
+    if reordered and (best is None or reordered.precision_loss < best.precision_loss):
+        return reordered
+    return best
 
 
 def proportional(task: SplitTask) -> Layout | None:
+    """Takes the devices that Pack would, and gives each layers in proportion to its memory."""
     packed = pack(task)
     if packed is None:
         return None
     total = sum(device.budget for device in packed.devices)
     # The sum of layers squared over budget is least where layers are in proportion to budget.
-    squares = (task.limits.widths() / task.limits.footprint.layer_count) ** 2
-    return Search(task.limits, lambda device, precision: squares * (total / device.budget)).sequence(packed.devices)
+    squares = task.limits.range_fractions() ** 2
+    search = LayoutSearch(task.limits, lambda device, precision: squares * (total / device.budget))
+    return search.in_order(packed.devices)
 
 
-def fastest(task: SplitTask) -> Layout | None:
-    """The least time for a token. With layers already loaded, the bytes that would have to move count too."""
-    footprint, speed = task.limits.footprint, task.timing.speed
-    if not task.devices:
+def even(task: SplitTask) -> Layout | None:
+    """Gives each shard the same number of layers, on as few devices as keep the best precision."""
+    boundaries = task.limits.footprint.boundaries
+    most = min(len(task.devices), len(boundaries) - 1, MAX_SHARDS)
+    counts = [task.shard_count] if task.shard_count else range(1, most + 1)
+    best = None
+    for count in counts:
+        if task.limits.may_hold(task.devices[:count]):
+            best = cheapest(best, fixed(task, even_ranges(boundaries, count)))
+        if best and not best.precision_loss:
+            break
+    return best
+
+
+def fixed(task: SplitTask, ranges: LayerRanges) -> Layout | None:
+    """Puts these ranges on the preferred devices in order, or else the largest range on the largest device."""
+    limits = task.limits
+    devices = list(task.devices[: len(ranges)])
+    if len(devices) < len(ranges):
         return None
-    shortest = footprint.work[task.limits.precisions[-1]][0, -1] / max(speed(device.pool) for device in task.devices)
-    imbalance = BALANCE * shortest * (task.limits.widths() / footprint.layer_count) ** 2
-
-    def seconds(device: PlannedDevice, precision: Precision) -> NDArray[np.float64]:
-        table: NDArray[np.float64] = footprint.work[precision] / speed(device.pool) + imbalance
-        return table
-
-    def seconds_per_byte(device: PlannedDevice) -> float:
-        return 1 / speed(device.pool) + task.hop(device, device) / device.budget
-
-    rankings = [
-        [device for device in task.devices if device.name in task.held],
-        sorted(task.devices, key=lambda device: (seconds_per_byte(device), device.pool.place)),
-        task.devices,
-    ]
-
-    def run(search: Search) -> Layout | None:
-        return search.sequence(task.devices) if task.pinned else search.any_order(rankings, task.count)
-
-    hop: Hop = task.hop
-    best = run(Search(task.limits, seconds, hop))
-    if best is None or not task.held or not task.moved(best):
+    objective = allow_only(limits, ranges)
+    search = LayoutSearch(limits, lambda device, precision: objective)
+    best = search.in_order(_with_budgets_by_need(devices, ranges, limits.footprint.memory[limits.precisions[0]]))
+    if best and not best.precision_loss:
         return best
-    price = WORTH_MOVING * task.seconds(best) / footprint.weights[task.limits.precisions[0]][0, -1]
-    near = run(Search(task.limits, lambda d, p: seconds(d, p) + price * task.to_fetch(d, p), hop))
-    return near if near and near.loss <= best.loss else best
+    movable = [index for index in range(len(ranges)) if index not in task.pinned]
+    largest_devices = sorted((devices[index] for index in movable), key=lambda device: -device.budget)
+    # The first range is among the largest on a CPU, but not on a GPU, so each kind of device gives its own ranking.
+    footprints = {device.pool.is_gpu: limits.footprint_on(device.pool) for device in devices}.values()
+    for precision in limits.precisions:
+        for footprint in footprints:
+            needs = footprint.memory[precision]
+            largest_ranges = sorted(movable, key=lambda index: -needs[ranges[index]])
+            matched = dict(zip(largest_ranges, largest_devices, strict=True))
+            order = [matched.get(index, device) for index, device in enumerate(devices)]
+            order = _with_budgets_by_need(order, ranges, limits.footprint.memory[precision])
+            best = cheapest(best, search.in_order(order))
+    return best
+
+
+def even_ranges(boundaries: list[int], count: int) -> list[tuple[int, int]]:
+    """Returns ranges as even as they can be with these boundaries, of which there must be more than `count`."""
+    chosen = [0]
+    for ranges_left in range(count, 0, -1):
+        start = chosen[-1]
+        ideal_end = start + (boundaries[-1] - start + ranges_left - 1) // ranges_left
+        choices = boundaries[boundaries.index(start) + 1 : len(boundaries) - ranges_left + 1]
+        chosen.append(min(choices, key=lambda end: abs(end - ideal_end)))
+    return list(pairwise(chosen))
+
+
+def allow_only(limits: MemoryLimits, ranges: LayerRanges) -> NDArray[np.float64]:
+    """Returns an objective's table that rules out all other ranges."""
+    table = np.full(limits.footprint.allowed.shape, np.inf)
+    for start, end in ranges:
+        table[start, end] = 0
+    return table
+
+
+def _with_budgets_by_need(devices: list[PlannedDevice], ranges: LayerRanges, needs: RangeTable) -> list[PlannedDevice]:
+    """Shards on one node's CPU divide its memory equally, unless their sizes are known, as here."""
+    budgets: Counter[DevicePool] = Counter()
+    total_needs: Counter[DevicePool] = Counter()
+    for device, span in zip(devices, ranges, strict=True):
+        budgets[device.pool] += device.budget
+        total_needs[device.pool] += int(needs[span])
+    resized = []
+    for device, span in zip(devices, ranges, strict=True):
+        if device.pool.resource == CPU:
+            device = replace(device, budget=budgets[device.pool] * int(needs[span]) // total_needs[device.pool])
+        resized.append(device)
+    return resized
 
 
 STRATEGIES: dict[Strategy, Callable[[SplitTask], Layout | None]] = {

@@ -1,1 +1,1 @@
-"""From what is observed to what should be: health, links, suspects, the next plan and conditions. No I/O."""
+"""The operator's policy: pure functions from what is observed to the next status. Start at `decide`."""

@@ -1,4 +1,4 @@
-"""Why a plan changed, in one of a few words. The plan's own reason has the figures."""
+"""The cause of each plan change, as a label for metrics. The plan's own reason has the figures."""
 
 from enum import StrEnum, auto
 
@@ -8,6 +8,8 @@ from shardwright_operator.planner.inventory.nodes import Inventory
 
 
 class PlanCause(StrEnum):
+    """Why a replica got a new epoch."""
+
     FIRST = auto()
     MODEL = auto()
     SPEC = auto()
@@ -20,7 +22,7 @@ class PlanCause(StrEnum):
 
 
 def causes(before: Status, after: Status, inventory: Inventory) -> list[PlanCause]:
-    """One for each new epoch."""
+    """Returns one cause for each epoch that is new in `after`."""
     old = {plan.replica: plan for plan in before.plans}
     return [
         cause_of(old.get(new.replica), new, after.suspects, inventory)
@@ -30,9 +32,9 @@ def causes(before: Status, after: Status, inventory: Inventory) -> list[PlanCaus
 
 
 def cause_of(
-    old: ReplicaPlan | None, new: ReplicaPlan, suspects: list[QuarantinedNode], inventory: Inventory
+    old: ReplicaPlan | None, new: ReplicaPlan, quarantined: list[QuarantinedNode], inventory: Inventory
 ) -> PlanCause:
-    """Of several, the one that the planner looks at first."""
+    """Returns the cause of one change. If several apply, it is the one that the planner looks at first."""
     if old is None:
         return PlanCause.FIRST
     if old.model != new.model:
@@ -42,8 +44,8 @@ def cause_of(
     if old.pods_digest != new.pods_digest:
         return PlanCause.PODS
     dropped = {shard.node for shard in old.shards} - {shard.node for shard in new.shards}
-    if blamed := [suspect for suspect in suspects if suspect.left_out and suspect.node in dropped]:
-        return PlanCause.PACKET_LOSS if all(suspect.lossy for suspect in blamed) else PlanCause.FAILURE
+    if at_fault := [entry for entry in quarantined if entry.left_out and entry.node in dropped]:
+        return PlanCause.PACKET_LOSS if all(entry.lossy for entry in at_fault) else PlanCause.FAILURE
     if any(inventory.pool(shard.node, shard.resource) is None for shard in old.shards):
         return PlanCause.NODE_LEFT
     before, after = ([(shard.worker, shard.layers, shard.weights) for shard in plan.shards] for plan in (old, new))

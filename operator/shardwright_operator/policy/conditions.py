@@ -1,128 +1,177 @@
-"""Saying how things stand: Ready, Reconciling, Stalled and Degraded."""
+"""The status conditions Ready, Reconciling, Stalled and Degraded, and the Events for their changes."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from typing import Literal, NamedTuple
 
-from shardwright.api.plan import ReplicaPlan, Shard, ShardState
+from shardwright.api.plan import ReplicaPlan, ShardState
 from shardwright.api.spec import shown_source
 from shardwright.api.status import ASLEEP, SCALED_TO_ZERO, Condition, Status
 from shardwright.errors import NoFitError, ShardwrightError
 from shardwright.protocol.control import GATEWAY, Problem
 from shardwright.quantity import counted
 from shardwright_operator.policy import gateways, gpus
-from shardwright_operator.policy.health import Health, is_blind
+from shardwright_operator.policy.health import HealthByWorker, is_operator_cut_off
 from shardwright_operator.policy.observation import Contact, Event, Observation
+from shardwright_operator.policy.phases import ReplicaRollout, RolloutPhase
 from shardwright_operator.policy.rollout import RolloutOutcome
 
-PASSING_SECONDS = 15  # a pod's trouble often ends by itself, as when it waits for a GPU that is being freed
+TRANSIENT_SECONDS = 15  # a pod's trouble often ends by itself, as when it waits for a GPU that is being freed
 MAX_MESSAGE = 1000
-Finding = tuple[bool | None, str, str]
+_STATUS_TEXT: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
 
 
-def serving_plans(seen: Observation, status: Status, verdicts: Mapping[str, Health]) -> list[ReplicaPlan]:
-    """One for each replica that takes requests."""
-    connected = {epoch for report in gateways.living(seen, routable=True) for epoch in report.connected}
-    reached = {plan.replica: plan.epoch for plan in status.plans if plan.epoch in connected}
+class ConditionValue(NamedTuple):
+    """A condition without its type and its times."""
+
+    holds: bool | None  # None is Unknown
+    reason: str
+    message: str = ""
+
+
+def serving_plans(observation: Observation, status: Status, health: HealthByWorker) -> list[ReplicaPlan]:
+    """Returns one plan for each replica that takes requests."""
+    plans = status.plans
+    connected = {epoch for report in gateways.live_reports(observation, routable=True) for epoch in report.connected}
+    newest_connected = {plan.replica: plan.epoch for plan in plans if plan.epoch in connected}
     # A gateway may switch before the new workers' next reports come. Until they do, the old plan stands for it.
     serving = {
         plan.replica: plan
-        for plan in status.plans
-        if plan.epoch <= reached.get(plan.replica, 0)
+        for plan in plans
+        if plan.epoch <= newest_connected.get(plan.replica, 0)
         and plan.draining_since is None
-        and all(verdicts[shard.worker].state is ShardState.HEALTHY for shard in plan.shards)
+        and all(health[shard.worker].state is ShardState.HEALTHY for shard in plan.shards)
     }
     return list(serving.values())
 
 
 def judge_conditions(
-    seen: Observation,
+    observation: Observation,
     status: Status,
-    verdicts: Mapping[str, Health],
+    health: HealthByWorker,
     outcome: RolloutOutcome,
     serving: list[ReplicaPlan],
     wanted: int,
 ) -> tuple[list[Condition], list[Event]]:
-    placed = [
-        plan
-        for plan in (status.plan.split() if status.plan else [])
-        if plan.replica not in outcome.unplaced or outcome.problem
-    ]
-    problem = outcome.problem or _member_problem(seen, [shard for plan in placed for shard in plan.shards])
-    unused = gpus.unused(status)
-    if problem and unused and problem.reason == NoFitError.reason:
-        problem = Problem(reason=problem.reason, message=f"{unused}. Meanwhile {problem.message}")
-    pending = [plan for plan in placed if plan.epoch not in {each.epoch for each in serving}]
-    has_gateway = bool(gateways.living(seen, routable=True))
-    switching = outcome.previous.keys() - outcome.unplaced.keys()
-    settled = has_gateway and bool(placed or not wanted)
-    settled &= not (pending or switching or outcome.waiting or gateways.starting(seen))
-    doing = _activity(seen, status, verdicts, pending, wanted)
-    findings: dict[str, Finding] = {
-        "Ready": (False, *((problem.reason, problem.message) if problem else doing)),
-        "Reconciling": (False, "Stalled" if problem else "Settled", "") if problem or settled else (True, *doing),
-        "Stalled": (True, problem.reason, problem.message) if problem else (False, "NoProblem", ""),
-        "Degraded": _degraded(seen, serving or placed, unused, None if problem else _shortage(outcome, wanted)),
-    }
-    if is_blind(seen) and not gateways.living(seen):
-        findings["Ready"] = (None, "Unreachable", "the operator reaches none of the pods; they may still be serving")
+    """Returns the conditions of the new `status`, and an Event for each change that users should hear of."""
+    # A replica that does not fit only degrades the model, unless the rollout as a whole is stalled.
+    expected = status.plan.split() if status.plan else []
+    if not outcome.problem:
+        expected = [plan for plan in expected if not outcome.replicas[plan.replica].no_fit]
+    serving_epochs = {plan.epoch for plan in serving}
+    not_serving = [plan for plan in expected if plan.epoch not in serving_epochs]
+
+    problem = outcome.problem or _member_problem(observation, expected)
+    unused_gpus = gpus.unused_gpu_message(status)
+    if problem and unused_gpus and problem.reason == NoFitError.reason:
+        problem = Problem(reason=problem.reason, message=f"{unused_gpus}. Meanwhile {problem.message}")
+
+    has_gateway = bool(gateways.live_reports(observation, routable=True))
+    is_reconciling = (
+        not has_gateway
+        or bool(gateways.starting(observation))
+        or (wanted > 0 and not expected)
+        or bool(not_serving)
+        or any(_is_mid_rollout(replica) for replica in outcome.replicas.values())
+    )
+    if problem:
+        not_ready = ConditionValue(False, problem.reason, problem.message)
+        reconciling = ConditionValue(False, "Stalled")
+        is_stalled = ConditionValue(True, problem.reason, problem.message)
+        shortage = None
+    else:
+        activity = _activity(observation, status, health, not_serving, wanted)
+        not_ready = ConditionValue(False, *activity)
+        reconciling = ConditionValue(True, *activity) if is_reconciling else ConditionValue(False, "Settled")
+        is_stalled = ConditionValue(False, "NoProblem")
+        shortage = _shortage(outcome, wanted)
+
+    if is_operator_cut_off(observation) and not gateways.live_reports(observation):
+        ready = ConditionValue(None, "Unreachable", "the operator reaches none of the pods; they may still be serving")
     elif serving:
-        shards = counted(sum(len(plan.shards) for plan in serving), "shard")
-        many = f"{len(serving)} of {wanted} replicas serve{'s' * (len(serving) == 1)}"
-        findings["Ready"] = (
-            True,
-            "Serving",
-            f"{many if wanted > 1 else f'epoch {serving[0].epoch} serves'} on {shards}",
-        )
+        ready = ConditionValue(True, "Serving", _serving_message(serving, wanted))
     elif status.asleep and has_gateway and not problem:
-        findings["Ready"] = (True, ASLEEP, "it is idle and has no workers; the next request brings them back")
+        ready = ConditionValue(True, ASLEEP, "it is idle and has no workers; the next request brings them back")
     elif not (wanted or status.asleep):
-        findings["Ready"] = (False, SCALED_TO_ZERO, "spec.replicas is 0; scale it up, or set spec.idleSeconds")
-    return _conditions(findings, seen.status, seen.generation, seen.now)
+        ready = ConditionValue(False, SCALED_TO_ZERO, "spec.replicas is 0; scale it up, or set spec.idleSeconds")
+    else:
+        ready = not_ready
+
+    degraded = _degraded(observation, serving or expected, unused_gpus, shortage)
+    values = {"Ready": ready, "Reconciling": reconciling, "Stalled": is_stalled, "Degraded": degraded}
+    return _conditions_and_events(values, observation.status, observation.generation, observation.now)
 
 
 def stalled(
     status: Status, before: Status, error: ShardwrightError, generation: int, now: float
 ) -> tuple[Status, list[Event]]:
-    """`status`, held up by an error that comes from outside a decision."""
-    findings: dict[str, Finding] = {c.type: (c.status == "True", c.reason, c.message) for c in status.conditions}
-    findings |= {"Reconciling": (False, "Stalled", ""), "Stalled": (True, error.reason, str(error))}
+    """Marks `status` as Stalled by an error that comes from outside a decision."""
+    values = {each.type: ConditionValue(each.status == "True", each.reason, each.message) for each in status.conditions}
+    values["Reconciling"] = ConditionValue(False, "Stalled")
+    values["Stalled"] = ConditionValue(True, error.reason, str(error))
     if not status.holds("Ready"):
-        findings["Ready"] = (False, error.reason, str(error))
-    conditions, events = _conditions(findings, before, generation, now)
+        values["Ready"] = ConditionValue(False, error.reason, str(error))
+    conditions, events = _conditions_and_events(values, before, generation, now)
     return status.model_copy(update={"conditions": conditions, "observed_generation": generation}), events
 
 
-def _conditions(
-    findings: Mapping[str, Finding], before: Status, generation: int, now: float
+def _is_mid_rollout(replica: ReplicaRollout) -> bool:
+    """Tells whether the replica has a change to finish, even if it serves."""
+    if replica.waiting_for:
+        return True
+    if replica.no_fit:
+        return False
+    if replica.phase in (RolloutPhase.LOADING, RolloutPhase.FAILED):
+        return replica.previous is not None
+    return replica.phase in (RolloutPhase.SWITCHING, RolloutPhase.RETIRING)
+
+
+def _conditions_and_events(
+    values: Mapping[str, ConditionValue], before: Status, generation: int, now: float
 ) -> tuple[list[Condition], list[Event]]:
-    conditions, events, waking = [], [], bool(before.asleep)
-    for kind, (holds, reason, message) in findings.items():
-        old, value = before.condition(kind), {True: "True", False: "False", None: "Unknown"}[holds]
-        unchanged = old is not None and old.status == value
-        since = datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    timestamp = datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    conditions, events = [], []
+    for kind, (holds, reason, message) in values.items():
+        old = before.condition(kind)
+        unchanged = old if old and old.status == _STATUS_TEXT[holds] else None
         condition = Condition(
             type=kind,
-            status=value,
+            status=_STATUS_TEXT[holds],
             reason=reason,
             message=message[:MAX_MESSAGE],
             observed_generation=generation,
-            last_transition_time=old.last_transition_time if old and unchanged else since,
+            last_transition_time=unchanged.last_transition_time if unchanged else timestamp,
         )
         conditions.append(condition)
-        if holds and kind != "Reconciling" and not (old and unchanged and old.reason == reason):
+        is_news = unchanged is None or unchanged.reason != reason
+        if holds and is_news and kind != "Reconciling":
             events.append(Event(reason, condition.message, warning=kind != "Ready"))
         elif kind == "Ready" and not holds and before.holds(kind):
-            events.append(Event("NotServing", condition.message, warning=reason != SCALED_TO_ZERO and not waking))
+            is_expected = reason == SCALED_TO_ZERO or before.asleep  # waking up takes a while
+            events.append(Event("NotServing", condition.message, warning=not is_expected))
     return conditions, events
 
 
-def _member_problem(seen: Observation, shards: list[Shard]) -> Problem | None:
-    titles = {GATEWAY: "the gateway"} | dict.fromkeys(gateways.starting(seen), "a new gateway")
-    for name, title in (titles | {shard.worker: f"the worker on {shard.node}" for shard in shards}).items():
-        probe = seen.member(name)
-        lasting = probe.seconds > PASSING_SECONDS or probe.crashes >= seen.spec.fault_tolerance.failure_threshold
-        problem = probe.trouble if lasting and probe.contact is not Contact.ANSWERED else None
-        if (report := seen.worker_report(name)) and not problem:
+def _serving_message(serving: list[ReplicaPlan], wanted: int) -> str:
+    shards = counted(sum(len(plan.shards) for plan in serving), "shard")
+    if wanted <= 1:
+        return f"epoch {serving[0].epoch} serves on {shards}"
+    verb = "serves" if len(serving) == 1 else "serve"
+    return f"{len(serving)} of {wanted} replicas {verb} on {shards}"
+
+
+def _member_problem(observation: Observation, plans: list[ReplicaPlan]) -> Problem | None:
+    """Returns the first lasting problem of a gateway, or of a worker of these plans."""
+    titles = {GATEWAY: "the gateway"}
+    titles |= dict.fromkeys(gateways.starting(observation), "a new gateway")
+    titles |= {shard.worker: f"the worker on {shard.node}" for plan in plans for shard in plan.shards}
+    failure_threshold = observation.spec.fault_tolerance.failure_threshold
+    for name, title in titles.items():
+        probe = observation.member(name)
+        is_lasting = probe.seconds > TRANSIENT_SECONDS or probe.crashes >= failure_threshold
+        problem = probe.trouble if is_lasting and probe.contact is not Contact.ANSWERED else None
+        report = observation.worker_report(name)
+        if report and not problem:
             problem = report.problem
         if problem:
             return Problem(reason=problem.reason, message=f"{title}: {problem.message}")
@@ -130,48 +179,63 @@ def _member_problem(seen: Observation, shards: list[Shard]) -> Problem | None:
 
 
 def _activity(
-    seen: Observation, status: Status, verdicts: Mapping[str, Health], plans: list[ReplicaPlan], wanted: int
+    observation: Observation, status: Status, health: HealthByWorker, not_serving: list[ReplicaPlan], wanted: int
 ) -> tuple[str, str]:
-    """`plans` are those that do not serve yet."""
-    reports = gateways.living(seen, routable=True)
+    """Returns the reason and the message for what the rollout is doing."""
+    reports = gateways.live_reports(observation, routable=True)
     if not reports:
         return "StartingGateway", "waiting for the gateway"
-    if draining := [str(plan.replica) for plan in status.plans if plan.draining_since is not None]:
+    plans = status.plans
+    if draining := [str(plan.replica) for plan in plans if plan.draining_since is not None]:
         return "Draining", f"answers are ending on replica {', '.join(draining)}"
-    if wanted and all(plan.model != status.model for plan in status.plans):
-        return "ReadingModel", f"the gateway is reading {shown_source(seen.spec.model.source)}"
-    for plan in plans:
-        pending = []
-        for shard in plan.shards:
-            report, verdict = seen.worker_report(shard.worker), verdicts[shard.worker]
-            if shard.progress and shard.progress.percent < 100:
-                pending.append(f"{shard.node}: its worker has loaded {shard.progress.percent}%")
-            elif verdict.cause or not report or plan.epoch not in report.ready:
-                pending.append(f"{shard.node}: {verdict.cause or 'its worker is loading'}")
-        if pending:
-            return "LoadingShards", f"preparing epoch {plan.epoch}; {'; '.join(pending)}"
-    if gateways.starting(seen) and not plans:
+    if wanted and all(plan.model != status.model for plan in plans):
+        return "ReadingModel", f"the gateway is reading {shown_source(observation.spec.model.source)}"
+    for plan in not_serving:
+        if unready := _unready_shards(observation, plan, health):
+            return "LoadingShards", f"preparing epoch {plan.epoch}; {'; '.join(unready)}"
+    if gateways.starting(observation) and not not_serving:
         return "StartingGateway", "waiting for a new gateway"
-    delay = f" ({reports[0].link_error})" if reports[0].link_error else ""
-    return "Switching", f"the gateway is moving to epoch {plans[0].epoch if plans else status.epoch}{delay}"
+    epoch = not_serving[0].epoch if not_serving else status.epoch
+    link_error = f" ({reports[0].link_error})" if reports[0].link_error else ""
+    return "Switching", f"the gateway is moving to epoch {epoch}{link_error}"
+
+
+def _unready_shards(observation: Observation, plan: ReplicaPlan, health: HealthByWorker) -> list[str]:
+    """Says, for each shard that is not ready, what its worker is doing."""
+    lines = []
+    for shard in plan.shards:
+        report = observation.worker_report(shard.worker)
+        cause = health[shard.worker].cause
+        if shard.progress and shard.progress.percent < 100:
+            lines.append(f"{shard.node}: its worker has loaded {shard.progress.percent}%")
+        elif cause or not report or plan.epoch not in report.ready:
+            lines.append(f"{shard.node}: {cause or 'its worker is loading'}")
+    return lines
 
 
 def _shortage(outcome: RolloutOutcome, wanted: int) -> str | None:
-    if not outcome.unplaced:
+    """Says how many replicas fit, if not all do."""
+    refusals = {number: replica.no_fit for number, replica in outcome.replicas.items() if replica.no_fit}
+    if not refusals:
         return None
-    fitting = len(outcome.current.keys() - outcome.unplaced.keys())
-    why = outcome.unplaced[min(outcome.unplaced)].message
-    return f"there is room for {fitting} of {wanted} replicas. For another, {why}"
+    fitting = len(outcome.current_plans.keys() - refusals.keys())
+    return f"there is room for {fitting} of {wanted} replicas. For another, {refusals[min(refusals)].message}"
 
 
-def _degraded(seen: Observation, plans: list[ReplicaPlan], unused_gpus: str | None, shortage: str | None) -> Finding:
-    preferred, shards = seen.spec.quantization.preferred, [shard for plan in plans for shard in plan.shards]
-    weights = [f"layers {s.span} on {s.node} are {s.weights}" for s in shards if s.weights.rank > preferred.rank]
-    links = [f"the link from {s.node} is {s.link}" for s in shards if s.link.rank > preferred.rank]
+def _degraded(
+    observation: Observation, plans: list[ReplicaPlan], unused_gpus: str | None, shortage: str | None
+) -> ConditionValue:
+    preferred = observation.spec.quantization.preferred
+    weights, links = [], []
+    for shard in (shard for plan in plans for shard in plan.shards):
+        if shard.weights.rank > preferred.rank:
+            weights.append(f"layers {shard.span} on {shard.node} are {shard.weights}")
+        if shard.link.rank > preferred.rank:
+            links.append(f"the link from {shard.node} is {shard.link}")
     lowered = f"below {preferred}: {', '.join(weights + links)}" if weights or links else ""
     if shortage or unused_gpus:
         reason = "ReplicasMissing" if shortage else "GpuUnused"
-        return True, reason, "; ".join(filter(None, [shortage, unused_gpus, lowered]))
+        return ConditionValue(True, reason, "; ".join(filter(None, [shortage, unused_gpus, lowered])))
     if not lowered:
-        return False, "AsPreferred", ""
-    return True, "WeightsLowered" if weights else "LinksLowered", lowered
+        return ConditionValue(False, "AsPreferred")
+    return ConditionValue(True, "WeightsLowered" if weights else "LinksLowered", lowered)

@@ -1,4 +1,4 @@
-"""What the gateways, taken together, say of the plans and of demand."""
+"""What the gateways, taken together, report about the plans and about demand."""
 
 from shardwright.api.plan import ReplicaPlan
 from shardwright.protocol.control import OTHER_GATEWAY, GatewayReport, is_gateway
@@ -6,40 +6,60 @@ from shardwright_operator.policy.health import is_alive
 from shardwright_operator.policy.observation import Contact, Observation
 
 
-def living(seen: Observation, routable: bool = False) -> list[GatewayReport]:
-    """With `routable`, only those that the Service sends requests to."""
+def live_reports(observation: Observation, routable: bool = False) -> list[GatewayReport]:
+    """Returns the live gateways' reports. With `routable`, only of those that the Service sends requests to."""
     return [
         probe.report
-        for name, probe in seen.members.items()
-        if isinstance(probe.report, GatewayReport) and is_alive(seen, name) and (probe.routable or not routable)
+        for name, probe in observation.members.items()
+        if isinstance(probe.report, GatewayReport) and is_alive(observation, name) and (probe.routable or not routable)
     ]
 
 
-def starting(seen: Observation) -> list[str]:
-    """Those beside the one in charge that have no address yet, or cannot run."""
-    others = {name: probe for name, probe in seen.members.items() if name.startswith(OTHER_GATEWAY)}
-    return [name for name, s in others.items() if not s.routable and (s.contact is Contact.ABSENT or s.trouble)]
+def starting(observation: Observation) -> list[str]:
+    """Returns the gateways, beside the one in charge, that have no address yet or cannot run."""
+    return [
+        name
+        for name, probe in observation.members.items()
+        if name.startswith(OTHER_GATEWAY) and not probe.routable and (probe.contact is Contact.ABSENT or probe.trouble)
+    ]
 
 
-def has_left(seen: Observation, plan: ReplicaPlan, heir: ReplicaPlan) -> bool:
-    reports = living(seen)
-    return any(heir.epoch in r.connected for r in reports) and not any(plan.epoch in r.in_use for r in reports)
+def is_connected(observation: Observation, plan: ReplicaPlan) -> bool:
+    """Tells whether any gateway has links to the plan's workers."""
+    return any(plan.epoch in report.connected for report in live_reports(observation))
 
 
-def is_drained(seen: Observation, plan: ReplicaPlan) -> bool:
-    """One that has not heard yet could still give it a request."""
-    reports = living(seen)
-    return bool(reports) and all(
-        plan.epoch not in r.in_use and (plan.epoch in r.draining or plan.epoch not in r.connected) for r in reports
-    )
+def has_switched(observation: Observation, previous: ReplicaPlan, successor: ReplicaPlan) -> bool:
+    """Tells whether a gateway has reached the successor plan, and none uses the previous plan any more."""
+    is_in_use = any(previous.epoch in report.in_use for report in live_reports(observation))
+    return is_connected(observation, successor) and not is_in_use
 
 
-def is_asleep(seen: Observation) -> bool:
-    spec, reports = seen.spec, living(seen)
+def is_drained(observation: Observation, plan: ReplicaPlan) -> bool:
+    """Tells whether the plan has no requests and can get none."""
+
+    def is_done(report: GatewayReport) -> bool:
+        # A gateway that has not heard of the drain yet could still send a request.
+        could_send = plan.epoch in report.connected and plan.epoch not in report.draining
+        return plan.epoch not in report.in_use and not could_send
+
+    reports = live_reports(observation)
+    return bool(reports) and all(map(is_done, reports))
+
+
+def is_asleep(observation: Observation) -> bool:
+    """Tells whether spec.idleSeconds calls for no workers now."""
+    spec, status = observation.spec, observation.status
+    reports = live_reports(observation)
     if not spec.idle_seconds or any(report.has_requests for report in reports):
         return False
-    if seen.status.asleep or not (spec.replicas or seen.status.plan):
+    if status.asleep or not (spec.replicas or status.plan):
         return True
-    # One that is lost, or that a new one replaces, may have had requests until then.
-    silences = [s.seconds for name, s in seen.members.items() if is_gateway(name) and not is_alive(seen, name)]
-    return bool(reports) and min([*(report.idle_seconds for report in reports), *silences]) >= spec.idle_seconds
+    if not reports:
+        return False
+    idle_seconds = [report.idle_seconds for report in reports]
+    # A gateway that is lost, or that a new one replaces, may have had requests until then.
+    for name, probe in observation.members.items():
+        if is_gateway(name) and not is_alive(observation, name):
+            idle_seconds.append(probe.seconds)
+    return min(idle_seconds) >= spec.idle_seconds

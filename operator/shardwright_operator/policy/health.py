@@ -1,4 +1,4 @@
-"""Judging each worker from the operator's checks and from what its peers hear."""
+"""Each worker's health, judged from the operator's probes and from what its peers hear of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ _SLOWEST_START_SECONDS = 60
 
 @dataclass(frozen=True)
 class Health:
+    """The state of one worker, with its cause and whether to restart it."""
+
     state: ShardState
     cause: str = ""
     restart: bool = False
@@ -22,60 +24,72 @@ class Health:
         return self.state is ShardState.HEALTHY or self.loading
 
 
-def is_blind(seen: Observation) -> bool:
+HealthByWorker = Mapping[str, Health]
+
+
+def is_operator_cut_off(observation: Observation) -> bool:
     """If nobody at all answers, the likelier fault is the operator's own connection."""
-    contacts = {probe.contact for probe in seen.members.values()}
-    return bool(contacts.intersection(_TIMED_OUT)) and not contacts & {Contact.ANSWERED, Contact.REFUSED}
+    contacts = {probe.contact for probe in observation.members.values()}
+    return not contacts.isdisjoint(_TIMED_OUT) and contacts.isdisjoint((Contact.ANSWERED, Contact.REFUSED))
 
 
-def is_alive(seen: Observation, name: str) -> bool:
-    probe, tolerance = seen.member(name), seen.spec.fault_tolerance
+def is_alive(observation: Observation, name: str) -> bool:
+    """Tells whether a member answers, has missed only a few probes, or is still heard by its peers."""
+    probe = observation.member(name)
+    tolerance = observation.spec.fault_tolerance
     if probe.contact not in _TIMED_OUT:
         return probe.contact is Contact.ANSWERED
     if probe.misses < tolerance.failure_threshold:
         return True
-    # A lossy node misses checks, but some of its many probes still reach its peers.
-    recently = max(tolerance.patience - tolerance.health_interval_seconds, 0.9)
-    reports = (other.report for other in seen.members.values() if other.contact is Contact.ANSWERED and other.report)
-    return any(name in report.links and report.links[name].silent_seconds < recently for report in reports)
+    # A lossy node misses health checks, but some of its many link probes still reach its peers.
+    recent_seconds = max(tolerance.patience - tolerance.health_interval_seconds, 0.9)
+    reports = (peer.report for peer in observation.members.values() if peer.contact is Contact.ANSWERED and peer.report)
+    return any(name in report.links and report.links[name].silent_seconds < recent_seconds for report in reports)
 
 
-def is_loaded(seen: Observation, plan: ReplicaPlan, verdicts: Mapping[str, Health]) -> bool:
-    return all(
-        verdicts[shard.worker].state is ShardState.HEALTHY
-        and (report := seen.worker_report(shard.worker))
-        and plan.epoch in report.ready
-        for shard in plan.shards
-    )
+def is_loaded(observation: Observation, plan: ReplicaPlan, health: HealthByWorker) -> bool:
+    """Tells whether every worker of the plan is healthy and reports its epoch as ready."""
+    for shard in plan.shards:
+        report = observation.worker_report(shard.worker)
+        if health[shard.worker].state is not ShardState.HEALTHY or not report or plan.epoch not in report.ready:
+            return False
+    return True
 
 
-def judge(seen: Observation, worker: str) -> Health:
-    probe, spec = seen.member(worker), seen.spec
-    tolerance, report = spec.fault_tolerance, seen.worker_report(worker)
-    shards = {plan.epoch: shard for plan in seen.status.plans if (shard := plan.shard(worker))}
-    if report and is_alive(seen, worker):
-        if report.step_seconds > spec.timeouts.request_seconds:
-            cause = f"a step has run for over {spec.timeouts.request_seconds} s (spec.timeouts.requestSeconds)"
+def worker_health(observation: Observation, worker: str) -> Health:
+    probe = observation.member(worker)
+    report = observation.worker_report(worker)
+    tolerance, timeouts = observation.spec.fault_tolerance, observation.spec.timeouts
+    shard_by_epoch = {}
+    for plan in observation.status.plans:
+        if shard := plan.shard(worker):
+            shard_by_epoch[plan.epoch] = shard
+
+    if report and is_alive(observation, worker):
+        if report.step_seconds > timeouts.request_seconds:
+            cause = f"a step has run for over {timeouts.request_seconds} s (spec.timeouts.requestSeconds)"
             return Health(ShardState.RECOVERING, cause, restart=True)
         if report.problem and report.failed_loads > tolerance.max_retries:
             return Health(ShardState.FAILED, f"its worker cannot load: {report.problem.message}")
-        if shards and not shards.keys() & report.ready:
+        if shard_by_epoch and shard_by_epoch.keys().isdisjoint(report.ready):
             return Health(ShardState.RECOVERING, "its worker is loading", loading=True)
         return Health(ShardState.HEALTHY)
-    if is_blind(seen):
-        return Health(next((shard.state for shard in shards.values() if shard.state), ShardState.RECOVERING))
-    trouble = f": {probe.trouble.message}" if probe.trouble else ""
-    if probe.contact in _TIMED_OUT and not is_alive(seen, worker):
+
+    if is_operator_cut_off(observation):  # nothing new is known, so the stored state stands
+        return Health(next((shard.state for shard in shard_by_epoch.values() if shard.state), ShardState.RECOVERING))
+    if probe.contact in _TIMED_OUT and not is_alive(observation, worker):
         if probe.contact is Contact.UNREACHABLE:
             return Health(ShardState.FAILED, f"it missed {tolerance.failure_threshold} health checks")
         if report or probe.misses * tolerance.health_interval_seconds > _SLOWEST_START_SECONDS:
             return Health(ShardState.RECOVERING, "its worker is frozen", restart=True)
+    trouble = f": {probe.trouble.message}" if probe.trouble else ""
     if probe.crashes >= tolerance.failure_threshold:
         times = f" {probe.crashes} times in a row" if probe.crashes > 1 else ""
         return Health(ShardState.FAILED, f"its worker crashed{times}{trouble}")
     if probe.trouble and probe.seconds > _SLOWEST_START_SECONDS and not probe.crashes:
         return Health(ShardState.FAILED, f"its worker cannot start{trouble}")
     # A first start with no trouble may take any time, for the image has to be pulled.
-    if any(shard.device for shard in shards.values()) and probe.seconds > spec.timeouts.connect_seconds:
-        return Health(ShardState.FAILED, f"its worker was not back in {spec.timeouts.connect_seconds} s{trouble}")
+    has_run_before = any(shard.device for shard in shard_by_epoch.values())
+    if has_run_before and probe.seconds > timeouts.connect_seconds:
+        return Health(ShardState.FAILED, f"its worker was not back in {timeouts.connect_seconds} s{trouble}")
     return Health(ShardState.RECOVERING, "its worker is starting")

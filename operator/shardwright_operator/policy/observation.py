@@ -1,10 +1,10 @@
-"""What goes into a decision."""
+"""The input of a decision, which is all that one reconcile observed, and the Events that a decision gives."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from shardwright.api.plan import ModelRef
+from shardwright.api.plan import ModelRef, ReplicaPlan
 from shardwright.api.spec import Spec
 from shardwright.api.status import Status
 from shardwright.protocol.control import GATEWAY, GatewayReport, MemberReport, Problem, WorkerReport
@@ -23,7 +23,7 @@ class Contact(Enum):
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """What is known of one member."""
+    """What the operator's health checks and the platform tell of one member, which is a worker or a gateway."""
 
     contact: Contact = Contact.ABSENT
     node: str | None = None
@@ -38,6 +38,8 @@ class ProbeResult:
 
 @dataclass(frozen=True)
 class Observation:
+    """One InferenceCluster as a reconcile finds it: its spec, its stored status, the nodes and the members."""
+
     spec: Spec
     generation: int
     status: Status
@@ -46,7 +48,7 @@ class Observation:
     now: float
     pods_digest: str = ""
     endpoint: str | None = None
-    restarting: frozenset[str] = frozenset()  # workers that the last turn restarted, which may not have ended yet
+    restarting: frozenset[str] = frozenset()  # workers that the last reconcile restarted, which may not have ended yet
     name: str = ""
 
     def member(self, name: str) -> ProbeResult:
@@ -58,11 +60,20 @@ class Observation:
 
     @property
     def gateway_report(self) -> GatewayReport | None:
-        """Of the one in charge, unless it does not answer or lacks the model, and another does better."""
+        """The report of the gateway in charge, unless it does not answer or lacks the model and another is better."""
         probes = [self.member(GATEWAY), *self.members.values()]
-        reports = [(s.contact, s.report) for s in probes if isinstance(s.report, GatewayReport)]
-        best = max(reports, key=lambda item: (item[0] is Contact.ANSWERED, item[1].profile is not None), default=None)
-        return best[1] if best else None
+        reports = [probe.report for probe in probes if isinstance(probe.report, GatewayReport)]
+        answered = [
+            probe.report
+            for probe in probes
+            if isinstance(probe.report, GatewayReport) and probe.contact is Contact.ANSWERED
+        ]
+        return max(answered or reports, key=lambda report: report.profile is not None, default=None)
+
+    @property
+    def current_plans(self) -> list[ReplicaPlan]:
+        """The newest stored plan of each replica that is not retiring."""
+        return self.status.plan.split() if self.status.plan else []
 
     @property
     def wanted_model(self) -> ModelRef:
@@ -71,6 +82,8 @@ class Observation:
 
 @dataclass(frozen=True)
 class Event:
+    """Something to tell users, as a Kubernetes Event or as a line of `shardwright run`."""
+
     reason: str
     message: str
     warning: bool = False

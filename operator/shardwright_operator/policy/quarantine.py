@@ -1,89 +1,118 @@
-"""Nodes that plans avoid after a failure or packet loss, and when each is trusted again."""
+"""Quarantine: the nodes that plans avoid after a failure or packet loss, and when each is trusted again.
 
-from collections.abc import Mapping
+Status lists them as `suspects`. A quarantined node keeps one idle worker, whose health shows when it is well again.
+"""
 
 from shardwright.api.plan import ModelRef, Shard, ShardState
 from shardwright.api.spec import Precision
 from shardwright.api.status import QuarantinedNode
-from shardwright_operator.policy.health import Health
-from shardwright_operator.policy.link_quality import LinkQuality, blame
+from shardwright_operator.policy.health import Health, HealthByWorker
+from shardwright_operator.policy.link_quality import LinkQuality, lossy_nodes
 from shardwright_operator.policy.observation import Contact, Event, Observation
 
 FIRST_WAIT_SECONDS = 10
 LONGEST_WAIT_SECONDS = 600
-MEMORY_SECONDS = 600  # how long strikes count after a node is back
+STRIKE_SECONDS = 600  # how long strikes count after a node is back
 
 
 def review(
-    seen: Observation, verdicts: Mapping[str, Health], links: LinkQuality, resting: bool = False
+    observation: Observation, health: HealthByWorker, links: LinkQuality, scaled_to_zero: bool = False
 ) -> tuple[list[QuarantinedNode], list[Event]]:
-    """While `resting`, with no pipeline wanted, no worker stays behind to watch a node."""
-    usable = set() if resting else {pool.node for pool in seen.inventory.pools}
-    suspects, events = {}, []
-    for before in seen.status.suspects:
-        # A node that Kubernetes knows to be unusable needs no watching, and new pods deserve a new try.
-        if before.left_out and (before.node not in usable or before.pods_digest != seen.pods_digest):
-            suspects[before.node] = before.model_copy(update={"left_out": False, "good_since": int(seen.now)})
-        elif before.left_out:
-            suspects[before.node] = _watch(seen, before, verdicts[before.worker], links)
-            if not suspects[before.node].left_out:
-                events.append(Event("NodeRestored", f"{before.node} is well again, and plans may use it"))
-        elif seen.now - (before.good_since or 0) < MEMORY_SECONDS:
-            suspects[before.node] = before
+    """Releases the nodes that are well again, and quarantines those that fail or lose packets.
 
-    def accuse(shard: Shard, reason: str, lossy: bool) -> None:
-        before = suspects.get(shard.node)
-        if before and before.left_out and (lossy or (not before.lossy and before.good_since is None)):
+    While no replica is wanted, no worker stays behind to watch a node.
+    """
+    usable = set() if scaled_to_zero else {pool.node for pool in observation.inventory.pools}
+    entries: dict[str, QuarantinedNode] = {}
+    events = []
+    for entry in observation.status.suspects:
+        if not entry.left_out:
+            if observation.now - (entry.good_since or 0) < STRIKE_SECONDS:
+                entries[entry.node] = entry
+        # A node that Kubernetes knows to be unusable needs no watching, and new pods deserve a new try.
+        elif entry.node not in usable or entry.pods_digest != observation.pods_digest:
+            entries[entry.node] = _released(entry, observation.now)
+        else:
+            entries[entry.node] = _watch(observation, entry, health[entry.worker], links)
+            if not entries[entry.node].left_out:
+                events.append(Event("NodeRestored", f"{entry.node} is well again, and plans may use it"))
+
+    def quarantine(shard: Shard, reason: str, lossy: bool) -> None:
+        before = entries.get(shard.node)
+        if before is None:
+            strikes = 1
+        elif not before.left_out:
+            strikes = before.strikes + 1
+        elif not lossy and (before.lossy or before.good_since is not None):
+            strikes = before.strikes  # a failure is news on a node that was only lossy, or was recovering
+        else:
             return
-        suspects[shard.node] = QuarantinedNode(
+        entries[shard.node] = QuarantinedNode(
             node=shard.node,
             worker=shard.worker,
             resource=shard.resource,
-            pods_digest=seen.pods_digest,
+            pods_digest=observation.pods_digest,
             lossy=lossy,
             reason=reason,
-            strikes=before.strikes + (not before.left_out) if before else 1,
+            strikes=strikes,
         )
         events.append(Event("NodeLossy" if lossy else "ShardFailed", f"{shard.node}: {reason}", warning=True))
 
-    for plan in seen.status.plan.split() if seen.status.plan else []:
-        if plan.pods_digest != seen.pods_digest:
+    for plan in observation.current_plans:
+        if plan.pods_digest != observation.pods_digest:
             continue
         shards = [shard for shard in plan.shards if shard.node in usable]
         for shard in shards:
-            if verdicts[shard.worker].state is ShardState.FAILED:
-                accuse(shard, verdicts[shard.worker].cause, lossy=False)
-        blamed = blame(seen, links, plan, {node for node, suspect in suspects.items() if suspect.left_out})
+            if health[shard.worker].state is ShardState.FAILED:
+                quarantine(shard, health[shard.worker].cause, lossy=False)
+        already_out = {node for node, entry in entries.items() if entry.left_out}
+        ratios = lossy_nodes(observation, links, plan, already_out)
         for shard in shards:
-            if shard.node in blamed:
-                accuse(shard, f"it delivers {blamed[shard.node]:.2f} of its packets", lossy=True)
-    return [suspects[node] for node in sorted(suspects)], events
+            if shard.node in ratios:
+                quarantine(shard, f"it delivers {ratios[shard.node]:.2f} of its packets", lossy=True)
+    return [entries[node] for node in sorted(entries)], events
 
 
-def _watch(seen: Observation, suspect: QuarantinedNode, verdict: Health, links: LinkQuality) -> QuarantinedNode:
-    others = {other.node for other in seen.status.suspects if other.left_out}
-    peers = {probe.node for probe in seen.members.values() if probe.node} - others
-    clean = all(links.precision(suspect.node, peer) is Precision.FULL for peer in peers)
-    proven = not suspect.lossy or not peers or links.around(suspect.node, others)
-    if verdict.state is not ShardState.HEALTHY or not (clean and proven):
-        return suspect.model_copy(update={"good_since": None})
-    since = int(seen.now) if suspect.good_since is None else suspect.good_since
-    wait = min(FIRST_WAIT_SECONDS * 2 ** (suspect.strikes - 1), LONGEST_WAIT_SECONDS)
-    if seen.now - since < wait:
-        return suspect.model_copy(update={"good_since": since})
-    return suspect.model_copy(update={"left_out": False, "good_since": int(seen.now)})
+def _released(entry: QuarantinedNode, now: float) -> QuarantinedNode:
+    return entry.model_copy(update={"left_out": False, "good_since": int(now)})
 
 
-def avoidances(
-    seen: Observation, suspects: list[QuarantinedNode], verdicts: Mapping[str, Health], model: ModelRef
+def _watch(observation: Observation, entry: QuarantinedNode, health: Health, links: LinkQuality) -> QuarantinedNode:
+    """Releases a node once it has been well for a time that doubles with each strike."""
+    quarantined = {other.node for other in observation.status.suspects if other.left_out}
+    peers = {probe.node for probe in observation.members.values() if probe.node} - quarantined
+    has_clean_links = all(links.precision(entry.node, peer) is Precision.FULL for peer in peers)
+    # A link that has not been measured looks clean, which does not clear a node that lost packets.
+    is_unproven = entry.lossy and peers and not links.ratios_from(entry.node, ignoring=quarantined)
+    if health.state is not ShardState.HEALTHY or not has_clean_links or is_unproven:
+        return entry.model_copy(update={"good_since": None})
+    good_since = int(observation.now) if entry.good_since is None else entry.good_since
+    wait = min(FIRST_WAIT_SECONDS * 2 ** (entry.strikes - 1), LONGEST_WAIT_SECONDS)
+    if observation.now - good_since < wait:
+        return entry.model_copy(update={"good_since": good_since})
+    return _released(entry, observation.now)
+
+
+def exclusion_sets(
+    observation: Observation, entries: list[QuarantinedNode], health: HealthByWorker, model: ModelRef
 ) -> list[dict[str, str]]:
-    """The sets of nodes to plan without, most first. A suspect that works at all is better than no plan."""
-    active = [suspect for suspect in suspects if suspect.left_out]
-    # The fault may have been that of the model which it was given, so another deserves a try.
-    plans = seen.status.plan.split() if seen.status.plan else []
-    others = {shard.worker for plan in plans if plan.model != model for shard in plan.shards}
-    untried = {worker for worker in others if seen.member(worker).contact is not Contact.UNREACHABLE}
-    optional = [suspect for suspect in active if verdicts[suspect.worker].works or suspect.worker in untried]
-    optional.sort(key=lambda suspect: (suspect.lossy, suspect.strikes))
-    allowed = [[], *([suspect] for suspect in optional), *(optional[:count] for count in range(2, len(optional) + 1))]
-    return [{suspect.node: suspect.reason for suspect in active if suspect not in group} for group in allowed]
+    """Returns the sets of nodes to try planning without, each node with its reason.
+
+    The first has every quarantined node. Later ones let some back in, singly and then together, because a quarantined
+    node that works at all is better than no plan.
+    """
+    quarantined = [entry for entry in entries if entry.left_out]
+    # The fault may have been that of the model which a worker was given, so another model deserves a try.
+    deserve_a_try = {
+        shard.worker
+        for plan in observation.current_plans
+        if plan.model != model
+        for shard in plan.shards
+        if observation.member(shard.worker).contact is not Contact.UNREACHABLE
+    }
+    fallbacks = [entry for entry in quarantined if health[entry.worker].works or entry.worker in deserve_a_try]
+    fallbacks.sort(key=lambda entry: (entry.lossy, entry.strikes))
+    readmitted: list[list[QuarantinedNode]] = [[]]
+    readmitted += [[entry] for entry in fallbacks]
+    readmitted += [fallbacks[:count] for count in range(2, len(fallbacks) + 1)]
+    return [{entry.node: entry.reason for entry in quarantined if entry not in group} for group in readmitted]

@@ -1,249 +1,285 @@
-"""Getting from the pipelines that run to those that are wanted, with no more of them down at once than need be."""
+"""The rules that take replicas from the plans they run to those that are wanted, with as few down at once as can be.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+`phases` says what each phase means. This module decides when a replica may move on.
+"""
 
-from shardwright.api.plan import Exclusion, ReplicaPlan, ShardState
-from shardwright.errors import ShardwrightError
+from dataclasses import dataclass, field
+
+from shardwright.api.plan import Exclusion, ReplicaPlan
 from shardwright.protocol.control import DRAIN_SECONDS, Problem
-from shardwright_operator.planner import replicas
-from shardwright_operator.planner.planner import left_out, overlap
-from shardwright_operator.planner.replicas import NodeAllotment, Planner
-from shardwright_operator.planner.request import PlanRequest
-from shardwright_operator.planner.shortlist import shortlist
+from shardwright_operator.planner.explain.shortlist import shortlist
+from shardwright_operator.planner.overlap import overlap
+from shardwright_operator.planner.planner import left_out
+from shardwright_operator.planner.replicas import NodeAllotment, free_numbers, nodes_of
 from shardwright_operator.policy import gateways
-from shardwright_operator.policy import link_quality as link_policy
-from shardwright_operator.policy.health import Health, is_loaded
+from shardwright_operator.policy.health import HealthByWorker, is_loaded
 from shardwright_operator.policy.observation import Event, Observation
-
-
-@dataclass(frozen=True)
-class PlanningInputs:
-    """What new plans are made from."""
-
-    base: PlanRequest
-    planner: Planner
-    avoidances: list[dict[str, str]]
-    links: link_policy.LinkQuality
+from shardwright_operator.policy.phases import (
+    ReplicaRollout,
+    RolloutPhase,
+    WaitReason,
+    has_failed,
+    observe_phase,
+    observe_replicas,
+)
+from shardwright_operator.policy.replanning import PlanningInputs, PlanRefusal
 
 
 @dataclass
 class RolloutOutcome:
-    current: dict[int, ReplicaPlan]  # by replica
-    previous: dict[int, ReplicaPlan]  # until their heirs serve; those with no heir drain
-    epoch: int
-    unplaced: dict[int, Problem] = field(default_factory=dict)  # replicas for which nothing fits
-    waiting: set[int] = field(default_factory=set)  # for their turn, for answers to end, or for nodes to be given up
-    problem: Problem | None = None  # that keeps the spec from being carried out
-    excluded: list[Exclusion] | None = None
-    latest: ReplicaPlan | None = None  # what the planner last said
+    """Where one reconcile leaves the replicas."""
+
+    replicas: dict[int, ReplicaRollout]  # by number
+    epoch: int  # the highest so far
+    problem: Problem | None = None  # what keeps the spec from being carried out
+    excluded: list[Exclusion] | None = None  # with such a problem: the nodes that cannot be used
+    last_planned: ReplicaPlan | None = None  # the planner's last result, which says why nodes are left out
     events: list[Event] = field(default_factory=list)
+
+    @property
+    def current_plans(self) -> dict[int, ReplicaPlan]:
+        return {number: replica.current for number, replica in self.replicas.items() if replica.current}
+
+    @property
+    def previous_plans(self) -> list[ReplicaPlan]:
+        return [replica.previous for replica in self.replicas.values() if replica.previous]
 
 
 class Rollout:
-    def __init__(self, seen: Observation, verdicts: Mapping[str, Health], wanted: int) -> None:
-        self._seen, self._verdicts, self._wanted = seen, verdicts, wanted
-        status = seen.status
-        current, previous = (
-            {p.replica: p for p in x.split()} if x else {} for x in (status.plan, status.previous_plan)
-        )
-        self._loaded = {plan.epoch for plan in status.plans if is_loaded(seen, plan, verdicts)}
-        self._settled = {n for n, plan in current.items() if plan.epoch in self._loaded and n not in previous}
-        self._connected = {epoch for report in gateways.living(seen) for epoch in report.connected}
-        self._draining: set[int] = set()  # replicas that still have to, to make room for another model
-        self._to = RolloutOutcome(current, previous, status.epoch)
-        self._to.previous = {number: plan for number, plan in previous.items() if self._is_needed(plan)}
+    """One reconcile's step of the rollout, over all replicas."""
+
+    def __init__(self, observation: Observation, health: HealthByWorker, wanted: int) -> None:
+        self._observation = observation
+        self._health = health
+        self._wanted = wanted
+        self._loaded_epochs = {plan.epoch for plan in observation.status.plans if is_loaded(observation, plan, health)}
+        self._replicas = observe_replicas(observation, health)
+        self._outcome = RolloutOutcome(self._replicas, observation.status.epoch)
+        self._drop_finished_plans()
 
     @property
-    def settled(self) -> list[ReplicaPlan]:
-        return [plan for number, plan in self._to.current.items() if number in self._settled]
+    def settled_plans(self) -> list[ReplicaPlan]:
+        return [replica.current for replica in self._replicas.values() if replica.current and replica.phase.is_settled]
 
     def advance(self, planning: PlanningInputs | None) -> RolloutOutcome:
-        """Without `planning`, as while the model cannot be read, pipelines can only go."""
-        to = self._to
-        for number in self._least_useful(planning)[: max(len(to.current) - self._wanted, 0)]:
-            self._retire(number, "fewer are wanted")
+        """Moves each replica as far as it may go now.
+
+        Without `planning`, as while the model cannot be read, replicas can only retire.
+        """
+        surplus = max(len(self._planned()) - self._wanted, 0)
+        for replica in self._least_useful_first(planning)[:surplus]:
+            self._retire(replica, "fewer are wanted")
         if planning and self._wanted:
             self._plan_all(planning)
-        for number in to.current.keys() - self._draining:
-            for plans in (to.current, to.previous):
-                if number in plans and plans[number].draining_since is not None:
-                    plans[number] = plans[number].with_pipeline(draining_since=None)
-        return to
+        for replica in self._planned():
+            if replica.waiting_for is not WaitReason.DRAIN:
+                replica.stop_draining()
+            # A switch that ends in this reconcile counted as unfinished above, so that no other change began in it.
+            if replica.phase is RolloutPhase.SWITCHING:
+                replica.phase = observe_phase(self._observation, self._health, replica)
+        return self._outcome
 
-    def _is_needed(self, plan: ReplicaPlan) -> bool:
+    def _planned(self) -> list[ReplicaRollout]:
+        """Returns the replicas that are neither Pending nor Retiring."""
+        return [replica for replica in self._replicas.values() if replica.current]
+
+    def _serving_plan(self, replica: ReplicaRollout) -> ReplicaPlan | None:
+        """Returns the replica's newest plan that is loaded."""
+        return next((plan for plan in replica.plans if plan.epoch in self._loaded_epochs), None)
+
+    def _others_taking_requests(self, number: int) -> list[ReplicaPlan]:
+        serving = (self._serving_plan(other) for other in self._planned() if other.number != number)
+        return [plan for plan in serving if plan and plan.draining_since is None]
+
+    def _can_fail_over(self, plan: ReplicaPlan) -> bool:
+        """Tells whether the plan's running requests could continue on another replica."""
+        return any(other.model == plan.model for other in self._others_taking_requests(plan.replica))
+
+    # Ending plans and replicas
+
+    def _drop_finished_plans(self) -> None:
+        finished = [replica for replica in self._replicas.values() if self._is_done_with_previous(replica)]
+        for replica in finished:
+            replica.previous = None
+            if replica.phase is RolloutPhase.RETIRING:
+                del self._replicas[replica.number]
+
+    def _is_done_with_previous(self, replica: ReplicaRollout) -> bool:
         """A previous plan stays until every gateway has left it, or until it cannot serve."""
-        if self._has_failed(plan):
+        observation, previous = self._observation, replica.previous
+        if previous is None:
             return False
-        if heir := self._to.current.get(plan.replica):
-            return not (heir.epoch in self._loaded and gateways.has_left(self._seen, plan, heir))
-        overdue = self._seen.now - (plan.draining_since or 0) > DRAIN_SECONDS and self._can_hand_over(plan)
-        return not (overdue or gateways.is_drained(self._seen, plan))
+        if has_failed(previous, self._health):
+            return True
+        if replica.phase is RolloutPhase.RETIRING:
+            is_overdue = observation.now - (previous.draining_since or 0) > DRAIN_SECONDS
+            return (is_overdue and self._can_fail_over(previous)) or gateways.is_drained(observation, previous)
+        assert replica.current is not None
+        return replica.phase is RolloutPhase.SWITCHING and gateways.has_switched(observation, previous, replica.current)
 
-    def _has_failed(self, plan: ReplicaPlan) -> bool:
-        verdicts = (self._verdicts.get(shard.worker) for shard in plan.shards)
-        return any(verdict and verdict.state is ShardState.FAILED for verdict in verdicts)
+    def _least_useful_first(self, planning: PlanningInputs | None) -> list[ReplicaRollout]:
+        def usefulness(replica: ReplicaRollout) -> tuple[bool, bool, int, int]:
+            assert replica.current is not None
+            serves = self._serving_plan(replica) is not None
+            is_up_to_date = planning is None or not planning.is_outdated(replica.current)
+            return serves, is_up_to_date, -replica.current.precision.rank, -replica.number
 
-    def _serving(self, number: int) -> ReplicaPlan | None:
-        plans = (self._to.current.get(number), self._to.previous.get(number))
-        return next((plan for plan in plans if plan and plan.epoch in self._loaded), None)
+        return sorted(self._planned(), key=usefulness)
 
-    def _others_serving(self, number: int) -> list[ReplicaPlan]:
-        found = (self._serving(other) for other in self._to.current if other != number)
-        return [plan for plan in found if plan and plan.draining_since is None]
-
-    def _can_hand_over(self, plan: ReplicaPlan) -> bool:
-        """Whether its answers could go on elsewhere."""
-        return any(other.model == plan.model for other in self._others_serving(plan.replica))
-
-    def _least_useful(self, planning: PlanningInputs | None) -> list[int]:
-        def use(number: int) -> tuple[bool, bool, int, int]:
-            plan = self._to.current[number]
-            is_current = planning is None or not _is_outdated(plan, planning.base)
-            return self._serving(number) is not None, is_current, -plan.precision.rank, -number
-
-        return sorted(self._to.current, key=use)
-
-    def _retire(self, number: int, why: str) -> None:
-        to, serving = self._to, self._serving(number)
-        # Answers of an earlier model may still be ending, and can go nowhere else.
-        last = to.previous.get(number) or serving
-        if last and serving and last.model != serving.model and serving.epoch in self._connected:
-            to.waiting.add(number)  # since only one of the two can drain
+    def _retire(self, replica: ReplicaRollout, why: str) -> None:
+        serving = self._serving_plan(replica)
+        # Requests to an earlier model may still be finishing, and can go nowhere else.
+        last = replica.previous or serving
+        if last and serving and last.model != serving.model and gateways.is_connected(self._observation, serving):
+            replica.waiting_for = WaitReason.PREVIOUS_MODEL  # only one of its two plans can be kept to drain
             return
-        del to.current[number]
         if last:
-            last = last.with_shards([shard.model_copy(update={"shared_bytes": None}) for shard in last.shards])
-            to.previous[number] = last.with_pipeline(draining_since=int(self._seen.now))
-        to.events.append(Event("Draining", f"replica {number} takes no more requests, because {why}"))
+            replica.retire(last, self._observation.now)
+        else:
+            del self._replicas[replica.number]
+        message = f"replica {replica.number} takes no more requests, because {why}"
+        self._outcome.events.append(Event("Draining", message))
+
+    # Planning
 
     def _plan_all(self, planning: PlanningInputs) -> None:
-        to = self._to
-        for number, plan in list(to.previous.items()):  # one that is still loaded is the soonest to serve
-            usable = plan.epoch in self._loaded and not _is_outdated(plan, planning.base)
-            if number not in to.current and len(to.current) < self._wanted and usable:
-                to.current[number] = to.previous.pop(number).with_pipeline(draining_since=None)
-        hands = self._hands(planning)
-        for number in to.current.keys() - (hands or to.current).keys():
-            self._retire(number, "its nodes are of more use to the others")
-        if hands and to.current.keys() - hands.keys():  # one cannot go yet
-            hands = None
-        for number in sorted(to.current, key=self._urgency):
-            self._plan(number, planning, hands)
-        fresh = replicas.free_numbers([*to.current, *to.previous], self._wanted - len(to.current))
-        piles = [hand for number, hand in (hands or {}).items() if number not in to.current]
-        if hands:
-            hands = {number: hands[number] for number in to.current} | dict(zip(fresh, piles, strict=False))
-        for number in fresh:
-            self._plan(number, planning, hands)
-            if number not in to.current:
+        self._reinstate_retiring(planning)
+        allotment = self._allot_nodes(planning)
+        existing = sorted(self._planned(), key=self._urgency)
+        for replica in existing:
+            self._plan(replica, planning, allotment)
+        added = self._add_replicas(planning, allotment)
+
+        outcome = self._outcome
+        has_prospects = any(
+            replica.waiting_for or (replica.current and not replica.no_fit) for replica in self._replicas.values()
+        )
+        if not has_prospects and outcome.problem is None:
+            outcome.problem = next((replica.no_fit for replica in existing + added if replica.no_fit), None)
+        if outcome.problem is None:
+            outcome.excluded = None
+
+    def _reinstate_retiring(self, planning: PlanningInputs) -> None:
+        """Fills vacancies with retiring replicas that are still loaded, since those are the soonest to serve."""
+        for replica in self._replicas.values():
+            if replica.phase is RolloutPhase.RETIRING and len(self._planned()) < self._wanted:
+                plan = self._serving_plan(replica)
+                if plan and not planning.is_outdated(plan):
+                    replica.reinstate()
+
+    def _allot_nodes(self, planning: PlanningInputs) -> NodeAllotment | None:
+        """Divides the nodes between the replicas if they need that, and retires those that get none."""
+        allotment = planning.allot_nodes(self._outcome.current_plans, self._wanted)
+        if not allotment:
+            return None
+        for number in sorted(self._outcome.current_plans.keys() - allotment.keys()):
+            self._retire(self._replicas[number], "its nodes are of more use to the others")
+        if self._outcome.current_plans.keys() - allotment.keys():  # one cannot retire yet
+            return None
+        return allotment
+
+    def _urgency(self, replica: ReplicaRollout) -> tuple[bool, bool, int]:
+        """A failed replica goes before sound ones, which would otherwise wait for it even if nothing can replace it."""
+        return self._serving_plan(replica) is not None, replica.phase is not RolloutPhase.FAILED, replica.number
+
+    def _add_replicas(self, planning: PlanningInputs, allotment: NodeAllotment | None) -> list[ReplicaRollout]:
+        """Plans the missing replicas, up to the first that has to stay Pending."""
+        current = self._outcome.current_plans
+        numbers = free_numbers(self._replicas, self._wanted - len(current))
+        if allotment:  # it may have given new replicas the numbers that retiring ones still have
+            unclaimed = [nodes for number, nodes in allotment.items() if number not in current]
+            allotment = {number: allotment[number] for number in current} | dict(zip(numbers, unclaimed, strict=False))
+        added = []
+        for number in numbers:
+            replica = self._replicas[number] = ReplicaRollout(number)
+            added.append(replica)
+            self._plan(replica, planning, allotment)
+            if replica.phase is RolloutPhase.PENDING:
                 break
-            self._draining.clear()  # they can serve until this one does
-        if not (to.current.keys() - to.unplaced.keys() or to.waiting):
-            to.problem = to.problem or next(iter(to.unplaced.values()), None)
-        if to.problem is None:
-            to.excluded = None
+            for other in self._replicas.values():
+                if other.waiting_for is WaitReason.DRAIN:  # it can serve until the new replica does
+                    other.waiting_for = WaitReason.OTHER_REPLICA
+        return added
 
-    def _urgency(self, number: int) -> tuple[bool, bool, int]:
-        """A failed plan goes before sound ones, which would otherwise wait for it even if nothing can replace it."""
-        return self._serving(number) is not None, not self._has_failed(self._to.current[number]), number
+    def _plan(self, replica: ReplicaRollout, planning: PlanningInputs, allotment: NodeAllotment | None) -> None:
+        all_plans = [plan for each in self._replicas.values() for plan in each.plans]
+        if allotment and replica.phase is RolloutPhase.PENDING:
+            allotted = allotment.get(replica.number, frozenset())
+            if any(nodes_of(plan) & allotted for plan in all_plans):
+                replica.waiting_for = WaitReason.NODES
+                return
+        result = planning.next_plan(replica, all_plans, allotment)
+        if isinstance(result, PlanRefusal):
+            self._record_refusal(replica, result, planning)
+            return
+        self._outcome.last_planned = result
+        if replica.current and result.epoch == replica.current.epoch:
+            replica.keep(result)
+        else:
+            self._replace(replica, result, planning)
 
-    def _hands(self, planning: PlanningInputs) -> NodeAllotment | None:
-        if self._wanted < 2:
-            return None
-        base = replace(planning.base, inventory=planning.base.inventory.without(planning.avoidances[0]))
-        current = {number: _bare(plan) for number, plan in self._to.current.items()}
-        try:
-            return replicas.arrange(base, current, self._wanted, planning.planner).hands
-        except ShardwrightError:
-            return None
-
-    def _plan(self, number: int, planning: PlanningInputs, hands: NodeAllotment | None) -> None:
+    def _record_refusal(self, replica: ReplicaRollout, refusal: PlanRefusal, planning: PlanningInputs) -> None:
         """If nothing fits, the plan stays: it may still serve, and it is the soonest to serve again if not."""
-        to, old, serving = self._to, self._to.current.get(number), self._serving(number)
-        base = replace(planning.base, settled=number in self._settled)
-        held = [*to.current.values(), *to.previous.values()]
-        attempts: list[tuple[dict[str, str], NodeAllotment | None]] = [(planning.avoidances[0], hands)] if hands else []
-        if hands and not old and any(replicas.nodes_of(plan) & hands.get(number, set()) for plan in held):
-            to.waiting.add(number)
+        others = (other for other in self._replicas.values() if other is not replica)
+        # Another replica's previous plan will free its nodes, unless the plan that should succeed it has failed.
+        if any(other.previous and other.phase is not RolloutPhase.FAILED for other in others):
+            replica.waiting_for = WaitReason.NODES
             return
-        for avoided, hand in [*attempts, *((avoided, None) for avoided in planning.avoidances)]:
-            request = replace(base, inventory=base.inventory.without(avoided))
-            request = replicas.request_for(request, number, held, _bare(old) if old else None, hand)
-            try:
-                to.latest = plan = link_policy.with_links(request, planning.planner(request), planning.links)
-            except ShardwrightError as error:
-                problem = Problem(reason=error.reason, message=str(error))
-                continue
-            if old and plan.epoch == old.epoch:
-                to.current[number] = plan
-            else:
-                self._replace(number, plan, serving, planning.base)
-            return
-        heirs = [to.current.get(other) for other in to.previous if other != number]
-        if any(heir is None or not self._has_failed(heir) for heir in heirs):  # nodes may be free soon
-            to.waiting.add(number)
-            return
-        to.unplaced[number], to.excluded = problem, to.excluded or shortlist(left_out(request, []))
-        if old and serving and _is_outdated(old, planning.base):
-            to.problem = to.problem or problem
+        outcome = self._outcome
+        replica.no_fit = refusal.problem
+        outcome.excluded = outcome.excluded or shortlist(left_out(refusal.request, []))
+        if replica.current and self._serving_plan(replica) and planning.is_outdated(replica.current):
+            outcome.problem = outcome.problem or refusal.problem
 
-    def _replace(self, number: int, plan: ReplicaPlan, serving: ReplicaPlan | None, base: PlanRequest) -> None:
-        to, previous = self._to, None
-        if serving:
-            previous = overlap(serving, plan, base)
-            if self._must_wait(number, _is_outdated(serving, base), previous is None, base):
-                to.waiting.add(number)
-                return
-            if not previous and plan.model != serving.model and not self._drain(serving):
-                to.waiting.add(number)
-                return
-        to.epoch += 1
-        to.current[number] = plan = plan.with_pipeline(replica=number).model_copy(update={"epoch": to.epoch})
-        to.previous.pop(number, None)
-        if previous:
-            to.previous[number] = previous.with_pipeline(draining_since=None)
-        self._settled.discard(number)
-        whose = f" for replica {number}" if self._wanted > 1 else ""
-        to.events.append(Event("Planned", f"epoch {plan.epoch}{whose}, because {plan.reason}: {plan.summary()}"))
+    # Replacing a plan
 
-    def _must_wait(self, number: int, is_update: bool, interrupts: bool, base: PlanRequest) -> bool:
-        """One pipeline changes at a time. An update that fails on one goes no further."""
-        to = self._to
-        for other, plan in to.current.items() if is_update or interrupts else ():
-            if other == number or (self._is_steady(other) and plan.draining_since is None):
+    def _replace(self, replica: ReplicaRollout, plan: ReplicaPlan, planning: PlanningInputs) -> None:
+        """Gives the replica a new epoch, unless it serves and has to wait for that."""
+        previous = None
+        if serving := self._serving_plan(replica):
+            previous = overlap(serving, plan, planning.base)
+            interrupts = previous is None
+            is_update = planning.is_outdated(serving)
+            if (is_update or interrupts) and self._must_wait_for_others(replica, is_update, planning):
+                replica.waiting_for = WaitReason.OTHER_REPLICA
+                return
+            if interrupts and plan.model != serving.model and not self._drain(replica, serving):
+                replica.waiting_for = WaitReason.DRAIN
+                return
+        outcome = self._outcome
+        outcome.epoch += 1
+        plan = plan.with_pipeline(replica=replica.number).model_copy(update={"epoch": outcome.epoch})
+        replica.start_loading(plan, previous, self._health)
+        whose = f" for replica {replica.number}" if self._wanted > 1 else ""
+        outcome.events.append(Event("Planned", f"epoch {plan.epoch}{whose}, because {plan.reason}: {plan.summary()}"))
+
+    def _must_wait_for_others(self, replica: ReplicaRollout, is_update: bool, planning: PlanningInputs) -> bool:
+        """One replica changes at a time. An update that fails on one goes no further, and becomes the problem."""
+        assert replica.current is not None
+        for other in self._planned():
+            if other is replica or other.phase is RolloutPhase.SERVING:
                 continue
-            if other not in to.unplaced:
-                # Of two that are both in the middle of a change, one has to go on.
-                if self._is_steady(number) or (other < number and not _is_outdated(plan, base)):
-                    return to.current[number].draining_since is None
-            elif is_update and not _is_outdated(plan, base):
-                to.problem = to.problem or to.unplaced[other]
-                return True
+            assert other.current is not None
+            other_is_updated = not planning.is_outdated(other.current)
+            if other.no_fit:
+                if is_update and other_is_updated:
+                    self._outcome.problem = self._outcome.problem or other.no_fit
+                    return True
+            # Of two that are both in the middle of a change, one has to go on. So does one that already drains.
+            elif replica.phase.is_steady or (other.number < replica.number and other_is_updated):
+                return replica.current.draining_since is None
         return False
 
-    def _is_steady(self, number: int) -> bool:
-        return number in self._settled and self._to.current[number].epoch in self._connected
-
-    def _drain(self, serving: ReplicaPlan) -> bool:
-        """Whether it may go. Its answers cannot move to another model, and there is no room to load that beside it."""
-        to, number, now = self._to, serving.replica, self._seen.now
-        if self._can_hand_over(serving):
+    def _drain(self, replica: ReplicaRollout, serving: ReplicaPlan) -> bool:
+        """Drains a plan that another model cannot be loaded beside, and tells whether it may go now."""
+        if self._can_fail_over(serving):
             return True
-        self._draining.add(number)
+        observation = self._observation
         if serving.draining_since is None:
-            holder = to.current if to.current[number] is serving else to.previous
-            holder[number] = serving.with_pipeline(draining_since=int(now))
+            replica.start_draining(serving, observation.now)
             return False
-        # With no other to take them, new requests are held, and must still have time to wait for the load.
-        alone = min(self._seen.spec.fault_tolerance.hold_seconds / 2, DRAIN_SECONDS)
-        overdue = not self._others_serving(number) and now - serving.draining_since > alone
-        return overdue or gateways.is_drained(self._seen, serving)
-
-
-def _bare(plan: ReplicaPlan) -> ReplicaPlan:
-    return plan.bare().with_pipeline(draining_since=None).model_copy(update={"excluded": []})
-
-
-def _is_outdated(plan: ReplicaPlan, base: PlanRequest) -> bool:
-    return (plan.model, plan.spec_digest, plan.pods_digest) != (base.model, base.spec_digest, base.pods_digest)
+        # With no other replica to take them, new requests are held, and must still have time to wait for the load.
+        limit = min(observation.spec.fault_tolerance.hold_seconds / 2, DRAIN_SECONDS)
+        is_alone = not self._others_taking_requests(replica.number)
+        is_overdue = is_alone and observation.now - serving.draining_since > limit
+        return is_overdue or gateways.is_drained(observation, serving)

@@ -43,7 +43,7 @@ def test_a_cut_between_them_is_refused():
         make_plan(request(SHARING, [gpu_node(name, 5000) for name in "abcd"]))
 
 
-def test_a_window_takes_a_ring_for_each_request_unless_pages_take_less():
+def test_each_request_gets_a_sliding_window_cache_unless_pages_take_less():
     long = {"cache_per_token": 1024, "context": 131072}
     assert total(model(**long)) == 8 * 128 * MIB
     assert total(model(window=1024, **long), maxConcurrency=4) == 8 * 4 * (1024 + GPU_STEP_TOKENS[0]) * 1024
@@ -66,4 +66,4 @@ def test_concurrency_shapes_a_plan_only_where_it_takes_memory(changes, replanned
 
 def test_idle_experts_take_memory_but_no_time():
     counted = request(model(idle=sizes(GIB * 3 // 4)), NODES).limits.footprint
-    assert (counted.memory[Precision.FULL][0, 8], counted.work[Precision.FULL][0, 8]) == (8 * GIB, 2 * GIB)
+    assert (counted.memory[Precision.FULL][0, 8], counted.bytes_read[Precision.FULL][0, 8]) == (8 * GIB, 2 * GIB)

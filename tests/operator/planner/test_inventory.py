@@ -1,3 +1,5 @@
+"""Reading device pools from Node objects, labels and claims."""
+
 import pytest
 
 from shardwright.api.plan import Plan
@@ -8,7 +10,8 @@ from shardwright_operator.planner.planner import make_plan
 from tests.support.manifests import gpu_node, node, pod
 from tests.support.planning import inventory, make_spec, profile, request
 
-NVIDIA, OVERRIDE = "nvidia.com/gpu", "shardwright.dev/memory"
+NVIDIA = "nvidia.com/gpu"
+OVERRIDE = "shardwright.dev/memory"
 A100 = 40960 * MIB
 
 
@@ -20,14 +23,14 @@ def devices(item, spec=None, **held):
 def reason(item, spec=None, **held):
     found = inventory([item, node("fine")], spec, **held)
     assert "a" not in [pool.node for pool in found.pools]
-    return found.why_not("a")
+    return found.why_excluded("a")
 
 
 @pytest.mark.parametrize(
     ("labels", "offers", "expected"),
     [
         ({f"{NVIDIA}.memory": "24576", f"{NVIDIA}.count": "2"}, {NVIDIA: "2"}, [(NVIDIA, 2, 24 * GIB)]),
-        # P3: time-sliced, as labelled; renamed; and with no label that says so.
+        # Time-sliced, as labelled; renamed; and with no label that says so.
         ({f"{NVIDIA}.memory": "24576", f"{NVIDIA}.replicas": "4"}, {NVIDIA: "4"}, [(NVIDIA, 4, 6 * GIB)]),
         (
             {f"{NVIDIA}.memory": "24576", f"{NVIDIA}.replicas": "4"},
@@ -35,7 +38,7 @@ def reason(item, spec=None, **held):
             [(f"{NVIDIA}.shared", 4, 6 * GIB)],
         ),
         ({f"{NVIDIA}.memory": "24576", f"{NVIDIA}.count": "1"}, {NVIDIA: "4"}, [(NVIDIA, 4, 6 * GIB)]),
-        # P4: the count includes the card that is cut up.
+        # The count includes the card that is cut up.
         (
             {f"{NVIDIA}.memory": "40960", f"{NVIDIA}.count": "2", "nvidia.com/mig.strategy": "mixed"}
             | {"nvidia.com/mig-3g.20gb.memory": "19968", "nvidia.com/mig-3g.20gb.count": "2"},
@@ -72,7 +75,7 @@ def test_without_gpus_only_free_allocatable_memory_counts():
 @pytest.mark.parametrize(
     ("item", "expected"),
     [
-        (node("a", labels={"cloud.google.com/gke-accelerator": "l4"}, offers={NVIDIA: "1"}), OVERRIDE),  # P5
+        (node("a", labels={"cloud.google.com/gke-accelerator": "l4"}, offers={NVIDIA: "1"}), OVERRIDE),
         (gpu_node("a", 0), "invalid MIG"),
         (gpu_node("a", 8192, offers={}), "device plugin"),
         (gpu_node("a", 8192, memory="100Mi"), "free memory"),
@@ -98,7 +101,7 @@ def test_garbage_in_a_label_leaves_out_only_that_node(label, garbage):
     assert label in found.excluded[0].reason
 
 
-def test_p6_a_gpu_that_another_pod_holds():
+def test_a_gpu_that_another_pod_holds():
     assert "other pods hold" in reason(gpu_node("a", 8192), pods=[pod("a", {NVIDIA: "1"})])
     assert devices(gpu_node("a", 8192, count=2), pods=[pod("a", {NVIDIA: "1"})]) == [(NVIDIA, 1, 8 * GIB)]
     assert devices(gpu_node("a", 8192), pods=[pod("a", {NVIDIA: "1"}, phase="Succeeded")]) == [(NVIDIA, 1, 8 * GIB)]

@@ -1,4 +1,4 @@
-"""Random models on random fleets, against a brute force that shares no code with the planner."""
+"""Random models on random inventories, against a brute force that shares no code with the planner."""
 
 import random
 from itertools import combinations, pairwise, permutations
@@ -12,25 +12,29 @@ from shardwright_operator.planner.planner import make_plan
 from tests.support.manifests import gpu_node, node
 from tests.support.planning import make_spec, profile, request
 
-OVERHEAD, CACHE, HANDOVER = 50 * MIB, 16 * MIB, 200e-6
+OVERHEAD = 50 * MIB
+CACHE = 16 * MIB
+HANDOVER = 0.0002
 GPU = "nvidia.com/gpu"
 DIVISORS = {"Full": 1, "Int8": 2, "Int4": 4}
 
 
 class Case:
+    """One random model and inventory, with its own account of what fits and how fast it is."""
+
     def __init__(self, seed, most_nodes=6, most_layers=7, uniform=False):
-        draw = random.Random(seed)
-        self.layers = [draw.randint(100, 600) * MIB for _ in range(draw.randint(1, most_layers))]
+        rng = random.Random(seed)
+        self.layers = [rng.randint(100, 600) * MIB for _ in range(rng.randint(1, most_layers))]
         self.layers = self.layers[:1] * len(self.layers) if uniform else self.layers
-        self.embedding, self.head = (draw.choice([0, 200, 700]) * MIB for _ in "ab")
-        names = [f"n{index:02}" for index in range(draw.randint(1, most_nodes))]
-        share = (sum(self.layers) + self.embedding + self.head) / len(names) * draw.choice([0.7, 1.5, 2.5])
-        self.budgets = {name: int(share * draw.uniform(0.4, 1.6) / MIB + 260) for name in names}
-        self.speeds = {name: int(draw.uniform(5e9, 500e9)) for name in names}
-        self.trips = {pair: draw.choice([100, 1000, 30_000]) for pair in combinations(names, 2)}
-        self.allowed = list(DIVISORS)[: draw.randint(1, 3)]
-        self.count = draw.choice([None, None, draw.randint(1, min(len(names), len(self.layers)))])
-        self.gpus = {name for name in names if seed % 3 == 1 or (seed % 3 == 2 and draw.random() < 0.5)}
+        self.embedding, self.head = (rng.choice([0, 200, 700]) * MIB for _ in "ab")
+        names = [f"n{index:02}" for index in range(rng.randint(1, most_nodes))]
+        share = (sum(self.layers) + self.embedding + self.head) / len(names) * rng.choice([0.7, 1.5, 2.5])
+        self.budgets = {name: int(share * rng.uniform(0.4, 1.6) / MIB + 260) for name in names}
+        self.speeds = {name: int(rng.uniform(5e9, 500e9)) for name in names}
+        self.trips = {pair: rng.choice([100, 1000, 30_000]) for pair in combinations(names, 2)}
+        self.allowed = list(DIVISORS)[: rng.randint(1, 3)]
+        self.count = rng.choice([None, None, rng.randint(1, min(len(names), len(self.layers)))])
+        self.gpus = {name for name in names if seed % 3 == 1 or (seed % 3 == 2 and rng.random() < 0.5)}
         # No node has room for a second pod, so shards cannot double up.
         self.nodes = [
             gpu_node(name, mib, offers={GPU: "1", "pods": "1"})
@@ -73,7 +77,8 @@ class Case:
         return [figure for widths in lowered for figure in (len(widths), sum(widths))], seconds
 
     def brute_force(self):
-        total, scores = len(self.layers), []
+        total = len(self.layers)
+        scores = []
         best = {
             (node, *span): next((p for p in self.allowed if self.fits(node, *span, p)), None)
             for node in self.budgets
@@ -129,10 +134,12 @@ def test_even_finds_a_plan_whenever_its_ranges_can_be_placed():
         assert (case.plan("Even") is not None) == possible, seed
 
 
-def test_on_large_fleets_equal_layers_are_placed_whenever_counting_shows_they_can_be():
+def test_on_large_inventories_equal_layers_are_placed_whenever_counting_shows_they_can_be():
     for seed in range(80):
         case = Case(seed, most_nodes=24, most_layers=40, uniform=True)
-        case.count, total, precision = None, len(case.layers), case.allowed[-1]
+        case.count = None
+        total = len(case.layers)
+        precision = case.allowed[-1]
 
         def holds(node, spans, case=case, precision=precision):
             return max((end - start for start, end in spans if case.fits(node, start, end, precision)), default=0)

@@ -1,3 +1,5 @@
+"""Plans that follow another plan: what stays, what moves, and when two epochs overlap."""
+
 from dataclasses import replace
 
 import pytest
@@ -5,7 +7,8 @@ import pytest
 from shardwright.api.plan import Plan
 from shardwright.api.status import Measurements, Status
 from shardwright.quantity import GIB
-from shardwright_operator.planner.planner import make_plan, overlap
+from shardwright_operator.planner.overlap import overlap
+from shardwright_operator.planner.planner import make_plan
 from tests.operator.planner.test_splits import gpus, speeds
 from tests.support.manifests import node
 from tests.support.planning import inventory, layout, make_spec, profile, request

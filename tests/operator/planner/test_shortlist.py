@@ -1,5 +1,7 @@
+"""The short list of unused nodes in status."""
+
 from shardwright.api.plan import Exclusion
-from shardwright_operator.planner.shortlist import MAX_EXCLUDED, shortlist
+from shardwright_operator.planner.explain.shortlist import MAX_EXCLUDED, shortlist
 
 
 def test_a_long_list_keeps_the_rare_reasons_and_counts_the_rest():

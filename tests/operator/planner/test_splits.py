@@ -1,3 +1,5 @@
+"""First plans under each strategy, and refusals."""
+
 import pytest
 
 from shardwright.api.status import DeviceSpeed, Measurements, RoundTrip
@@ -30,7 +32,7 @@ def speeds(**by_node):
 
 @pytest.mark.parametrize(
     ("layers", "shards", "expected"),
-    [(32, 2, ["0-16", "16-32"]), (10, 3, ["0-4", "4-7", "7-10"]), (7, 3, ["0-3", "3-5", "5-7"])],  # the last is P8
+    [(32, 2, ["0-16", "16-32"]), (10, 3, ["0-4", "4-7", "7-10"]), (7, 3, ["0-3", "3-5", "5-7"])],
 )
 def test_even(layers, shards, expected):
     assert spans(plan(layers, gpus(a=24, b=24, c=24), strategy="Even", shardCount=shards)) == expected
@@ -42,13 +44,13 @@ def test_even_takes_as_few_shards_as_fit_and_gives_the_head_to_the_largest():
 
 
 @pytest.mark.parametrize("strategy", ["Fastest", "Pack", "Even", "Proportional"])
-def test_p8_every_layer_exactly_once(strategy):
+def test_every_layer_exactly_once(strategy):
     found = plan(7, gpus(a=9, b=5, c=3), strategy=strategy, shardCount=3)
     assert len(found.shards) == 3
     assert [layer for shard in found.shards for layer in shard.layers] == list(range(7))
 
 
-def test_pack_fills_nodes_in_turn():
+def test_pack_fills_nodes_one_after_another():
     assert layout(plan(33, gpus(b=12, a=24), strategy="Pack")) == [("a", 0, 24), ("b", 24, 33)]
 
 
@@ -62,7 +64,7 @@ def test_proportional():
 
 
 @pytest.mark.parametrize("strategy", ["Fastest", "Pack", "Proportional"])
-def test_p1_an_uneven_split_fits_unequal_gpus(strategy):
+def test_an_uneven_split_fits_unequal_gpus(strategy):
     found = plan(26, gpus(big=24, small=8), strategy=strategy, headroomPercent=10)
     assert {shard.node: len(shard.layers) for shard in found.shards} in (
         {"big": n, "small": 26 - n} for n in (19, 20, 21)
@@ -70,7 +72,7 @@ def test_p1_an_uneven_split_fits_unequal_gpus(strategy):
     assert all(shard.memory_bytes <= 0.9 * shard.budget_bytes for shard in found.shards)
 
 
-def test_p2_the_cache_counts():
+def test_the_kv_cache_counts():
     model = profile([GIB] * 10, cache_per_token=GIB // 8192)  # and 5 GiB of cache
     assert plan(model, gpus(a=12), minimum="Int4").precision == "Int8"
     with pytest.raises(NoFitError, match=r"minimum to Int8, or lower spec.model.maxSeqLen to 1024 \(the cache takes 5"):

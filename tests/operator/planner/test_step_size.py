@@ -13,7 +13,8 @@ from shardwright.quantity import GIB, MIB
 from shardwright_operator.planner.cost.memory import GPU_RUNTIME_BYTES
 from shardwright_operator.planner.cost.step_size import GPU_STEP_TOKENS
 from shardwright_operator.planner.inventory.claims import GPU_WORKER_HOST_BYTES, read_claims
-from shardwright_operator.planner.planner import make_plan, overlap
+from shardwright_operator.planner.overlap import overlap
+from shardwright_operator.planner.planner import make_plan
 from tests.operator.planner.test_splits import speeds
 from tests.support.manifests import gpu_node, node
 from tests.support.planning import layout, make_spec, profile, request, sizes
@@ -24,8 +25,9 @@ MODEL = profile([GIB] * 16, TABLE, TABLE).model_copy(update={"working_bytes_per_
 
 
 def on_gpu(layers, step, is_last=True):
-    """In MiB. The mask has 1.25 cells for each token of the context."""
-    return (layers * GIB + TABLE * is_last + GPU_RUNTIME_BYTES + step * (MIB + 2 * 5120)) // MIB
+    """Returns a GPU shard's memory in MiB. The mask has 1.25 cells for each token of the context."""
+    lm_head = TABLE if is_last else 0
+    return (layers * GIB + lm_head + GPU_RUNTIME_BYTES + step * (MIB + 2 * 5120)) // MIB
 
 
 def ask(nodes, model=MODEL, current=None, **spec):
@@ -71,7 +73,7 @@ def test_a_cut_moves_for_the_larger_step_only_if_tokens_hardly_slow_down(slower,
 
 
 def test_a_group_gets_the_larger_step_too():
-    model = profile([GIB] * 16, TABLE, TABLE, key_heads=8)
+    model = profile([GIB] * 16, TABLE, TABLE, kv_heads=8)
     plan = make_plan(ask([gpu_node("a", 12288, count=2)], model, parallelism={"mode": "Tensor"}, shardCount=2))
     assert plan.step_tokens == LARGE
     assert all(9 * GIB < shard.memory_bytes - GPU_RUNTIME_BYTES < 9.1 * GIB for shard in plan.shards)
@@ -85,7 +87,8 @@ def test_a_step_s_activations_fit_in_a_frame(width, step):
 
 
 def test_room_for_a_larger_step_is_no_reason_for_a_new_plan_but_a_lack_of_room_is():
-    tight, roomy = [gpu_node("a", on_gpu(16, LEAST))], [gpu_node("a", 81920)]
+    tight = [gpu_node("a", on_gpu(16, LEAST))]
+    roomy = [gpu_node("a", 81920)]
     small, large = make_plan(ask(tight)), make_plan(ask(roomy))
     assert make_plan(ask(roomy, current=small)) == small
     shrunk = make_plan(ask(tight, current=large))

@@ -12,11 +12,12 @@ from shardwright.api.status import DeviceSpeed, Measurements, RoundTrip
 from shardwright.errors import NoFitError, SpecError
 from shardwright.quantity import GIB
 from shardwright_operator.planner.explain.warnings import warnings_about
-from shardwright_operator.planner.planner import make_plan, overlap
+from shardwright_operator.planner.overlap import overlap
+from shardwright_operator.planner.planner import make_plan
 from tests.support.manifests import gpu_node, node
 from tests.support.planning import inventory, make_spec, profile, request
 
-MODEL = profile([GIB] * 16, embedding=GIB, head=GIB, key_heads=8)
+MODEL = profile([GIB] * 16, embedding=GIB, head=GIB, kv_heads=8)
 
 
 def nodes(names, gib=32):
@@ -37,7 +38,8 @@ def placed(made):
 
 
 def shares(made, kind):
-    return [(share := getattr(shard.slice, kind)).end - share.start for shard in made.shards]
+    of_kind = [getattr(shard.slice, kind) for shard in made.shards]
+    return [share.end - share.start for share in of_kind]
 
 
 def trips(**microseconds):
@@ -62,8 +64,8 @@ def test_unequal_nodes_get_unequal_slices():
     assert shares(plan(nodes("ab"), measurements=Measurements(speeds=speeds)), "heads") == [2, 6]
 
 
-def test_the_width_evens_out_the_heads_where_memory_is_the_aim():
-    model = profile([GIB] * 16, key_heads=3)
+def test_the_mlp_evens_out_the_heads_where_slices_go_by_memory():
+    model = profile([GIB] * 16, kv_heads=3)
     assert shares(plan(nodes("ab"), model=model), "feed") == [32, 32]
     a, b = plan(nodes("ab"), model=model, strategy="Even").shards
     assert a.memory_bytes == pytest.approx(b.memory_bytes, rel=0.03)
@@ -81,7 +83,7 @@ def test_without_a_count_it_takes_two_shards_or_as_many_as_it_needs():
     ("fields", "words"),
     [
         ({"shardCount": 9}, "group of 9: its key-value heads.*a group of 2 to 8 would work"),
-        ({"mode": "Hybrid", "size": 4, "model": profile([GIB], key_heads=3)}, "a group of 2 or 3 would work"),
+        ({"mode": "Hybrid", "size": 4, "model": profile([GIB], kv_heads=3)}, "a group of 2 or 3 would work"),
         ({"model": profile([GIB])}, "no group size works"),
         ({"mode": "Hybrid", "shardCount": 34}, "17 groups are more than the model's 16 layers"),
     ],
@@ -106,7 +108,8 @@ def test_shards_that_name_their_nodes_are_grouped_in_their_order():
 
 
 def test_a_group_forms_again_on_the_survivors_at_a_lower_precision_and_grows_back():
-    made, seen = None, []
+    made = None
+    seen = []
     for names in ("abc", "abc", "ac", "c", "bc", "abc"):
         made = plan(nodes(names, 7), shardCount=3, minimum="Int4", current=made)
         seen.append((made.epoch, "".join(sorted(placed(made)[0])), made.precision))
@@ -125,9 +128,8 @@ def test_a_hybrid_keeps_a_smaller_group_until_there_is_room_again(count):
 
 
 def test_a_spare_takes_the_lost_rank_and_the_others_keep_their_weights():
-    first = plan(
-        nodes("abcd", 7), shardCount=3, model=(model := profile([GIB] * 16, cache_per_token=1024, key_heads=8))
-    )
+    model = profile([GIB] * 16, cache_per_token=1024, kv_heads=8)
+    first = plan(nodes("abcd", 7), shardCount=3, model=model)
     asked = ask(nodes("bcd", 7), shardCount=3, model=model, current=first)
     second = make_plan(asked)
     assert (placed(first), placed(second)) == (["abc"], ["dbc"])

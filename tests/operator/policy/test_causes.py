@@ -1,4 +1,4 @@
-"""What the loop counts and tells of its decisions."""
+"""What the reconciler counts and tells of its decisions."""
 
 import asyncio
 from contextlib import nullcontext
@@ -19,7 +19,7 @@ def causes(world, seconds):
         old = world.status.plan
         world.tick()
         if world.status.plan.epoch != old.epoch:
-            found.append(cause_of(old, world.status.plan, world.status.suspects, world.spec_and_fleet()[1]))
+            found.append(cause_of(old, world.status.plan, world.status.suspects, world.spec_and_inventory()[1]))
     return found
 
 
@@ -29,7 +29,8 @@ def causes(world, seconds):
 )
 def test_a_node_is_dropped_and_comes_back(change, cause):
     world = serving_world()
-    well, world.machines["c"] = world.machines["c"], Machine(8, **change)
+    well = world.machines["c"]
+    world.machines["c"] = Machine(8, **change)
     assert causes(world, 30) == [cause]
     world.machines["c"] = well
     assert causes(world, 60) == ["rebalance"]
@@ -45,21 +46,24 @@ def test_edits_and_links():
     assert causes(world, 30) == ["link_precision"]
     plan = world.status.plan
     other = plan.model_copy(update={"model": plan.model.model_copy(update={"commit": "new"})})
-    assert cause_of(plan, other, [], world.spec_and_fleet()[1]) == "model"
+    assert cause_of(plan, other, [], world.spec_and_inventory()[1]) == "model"
 
 
 class Replay:
-    """A platform that shows the loop a world as it is now, on every turn. What the loop does takes no effect."""
+    """A platform that shows a reconciler the same world at every reconcile. What the reconciler does has no effect."""
 
     def __init__(self, world):
-        self.world, self.status, self.events, self.turns = world, world.status, [], asyncio.Semaphore(0)
+        self.world = world
+        self.status = world.status
+        self.events = []
+        self.reconciled = asyncio.Semaphore(0)
 
     async def observe(self, fresh):
-        spec, inventory = self.world.spec_and_fleet()
+        spec, inventory = self.world.spec_and_inventory()
         return Snapshot("test", "uid", spec, 1, self.status, inventory, {}, "", self.world.image)
 
     async def track(self, uid, instances):
-        return {name: self.world._sight(name) for name in [GATEWAY, *self.world.processes]}
+        return {name: self.world.probe_result(name) for name in [GATEWAY, *self.world.processes]}
 
     def planning_lock(self):
         return nullcontext()
@@ -68,33 +72,33 @@ class Replay:
         self.status = decision.status
         self.events += [event.reason for event in decision.events]
 
-    async def apply(self, scene, decision, assignment):
-        self.turns.release()
+    async def apply(self, snapshot, decision, assignment):
+        self.reconciled.release()
 
 
-def three_turns(world, monkeypatch):
+def three_reconciles(world, monkeypatch):
     async def run():
-        running = asyncio.create_task(loop.run())
+        running = asyncio.create_task(reconciler.run())
         for _ in range(3):
-            await platform.turns.acquire()
-            loop.wake()
+            await platform.reconciled.acquire()
+            reconciler.wake()
         running.cancel()
         await asyncio.wait([running])
 
     platform = Replay(world)
-    loop = Reconciler(platform)
+    reconciler = Reconciler(platform)
     monkeypatch.setattr(Monitor, "track", platform.track)
     asyncio.run(run())
-    return loop, platform.events
+    return reconciler, platform.events
 
 
 def test_a_new_plan_is_counted_once(monkeypatch):
-    loop, events = three_turns(World({"a": Machine(16)}), monkeypatch)
-    assert (loop.plan_changes, events) == ({"first": 1}, ["Planned"])
+    reconciler, events = three_reconciles(World({"a": Machine(16)}), monkeypatch)
+    assert (reconciler.plan_changes, events) == ({"first": 1}, ["Planned"])
 
 
 def test_a_frozen_worker_that_is_slow_to_end_is_told_of_once(monkeypatch):
     world = serving_world()
     world.processes[world.worker_on("a")].frozen_since = world.now
     world.now += 5
-    assert three_turns(world, monkeypatch)[1].count("WorkerRestarted") == 1
+    assert three_reconciles(world, monkeypatch)[1].count("WorkerRestarted") == 1

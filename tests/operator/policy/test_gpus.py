@@ -50,7 +50,8 @@ def test_a_plan_does_not_go_back_to_a_full_gpu_even_with_a_new_operator():
     world.run(3 * RETRY_SECONDS, step=20)
     assert world.status.plan.epoch == 2
 
-    world.machines["a"].taken, world.machines["b"].down_since = 0, world.now
+    world.machines["a"].taken = 0
+    world.machines["b"].down_since = world.now
     world.run(30)
     assert world.nodes_in_use == ["a"]  # with nothing to lose, it is tried again
     assert world.status.holds("Ready")
@@ -79,7 +80,8 @@ def test_without_a_gpu_a_worker_uses_the_cpu_and_says_so_until_the_pods_change()
     claimed = read_claims([], [cluster], ("default", "other"))["a"].total["memory"]
     assert claimed == world.status.plan.shards[0].memory_bytes
 
-    world.machines["a"].driver, world.image = True, "with a runtime class"
+    world.machines["a"].driver = True
+    world.image = "with a runtime class"
     world.run(20)
     assert world.status.holds("Ready")
     assert not world.status.holds("Degraded")

@@ -1,21 +1,24 @@
+"""Workers' health, quarantine, and what keeps serving through faults."""
+
 from dataclasses import replace
 
 import pytest
 
 from shardwright.protocol.control import GATEWAY, GatewayReport, LinkReport, Problem, WorkerReport
-from shardwright_operator.policy.health import judge
+from shardwright_operator.policy.health import worker_health
 from shardwright_operator.policy.observation import Contact, Observation, ProbeResult
 from tests.operator.policy.world import serving_world
 
 LOADED = WorkerReport(ready=[1])
 
 
-def verdict(probe, heard_seconds_ago=60):
+def health_of(probe, heard_seconds_ago=60):
     world = serving_world()
-    worker, (spec, inventory) = world.worker_on("a"), world.spec_and_fleet()
+    worker = world.worker_on("a")
+    (spec, inventory) = world.spec_and_inventory()
     links = {worker: LinkReport(sent=10, received=1, silent_seconds=heard_seconds_ago)}
     members = {GATEWAY: ProbeResult(Contact.ANSWERED, report=GatewayReport(links=links)), worker: probe}
-    found = judge(Observation(spec, 1, world.status, inventory, members, world.now), worker)
+    found = worker_health(Observation(spec, 1, world.status, inventory, members, world.now), worker)
     return found.state, found.restart
 
 
@@ -35,19 +38,19 @@ def verdict(probe, heard_seconds_ago=60):
     ],
 )
 def test_each_kind_of_silence_is_told_apart(probe, expected):
-    assert verdict(probe) == expected
+    assert health_of(probe) == expected
 
 
 def test_a_load_is_tried_again_a_bounded_number_of_times():
     failing = ProbeResult(
         Contact.ANSWERED, report=WorkerReport(problem=Problem(reason="", message=""), failed_loads=10)
     )
-    assert verdict(failing)[0] == "Recovering"
-    assert verdict(replace(failing, report=failing.report.model_copy(update={"failed_loads": 11})))[0] == "Failed"
+    assert health_of(failing)[0] == "Recovering"
+    assert health_of(replace(failing, report=failing.report.model_copy(update={"failed_loads": 11})))[0] == "Failed"
 
 
 def test_a_node_that_its_peers_still_hear_is_lossy_and_not_dead():
-    assert verdict(ProbeResult(Contact.UNREACHABLE, misses=9, report=LOADED), heard_seconds_ago=0.3) == (
+    assert health_of(ProbeResult(Contact.UNREACHABLE, misses=9, report=LOADED), heard_seconds_ago=0.3) == (
         "Healthy",
         False,
     )
@@ -72,7 +75,7 @@ def test_a_killed_worker_is_waited_for():
     assert (world.status.plan.epoch, world.status.holds("Ready")) == (1, True)
 
 
-def test_r9_a_worker_that_crashes_at_every_start():
+def test_a_worker_that_crashes_at_every_start():
     world = serving_world((8, 8, 8, 7))
     world.machines["a"].crashing = True
     world.run(600, step=2)
@@ -81,11 +84,13 @@ def test_r9_a_worker_that_crashes_at_every_start():
 
 
 def test_a_node_that_keeps_failing_waits_longer_each_time():
-    world, waits = serving_world(), []
+    world = serving_world()
+    waits = []
     for _ in range(3):
         world.machines["a"].down_since = world.now
         world.run(15)
-        world.machines["a"].down_since, began = None, world.now
+        world.machines["a"].down_since = None
+        began = world.now
         while "a" not in world.nodes_in_use:
             world.tick()
         waits.append(world.now - began)
@@ -112,7 +117,8 @@ def test_a_spec_that_does_not_fit_leaves_the_old_plan_serving():
 
 def test_status_does_not_change_while_nothing_does():
     world = serving_world()
-    before, told = world.status, len(world.events)
+    before = world.status
+    told = len(world.events)
     world.run(100)
     assert (world.status, len(world.events)) == (before, told)
 

@@ -1,3 +1,5 @@
+"""Lossy links: lowering their precision, and routing around their nodes."""
+
 import pytest
 
 from shardwright.api.spec import Quantization
@@ -59,9 +61,9 @@ def test_the_figure_that_a_node_is_left_out_for_is_not_above_the_threshold(seed)
     world = serving_world(seed=seed)
     world.machines["b"].loss = 0.1
     world.run(20)
-    (suspect,) = world.status.suspects
-    assert suspect.node == "b"
-    assert 0.9 <= float(suspect.reason.split()[2]) <= 0.95
+    (entry,) = world.status.suspects
+    assert entry.node == "b"
+    assert 0.9 <= float(entry.reason.split()[2]) <= 0.95
 
 
 @pytest.mark.parametrize("spec", [PINNED, {}], ids=["pinned", "free"])
@@ -79,7 +81,7 @@ def test_loss_that_comes_and_goes_or_sits_on_a_threshold_changes_little(spec, lo
 def test_in_a_tensor_group_both_ends_of_a_lossy_link_send_less_until_a_spare_comes():
     spec = {"parallelism": {"mode": "Tensor"}, "shardCount": 2, "minimum": "Int8"}
     world = World({name: Machine(5) for name in "ab"}, **spec)
-    world.profile = profile([GIB] * 12, key_heads=8)
+    world.profile = profile([GIB] * 12, kv_heads=8)
     world.run(30)
     world.machines["b"].loss = 0.1
     world.run(40)
@@ -91,9 +93,10 @@ def test_in_a_tensor_group_both_ends_of_a_lossy_link_send_less_until_a_spare_com
     assert (world.nodes_in_use, {shard.link for shard in world.open[0].shards}) == (["a", "c"], {"Full"})
 
 
-def test_a_lossy_link_between_groups_does_not_round_the_sums_within_them():
+def test_a_lossy_link_between_groups_does_not_round_the_all_reduces_within_them():
     world = World({name: Machine(8, gpu=False) for name in "ab"}, parallelism={"mode": "Hybrid"}, shardCount=4)
-    world.spec_fields["minimum"], world.profile = "Int8", profile([GIB] * 20, key_heads=8)
+    world.spec_fields["minimum"] = "Int8"
+    world.profile = profile([GIB] * 20, kv_heads=8)
     world.run(30)
     world.machines["b"].loss = 0.1
     world.run(40)

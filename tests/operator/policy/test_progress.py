@@ -1,12 +1,15 @@
+"""A load's progress in status."""
+
 from itertools import pairwise
 
-from shardwright_operator.policy.decide import PROGRESS_SECONDS
+from shardwright_operator.policy.shard_status import PROGRESS_SECONDS
 from tests.operator.policy.world import Machine, World
 
 
 def test_a_slow_load_shows_for_each_shard_in_few_writes():
     world = World({name: Machine(8) for name in "abc"}, shardCount=3)
-    world.load_seconds, statuses = 60, []
+    world.load_seconds = 60
+    statuses = []
     world.run(5)
     for _ in range(54):
         world.tick()

@@ -17,32 +17,32 @@ RUNS = int(os.environ.get("SIMULATED_RUNS", 100))
 BATCH = 100
 
 
-def strike(world, draw, scales):
-    machine = draw.choice(list(world.machines.values()))
-    worker = draw.choice(list(world.processes)) if world.processes else None
-    match draw.randrange(15 if scales else 11):
+def inject_fault(world, rng, scales):
+    machine = rng.choice(list(world.machines.values()))
+    worker = rng.choice(list(world.processes)) if world.processes else None
+    match rng.randrange(15 if scales else 11):
         case 0:
             machine.down_since = None if machine.down_since else world.now
         case 1:
             machine.cordoned = not machine.cordoned
         case 2:
-            machine.loss = 0 if machine.loss else draw.choice([0.02, 0.1, 0.25])
+            machine.loss = 0 if machine.loss else rng.choice([0.02, 0.1, 0.25])
         case 3:
             machine.crashing = not machine.crashing
         case 4:
-            machine.gib = draw.randint(2, 10)
+            machine.gib = rng.randint(2, 10)
         case 5 if worker:
             world.kill(worker)
         case 6 if worker:
             world.processes[worker].frozen_since = world.now
         case 7:
-            world.spec_fields["strategy"] = draw.choice(["Fastest", "Pack", "Even", "Proportional"])
+            world.spec_fields["strategy"] = rng.choice(["Fastest", "Pack", "Even", "Proportional"])
         case 8:
             world.image = str(world.now)
         case 9:
-            machine.taken = 0 if machine.taken else draw.choice([0.5, 1.5])
+            machine.taken = 0 if machine.taken else rng.choice([0.5, 1.5])
         case 11 | 12:
-            world.spec_fields["replicas"] = draw.randint(0, 3)
+            world.spec_fields["replicas"] = rng.randint(0, 3)
         case 13:
             world.revision = str(world.now)
         case 14:
@@ -54,7 +54,8 @@ def strike(world, draw, scales):
 def checked_tick(world, seconds):
     before = world.status
     world.tick(seconds)
-    status, layers = world.status, list(range(len(world.profile.layers)))
+    status = world.status
+    layers = list(range(len(world.profile.layers)))
     new = [plan for plan in status.plans if plan.epoch > before.epoch]
     assert [plan.epoch for plan in new] == list(range(before.epoch + 1, status.epoch + 1))
     for plan in new:
@@ -74,7 +75,9 @@ def checked_tick(world, seconds):
 
 def check_budget(world, name):
     """With both epochs loaded. A worker holds a layer once for each precision, and a cache for each range."""
-    machine, weights, caches = world.machines[name], set(), set()
+    machine = world.machines[name]
+    weights = set()
+    caches = set()
     for shard in (shard for plan in world.status.plans for shard in plan.shards if shard.node == name):
         shares = (shard.slice.heads, shard.slice.feed) if shard.slice else ()
         least = min(((share.end - share.start) / share.of for share in shares), default=1)
@@ -87,27 +90,28 @@ def check_budget(world, name):
 
 
 def simulate(seed):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     scales = seed % 5 == 0
-    names = "abcdef"[: draw.randint(2, 6 if scales else 4)]
-    machines = {name: Machine(draw.randint(2, 10), draw.random() < 0.7) for name in names}
-    count = {"shardCount": draw.randint(1, min(len(machines), 4))} if draw.random() < 0.5 else {}
+    names = "abcdef"[: rng.randint(2, 6 if scales else 4)]
+    machines = {name: Machine(rng.randint(2, 10), rng.random() < 0.7) for name in names}
+    count = {"shardCount": rng.randint(1, min(len(machines), 4))} if rng.random() < 0.5 else {}
     count |= {"replicas": 2} if scales else {}
-    world = World(machines, draw.randint(4, 12), seed, minimum=draw.choice(["Full", "Int4"]), **count)
+    world = World(machines, rng.randint(4, 12), seed, minimum=rng.choice(["Full", "Int4"]), **count)
     if seed % 7 == 0:
-        world.profile = profile([GIB] * len(world.profile.layers), cache_per_token=GIB // 65536, key_heads=8)
+        world.profile = profile([GIB] * len(world.profile.layers), cache_per_token=GIB // 65536, kv_heads=8)
         is_even = count.get("shardCount", 2) % 2 == 0
-        world.spec_fields["parallelism"] = {"mode": draw.choice(["Tensor", "Hybrid"]) if is_even else "Tensor"}
-    for _ in range(draw.randint(3, 8)):
-        for _ in range(draw.randint(1, 4)):
-            checked_tick(world, draw.choice([1, 3, 8]))
-        strike(world, draw, scales)
+        world.spec_fields["parallelism"] = {"mode": rng.choice(["Tensor", "Hybrid"]) if is_even else "Tensor"}
+    for _ in range(rng.randint(3, 8)):
+        for _ in range(rng.randint(1, 4)):
+            checked_tick(world, rng.choice([1, 3, 8]))
+        inject_fault(world, rng, scales)
     # What is broken now stays broken.
-    quiet, world.answering = 0, set()
+    quiet = 0
+    world.answering = set()
     for _ in range(80):
         before = world.status
         checked_tick(world, 40)
-        waiting = any(suspect.left_out and suspect.good_since for suspect in world.status.suspects)
+        waiting = any(entry.left_out and entry.good_since for entry in world.status.suspects)
         waiting |= any(gpu.larger_since for gpu in world.status.gpus or [])
         same = (before.conditions, before.epoch) == (world.status.conditions, world.status.epoch)
         quiet = quiet + 1 if same and not waiting else 0
@@ -115,7 +119,7 @@ def simulate(seed):
             break
     else:
         pytest.fail("it never settles")
-    spec, inventory = world.spec_and_fleet([name for name, m in machines.items() if m.down_since or m.crashing])
+    spec, inventory = world.spec_and_inventory([name for name, m in machines.items() if m.down_since or m.crashing])
     inventory = inventory.corrected(world.status.gpus or [], 0)
     if not spec.replicas:
         assert (world.processes, world.status.condition("Ready").reason) == ({}, "ScaledToZero")

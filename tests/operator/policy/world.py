@@ -13,12 +13,17 @@ from shardwright_operator.policy.observation import Contact, Observation, ProbeR
 from tests.support.manifests import gpu_node, node
 from tests.support.planning import MODEL, inventory, make_spec, profile
 
-START_SECONDS, LOAD_SECONDS, NOT_READY_SECONDS, WINDOW = 2, 2, 50, 20
+START_SECONDS = 2
+LOAD_SECONDS = 2
+NOT_READY_SECONDS = 50  # until Kubernetes notices that a node is down
+WINDOW = 20  # the seconds over which packet loss is measured
 HOME = "gateway-node"
 
 
 @dataclass
 class Machine:
+    """A node, with the faults that it has now."""
+
     gib: int
     gpu: bool = True
     taken: float = 0  # GiB of its GPU that something unknown to Kubernetes holds
@@ -33,6 +38,8 @@ class Machine:
 
 @dataclass
 class Process:
+    """A worker's process."""
+
     node: str
     born: float
     frozen_since: float | None = None
@@ -41,17 +48,28 @@ class Process:
 
 
 class World:
+    """Machines, workers and a gateway that do what each decision says. A tick is one reconcile."""
+
     def __init__(self, machines, layers=12, seed=0, **spec):
-        self.machines, self.spec_fields = machines, {"minimum": "Int4", **spec}
+        self.machines = machines
+        self.spec_fields = {"minimum": "Int4", **spec}
         self.profile = profile([GIB] * layers, cache_per_token=GIB // 65536)
-        self.now, self.status, self.events = 1000.0, Status(), []
-        self.processes, self.serving, self.image = {}, None, "first"
-        self.operator_cut_since, self.load_seconds = None, LOAD_SECONDS
+        self.now = 1000.0
+        self.status = Status()
+        self.events = []
+        self.processes = {}  # by worker
+        self.serving = None  # the newest epoch that takes requests
+        self.image = "first"
+        self.operator_cut_since = None
+        self.load_seconds = LOAD_SECONDS
         self.report_delay = 0  # by which workers' reports lag the gateway's
-        self.revision, self.requests, self.busy_at = MODEL.revision, False, self.now
-        self.connected, self.open = [], []
+        self.revision = MODEL.revision
+        self.requests = False  # whether the gateway has any
+        self.busy_at = self.now
+        self.connected = []  # the epochs that the gateway has links to
+        self.open = []  # the plans that take new requests
         self.answering = set()  # epochs on which an answer goes on
-        self.other_gateways = {}  # sightings
+        self.other_gateways = {}  # probe results, by name
         self.fatal = set()  # revisions that crash any worker which loads them
         self.unread = set()  # revisions that the gateway cannot read
         self.unlinked = set()  # epochs that the gateway cannot connect to
@@ -60,17 +78,20 @@ class World:
 
     def restart_operator(self):
         self.status = Status.read(self.status.to_json())
-        self._planner, self._since, self._reports, self._fleets = RememberingPlanner(), {}, {}, {}
+        self._planner = RememberingPlanner()
+        self._since = {}  # by member: whether it answers, and since when
+        self._reports = {}
+        self._inventories = {}
         self._watching_since = self.now
 
-    def spec_and_fleet(self, without=()):
+    def spec_and_inventory(self, without=()):
         states = [
             (name, m.gib, m.gpu, m.host, m.cordoned, self.now - (m.down_since or self.now) < NOT_READY_SECONDS)
             for name, m in self.machines.items()
             if name not in without
         ]
         key = repr((states, self.spec_fields, self.revision))
-        if key not in self._fleets:
+        if key not in self._inventories:
             spec = make_spec(**self.spec_fields)
             spec = spec.model_copy(update={"model": spec.model.model_copy(update={"revision": self.revision})})
             nodes = [
@@ -79,8 +100,8 @@ class World:
                 else node(name, f"{gib}Gi", ready=ready, unschedulable=cordoned)
                 for name, gib, gpu, host, cordoned, ready in states
             ]
-            self._fleets[key] = spec, inventory(nodes, spec)
-        return self._fleets[key]
+            self._inventories[key] = spec, inventory(nodes, spec)
+        return self._inventories[key]
 
     def is_up(self, worker):
         process = self.processes.get(worker)
@@ -109,17 +130,17 @@ class World:
     def tick(self, seconds=1):
         self.now += seconds
         self._advance(seconds)
-        spec, nodes = self.spec_and_fleet()
-        members = {name: self._sight(name) for name in [GATEWAY, *self.processes]}
+        spec, nodes = self.spec_and_inventory()
+        members = {name: self.probe_result(name) for name in [GATEWAY, *self.processes]}
         members |= self.other_gateways
         decision = decide(Observation(spec, 1, self.status, nodes, members, self.now, self.image), self._planner)
         self.status = decision.status
         self.events += [f"{event.reason}: {event.message}" for event in decision.events]
-        places = {s.worker: s.node for s in [*self.status.suspects, *(s for p in self.status.plans for s in p.shards)]}
+        node_of = {s.worker: s.node for s in [*self.status.suspects, *(s for p in self.status.plans for s in p.shards)]}
         self.processes = {
             worker: self.processes[worker]
             if worker in self.processes and worker not in decision.restart
-            else Process(places[worker], self.now)
+            else Process(node_of[worker], self.now)
             for worker in self.status.workers
         }
 
@@ -131,7 +152,7 @@ class World:
             given = {plan.model.revision for plan in self.status.plans if plan.shard(worker)}
             crashing = machine.crashing or bool(given & self.fatal)
             if machine.down_since or crashing:
-                crashes = process.crashes + crashing
+                crashes = process.crashes + 1 if crashing else process.crashes
                 self.processes[worker] = Process(process.node, self.now, crashes=crashes)
             elif self.is_up(worker):
                 epochs = [plan.epoch for plan in self.status.plans if plan.shard(worker)]
@@ -140,7 +161,8 @@ class World:
                 process.loaded_at = {
                     epoch: process.loaded_at.get(epoch, self.now + self.load_seconds) for epoch in epochs
                 }
-                process.crashes *= not process.loaded_at
+                if process.loaded_at:
+                    process.crashes = 0
         # As a gateway: links to each replica's newest plan of each model, and new requests for the newest of those.
         held = [plan for plan in self.status.plans if self.holds(plan) and plan.epoch not in self.unlinked]
         self.connected = [plan.epoch for plan in {(p.replica, p.model): p for p in held}.values()]
@@ -174,17 +196,20 @@ class World:
             links=self._links(name, process.node),
         )
 
-    def _sight(self, name):
+    def probe_result(self, name):
         process = self.processes.get(name)
         place = process.node if process else HOME
         silent_since = self.operator_cut_since or (process and self.machines[place].down_since)
-        contact, crashes = Contact.ANSWERED, process.crashes if process else 0
+        contact = Contact.ANSWERED
+        crashes = process.crashes if process else 0
         if silent_since:
             contact = Contact.UNREACHABLE
         elif process and process.frozen_since:
-            contact, silent_since = Contact.MUTE, process.frozen_since
+            contact = Contact.MUTE
+            silent_since = process.frozen_since
         elif process and not self.is_up(name):
-            contact, self._reports[name] = Contact.REFUSED, None
+            contact = Contact.REFUSED
+            self._reports[name] = None
         elif process:
             self._reports[name] = self._worker_report(name, process)
         else:

@@ -1,1 +1,1 @@
-"""What a placement costs in memory and time."""
+"""The cost model: what a shard takes in memory and in time."""

@@ -1,4 +1,4 @@
-"""How much memory each possible shard of a model takes. docs/planning.md gives the terms."""
+"""The memory model: how much each possible shard of a model takes. docs/planning.md gives the terms."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,87 +24,106 @@ RangeTable = NDArray[np.int64]  # indexed by [layer_start, layer_end]
 
 @dataclass(frozen=True)
 class Footprint:
+    """What every range of a model's layers takes on one kind of device."""
+
     layer_count: int
-    cuts: list[int]  # where a shard may start or end
-    memory: dict[Precision, RangeTable]
+    boundaries: list[int]  # the layers at which a shard may start or end
+    memory: dict[Precision, RangeTable]  # all that a shard takes
     weights: dict[Precision, RangeTable]
-    work: dict[Precision, RangeTable]  # the bytes that are read for one token
-    cache_bytes: int
+    bytes_read: dict[Precision, RangeTable]  # to decode one token
+    cache_bytes: int  # the whole model's KV cache and recurrent state
     overhead: int  # what any shard takes with no layers
     runtime: int  # the part of that which a worker takes once, however many plans it holds
-    sums: RangeTable  # how often the shards of a tensor-parallel group wait for each other in one token
+    all_reduces: RangeTable  # how often the ranks of a tensor-parallel group wait for each other in one token
 
     @cached_property
     def allowed(self) -> NDArray[np.bool_]:
         """The ranges that a shard may have."""
-        is_cut = np.isin(np.arange(self.layer_count + 1), self.cuts)
-        return np.triu(is_cut[:, None] & is_cut[None, :], 1)
+        is_boundary = np.isin(np.arange(self.layer_count + 1), self.boundaries)
+        return np.triu(is_boundary[:, None] & is_boundary[None, :], 1)
 
 
-def _over_ranges(per_layer: list[int]) -> RangeTable:
-    sums = np.cumsum([0, *per_layer], dtype=np.int64)
-    table: RangeTable = sums[None, :] - sums[:, None]
-    return table
+def footprint(
+    profile: ModelProfile, capacity: ShardCapacity, overhead: int | None = None, gpu: bool = False
+) -> Footprint:
+    """Counts the memory of the device that computes. `gpu_host_bytes` has what a GPU's worker takes beside that.
 
-
-def footprint(profile: ModelProfile, room: ShardCapacity, overhead: int | None = None, gpu: bool = False) -> Footprint:
-    """In the memory of the device that computes. `gpu_host_bytes` has what a GPU's worker takes beside that."""
+    In each table, row 0 is the first shard, which has the embedding, and column -1 is the last, which has the LM head.
+    """
     layers = profile.layers
-    cache = _over_ranges(
-        [it.cache_bytes_per_token * room.cells(it.window) + it.state_bytes * room.slots for it in layers]
-    )
+    cache_by_layer = [
+        layer.cache_bytes_per_token * capacity.cells(layer.window) + layer.state_bytes * capacity.slots
+        for layer in layers
+    ]
+    cache = _sum_over_ranges(cache_by_layer)
     runtime = 0
     if overhead is None:
         runtime = GPU_RUNTIME_BYTES if gpu else RUNTIME_BYTES
-        masks = _mask_bytes(profile, room, gpu) * (1 if gpu else 2)  # a CPU has numpy's copy too
-        overhead = runtime + room.step_tokens * profile.working_bytes_per_token + masks
-    memory, weights, work = {}, {}, {}
+        mask_copies = 1 if gpu else 2  # a CPU has numpy's copy too
+        working = capacity.step_tokens * profile.working_bytes_per_token
+        overhead = runtime + working + mask_copies * _mask_bytes(profile, capacity, gpu)
+    output_bytes = _logits_bytes(profile, capacity)
+    if not gpu:
+        output_bytes += _sampling_bytes(profile, capacity)
+
+    memory, weights, bytes_read = {}, {}, {}
     for precision in Precision:
-        work[precision] = _over_ranges([layer.work(precision) for layer in layers])
-        work[precision][:, -1] += profile.head[precision]
-        weights[precision] = _over_ranges([layer.weights[precision] for layer in layers])
+        bytes_read[precision] = _sum_over_ranges([layer.work(precision) for layer in layers])
+        bytes_read[precision][:, -1] += profile.head[precision]
+        weights[precision] = _sum_over_ranges([layer.weights[precision] for layer in layers])
         weights[precision][:, -1] += profile.head[precision]
-        if gpu:  # the embedding tables stay in host RAM, so a tied head is a copy of its own
+        if gpu:  # the embedding tables stay in host RAM, so a tied LM head is a copy of its own
             weights[precision][0, :] += profile.beside_embedding
         else:
             weights[precision][0, :] += profile.embedding[precision]
             weights[precision][0, -1] -= profile.tied[precision]
-        # The cache is made after the weights are in, so it takes the room that loading needed.
+        # The KV cache is made after the weights are in, so it takes the memory that loading needed.
         memory[precision] = weights[precision] + np.maximum(cache, profile.staging[precision]) + overhead
-        memory[precision][:, -1] += _logits_bytes(profile, room) + (0 if gpu else _sampling_bytes(profile, room))
-    sums = 1 + _over_ranges([layer.sums for layer in layers])  # one more for handing the step round
-    sums[0, :] += 1
-    sums[:, -1] += 2
-    return Footprint(len(layers), profile.cuts, memory, weights, work, int(cache[0, -1]), overhead, runtime, sums)
+        memory[precision][:, -1] += output_bytes
+
+    all_reduces = 1 + _sum_over_ranges([layer.sums for layer in layers])  # one more for broadcasting the step
+    all_reduces[0, :] += 1
+    all_reduces[:, -1] += 2
+    cache_bytes = int(cache[0, -1])
+    return Footprint(
+        len(layers), profile.cuts, memory, weights, bytes_read, cache_bytes, overhead, runtime, all_reduces
+    )
 
 
-def gpu_host_bytes(profile: ModelProfile, room: ShardCapacity, precision: Precision, group_size: int) -> int:
-    """The most host RAM that a GPU's worker takes, whichever layers it is given.
+def gpu_host_bytes(profile: ModelProfile, capacity: ShardCapacity, precision: Precision, group_size: int) -> int:
+    """Returns the most host RAM that a GPU's worker takes, whichever layers it is given.
 
     A pod's request cannot grow without a restart, and after a loss any worker may become the first or the last.
     """
     # A step's activations arrive, are decoded, are staged, are read from the device and are encoded, while the next
-    # step arrives and the last one leaves. A group adds partial sums.
-    copies = 8 + (2 + group_size if group_size > 1 else 0)
-    step = copies * room.step_tokens * profile.link_bytes_per_token + _mask_bytes(profile, room, gpu=True)
-    head = _sampling_bytes(profile, room)
-    return GPU_WORKER_HOST_BYTES + profile.embedding[precision] + step + head
+    # step arrives and the last one leaves.
+    copies = 8
+    if group_size > 1:  # a group adds partial sums
+        copies += 2 + group_size
+    step = copies * capacity.step_tokens * profile.link_bytes_per_token + _mask_bytes(profile, capacity, gpu=True)
+    return GPU_WORKER_HOST_BYTES + profile.embedding[precision] + step + _sampling_bytes(profile, capacity)
 
 
-def _mask_bytes(profile: ModelProfile, room: ShardCapacity, gpu: bool) -> int:
-    """Of one step's attention masks, in float16: one for each size of window."""
-    cells: dict[int | None, int] = {layer.window: room.cells(layer.window) for layer in profile.layers}
+def _sum_over_ranges(per_layer: list[int]) -> RangeTable:
+    cumulative = np.cumsum([0, *per_layer], dtype=np.int64)
+    table: RangeTable = cumulative[None, :] - cumulative[:, None]
+    return table
+
+
+def _mask_bytes(profile: ModelProfile, capacity: ShardCapacity, gpu: bool) -> int:
+    """Returns the size of one step's attention masks, in float16. There is one for each size of sliding window."""
+    cells: dict[int | None, int] = {layer.window: capacity.cells(layer.window) for layer in profile.layers}
     if gpu and None in cells:
         # Paged attention covers one request, padded to a bucket. Vulkan and older cards cover the whole KV cache, and
         # labels do not always tell which kind a card is.
-        cells[None] = max(cells[None], room.max_seq_len * 5 // 4)
-    return F16.size(room.step_tokens * sum(cells.values()))
+        cells[None] = max(cells[None], capacity.max_seq_len * 5 // 4)
+    return F16.size(capacity.step_tokens * sum(cells.values()))
 
 
-def _logits_bytes(profile: ModelProfile, room: ShardCapacity) -> int:
-    return 4 * room.head_rows * profile.vocab_size
+def _logits_bytes(profile: ModelProfile, capacity: ShardCapacity) -> int:
+    return 4 * capacity.head_rows * profile.vocab_size
 
 
-def _sampling_bytes(profile: ModelProfile, room: ShardCapacity) -> int:
-    """It works on a copy of the logits, so that the device is free meanwhile."""
-    return _logits_bytes(profile, room) + _SAMPLING_BYTES_PER_ID * profile.vocab_size
+def _sampling_bytes(profile: ModelProfile, capacity: ShardCapacity) -> int:
+    """The sampler works on a copy of the logits, so that the device is free meanwhile."""
+    return _logits_bytes(profile, capacity) + _SAMPLING_BYTES_PER_ID * profile.vocab_size

@@ -1,1 +1,1 @@
-"""Explaining to users why nothing fits, and what to know about a plan."""
+"""Messages for users: why nothing fits, which nodes are left out, and why a plan would be slow."""

@@ -1,40 +1,51 @@
-"""What a user should hear of a plan before running it."""
-
-from itertools import groupby
+"""Warnings about a plan that fits but would be slow, for `shardwright plan` to show."""
 
 from shardwright.api.plan import CPU, ReplicaPlan
 from shardwright_operator.planner.cost.timing import Timing
+from shardwright_operator.planner.layouts import group_planner
 from shardwright_operator.planner.request import PlanRequest
+from shardwright_operator.planner.search import PlannedShard
 from shardwright_operator.planner.strategies import SplitTask
-from shardwright_operator.planner.tensor_parallel.grouping import SUM_SECONDS
-from shardwright_operator.planner.tensor_parallel.membership import longest_trip
+from shardwright_operator.planner.tensor_parallel.grouping import ALL_REDUCE_SECONDS, GroupPlanner, groups_of
+from shardwright_operator.planner.tensor_parallel.membership import longest_round_trip
 
 
 def warnings_about(request: PlanRequest, plan: ReplicaPlan) -> list[str]:
-    """`plan` has one pipeline."""
-    task = SplitTask(request.limits, Timing(request.inventory, request.measurements), [])
-    grouping, warnings = request.grouping(task), []
-    for _, members in groupby(request.cuts_of(plan), lambda cut: cut.start):
-        group = list(members)
-        if len(group) > 1 and len(pools := {cut.device.pool for cut in group}) == 1 and pools.pop().resource == CPU:
-            warnings.append(
-                f"the {len(group)} shards of layers {group[0].start}-{group[0].end} share the cores of "
-                f"{group[0].device.node}, which one shard would use as well; "
-                "spec.parallelism.mode Pipeline should be faster"
-            )
-            continue
-        # In a pipeline the same devices would do about the same work, but one after another.
-        saved = sum(grouping.computing([cut]) for cut in group) - grouping.computing(group)
-        if len(group) == 1 or saved > (spent := grouping.summing(group)):
-            continue
-        start, end = group[0].start, group[0].end
-        sums, trip = int(request.limits.footprint.sums[start, end]), longest_trip(task, [cut.device for cut in group])
-        limit = 2 * (saved / sums - SUM_SECONDS)
-        pays = f"only with round trips below {limit * 1000:.2g} ms" if limit > 0 else "on no link, for so small a model"
-        warnings.append(
-            f"the links are too slow for tensor parallelism to pay in layers {start}-{end} on "
-            f"{', '.join(dict.fromkeys(cut.device.node for cut in group))}: with round trips of about "
-            f"{trip * 1000:.2g} ms, a token's {sums} sums take {spent * 1000:.1f} ms and save {saved * 1000:.1f} ms. "
-            f"It would pay {pays}; spec.parallelism.mode Pipeline should be faster"
-        )
-    return warnings
+    """Returns a warning for each tensor-parallel group that a plain pipeline should beat."""
+    task = SplitTask(request.limits, Timing(request.inventory, request.measurements), devices=[])
+    planner = group_planner(request, task)
+    groups = [group for group in groups_of(request.planned_shards(plan)) if len(group) > 1]
+    warnings = (_shared_cores(group) or _slow_links(planner, group) for group in groups)
+    return [warning for warning in warnings if warning]
+
+
+def _shared_cores(group: list[PlannedShard]) -> str | None:
+    first = group[0]
+    if first.device.pool.resource != CPU or any(shard.device.pool != first.device.pool for shard in group):
+        return None
+    return (
+        f"the {len(group)} shards of layers {first.start}-{first.end} share the cores of {first.device.node}, "
+        "which one shard would use as well; spec.parallelism.mode Pipeline should be faster"
+    )
+
+
+def _slow_links(planner: GroupPlanner, group: list[PlannedShard]) -> str | None:
+    # In a pipeline the same devices would do about the same work, but one after another.
+    saved = sum(planner.compute_seconds([shard]) for shard in group) - planner.compute_seconds(group)
+    spent = planner.all_reduce_seconds(group)
+    if saved > spent:
+        return None
+    start, end = group[0].start, group[0].end
+    all_reduces = int(planner.task.limits.footprint.all_reduces[start, end])
+    round_trip = longest_round_trip(planner.task, [shard.device for shard in group])
+    break_even = 2 * (saved / all_reduces - ALL_REDUCE_SECONDS)
+    if break_even > 0:
+        when = f"only with round trips below {break_even * 1000:.2g} ms"
+    else:
+        when = "on no link, for so small a model"
+    nodes = ", ".join(dict.fromkeys(shard.device.node for shard in group))
+    return (
+        f"the links are too slow for tensor parallelism to pay in layers {start}-{end} on {nodes}: with round trips of "
+        f"about {round_trip * 1000:.2g} ms, a token's {all_reduces} sums take {spent * 1000:.1f} ms and save "
+        f"{saved * 1000:.1f} ms. It would pay {when}; spec.parallelism.mode Pipeline should be faster"
+    )

@@ -1,1 +1,1 @@
-"""The nodes and devices that a plan may use."""
+"""The inventory: the nodes and devices that a plan may use."""

@@ -1,4 +1,4 @@
-"""What other pods and other InferenceClusters already hold on each node."""
+"""Claims: the resources that other pods and other InferenceClusters already hold on each node."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pydantic import ValidationError
 
 from shardwright.api import labels
-from shardwright.api.plan import CPU
+from shardwright.api.plan import CPU, Shard
 from shardwright.api.status import Status
 from shardwright.quantity import MIB, parse_quantity
 from shardwright.records import Json
@@ -19,11 +19,14 @@ Amounts = Counter[str]  # by resource; CPUs in thousandths
 
 @dataclass
 class Claims:
+    """The resources of one node that others hold."""
+
     total: Amounts = field(default_factory=Counter)
     shard_memory: int = 0  # the part of it that CPU shards hold
 
 
 def amounts(resources: Json | None) -> Amounts:
+    """Parses a Kubernetes resource list, and skips any quantity that is not valid."""
     found: Amounts = Counter()
     for name, quantity in (resources or {}).items():
         with suppress(ValueError):
@@ -32,10 +35,10 @@ def amounts(resources: Json | None) -> Amounts:
 
 
 def pod_requests(spec: Json) -> Amounts:
-    """As the scheduler counts them: sidecars add up with the containers, other init containers do not."""
+    """Totals a pod's requests as the scheduler does: sidecars add to the containers, other init containers do not."""
 
-    def requested(holder: Json) -> Amounts:
-        resources = holder.get("resources") or {}
+    def requested(container_or_pod: Json) -> Amounts:
+        resources = container_or_pod.get("resources") or {}
         return amounts((resources.get("limits") or {}) | (resources.get("requests") or {}))
 
     running: Amounts = Counter()
@@ -47,15 +50,16 @@ def pod_requests(spec: Json) -> Amounts:
             starting |= running + requested(container)
     for container in spec.get("containers") or []:
         running += requested(container)
-    return (running | starting | requested(spec)) + amounts(spec.get("overhead")) + Counter(pods=1)
+    peak = running | starting | requested(spec)  # a union of Counters takes the larger of each
+    return peak + amounts(spec.get("overhead")) + Counter(pods=1)
 
 
 def read_claims(pods: Iterable[Json], clusters: Iterable[Json], own: tuple[str, str]) -> dict[str, Claims]:
-    """Claims by node, without those of the workers of `own` (a namespace and a name).
+    """Returns the claims by node, without those of the workers of `own` (a namespace and a name).
 
     A plan claims its memory before its pods exist; a worker that has both counts once, by the larger.
     """
-    held: dict[tuple[str, str, str, str], Amounts] = defaultdict(Counter)
+    by_worker: dict[tuple[str, str, str, str], Amounts] = defaultdict(Counter)  # by node, namespace, cluster and worker
     claims: dict[str, Claims] = defaultdict(Claims)
     for cluster in clusters:
         owner = (cluster["metadata"].get("namespace", "default"), cluster["metadata"]["name"])
@@ -67,23 +71,30 @@ def read_claims(pods: Iterable[Json], clusters: Iterable[Json], own: tuple[str, 
                 key = (shard.node, *owner, shard.worker)
                 if shard.resource == CPU:
                     memory = shard.memory_bytes - (shard.shared_bytes or 0)
-                    held[key][CPU] += memory  # two epochs may both be loaded
+                    by_worker[key][CPU] += memory  # two epochs may both be loaded
                     claims[shard.node].shard_memory += memory
                 else:
-                    on_cpu = (gpu := status.gpu(shard.worker)) is not None and not gpu.found
-                    memory = max(shard.host_memory_bytes or GPU_WORKER_HOST_BYTES, shard.memory_bytes * on_cpu)
-                    held[key] |= Counter({shard.resource: 1, CPU: memory})
-                held[key]["pods"] = 1
+                    by_worker[key] |= Counter({shard.resource: 1, CPU: _gpu_worker_host_bytes(status, shard)})
+                by_worker[key]["pods"] = 1
     for pod in pods:
-        node, metadata = pod.get("spec", {}).get("nodeName"), pod.get("metadata", {})
+        node = pod.get("spec", {}).get("nodeName")
         if not node or pod.get("status", {}).get("phase") in ("Succeeded", "Failed"):
             continue
-        tags = metadata.get("labels") or {}
-        owner = (metadata.get("namespace", "default"), tags.get(labels.CLUSTER, ""))
-        if labels.WORKER not in tags:
+        metadata = pod.get("metadata", {})
+        pod_labels = metadata.get("labels") or {}
+        owner = (metadata.get("namespace", "default"), pod_labels.get(labels.CLUSTER, ""))
+        if labels.WORKER not in pod_labels:
             claims[node].total += pod_requests(pod["spec"])
         elif owner != own:
-            held[node, *owner, tags[labels.WORKER]] |= pod_requests(pod["spec"])
-    for (node, *_), requests in held.items():
+            by_worker[node, *owner, pod_labels[labels.WORKER]] |= pod_requests(pod["spec"])
+    for (node, *_), requests in by_worker.items():
         claims[node].total += requests
     return dict(claims)
+
+
+def _gpu_worker_host_bytes(status: Status, shard: Shard) -> int:
+    host_bytes = shard.host_memory_bytes or GPU_WORKER_HOST_BYTES
+    finding = status.gpu(shard.worker)
+    if finding and not finding.found:  # so the whole shard is in host RAM
+        return max(host_bytes, shard.memory_bytes)
+    return host_bytes

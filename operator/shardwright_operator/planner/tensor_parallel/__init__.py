@@ -1,1 +1,1 @@
-"""Planning tensor-parallel groups."""
+"""The planning of tensor-parallel groups: their members, each rank's slice, and their layers."""

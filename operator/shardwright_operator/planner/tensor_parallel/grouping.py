@@ -1,4 +1,4 @@
-"""Laying a model over tensor-parallel groups. To the search for cuts, a group is one device."""
+"""Layouts of tensor-parallel groups. To the search for layer ranges, a group is one device: its rank 0."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,165 +11,226 @@ from shardwright.api.slices import Slice
 from shardwright.api.spec import MAX_SHARDS, Precision, Strategy
 from shardwright.model.profile import ModelProfile
 from shardwright_operator.planner.cost.memory import Footprint
-from shardwright_operator.planner.inventory.devices import PlannedDevice, usable
-from shardwright_operator.planner.search import Cut, Layout, MemoryLimits, Search
-from shardwright_operator.planner.strategies import BALANCE, WORTH_MOVING, SplitTask, even_ranges
+from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom
+from shardwright_operator.planner.search import Layout, LayoutSearch, MemoryLimits, PlannedShard
+from shardwright_operator.planner.strategies import WORTH_BALANCING, WORTH_MOVING, SplitTask, allow_only, even_ranges
 from shardwright_operator.planner.tensor_parallel import shares
-from shardwright_operator.planner.tensor_parallel.membership import DeviceGroup, formations, longest_trip
+from shardwright_operator.planner.tensor_parallel.membership import DeviceGroup, candidate_groupings, longest_round_trip
 
-SUM_SECONDS = 60e-6  # what a sum takes beside the link's own delay
-_BLENDS = (0.25, 0.5, 0.75)  # from slices that suit speed towards those that suit memory
-Deal = tuple[Slice | None, ...]  # by rank; a group of one has no slice
-Seconds = NDArray[np.float64]  # for each range
+ALL_REDUCE_SECONDS = 60e-6  # what one takes beside the link's own delay
+_MEMORY_BLENDS = (0, 0.25, 0.5, 0.75)  # from slices that suit speed towards those that suit memory
+_NONE_FITS = -1
+SlicesByRank = tuple[Slice | None, ...]  # a group of one has no slice
+SecondsByRange = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class _Fitting(MemoryLimits):
-    fitting: Callable[[PlannedDevice, Precision], NDArray[np.bool_]]
+class _Slicings:
+    """The ways to slice the layers for one group at one precision, best first."""
+
+    candidates: list[SlicesByRank]
+    first_fitting: NDArray[np.int64]  # for each range, an index into the candidates, or _NONE_FITS
+
+
+@dataclass(frozen=True)
+class _GroupLimits(MemoryLimits):
+    """Limits under which a range fits on a rank 0 if some slicing of it fits on that whole group."""
+
+    slicings: dict[tuple[PlannedDevice, Precision], _Slicings]
 
     def fits(self, device: PlannedDevice, precision: Precision) -> NDArray[np.bool_]:
-        return self.fitting(device, precision)
+        return self.slicings[device, precision].first_fitting > _NONE_FITS
+
+
+def groups_of(shards: Sequence[PlannedShard]) -> list[list[PlannedShard]]:
+    """Returns the shards that share each range of layers."""
+    return [list(group) for _, group in groupby(shards, lambda shard: shard.start)]
 
 
 @dataclass(frozen=True)
-class Grouping:
+class GroupPlanner:
+    """The search for layouts in the Tensor and Hybrid modes, and the estimate of their time for a token."""
+
     task: SplitTask
     profile: ModelProfile
     footprint_of: Callable[[Slice | None, bool], Footprint]  # of a slice, on a GPU or not
     strategy: Strategy
 
     def tensor(self) -> Layout | None:
-        """One group. With no count: of the fastest size, or else the smallest that fits."""
-        most = min(len(self.task.devices), shares.ShareCounts.of(self.profile).largest_group)
-        sizes = [self.task.count] if self.task.count else range(min(most, 2) or 1, most + 1)
-        return self._best([found for size in sizes for found in self._layouts(size, size)])
+        """Lays the model on one group. With no shard count, that is the fastest size or else the smallest that fits."""
+        if self.task.shard_count:
+            sizes: Sequence[int] = [self.task.shard_count]
+        else:
+            largest = min(len(self.task.devices), shares.ShareCounts.of(self.profile).largest_group)
+            sizes = [1] if largest == 1 else range(2, largest + 1)
+        return self._best([layout for size in sizes for layout in self._layouts(size, size)])
 
     def hybrid(self, size: int, recovering: bool) -> Layout | None:
-        """With no count: the fewest groups that fit. After a loss, one of them may be smaller."""
-        most = min(len(self.task.devices), size * (len(self.task.limits.footprint.cuts) - 1), MAX_SHARDS)
-        counts = [*range(size, most + 1, size), *[most] * bool(recovering and most % size)]
-        found: list[Layout] = []
-        for count in [self.task.count] if self.task.count else counts:
-            found += self._layouts(count, size)
-            if any(not layout.loss for layout in found):
+        """Lays the model on a pipeline of groups.
+
+        With no shard count, it takes the fewest groups that fit. While `recovering` from a loss, one may be smaller.
+        """
+        if self.task.shard_count:
+            counts = [self.task.shard_count]
+        else:
+            most_groups = len(self.task.limits.footprint.boundaries) - 1
+            most = min(len(self.task.devices), size * most_groups, MAX_SHARDS)
+            counts = list(range(size, most + 1, size))
+            if recovering and most % size:
+                counts.append(most)
+        layouts: list[Layout] = []
+        for count in counts:
+            layouts += self._layouts(count, size)
+            if any(not layout.precision_loss for layout in layouts):
                 break
-        return self._best(found)
+        return self._best(layouts)
 
-    def seconds(self, cuts: Sequence[Cut]) -> float:
-        """For one token."""
-        groups = [list(group) for _, group in groupby(cuts, lambda cut: cut.start)]
-        hops = sum(self.task.hop(a[0].device, b[0].device) for a, b in pairwise(groups))
-        return hops + sum(map(self.computing, groups)) + sum(map(self.summing, groups))
+    def token_seconds(self, shards: Sequence[PlannedShard]) -> float:
+        """Returns the time of one decode step through these shards, whether or not they form groups."""
+        groups = groups_of(shards)
+        hops = sum(self.task.hop_seconds(group[0].device, after[0].device) for group, after in pairwise(groups))
+        return hops + sum(map(self.compute_seconds, groups)) + sum(map(self.all_reduce_seconds, groups))
 
-    def computing(self, group: Sequence[Cut]) -> float:
-        devices, deal = zip(*((cut.device, cut.slice) for cut in group), strict=True)
-        return float(self._computing(devices, deal, group[0].precision)[group[0].start, group[0].end])
+    def compute_seconds(self, group: Sequence[PlannedShard]) -> float:
+        devices = tuple(shard.device for shard in group)
+        slices = tuple(shard.slice for shard in group)
+        return float(self._compute_table(devices, slices, group[0].precision)[group[0].start, group[0].end])
 
-    def summing(self, group: Sequence[Cut]) -> float:
-        return float(self._summing([cut.device for cut in group])[group[0].start, group[0].end])
+    def all_reduce_seconds(self, group: Sequence[PlannedShard]) -> float:
+        return float(self._all_reduce_table([shard.device for shard in group])[group[0].start, group[0].end])
 
-    def _footprint(self, device: PlannedDevice, own: Slice | None) -> Footprint:
-        return self.footprint_of(own, device.pool.is_gpu)
-
-    def _computing(self, group: DeviceGroup, deal: Deal, precision: Precision) -> Seconds:
-        works = (self._footprint(device, own).work[precision] for device, own in zip(group, deal, strict=True))
-        slowest: Seconds = np.max([w / self.task.timing.speed(d.pool) for w, d in zip(works, group, strict=True)], 0)
+    def _compute_table(self, group: DeviceGroup, slices: SlicesByRank, precision: Precision) -> SecondsByRange:
+        """A group is as slow as its slowest rank."""
+        by_rank = [
+            self.footprint_of(rank_slice, device.pool.is_gpu).bytes_read[precision]
+            / self.task.timing.speed(device.pool)
+            for device, rank_slice in zip(group, slices, strict=True)
+        ]
+        slowest: SecondsByRange = np.max(by_rank, axis=0)
         return slowest
 
-    def _summing(self, group: Sequence[PlannedDevice]) -> Seconds:
-        return self.task.limits.footprint.sums * (SUM_SECONDS + longest_trip(self.task, group) / 2) * (len(group) > 1)
+    def _all_reduce_table(self, group: Sequence[PlannedDevice]) -> SecondsByRange:
+        counts = self.task.limits.footprint.all_reduces
+        if len(group) == 1:
+            return np.zeros(counts.shape)
+        seconds_each = ALL_REDUCE_SECONDS + longest_round_trip(self.task, group) / 2
+        return np.multiply(counts, seconds_each, dtype=np.float64)
 
-    def _deals(self, group: DeviceGroup, precision: Precision) -> Iterator[Deal]:
-        """The strategy's own first, and then those that lean more and more on the shards with room."""
+    def _layouts(self, count: int, size: int) -> Iterator[Layout]:
+        """Yields a layout for each promising way to put `count` devices in groups of `size`."""
+        if not self.task.limits.may_hold(self.task.devices[:count]):
+            return
+        for groups in candidate_groupings(self.task, count, size):
+            if layout := self._layout_on(groups):
+                yield layout
+
+    def _layout_on(self, groups: tuple[DeviceGroup, ...]) -> Layout | None:
+        limits = self.task.limits
+        group_of = {group[0]: group for group in groups}
+        slicings = {
+            (group[0], precision): self._slicings(group, precision)
+            for group in groups
+            for precision in limits.precisions
+        }
+        group_limits = _GroupLimits(limits.footprint, limits.gpu_footprint, limits.precisions, 0, slicings)
+
+        def objective(leader: PlannedDevice, precision: Precision) -> NDArray[np.float64]:
+            return self._objective(groups, group_of[leader], precision, slicings[leader, precision])
+
+        of_leaders = LayoutSearch(group_limits, objective).in_order(list(group_of))
+        if of_leaders is None:
+            return None
+        shards = []
+        for shard in of_leaders.shards:
+            options = slicings[shard.device, shard.precision]
+            slices = options.candidates[options.first_fitting[shard.start, shard.end]]
+            for rank, (device, rank_slice) in enumerate(zip(group_of[shard.device], slices, strict=True)):
+                shards.append(replace(shard, device=device, rank=rank if rank_slice else None, slice=rank_slice))
+        return replace(of_leaders, shards=tuple(shards))
+
+    def _objective(
+        self, groups: tuple[DeviceGroup, ...], group: DeviceGroup, precision: Precision, slicings: _Slicings
+    ) -> NDArray[np.float64]:
+        """Returns what the strategy minimises, for each range on one of the groups. `strategies` has the reasons."""
+        limits = self.task.limits
+        if self.strategy is Strategy.EVEN:
+            ranges = even_ranges(limits.footprint.boundaries, len(groups))
+            return allow_only(limits, [ranges[groups.index(group)]])
+        fractions = limits.range_fractions()
+        if self.strategy is Strategy.FASTEST:
+            compute = [self._compute_table(group, slices, precision) for slices in slicings.candidates]
+            seconds: SecondsByRange = np.choose(slicings.first_fitting.clip(0), compute) + self._all_reduce_table(group)
+            return seconds + WORTH_BALANCING * float(compute[0][0, -1]) * fractions**2
+        if self.strategy is Strategy.PACK:
+            return fractions * groups.index(group) / MAX_SHARDS
+        total_budget = sum(device.budget for each in groups for device in each)
+        return fractions**2 * total_budget / sum(device.budget for device in group)
+
+    def _slicings(self, group: DeviceGroup, precision: Precision) -> _Slicings:
+        """Tries slicings until one fits the whole model, or there are no more."""
+        allowed = self.task.limits.footprint.allowed
+        candidates: list[SlicesByRank] = []
+        first_fitting = np.full(allowed.shape, _NONE_FITS)
+        for slices in self._candidate_slices(group, precision):
+            newly_fits = allowed & (first_fitting == _NONE_FITS)
+            for device, rank_slice in zip(group, slices, strict=True):
+                needs = self.footprint_of(rank_slice, device.pool.is_gpu).memory[precision]
+                newly_fits &= needs <= self._available_bytes(device)
+            first_fitting[newly_fits] = len(candidates)
+            candidates.append(slices)
+            if first_fitting[0, -1] != _NONE_FITS:
+                break
+        return _Slicings(candidates, first_fitting)
+
+    def _candidate_slices(self, group: DeviceGroup, precision: Precision) -> Iterator[SlicesByRank]:
+        """Yields the strategy's own choice first, and then ones that lean more and more on the ranks with memory."""
         if len(group) == 1:
             yield (None,)
             return
-        limits, parts = self.task.limits, shares.ShareCounts.of(self.profile)
-        rooms = np.array([max(self._room(device) - limits.on(device.pool).overhead, 1) for device in group], float)
+        limits = self.task.limits
+        counts = shares.ShareCounts.of(self.profile)
+        free_bytes = [self._available_bytes(device) - limits.footprint_on(device.pool).overhead for device in group]
+        memory = np.array(free_bytes, dtype=float).clip(1)
         if self.strategy is Strategy.FASTEST:
-            yield from self._inherited(group)
+            if inherited := self._inherited_slices(group):
+                yield inherited
             speeds = np.array([self.task.timing.speed(device.pool) for device in group])
-            for blend in (0, *_BLENDS):
-                yield shares.for_time(parts, list((1 - blend) * speeds / speeds.sum() + blend * rooms / rooms.sum()))
-        wanted = [1.0] * len(group) if self.strategy is Strategy.EVEN else list(rooms)
-        yield shares.for_memory(parts, self.profile, precision, limits.on(group[0].pool), wanted)
+            for blend in _MEMORY_BLENDS:
+                blended = (1 - blend) * speeds / speeds.sum() + blend * memory / memory.sum()
+                yield shares.for_time(counts, list(blended))
+        proportions = [1.0] * len(group) if self.strategy is Strategy.EVEN else list(memory)
+        yield shares.for_memory(counts, self.profile, precision, limits.footprint_on(group[0].pool), proportions)
 
-    def _inherited(self, group: DeviceGroup) -> Iterator[Deal]:
+    def _inherited_slices(self, group: DeviceGroup) -> SlicesByRank | None:
         """Where spares take lost ranks, the others keep their slices. Any gain in speed is a later plan's."""
-        held, present = self.task.held, {device.name for device in self.task.devices}
-        ranges = {held[device.name].layers for device in group if device.name in held}
-        before = [shard for shard in held.values() if {shard.layers} == ranges]
-        if len(before) == len(group):
-            replaced = {shard.slot for shard, device in zip(before, group, strict=True) if shard.slot != device.name}
-            if replaced and not replaced & present:
-                yield tuple(shard.slice for shard in before)
-
-    def _room(self, device: PlannedDevice) -> int:
-        return usable(device.budget, self.task.limits.headroom_percent)
-
-    def _dealt(self, group: DeviceGroup, precision: Precision) -> tuple[list[Deal], NDArray[np.int64]]:
-        """Some deals, and for each range the number of the first that fits, or -1."""
-        allowed, deals = self.task.limits.footprint.allowed, list[Deal]()
-        first = np.full(allowed.shape, -1)
-        for deal in self._deals(group, precision):
-            needs = (self._footprint(device, own).memory[precision] for device, own in zip(group, deal, strict=True))
-            fits = np.all([need <= self._room(device) for need, device in zip(needs, group, strict=True)], axis=0)
-            first[allowed & fits & (first < 0)] = len(deals)
-            deals.append(deal)
-            if first[0, -1] >= 0:
-                break
-        return deals, first
-
-    def _layouts(self, count: int, size: int) -> Iterator[Layout]:
-        if self.task.limits.may_hold(self.task.devices[:count]):
-            yield from filter(None, map(self._cut, formations(self.task, count, size)))
-
-    def _cut(self, groups: tuple[DeviceGroup, ...]) -> Layout | None:
-        limits, led = self.task.limits, {group[0]: group for group in groups}
-        dealt = {(group[0], p): self._dealt(group, p) for group in groups for p in limits.precisions}
-        share = limits.widths() / limits.footprint.layer_count
-
-        def aim(leader: PlannedDevice, precision: Precision) -> Seconds:
-            group, (deals, first) = led[leader], dealt[leader, precision]
-            if self.strategy is Strategy.FASTEST:
-                each = [self._computing(group, deal, precision) for deal in deals]
-                seconds: Seconds = np.choose(first.clip(0), each) + self._summing(group)
-                return seconds + BALANCE * float(each[0][0, -1]) * share**2
-            if self.strategy is Strategy.EVEN:
-                allowed = np.full(share.shape, np.inf)
-                allowed[even_ranges(limits.footprint.cuts, len(groups))[groups.index(group)]] = 0
-                return allowed
-            if self.strategy is Strategy.PACK:
-                return share * groups.index(group) / MAX_SHARDS
-            return share**2 * sum(d.budget for each in groups for d in each) / sum(d.budget for d in group)
-
-        fitting = _Fitting(
-            limits.footprint, limits.gpu_footprint, limits.precisions, 0, lambda leader, p: dealt[leader, p][1] >= 0
-        )
-        found = Search(fitting, aim).sequence(list(led))
-        if found is None:
+        running = self.task.running
+        ranges = {running[device.name].layers for device in group if device.name in running}
+        old_group = [shard for shard in running.values() if {shard.layers} == ranges]
+        if len(old_group) != len(group):
             return None
-        cuts = []
-        for cut in found.cuts:
-            deals, first = dealt[cut.device, cut.precision]
-            deal = deals[first[cut.start, cut.end]]
-            for rank, (device, own) in enumerate(zip(led[cut.device], deal, strict=True)):
-                cuts.append(replace(cut, device=device, rank=rank if own else None, slice=own))
-        return replace(found, cuts=tuple(cuts))
+        replaced = {shard.slot for shard, device in zip(old_group, group, strict=True) if shard.slot != device.name}
+        if not replaced or any(device.name in replaced for device in self.task.devices):
+            return None
+        return tuple(shard.slice for shard in old_group)
+
+    def _available_bytes(self, device: PlannedDevice) -> int:
+        return after_headroom(device.budget, self.task.limits.headroom_percent)
 
     def _best(self, layouts: list[Layout]) -> Layout | None:
-        def merit(layout: Layout) -> tuple[float, ...]:
-            moved = sum(map(self._to_fetch, layout.cuts)) / len(layout.cuts)
+        def cost(layout: Layout) -> tuple[float, ...]:
+            moved = sum(map(self._fraction_to_load, layout.shards)) / len(layout.shards)
             if self.strategy is Strategy.FASTEST:
-                return layout.loss, self.seconds(layout.cuts) * (1 + WORTH_MOVING * moved)
-            groups = ([cut.device for cut in group] for _, group in groupby(layout.cuts, lambda cut: cut.start))
-            return layout.loss, len(layout.cuts), max(longest_trip(self.task, group) for group in groups), moved
+                return layout.precision_loss, self.token_seconds(layout.shards) * (1 + WORTH_MOVING * moved)
+            device_groups = ([shard.device for shard in group] for group in groups_of(layout.shards))
+            round_trip = max(longest_round_trip(self.task, group) for group in device_groups)
+            return layout.precision_loss, len(layout.shards), round_trip, moved
 
-        return min(layouts, key=merit, default=None)
+        return min(layouts, key=cost, default=None)
 
-    def _to_fetch(self, cut: Cut) -> float:
-        """The share of its layers that its worker lacks."""
-        held = self.task.held.get(cut.device.name)
-        if held is None or (held.slice, held.weights) != (cut.slice, cut.precision):
+    def _fraction_to_load(self, shard: PlannedShard) -> float:
+        """Returns the fraction of a shard's layers that its worker has not loaded."""
+        loaded = self.task.running.get(shard.device.name)
+        if loaded is None or (loaded.slice, loaded.weights) != (shard.slice, shard.precision):
             return 1
-        return 1 - len(range(max(cut.start, held.layer_start), min(cut.end, held.layer_end))) / (cut.end - cut.start)
+        kept_layers = range(max(shard.start, loaded.layer_start), min(shard.end, loaded.layer_end))
+        return 1 - len(kept_layers) / (shard.end - shard.start)

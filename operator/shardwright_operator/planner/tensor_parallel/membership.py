@@ -1,4 +1,4 @@
-"""Which devices make a tensor-parallel group: those on one node, or with the shortest round trips."""
+"""The choice of devices for each tensor-parallel group: those on one node, or with the shortest round trips."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -10,68 +10,79 @@ from shardwright_operator.planner.strategies import SplitTask
 DeviceGroup = tuple[PlannedDevice, ...]  # by rank
 
 
-def formations(task: SplitTask, count: int, size: int) -> list[tuple[DeviceGroup, ...]]:
-    """The ways worth trying to put `count` devices in groups of `size`. The last group may be smaller."""
+def candidate_groupings(task: SplitTask, count: int, size: int) -> list[tuple[DeviceGroup, ...]]:
+    """Returns the ways worth trying to put `count` devices in groups of `size`. The last group may be smaller."""
     if task.pinned:
         return [tuple(tuple(task.devices[start : start + size]) for start in range(0, count, size))]
     rankings = [
-        sorted(task.devices, key=lambda device: device.name not in task.held),
+        sorted(task.devices, key=lambda device: device.name not in task.running),
         task.devices,
         sorted(task.devices, key=lambda device: -task.timing.speed(device.pool)),
     ]
     # The best few are taken whatever their distance, in case those that are near each other are too small or slow.
     choices = dict.fromkeys(tuple(ranking[:most]) for ranking in rankings for most in (count, MAX_SHARDS))
-    formed = [tuple(_nearest(task, list(devices), count, size)) for devices in choices]
-    if mended := _mended(task, count, size):
-        formed.insert(0, mended)
-    return list(dict.fromkeys(_as_held(task, groups) for groups in formed))
+    groupings = [tuple(_nearest_groups(task, devices, count, size)) for devices in choices]
+    if repaired := _repaired_groups(task, count, size):
+        groupings.insert(0, repaired)
+    return list(dict.fromkeys(_in_running_order(task, groups) for groups in groupings))
 
 
-def longest_trip(task: SplitTask, group: Sequence[PlannedDevice]) -> float:
-    return max((task.timing.trip(a.pool, b.pool) for i, a in enumerate(group) for b in group[:i]), default=0)
+def longest_round_trip(task: SplitTask, group: Sequence[PlannedDevice]) -> float:
+    pairs = ((device, earlier) for index, device in enumerate(group) for earlier in group[:index])
+    return max((task.timing.round_trip_seconds(a.pool, b.pool) for a, b in pairs), default=0)
 
 
-def _nearest(task: SplitTask, left: list[PlannedDevice], count: int, size: int) -> Iterator[DeviceGroup]:
-    """The tightest group first. Of equals, the devices that come first."""
-    place = {device.name: index for index, device in enumerate(left)}
-    distances = {
-        a.name: sorted((a is not b, a.node != b.node, task.timing.trip(a.pool, b.pool), place[b.name]) for b in left)
-        for a in left
-    }
+def _nearest_groups(task: SplitTask, devices: Sequence[PlannedDevice], count: int, size: int) -> Iterator[DeviceGroup]:
+    """Yields the tightest group first. Of equals, it takes the devices that come first."""
+    # A device is nearest to itself, then to those on its node, and then by round trip.
+    distances = [
+        [(a is not b, a.node != b.node, task.timing.round_trip_seconds(a.pool, b.pool)) for b in devices]
+        for a in devices
+    ]
+    indices = range(len(devices))
+    nearest_first = [sorted(indices, key=row.__getitem__) for row in distances]
     taken: set[int] = set()
-    for start in range(0, count, size):
-        wanted, free = min(size, count - start), (name for name, index in place.items() if index not in taken)
-        around = ([near for near in distances[name] if near[-1] not in taken][:wanted] for name in free)
-        members = sorted(near[-1] for near in min(around, key=lambda group: group[-1][:-1]))
+    for placed in range(0, count, size):
+        wanted = min(size, count - placed)
+        around = {
+            centre: [index for index in nearest_first[centre] if index not in taken][:wanted]
+            for centre in indices
+            if centre not in taken
+        }
+        radius = {centre: distances[centre][members[-1]] for centre, members in around.items()}
+        members = sorted(around[min(radius, key=radius.__getitem__)])
         taken.update(members)
-        yield tuple(left[index] for index in members)
+        yield tuple(devices[index] for index in members)
 
 
-def _mended(task: SplitTask, count: int, size: int) -> tuple[DeviceGroup, ...] | None:
-    """The running groups, with the nearest idle device in the place of each that is lost."""
-    held = [[shard.slot for shard in group] for _, group in groupby(task.held.values(), lambda shard: shard.layers)]
-    by_name, idle = {d.name: d for d in task.devices}, [d for d in task.devices if d.name not in task.held]
-    if [len(names) for names in held] != [size] * (count // size) or count % size or len(by_name) < count:
+def _repaired_groups(task: SplitTask, count: int, size: int) -> tuple[DeviceGroup, ...] | None:
+    """Returns the running groups, with the nearest idle device in the place of each that is lost."""
+    running = [list(group) for _, group in groupby(task.running.values(), lambda shard: shard.layers)]
+    has_same_shape = len(running) * size == count and all(len(group) == size for group in running)
+    if not has_same_shape or len(task.devices) < count:
         return None
-    groups = [[by_name[name] for name in names if name in by_name] for names in held]
+    by_name = {device.name: device for device in task.devices}
+    idle = [device for device in task.devices if device.name not in task.running]
+    groups = [[by_name[shard.slot] for shard in group if shard.slot in by_name] for group in running]
     for group in groups:
         while len(group) < size:
-            group.append(min(idle, key=lambda device: longest_trip(task, [*group, device])))
-            idle.remove(group[-1])
+            nearest = min(idle, key=lambda device: longest_round_trip(task, [*group, device]))
+            idle.remove(nearest)
+            group.append(nearest)
     return tuple(map(tuple, groups))
 
 
-def _as_held(task: SplitTask, groups: tuple[DeviceGroup, ...]) -> tuple[DeviceGroup, ...]:
+def _in_running_order(task: SplitTask, groups: tuple[DeviceGroup, ...]) -> tuple[DeviceGroup, ...]:
     """Running workers keep their ranks and their order where they can, and so their weights."""
 
-    def seated(group: DeviceGroup) -> DeviceGroup:
-        by_rank = {task.held[d.name].rank or 0: d for d in group if d.name in task.held}
-        kept = {rank: device for rank, device in by_rank.items() if rank < len(group)}
+    def with_old_ranks(group: DeviceGroup) -> DeviceGroup:
+        by_old_rank = {task.running[device.name].rank or 0: device for device in group if device.name in task.running}
+        kept = {rank: device for rank, device in by_old_rank.items() if rank < len(group)}
         others = (device for device in group if device not in kept.values())
         return tuple(kept.get(rank) or next(others) for rank in range(len(group)))
 
-    def start(group: DeviceGroup) -> float:
-        starts = [task.held[device.name].layer_start for device in group if device.name in task.held]
+    def mean_old_start(group: DeviceGroup) -> float:
+        starts = [task.running[device.name].layer_start for device in group if device.name in task.running]
         return sum(starts) / len(starts) if starts else task.limits.footprint.layer_count
 
-    return tuple(sorted(map(seated, groups), key=start))
+    return tuple(sorted(map(with_old_ranks, groups), key=mean_old_start))

@@ -1,4 +1,4 @@
-"""Status is stored, listed and compared at every turn, so in a large cluster it does not name every unused node."""
+"""The short list of unused nodes for status, which is stored, listed and compared at every reconcile."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ MAX_EXCLUDED = 32
 
 
 def shortlist(excluded: list[Exclusion]) -> list[Exclusion]:
-    """Those with the rarest reasons, such as a failure, and then one entry that counts the rest."""
+    """Keeps the nodes with the rarest reasons, such as a failure, and adds one entry that counts the rest."""
     if len(excluded) <= MAX_EXCLUDED + 1:
         return excluded
     counts = Counter(item.reason for item in excluded)
