@@ -12,7 +12,8 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from tokenizers.processors import TemplateProcessing
 
 from shardwright.api.plan import ModelRef
-from shardwright_gateway.dialects.requests import ChatRequest, CompletionRequest
+from shardwright_gateway.dialects.chat_completions import ChatRequest
+from shardwright_gateway.dialects.completions import CompletionRequest
 from shardwright_gateway.model import load_model
 from shardwright_gateway.processing.prompts import tokenize
 from tests.support import architectures, ggufs, models, vocabularies
@@ -97,7 +98,7 @@ def test_m5_a_template_that_writes_bos_gets_no_second_one(tmp_path, is_gguf):
         tmp_path = ggufs.convert(tmp_path, tmp_path / "model.gguf", keys=keys)
     model = load_model(ModelRef(source=f"file://{tmp_path}"))
     for request in (ChatRequest(messages=[{"role": "user", "content": "w5"}]), CompletionRequest(prompt="w5")):
-        ids = tokenize(model, request, 512)[0].ids
+        ids = tokenize(model, request.to_generation_request(), 512)[0].ids
         assert (ids[0], ids.count(1)) == (1, 1)
     assert model.stop_ids == ({2, 7} if is_gguf else {2})
 

@@ -12,9 +12,8 @@ from shardwright.records import Json
 from shardwright_gateway.api import metrics, openapi, status, tokenize
 from shardwright_gateway.api.admission import CLIENT_GONE, Admission, AdmissionTicket
 from shardwright_gateway.api.generate import generate
-from shardwright_gateway.dialects.chat_completions import ChatReply
-from shardwright_gateway.dialects.completions import CompletionReply
-from shardwright_gateway.dialects.requests import ChatRequest, CompletionRequest
+from shardwright_gateway.dialects.chat_completions import ChatReply, ChatRequest
+from shardwright_gateway.dialects.completions import CompletionReply, CompletionRequest
 from shardwright_gateway.errors import ApiError, internal_error
 from shardwright_gateway.gateway import Gateway
 

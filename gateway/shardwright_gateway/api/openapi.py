@@ -10,7 +10,8 @@ from shardwright.records import Json
 from shardwright_gateway.api.auth import is_open
 from shardwright_gateway.api.tokenize import DetokenizeRequest, TokenizeRequest
 from shardwright_gateway.dialects.base import RequestBody
-from shardwright_gateway.dialects.requests import ChatRequest, CompletionRequest
+from shardwright_gateway.dialects.chat_completions import ChatRequest
+from shardwright_gateway.dialects.completions import CompletionRequest
 
 _BODY_TYPES: dict[str, type[RequestBody]] = {
     "/v1/chat/completions": ChatRequest,

@@ -11,7 +11,9 @@ from pydantic import Field, model_validator
 from shardwright_gateway.api.admission import AdmissionTicket, cancel_on_disconnect
 from shardwright_gateway.chat.messages import Message
 from shardwright_gateway.dialects.base import RequestBody, UnsupportedFields
-from shardwright_gateway.dialects.requests import MAX_MESSAGES, UNSUPPORTED, ChatFields, TokenIdList
+from shardwright_gateway.dialects.chat_completions import MAX_MESSAGES, ChatFields
+from shardwright_gateway.dialects.completions import TokenIdList
+from shardwright_gateway.dialects.openai_options import UNSUPPORTED
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.gateway import Gateway
 from shardwright_gateway.model import Model

@@ -1,9 +1,99 @@
-"""OpenAI's Chat Completions API, at /v1/chat/completions."""
+"""OpenAI's Chat Completions API, at /v1/chat/completions: its request and its reply."""
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
 
 from shardwright.records import Json
+from shardwright_gateway.chat.messages import ChatPrompt, Function, Invocation, Message, Tool
 from shardwright_gateway.chat.tool_parser import ParsedToolCall
+from shardwright_gateway.client_json import ClientJson
+from shardwright_gateway.dialects.base import RequestBody, UnsupportedFields
+from shardwright_gateway.dialects.openai_options import UNSUPPORTED, GenerationOptions, TopLogprobsCount
 from shardwright_gateway.dialects.openai_reply import MIN_LOGPROB, OpenAiReply
+from shardwright_gateway.errors import ApiError
 from shardwright_gateway.processing.deltas import ChoiceDelta, FinishReason, TokenWithLogprobs
+from shardwright_gateway.processing.request import PromptInput
+
+MAX_MESSAGES = 32768
+MAX_TOOLS = 512
+
+
+class NamedTool(ClientJson):
+    """The one tool that the model must call."""
+
+    type: Literal["function"] = "function"
+    function: Invocation
+
+
+class ChatFields(RequestBody):
+    """The fields that make up a chat's prompt."""
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = Field(None, max_length=20)
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _check_tool_choice(cls, choice: object) -> object:
+        names_function = isinstance(choice, dict) and "function" in choice
+        if choice not in ("none", "auto", "required") and not names_function:
+            raise ValueError('it must be none, auto, required or {"type": "function", "function": {"name": …}}')
+        return choice
+
+    @model_validator(mode="after")
+    def _check_can_call(self) -> Self:
+        if self._must_call() and not self._callable_functions():
+            raise ApiError(400, "tool_choice asks for a tool that is not among tools; add it there", "tool_choice")
+        return self
+
+    def to_chat_prompt(self, parallel_calls: bool = True) -> ChatPrompt:
+        return ChatPrompt(
+            messages=self.messages,
+            tools=self.tools,
+            callable_functions=self._callable_functions(),
+            must_call=self._must_call(),
+            parallel_calls=parallel_calls and not isinstance(self.tool_choice, NamedTool),
+            add_generation_prompt=self.add_generation_prompt,
+            reasoning_effort=self.reasoning_effort,
+            template_kwargs=self.chat_template_kwargs,
+        )
+
+    def _must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    def _callable_functions(self) -> list[Function]:
+        offered = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, NamedTool):
+            return [function for function in offered if function.name == self.tool_choice.function.name]
+        return [] if self.tool_choice == "none" else offered
+
+
+class ChatRequest(GenerationOptions, ChatFields):
+    """A request for the next message of a chat."""
+
+    unsupported: ClassVar[UnsupportedFields] = UNSUPPORTED | {"echo": (False,)}
+
+    logprobs: bool = False
+    top_logprobs: TopLogprobsCount = 0
+    parallel_tool_calls: bool = True
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        return self
+
+    @property
+    def prompts(self) -> list[PromptInput]:
+        return [self.to_chat_prompt(self.parallel_tool_calls)]
+
+    @property
+    def wanted_top_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
 
 class ChatReply(OpenAiReply):

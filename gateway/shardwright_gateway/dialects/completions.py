@@ -1,9 +1,66 @@
-"""OpenAI's Completions API, at /v1/completions."""
+"""OpenAI's Completions API, at /v1/completions: its request and its reply."""
+
+from dataclasses import replace
+from typing import Annotated, ClassVar, Self
+
+from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
 from shardwright.protocol.frames import TokenLogprobs
 from shardwright.records import Json
+from shardwright_gateway.dialects.base import UnsupportedFields
+from shardwright_gateway.dialects.openai_options import MAX_CHOICES, UNSUPPORTED, GenerationOptions, TopLogprobsCount
 from shardwright_gateway.dialects.openai_reply import MIN_LOGPROB, OpenAiReply
+from shardwright_gateway.errors import ApiError
 from shardwright_gateway.processing.deltas import ChoiceDelta, FinishReason, TokenWithLogprobs
+from shardwright_gateway.processing.request import GenerationRequest, PromptInput
+
+TokenIdList = Annotated[list[StrictInt], Field(fail_fast=True)]
+
+
+def _as_prompt_list(prompt: object) -> object:
+    """Wraps a single prompt, which is a text or a list of token ids."""
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return prompt if is_batch else [prompt]
+
+
+def _false_as_none(value: object) -> object:
+    return None if value is False else value
+
+
+class CompletionRequest(GenerationOptions):
+    """A request to continue one prompt or several, each given as text or as token ids."""
+
+    default_max_tokens: ClassVar[int | None] = 16  # as OpenAI has it
+    unsupported: ClassVar[UnsupportedFields] = UNSUPPORTED | {"tools": ([],), "top_logprobs": (0,)}
+
+    prompt: Annotated[
+        list[str | TokenIdList],
+        Field(fail_fast=True),
+        BeforeValidator(_as_prompt_list, str | TokenIdList | list[str | TokenIdList]),
+    ]
+    max_tokens: int | None = Field(None, ge=0)
+    echo: bool = False
+    add_special_tokens: bool = True
+    logprobs: Annotated[TopLogprobsCount | None, BeforeValidator(_false_as_none)] = None
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise ApiError(400, "max_tokens must be 1 or more, unless echo is true", "max_tokens")
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise ApiError(400, f"prompts times n is over the limit of {MAX_CHOICES}; send several requests", "prompt")
+        return self
+
+    @property
+    def prompts(self) -> list[PromptInput]:
+        return list(self.prompt)
+
+    @property
+    def wanted_top_logprobs(self) -> int | None:
+        return self.logprobs
+
+    def to_generation_request(self) -> GenerationRequest:
+        return replace(super().to_generation_request(), echo=self.echo, add_special_tokens=self.add_special_tokens)
 
 
 class CompletionReply(OpenAiReply):

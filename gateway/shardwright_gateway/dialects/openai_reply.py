@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from shardwright.records import Json
 from shardwright_gateway.dialects.base import DialectReply
-from shardwright_gateway.dialects.requests import GenerationOptions
+from shardwright_gateway.dialects.openai_options import GenerationOptions
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.processing.deltas import ChoiceDelta, merge_deltas
 from shardwright_gateway.processing.generation import Generation

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from shardwright_gateway.chat.messages import Function
 from shardwright_gateway.chat.tool_formats import QWEN
 from shardwright_gateway.chat.tool_parser import ToolParser
-from shardwright_gateway.dialects.requests import MAX_MESSAGES, ChatRequest
+from shardwright_gateway.dialects.chat_completions import MAX_MESSAGES, ChatRequest
 from shardwright_gateway.processing.input import MAX_SCORES, prepare
 from shardwright_gateway.structured_output.grammar import MAX_REACH, MAX_SCHEMA_BYTES
 from tests.support.scripted import Scripted

@@ -1,14 +1,12 @@
-"""The requests of Chat Completions and Completions, and their limits. Docstrings appear in the OpenAPI document."""
+"""What the requests of Chat Completions and Completions share. Docstrings appear in the OpenAPI document."""
 
 from abc import abstractmethod
-from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, SkipValidation, StrictInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SkipValidation, field_validator, model_validator
 
 from shardwright.protocol.sampling_params import MAX_TOP_LOGPROBS
 from shardwright.records import Json
-from shardwright_gateway.chat.messages import ChatPrompt, Function, Invocation, Message, Tool
 from shardwright_gateway.client_json import ClientJson
 from shardwright_gateway.dialects.base import RequestBody, UnsupportedFields
 from shardwright_gateway.errors import ApiError
@@ -19,8 +17,6 @@ MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_CHOICES = 128
 MAX_BIASES = 1024
-MAX_MESSAGES = 32768
-MAX_TOOLS = 512
 
 # These are OpenAI's fields and vLLM's.
 UNSUPPORTED: UnsupportedFields = {
@@ -36,7 +32,6 @@ UNSUPPORTED: UnsupportedFields = {
     "skip_special_tokens": (True,),
     "suffix": ("",),
 }
-TokenIdList = Annotated[list[StrictInt], Field(fail_fast=True)]
 TopLogprobsCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _StopStrings = Annotated[list[_StopString], Field(max_length=MAX_STOPS, fail_fast=True)]
@@ -143,126 +138,3 @@ class GenerationOptions(SamplingDefaults, RequestBody):
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
         )
-
-
-class NamedTool(ClientJson):
-    """The one tool that the model must call."""
-
-    type: Literal["function"] = "function"
-    function: Invocation
-
-
-class ChatFields(RequestBody):
-    """The fields that make up a chat's prompt."""
-
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
-    add_generation_prompt: bool = True
-    chat_template_kwargs: Json = {}
-    reasoning_effort: str | None = Field(None, max_length=20)
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _check_tool_choice(cls, choice: object) -> object:
-        names_function = isinstance(choice, dict) and "function" in choice
-        if choice not in ("none", "auto", "required") and not names_function:
-            raise ValueError('it must be none, auto, required or {"type": "function", "function": {"name": …}}')
-        return choice
-
-    @model_validator(mode="after")
-    def _check_can_call(self) -> Self:
-        if self._must_call() and not self._callable_functions():
-            raise ApiError(400, "tool_choice asks for a tool that is not among tools; add it there", "tool_choice")
-        return self
-
-    def to_chat_prompt(self, parallel_calls: bool = True) -> ChatPrompt:
-        return ChatPrompt(
-            messages=self.messages,
-            tools=self.tools,
-            callable_functions=self._callable_functions(),
-            must_call=self._must_call(),
-            parallel_calls=parallel_calls and not isinstance(self.tool_choice, NamedTool),
-            add_generation_prompt=self.add_generation_prompt,
-            reasoning_effort=self.reasoning_effort,
-            template_kwargs=self.chat_template_kwargs,
-        )
-
-    def _must_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
-
-    def _callable_functions(self) -> list[Function]:
-        offered = [tool.function for tool in self.tools]
-        if isinstance(self.tool_choice, NamedTool):
-            return [function for function in offered if function.name == self.tool_choice.function.name]
-        return [] if self.tool_choice == "none" else offered
-
-
-class ChatRequest(GenerationOptions, ChatFields):
-    """A request for the next message of a chat."""
-
-    unsupported: ClassVar[UnsupportedFields] = UNSUPPORTED | {"echo": (False,)}
-
-    logprobs: bool = False
-    top_logprobs: TopLogprobsCount = 0
-    parallel_tool_calls: bool = True
-
-    @model_validator(mode="after")
-    def _check_logprobs(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        return self
-
-    @property
-    def prompts(self) -> list[PromptInput]:
-        return [self.to_chat_prompt(self.parallel_tool_calls)]
-
-    @property
-    def wanted_top_logprobs(self) -> int | None:
-        return self.top_logprobs if self.logprobs else None
-
-
-def _as_prompt_list(prompt: object) -> object:
-    """Wraps a single prompt, which is a text or a list of token ids."""
-    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    return prompt if is_batch else [prompt]
-
-
-def _false_as_none(value: object) -> object:
-    return None if value is False else value
-
-
-class CompletionRequest(GenerationOptions):
-    """A request to continue one prompt or several, each given as text or as token ids."""
-
-    default_max_tokens: ClassVar[int | None] = 16  # as OpenAI has it
-    unsupported: ClassVar[UnsupportedFields] = UNSUPPORTED | {"tools": ([],), "top_logprobs": (0,)}
-
-    prompt: Annotated[
-        list[str | TokenIdList],
-        Field(fail_fast=True),
-        BeforeValidator(_as_prompt_list, str | TokenIdList | list[str | TokenIdList]),
-    ]
-    max_tokens: int | None = Field(None, ge=0)
-    echo: bool = False
-    add_special_tokens: bool = True
-    logprobs: Annotated[TopLogprobsCount | None, BeforeValidator(_false_as_none)] = None
-
-    @model_validator(mode="after")
-    def _check_size(self) -> Self:
-        if self.max_tokens == 0 and not self.echo:
-            raise ApiError(400, "max_tokens must be 1 or more, unless echo is true", "max_tokens")
-        if len(self.prompt) * self.n > MAX_CHOICES:
-            raise ApiError(400, f"prompts times n is over the limit of {MAX_CHOICES}; send several requests", "prompt")
-        return self
-
-    @property
-    def prompts(self) -> list[PromptInput]:
-        return list(self.prompt)
-
-    @property
-    def wanted_top_logprobs(self) -> int | None:
-        return self.logprobs
-
-    def to_generation_request(self) -> GenerationRequest:
-        return replace(super().to_generation_request(), echo=self.echo, add_special_tokens=self.add_special_tokens)
