@@ -14,6 +14,7 @@ from shardwright.model.profile import ModelProfile
 from shardwright.quantity import MIB
 from shardwright.records import Json, digest
 from shardwright.sources import Source, open_source
+from shardwright.text import decode_text
 from shardwright_gateway.chat import mistral_templates
 from shardwright_gateway.chat.template import ChatTemplate
 from shardwright_gateway.sampling_defaults import SamplingDefaults
@@ -114,7 +115,7 @@ def _read_text(source: Source, file: str, max_bytes: int) -> str | None:
     if data is None:
         return None
     try:
-        return data.decode("utf-8-sig")
+        return decode_text(data)
     except UnicodeDecodeError as error:
         raise ModelError(f"{file} of {source.name} cannot be read: {error}; save it as UTF-8") from None
 

@@ -1,6 +1,5 @@
 """Reading Kubernetes objects from files as people save them."""
 
-import codecs
 import json
 import sys
 from collections.abc import Iterator
@@ -11,24 +10,20 @@ import yaml
 from shardwright.errors import SpecError
 from shardwright.quantity import MIB, format_bytes
 from shardwright.records import Json
+from shardwright.text import decode_text
 
 MAX_FILE_BYTES = 64 * MIB
 MAX_DEPTH = 64
 
 
 def read_objects(path: str) -> list[Json]:
-    """Every object in a YAML or JSON file (`-` is standard input), with Lists opened and nulls dropped."""
+    """Reads every object in a YAML or JSON file (`-` is standard input), with Lists opened and nulls dropped."""
     text = _read_text(path)
     try:
         # Aliases can repeat a value without end, but a real file has fewer values than characters.
-        documents = _plain(_parse(text), iter(range(len(text) + 100_000)), 0)
+        documents = _plain(_parse(text), allowance=iter(range(len(text) + 100_000)), depth=0)
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f", line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or error
-        # The line is shown with escapes, because the usual cause is a tab or a space that cannot be seen.
-        shown = "".join(f" in {line[:80]!a}" for line in text.splitlines()[mark.line : mark.line + 1]) if mark else ""
-        raise SpecError(f"{path}{where}: not valid YAML or JSON: {problem}{shown}") from None
+        raise SpecError(_describe(error, path, text)) from None
     except RecursionError:
         raise SpecError(f"{path} is nested more than {MAX_DEPTH} deep, or its aliases repeat too much") from None
     objects: list[Json] = []
@@ -42,6 +37,18 @@ def read_objects(path: str) -> list[Json]:
     return objects
 
 
+def _describe(error: yaml.YAMLError, path: str, text: str) -> str:
+    if not (isinstance(error, yaml.MarkedYAMLError) and error.problem_mark):
+        return f"{path}: not valid YAML or JSON: {error}"
+    index = error.problem_mark.line
+    message = f"{path}, line {index + 1}: not valid YAML or JSON: {error.problem or error}"
+    lines = text.splitlines()
+    if index < len(lines):
+        # The line is shown with escapes, because the usual cause is a tab or a space that cannot be seen.
+        message += f" in {lines[index][:80]!a}"
+    return message
+
+
 def _read_text(path: str) -> str:
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
@@ -51,8 +58,7 @@ def _read_text(path: str) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise SpecError(f"{path} is larger than the limit of {format_bytes(MAX_FILE_BYTES)}")
     try:
-        # PowerShell's `>` writes UTF-16.
-        return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return decode_text(data)
     except UnicodeDecodeError as error:
         raise SpecError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
@@ -82,6 +88,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 
 
 def _plain(value: Any, allowance: Iterator[int], depth: int) -> Any:
+    """Copies a value as plain JSON data without nulls. Each value in it takes one item from `allowance`."""
     if next(allowance, None) is None or depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(value, dict):

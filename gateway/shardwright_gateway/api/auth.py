@@ -7,10 +7,10 @@ import os
 import time
 from collections.abc import Callable
 
-import webencodings  # type: ignore[import-untyped]
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardwright.quantity import MIB, format_bytes
+from shardwright.text import decode_text
 from shardwright_gateway.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -68,9 +68,7 @@ def _read_text(file: str) -> str:
         data = handle.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than the limit of {format_bytes(MAX_FILE_BYTES)}")
-    # This follows a byte order mark, such as that of the UTF-16 which PowerShell's `>` writes.
-    text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
-    return text
+    return decode_text(data)
 
 
 class KeyGuard:
