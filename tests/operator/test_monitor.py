@@ -7,7 +7,7 @@ import time
 import pytest
 
 from shardwright.errors import ShardwrightError
-from shardwright.protocol.control import Address, WorkerReport, identity
+from shardwright.protocol.control import GATEWAY, Address, GatewayReport, WorkerReport, identity
 from shardwright.runtime.tls import WORKER, Credentials
 from shardwright_operator.certificates import LIFETIME, SigningKeys, issue, operator_context
 from shardwright_operator.members.connection import MAX_ANSWER_BYTES, MemberConnection
@@ -61,6 +61,29 @@ def test_a_check_that_fails_in_the_operator_is_logged_and_stops_decisions_until_
 
     monkeypatch.setattr(MemberConnection, "call", call)
     asyncio.run(look())
+
+
+def test_a_gateway_that_has_read_the_model_brings_a_reconcile_at_once(monkeypatch):
+    report = GatewayReport(identity=identity("uid", GATEWAY))
+
+    async def call(*_):
+        return report.model_dump_json()
+
+    async def look():
+        nonlocal report
+        changed = asyncio.Event()
+        monitor = Monitor(changed.set)
+        monitor.tls = object()
+        await monitor.track("uid", {GATEWAY: Instance("n", Address(host="127.0.0.1"), 0)})
+        changed.clear()
+        report = report.model_copy(update={"profile_digest": "read"})
+        async with asyncio.timeout(30):
+            was_woken = await changed.wait()
+        await monitor.close()
+        return was_woken
+
+    monkeypatch.setattr(MemberConnection, "call", call)
+    assert asyncio.run(look())
 
 
 @pytest.mark.parametrize(

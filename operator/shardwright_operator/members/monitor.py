@@ -31,7 +31,17 @@ from shardwright_operator.waiting import nap
 log = logging.getLogger(__name__)
 _HURRIED_SECONDS = 0.2
 _CERTIFICATE_WAIT_SECONDS = 180  # for a kubelet to update a mounted Secret, which takes up to two of its minutes
-_RECONCILED_FIELDS = {"problem", "ready", "device", "model", "connected", "in_use", "draining", "assignment"}
+_RECONCILED_FIELDS = {
+    "profile_digest",
+    "problem",
+    "ready",
+    "device",
+    "model",
+    "connected",
+    "in_use",
+    "draining",
+    "assignment",
+}
 
 
 class _HealthChecker:
