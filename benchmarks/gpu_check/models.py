@@ -79,7 +79,7 @@ def list_tensors(shape):
 
     Otherwise attention makes all tokens alike, the text loops, and the routers send every token to the same experts.
     """
-    width, queries, keys = shape.width, shape.heads * HEAD_DIM, shape.kv_heads * HEAD_DIM
+    hidden_size, queries, keys = shape.hidden_size, shape.heads * HEAD_DIM, shape.kv_heads * HEAD_DIM
     residual_gain = shape.layers**-0.5
 
     def matrix(name, rows, columns, type=Q4_K, gain=1.0, copies=()):
@@ -88,28 +88,36 @@ def list_tensors(shape):
     def norm(name, length, std=1.0):
         return Tensor(f"{name}.weight", (length,), F32, std)
 
-    tensors = [Tensor("token_embd.weight", (shape.vocabulary, width), Q6_K if shape.tied_embeddings else Q4_K, 1.0)]
+    tensors = [
+        Tensor("token_embd.weight", (shape.vocabulary, hidden_size), Q6_K if shape.tied_embeddings else Q4_K, 1.0)
+    ]
     for layer in range(shape.layers):
         block, sensitive = f"blk.{layer}", Q6_K if _has_more_bits(layer, shape.layers) else Q4_K
         experts, copies = ("_exps", (shape.experts,)) if shape.experts else ("", ())
         tensors += [
-            norm(f"{block}.attn_norm", width),
+            norm(f"{block}.attn_norm", hidden_size),
             norm(f"{block}.attn_q_norm", HEAD_DIM),
             norm(f"{block}.attn_k_norm", HEAD_DIM),
-            matrix(f"{block}.attn_q", queries, width),
-            matrix(f"{block}.attn_k", keys, width),
-            matrix(f"{block}.attn_v", keys, width, sensitive),
-            matrix(f"{block}.attn_output", width, queries, gain=residual_gain),
-            norm(f"{block}.ffn_norm", width),
-            matrix(f"{block}.ffn_gate{experts}", shape.ffn_width, width, copies=copies),
-            matrix(f"{block}.ffn_up{experts}", shape.ffn_width, width, copies=copies),
-            matrix(f"{block}.ffn_down{experts}", width, shape.ffn_width, sensitive, residual_gain, copies),
+            matrix(f"{block}.attn_q", queries, hidden_size),
+            matrix(f"{block}.attn_k", keys, hidden_size),
+            matrix(f"{block}.attn_v", keys, hidden_size, sensitive),
+            matrix(f"{block}.attn_output", hidden_size, queries, gain=residual_gain),
+            norm(f"{block}.ffn_norm", hidden_size),
+            matrix(f"{block}.ffn_gate{experts}", shape.intermediate_size, hidden_size, copies=copies),
+            matrix(f"{block}.ffn_up{experts}", shape.intermediate_size, hidden_size, copies=copies),
+            matrix(
+                f"{block}.ffn_down{experts}", hidden_size, shape.intermediate_size, sensitive, residual_gain, copies
+            ),
         ]
         if shape.experts:
-            tensors.append(matrix(f"{block}.ffn_gate_inp", shape.experts, width, F32))
+            tensors.append(matrix(f"{block}.ffn_gate_inp", shape.experts, hidden_size, F32))
     if shape.tied_embeddings:
-        return [*tensors, norm("output_norm", width, _LOGITS_STD * width**-0.5)]
-    return [*tensors, norm("output_norm", width), matrix("output", shape.vocabulary, width, Q6_K, _LOGITS_STD)]
+        return [*tensors, norm("output_norm", hidden_size, _LOGITS_STD * hidden_size**-0.5)]
+    return [
+        *tensors,
+        norm("output_norm", hidden_size),
+        matrix("output", shape.vocabulary, hidden_size, Q6_K, _LOGITS_STD),
+    ]
 
 
 def _has_more_bits(layer, layers):
@@ -157,8 +165,8 @@ def _write_header(file, shape, tensors):
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_block_count(shape.layers)
     writer.add_context_length(_CONTEXT_LENGTH)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.ffn_width * (shape.experts_used or 1))
+    writer.add_embedding_length(shape.hidden_size)
+    writer.add_feed_forward_length(shape.intermediate_size * (shape.experts_used or 1))
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_key_length(HEAD_DIM)
@@ -168,7 +176,7 @@ def _write_header(file, shape, tensors):
     if shape.experts:
         writer.add_expert_count(shape.experts)
         writer.add_expert_used_count(shape.experts_used)
-        writer.add_expert_feed_forward_length(shape.ffn_width)
+        writer.add_expert_feed_forward_length(shape.intermediate_size)
     _add_tokenizer(writer, shape.vocabulary)
     for tensor in tensors:
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, tensor.type)

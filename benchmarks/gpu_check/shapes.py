@@ -8,10 +8,10 @@ HEAD_DIM = 128
 @dataclass(frozen=True)
 class Shape:
     layers: int
-    width: int
+    hidden_size: int
     heads: int
     kv_heads: int
-    ffn_width: int  # of one expert, if it has experts
+    intermediate_size: int  # of one expert, if it has experts
     experts: int = 0
     experts_used: int = 0
     tied_embeddings: bool = False
@@ -23,12 +23,21 @@ class Shape:
 
 
 SHAPES = {
-    "qwen3-8b": Shape(layers=36, width=4096, heads=32, kv_heads=8, ffn_width=12288),
-    "qwen3-30b-a3b": Shape(layers=48, width=2048, heads=32, kv_heads=4, ffn_width=768, experts=128, experts_used=8),
-    "qwen3-4b": Shape(layers=36, width=2560, heads=32, kv_heads=8, ffn_width=9728, tied_embeddings=True),
-    "small-dense": Shape(layers=4, width=256, heads=4, kv_heads=2, ffn_width=512, vocabulary=8192),
+    "qwen3-8b": Shape(layers=36, hidden_size=4096, heads=32, kv_heads=8, intermediate_size=12288),
+    "qwen3-30b-a3b": Shape(
+        layers=48, hidden_size=2048, heads=32, kv_heads=4, intermediate_size=768, experts=128, experts_used=8
+    ),
+    "qwen3-4b": Shape(layers=36, hidden_size=2560, heads=32, kv_heads=8, intermediate_size=9728, tied_embeddings=True),
+    "small-dense": Shape(layers=4, hidden_size=256, heads=4, kv_heads=2, intermediate_size=512, vocabulary=8192),
     "small-moe": Shape(
-        layers=4, width=256, heads=4, kv_heads=1, ffn_width=256, experts=16, experts_used=4, vocabulary=8192
+        layers=4,
+        hidden_size=256,
+        heads=4,
+        kv_heads=1,
+        intermediate_size=256,
+        experts=16,
+        experts_used=4,
+        vocabulary=8192,
     ),
 }
 FULL_SIZE = ["qwen3-8b", "qwen3-30b-a3b"]

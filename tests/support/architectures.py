@@ -9,7 +9,9 @@ import torch
 import transformers
 
 VOCABULARY = 320
-IDS = np.random.default_rng(0).integers(3, VOCABULARY, 200).tolist()  # beyond a step, and once around a ring
+IDS = (
+    np.random.default_rng(0).integers(3, VOCABULARY, 200).tolist()
+)  # beyond a step, and once around a sliding-window cache
 # Heads, widths and counts of experts are the smallest that CUDA's own kernels take.
 SMALL = {
     "vocab_size": VOCABULARY,

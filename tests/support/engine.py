@@ -10,7 +10,6 @@ import pytest
 from shardwright.api.capacity import ShardCapacity
 from shardwright.api.plan import ModelRef
 from shardwright.api.spec import Precision
-from shardwright.model.blueprint import Attention, Rope
 from shardwright.model.checkpoint import open_checkpoint
 from shardwright.protocol import frames
 from shardwright.sources import open_source
@@ -50,7 +49,7 @@ def use_backend(monkeypatch, name):
         monkeypatch.setattr(device(), "has_paged_attention", lambda _: False)
     elif name == "PageTables" and not device().kernels:
         pytest.skip("our kernels are not for this device")
-    elif not device().has_paged_attention(Attention(4, 2, 64, 1.0, Rope(1.0, ()))):
+    elif not device().has_paged_attention(ggml.AttentionShape(4, 2, 64, 1.0)):
         pytest.skip("ggml has no paged attention on this device")
 
 
@@ -63,56 +62,56 @@ def step_of(data, request=1, position=0):
     return frames.Step((frames.BatchEntry(request, position, len(data)),), data)
 
 
-def head(stage, hidden):
-    logits, most = np.empty((len(hidden), stage.model.vocab_size), np.float32), stage.capacity.head_rows
+def head(runner, hidden):
+    logits, most = np.empty((len(hidden), runner.model.vocab_size), np.float32), runner.capacity.head_rows
     for start in range(0, len(hidden), most):
-        stage.logits(hidden[start : start + most], logits[start : start + most])
+        runner.logits(hidden[start : start + most], logits[start : start + most])
     return logits
 
 
 def describe(source):
-    """The profile of a path, or of a source."""
+    """Return the profile of a path, or of a source."""
     with closing(open_source(ModelRef(source=source if isinstance(source, str) else f"file://{source}"))) as opened:
         return open_checkpoint(opened).profile()
 
 
 @contextmanager
 def pipeline(path, cuts=(), weights="Full", capacity=CAPACITY):
-    """Its stages, and the weights of each."""
-    held, stages, precision = [], [], Precision(weights)
+    """Yield the model runners of a pipeline, and the weights of each."""
+    held, runners, precision = [], [], Precision(weights)
     try:
         with closing(open_source(ModelRef(source=f"file://{path}"))) as source:
             checkpoint = open_checkpoint(source)
             for layers in map(range, (0, *cuts), (*cuts, len(checkpoint.layers))):
                 held.append(Weights(checkpoint, device()))
                 held[-1].load(held[-1].keys(layers, precision))
-                stages.append(ModelRunner(held[-1], layers, precision, capacity))
-        yield stages, held
+                runners.append(ModelRunner(held[-1], layers, precision, capacity))
+        yield runners, held
     finally:
-        for stage in stages:
-            stage.free()
+        for runner in runners:
+            runner.free()
         for loaded in held:
             loaded.keep_only(set())
 
 
-def steps(stages, ids, links="Full", decoded=16, step=CAPACITY.step_tokens):
+def steps(runners, ids, links="Full", decoded=16, step=CAPACITY.step_tokens):
     """One request's logits, step by step. The last `decoded` tokens go one at a time, and those before in chunks."""
-    leases, prompt = [BlockTable() for _ in stages], len(ids) - decoded
+    tables, prompt = [BlockTable() for _ in runners], len(ids) - decoded
     starts = [*range(0, prompt, step), *range(prompt, len(ids))]
     for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):
         data = np.array(ids[start:end], np.int32)[:, None]
-        for stage, lease in zip(stages, leases, strict=True):
+        for runner, table in zip(runners, tables, strict=True):
             data = through_link(step_of(data, position=start), Precision(links)).data
-            data = stage.forward([stage.seat(lease, start, len(data))], data)
-        yield head(stages[-1], data)
-    for stage, lease in zip(stages, leases, strict=True):
-        stage.pages.release(lease)
+            data = runner.forward([runner.allocate(table, start, len(data))], data)
+        yield head(runners[-1], data)
+    for runner, table in zip(runners, tables, strict=True):
+        runner.pages.release(table)
 
 
 def logits(path, ids, cuts=(), weights="Full", links="Full", decoded=16, capacity=CAPACITY, step=CAPACITY.step_tokens):
-    """For every position."""
-    with pipeline(path, cuts, weights, capacity) as (stages, _):
-        return np.concatenate(list(steps(stages, ids, links, decoded, step)))
+    """Return the logits of every position."""
+    with pipeline(path, cuts, weights, capacity) as (runners, _):
+        return np.concatenate(list(steps(runners, ids, links, decoded, step)))
 
 
 def kl_divergence(reference, other):

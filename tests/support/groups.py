@@ -17,8 +17,8 @@ from shardwright.sources import open_source
 from shardwright_operator.planner.tensor_parallel.shares import ShareCounts, for_time
 from shardwright_worker.loading.weights import Weights
 from shardwright_worker.runner.model_runner import ModelRunner
+from shardwright_worker.serving.groups import follow
 from shardwright_worker.tensor_parallel.communicator import Communicator
-from shardwright_worker.tensor_parallel.group import follow
 from shardwright_worker.transport.link import Link
 from tests.support import engine, ggufs, models
 from tests.support.engine import CAPACITY, TEXT
@@ -28,24 +28,24 @@ LAYOUTS = {"Tensor on 2": ((1, 1), ()), "Tensor on 3": ((1, 1, 1), ()), "Hybrid 
 
 @dataclass
 class Group:
-    """It stands in for one stage."""
+    """A tensor-parallel group that stands in for one model runner."""
 
-    stages: list
+    runners: list
     weights: list
-    peers: Communicator
+    communicator: Communicator
 
     def __getattr__(self, name):
-        return getattr(self.stages[0], name)
+        return getattr(self.runners[0], name)
 
-    def forward(self, seats, data):
-        return self.stages[0].forward(seats, data, peers=self.peers)
+    def forward(self, entries, data):
+        return self.runners[0].forward(entries, data, communicator=self.communicator)
 
     def logits(self, hidden, into):
-        return self.stages[0].logits(hidden, into, peers=self.peers)
+        return self.runners[0].logits(hidden, into, communicator=self.communicator)
 
 
 def linked(shards, patience=60):
-    """Each rank's Peers."""
+    """Return a Communicator for each rank."""
     links = [{} for _ in shards]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         for a, b in itertools.combinations(range(len(shards)), 2):
@@ -67,9 +67,9 @@ def shards_of(slices, layers=range(1), weights="Full", links="Full"):
     ]
 
 
-def _follow(peers, stage):
-    with suppress(frames.LinkError), closing(peers):
-        follow(peers, stage)
+def _follow(communicator, runner):
+    with suppress(frames.LinkError), closing(communicator):
+        follow(communicator, runner)
 
 
 @contextmanager
@@ -82,19 +82,19 @@ def groups(path, shares, cuts=(), weights="Full", links="Full", capacity=CAPACIT
         parts.check(len(shares))
         slices = for_time(parts, shares)
         for layers in map(range, (0, *cuts), (*cuts, len(checkpoint.layers))):
-            held, stages = [Weights(checkpoint, device) for device in devices or [engine.device()] * len(slices)], []
+            held, runners = [Weights(checkpoint, device) for device in devices or [engine.device()] * len(slices)], []
             for loaded, own in zip(held, slices, strict=True):
                 stack.callback(loaded.keep_only, set())
                 loaded.load(loaded.keys(layers, precision, own))
-                stages.append(ModelRunner(loaded, layers, precision, capacity, own))
-                stack.callback(stages[-1].free)
+                runners.append(ModelRunner(loaded, layers, precision, capacity, own))
+                stack.callback(runners[-1].free)
             leader, *others = linked(shards_of(slices, layers, weights, links))
-            for peers, stage in zip(others, stages[1:], strict=True):
-                thread = threading.Thread(target=_follow, args=(peers, stage), daemon=True)
+            for communicator, runner in zip(others, runners[1:], strict=True):
+                thread = threading.Thread(target=_follow, args=(communicator, runner), daemon=True)
                 thread.start()
                 stack.callback(thread.join)
             stack.callback(leader.close)
-            made.append(Group(stages, held, leader))
+            made.append(Group(runners, held, leader))
         yield made
 
 

@@ -58,13 +58,15 @@ def test_the_planner_counts_what_the_device_holds(saved, name, precision):
     folder, expected = saved(name)
     profile = describe(folder)
     counted, layers = footprint(profile, CAPACITY, overhead=0, gpu=engine.ON_GPU), len(profile.layers)
-    with pipeline(folder, (), precision) as (stages, (weights,)):
+    with pipeline(folder, (), precision) as (runners, (weights,)):
         assert 0 <= weights.size - counted.weights[Precision(precision)][0, layers] <= 256 * 32 * layers  # alignment
         masks = 2 * 2 * CAPACITY.cache_tokens
         assert (
-            0 < stages[0].size - counted.cache_bytes <= CAPACITY.step_tokens * (profile.working_bytes_per_token + masks)
+            0
+            < runners[0].size - counted.cache_bytes
+            <= CAPACITY.step_tokens * (profile.working_bytes_per_token + masks)
         )
-        found = np.concatenate(list(steps(stages, IDS)))
+        found = np.concatenate(list(steps(runners, IDS)))
     # Random weights are far touchier than trained ones. Unrelated logits would differ by 1.4.
     assert np.median(errors(expected, found)) < {"Int8": 0.1, "Int4": 0.7}[precision]
 
@@ -72,25 +74,25 @@ def test_the_planner_counts_what_the_device_holds(saved, name, precision):
 @pytest.mark.parametrize("name", WITH_SLOTS)
 def test_requests_side_by_side_and_one_after_another_do_not_mix(saved, name):
     folder, expected = saved(name)
-    with pipeline(folder, [2]) as (stages, _):
+    with pipeline(folder, [2]) as (runners, _):
         for _ in range(2):
-            other, ours = steps(stages, IDS[::-1], decoded=40), steps(stages, IDS, decoded=40)
+            other, ours = steps(runners, IDS[::-1], decoded=40), steps(runners, IDS, decoded=40)
             found = [rows for _, rows in itertools.zip_longest(other, ours)]
             assert_matches(expected, np.concatenate(found))
 
 
 @pytest.mark.parametrize("name", WITH_SLOTS)
 def test_a_request_beyond_the_slots_has_to_wait(saved, name):
-    token, leases = np.ones((1, 1), np.int32), [BlockTable() for _ in range(CAPACITY.slots + 1)]
-    with pipeline(saved(name)[0]) as ((stage,), _):
-        first, *_ = [stage.forward([stage.seat(lease, 0, 1)], token) for lease in leases[:-1]]
+    token, tables = np.ones((1, 1), np.int32), [BlockTable() for _ in range(CAPACITY.slots + 1)]
+    with pipeline(saved(name)[0]) as ((runner,), _):
+        first, *_ = [runner.forward([runner.allocate(table, 0, 1)], token) for table in tables[:-1]]
         with pytest.raises(CacheFullError):
-            stage.seat(leases[-1], 0, 1)
-        stage.pages.release(leases[0])
-        assert np.allclose(stage.forward([stage.seat(leases[-1], 0, 1)], token), first, atol=1e-3)
+            runner.allocate(tables[-1], 0, 1)
+        runner.pages.release(tables[0])
+        assert np.allclose(runner.forward([runner.allocate(tables[-1], 0, 1)], token), first, atol=1e-3)
 
 
-def test_a_window_works_on_pages_where_rings_would_take_more(saved):
+def test_a_window_works_on_pages_where_sliding_window_caches_would_take_more(saved):
     (folder, expected), capacity = saved("gpt-oss"), ShardCapacity(cache_tokens=256, max_seq_len=256, slots=8)
     assert CAPACITY.sliding_window_cells(24)
     assert not capacity.sliding_window_cells(24)

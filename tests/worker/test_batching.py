@@ -28,43 +28,43 @@ def backend(request, monkeypatch):
     return request.param
 
 
-def run(stage, *turns):
-    """One step. Each turn is a lease, a position and ids; the logits of each come back."""
-    seats = [stage.seat(lease, position, len(ids)) for lease, position, ids in turns]
-    hidden = stage.forward(seats, np.array([token for *_, ids in turns for token in ids], np.int32)[:, None])
-    return np.split(head(stage, hidden), np.cumsum([len(ids) for *_, ids in turns])[:-1])
+def run(runner, *requests):
+    """Run one step. Each entry is a block table, a position and ids; the logits of each come back."""
+    entries = [runner.allocate(table, position, len(ids)) for table, position, ids in requests]
+    hidden = runner.forward(entries, np.array([token for *_, ids in requests for token in ids], np.int32)[:, None])
+    return np.split(head(runner, hidden), np.cumsum([len(ids) for *_, ids in requests])[:-1])
 
 
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3", "gemma-4-shared", "gpt-oss", "qwen3.5"])
 def test_a_request_gets_the_same_logits_in_any_company(saved, backend, name):
     (folder, expected), draw = saved(name), np.random.default_rng(0)
     texts, found = {BlockTable(): IDS[::-1], (ours := BlockTable()): IDS, BlockTable(): IDS[7:]}, []
-    with pipeline(folder, capacity=CAPACITY) as ((stage,), _):
+    with pipeline(folder, capacity=CAPACITY) as ((runner,), _):
         while ours.length < len(IDS):
             sizes = draw.choice([1, 1, 1, 3, 40], len(texts))
             chunks = {
-                lease: ids[lease.length :][:size] for (lease, ids), size in zip(texts.items(), sizes, strict=True)
+                table: ids[table.length :][:size] for (table, ids), size in zip(texts.items(), sizes, strict=True)
             }
-            turns = [(lease, lease.length, ids) for lease, ids in chunks.items() if ids]
-            found += [rows for (lease, *_), rows in zip(turns, run(stage, *turns), strict=True) if lease is ours]
+            requests = [(table, table.length, ids) for table, ids in chunks.items() if ids]
+            found += [rows for (table, *_), rows in zip(requests, run(runner, *requests), strict=True) if table is ours]
     assert_matches(expected, np.concatenate(found))
 
 
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3"])
-def test_wrong_guesses_leave_no_trace(saved, backend, name):
-    (folder, expected), lease = saved(name), BlockTable()
-    with pipeline(folder, capacity=CAPACITY) as ((stage,), _):
-        found = [run(stage, (lease, at, IDS[at : at + 5] + [9] * 11))[0][:-11] for at in range(0, len(IDS), 5)]
+def test_rejected_draft_tokens_leave_no_trace(saved, backend, name):
+    (folder, expected), table = saved(name), BlockTable()
+    with pipeline(folder, capacity=CAPACITY) as ((runner,), _):
+        found = [run(runner, (table, at, IDS[at : at + 5] + [9] * 11))[0][:-11] for at in range(0, len(IDS), 5)]
     assert_matches(expected, np.concatenate(found))
 
 
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3", "qwen3-moe"])
-def test_long_steps_beside_streams_match(saved, backend, name):
+def test_long_steps_beside_decodes_match(saved, backend, name):
     """Parts of several chunks, the last of them padded, before and after single tokens."""
     (folder, expected), (a, b, c) = saved(name), (BlockTable(), BlockTable(), BlockTable())
-    with pipeline(folder, capacity=replace(CAPACITY, step_tokens=512)) as ((stage,), _):
-        first = run(stage, (a, 0, IDS[:130]), (b, 0, IDS[:1]), (c, 0, IDS[:69]))
-        second = run(stage, (a, 130, IDS[130:131]), (b, 1, IDS[1:]), (c, 69, IDS[69:72]))
+    with pipeline(folder, capacity=replace(CAPACITY, step_tokens=512)) as ((runner,), _):
+        first = run(runner, (a, 0, IDS[:130]), (b, 0, IDS[:1]), (c, 0, IDS[:69]))
+        second = run(runner, (a, 130, IDS[130:131]), (b, 1, IDS[1:]), (c, 69, IDS[69:72]))
     for found in map(np.concatenate, zip(first, second, strict=True)):
         assert_matches(expected[: len(found)], found)
 
@@ -74,16 +74,16 @@ def test_a_long_context_among_short_ones_is_attended_apart(saved, name, monkeypa
     engine.use_backend(monkeypatch, "CellLists")
     monkeypatch.setattr(padding, "_LONG_FROM", 100)
     (folder, expected), (a, long, b) = saved(name), (BlockTable(), BlockTable(), BlockTable())
-    with pipeline(folder, capacity=CAPACITY) as ((stage,), _):
-        run(stage, (long, 0, IDS[:120]))
-        backend, layouts = stage.runner.state.backend, []
+    with pipeline(folder, capacity=CAPACITY) as ((runner,), _):
+        run(runner, (long, 0, IDS[:120]))
+        backend, layouts = runner.forward_pass.kv_storage.backend, []
         fill = backend.fill
         monkeypatch.setattr(backend, "fill", lambda batch, inputs: (layouts.append(batch.layout), fill(batch, inputs)))
         found = [
-            run(stage, (a, at, [IDS[at]]), (long, 120 + at, [IDS[120 + at]]), (b, b.length, IDS[b.length :][:size]))
+            run(runner, (a, at, [IDS[at]]), (long, 120 + at, [IDS[120 + at]]), (b, b.length, IDS[b.length :][:size]))
             for at, size in enumerate([1, 1, 9, 1, 1, 20])
         ]
-    assert {layout.long for layout in layouts if layout.singles} == {1}
+    assert {layout.long_singles for layout in layouts if layout.singles} == {1}
     for start, rows in zip((0, 120, 0), map(np.concatenate, zip(*found, strict=True)), strict=True):
         assert_matches(expected[start : start + len(rows)], rows)
 
@@ -103,43 +103,45 @@ def test_the_head_in_the_layers_graph_gives_each_request_its_own_token(
         SamplingParams(2, 1, 4, 64),
     ]
     sizes, ends, same, total = [3, 1, 9, 1, 20], [0] * 5, 0, 0
-    with pipeline(folder, capacity=capacity) as ((stage,), _):
-        requests = BatchRunner(stage)
+    with pipeline(folder, capacity=capacity) as ((runner,), _):
+        requests = BatchRunner(runner)
         for turn in range(10):
             sizes = sizes[1:] + sizes[:1] if turn < 7 else [1] * 5
-            parts = [BatchEntry(n, ends[n], sizes[n], min(sizes[n], (n + turn) % 3), ways[n]) for n in range(5)]
-            ids = [token for part in parts for token in IDS[part.position :][: part.tokens]]
-            result = requests.run(Step(tuple(parts), np.array(ids, np.int32)[:, None]))
-            for n, (part, tokens) in enumerate(zip(parts, result.tokens, strict=True)):
-                ends[n] += part.tokens
-                for at, token in zip(range(ends[n] - part.wanted, ends[n]), tokens, strict=True):
-                    same, total = same + (token == sample(Logits(expected[at]), part.sampling, at + 1)), total + 1
-    assert same >= total - 2 > 30  # rounding may tip a close draw
+            entries = [BatchEntry(n, ends[n], sizes[n], min(sizes[n], (n + turn) % 3), ways[n]) for n in range(5)]
+            ids = [token for entry in entries for token in IDS[entry.position :][: entry.tokens]]
+            result = requests.run(Step(tuple(entries), np.array(ids, np.int32)[:, None]))
+            for n, (entry, tokens) in enumerate(zip(entries, result.tokens, strict=True)):
+                ends[n] += entry.tokens
+                for at, token in zip(range(ends[n] - entry.wanted, ends[n]), tokens, strict=True):
+                    if token == sample(Logits(expected[at]), entry.sampling, at + 1):
+                        same += 1
+                    total += 1
+    assert same >= total - 2 > 30  # rounding may tip a close sample
 
 
 def test_pages_that_are_shared_kept_and_moved_hold_the_same(saved, backend):
     (folder, expected), first, second = saved("llama-3"), BlockTable(), BlockTable()
-    with pipeline(folder, capacity=CAPACITY) as ((stage,), _):
-        for lease in [*(BlockTable() for _ in range(12)), first]:
-            run(stage, (lease, 0, IDS[:100] if lease is first else IDS[1:101]))
-            stage.pages.keep(lease)
-        stage.pages.share(second, first, 1)
-        ahead, anew = run(stage, (second, PAGE_TOKENS, IDS[PAGE_TOKENS:128]), (first, 100, IDS[100:128]))
+    with pipeline(folder, capacity=CAPACITY) as ((runner,), _):
+        for table in [*(BlockTable() for _ in range(12)), first]:
+            run(runner, (table, 0, IDS[:100] if table is first else IDS[1:101]))
+            runner.pages.keep(table)
+        runner.pages.share(second, first, 1)
+        ahead, anew = run(runner, (second, PAGE_TOKENS, IDS[PAGE_TOKENS:128]), (first, 100, IDS[100:128]))
         assert_matches(expected[PAGE_TOKENS:128], ahead)
         assert_matches(expected[100:128], anew)
-        assert stage.pages.lent == 2 * 13 + 1
+        assert runner.pages.lent == 2 * 13 + 1
 
 
 def test_a_request_that_overflows_fails_alone_and_spoils_no_page(saved, backend):
     folder, expected = saved("llama-3")
     with pipeline(folder, [2], capacity=CAPACITY) as ((first, last), _):
-        hidden = first.forward([first.seat(BlockTable(), 0, 20)], np.array(IDS[:20], np.int32)[:, None])
+        hidden = first.forward([first.allocate(BlockTable(), 0, 20)], np.array(IDS[:20], np.int32)[:, None])
         requests, broken = BatchRunner(last), np.full_like(hidden, np.inf)
-        parts = BatchEntry(1, 0, 20, 1), BatchEntry(2, 0, 10, 1)
-        result = requests.run(Step(parts, np.concatenate([broken, hidden[:10]])))
+        entries = BatchEntry(1, 0, 20, 1), BatchEntry(2, 0, 10, 1)
+        result = requests.run(Step(entries, np.concatenate([broken, hidden[:10]])))
         assert result.tokens == ((NOT_FINITE,), (expected[9].argmax(),))
         requests.release_all()
-        assert requests.run(Step(parts[1:], hidden[:10])).tokens == result.tokens[1:]
+        assert requests.run(Step(entries[1:], hidden[:10])).tokens == result.tokens[1:]
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0"])

@@ -11,10 +11,9 @@ from shardwright.api.capacity import SPAN_CELLS, ShardCapacity
 from shardwright.protocol.frames import BatchEntry, Release, Step
 from shardwright.protocol.sampling_params import SamplingParams
 from shardwright_gateway.engine.scheduler import Scheduler, Sequence
-from shardwright_worker.ggml.library import c
-from shardwright_worker.kv_cache.backends.base import SEEN
-from shardwright_worker.runner import batch as steps
-from shardwright_worker.runner import model_runner as stages
+from shardwright_worker.ggml.library import api
+from shardwright_worker.kv_cache.backends.base import VISIBLE
+from shardwright_worker.runner import batch, model_runner
 from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.runner.warm_up import warm_up
 from tests.support import engine, models
@@ -37,8 +36,8 @@ class Counts:
     decodes: Counter = field(default_factory=Counter)  # the most copies, by the number of streams
 
 
-def watch(stage, monkeypatch):
-    counts, state = Counts(), stage.runner.state
+def watch(runner, monkeypatch):
+    counts, state = Counts(), runner.forward_pass.kv_storage
     cached, fill = set(state.storage.tensors), state.backend.fill
 
     def counting(copy):
@@ -49,23 +48,23 @@ def watch(stage, monkeypatch):
 
         return counted
 
-    def fill_and_count(batch, inputs):
-        fill(batch, inputs)
+    def fill_and_count(padded, inputs):
+        fill(padded, inputs)
         for mask in (array for name, array in inputs.items() if "mask" in name):
             # The kernels work through each list in whole spans, up to the last cell that any of its rows sees.
-            ends = mask.shape[-1] - (mask == SEEN).any(axis=-2)[..., ::-1].argmax(axis=-1)
+            ends = mask.shape[-1] - (mask == VISIBLE).any(axis=-2)[..., ::-1].argmax(axis=-1)
             counts.covered += int((-(-ends // SPAN_CELLS) * SPAN_CELLS).sum()) * mask.shape[-2]
-        counts.needed += sum(sum(range(s.position + 1, s.position + s.tokens + 1)) for s in batch.seats)
+        counts.needed += sum(sum(range(s.position + 1, s.position + s.tokens + 1)) for s in padded.entries)
 
     for name in ("backend_tensor_set", "backend_tensor_get"):
-        monkeypatch.setitem(c(), name, counting(c()[name]))
+        monkeypatch.setitem(api(), name, counting(api()[name]))
     monkeypatch.setattr(state.backend, "fill", fill_and_count)
     return counts
 
 
-def serve(stage, counts, prompts):
+def serve(runner, counts, prompts):
     """Half of the clients come back with a longer conversation, which begins with pages that were kept."""
-    draw, requests, scheduler = random.Random(0), BatchRunner(stage), Scheduler(clock=lambda: 0.0)
+    draw, requests, scheduler = random.Random(0), BatchRunner(runner), Scheduler(clock=lambda: 0.0)
     scheduler.max_concurrency, scheduler.prefix_reuse = STREAMS, True
     scheduler.restart(CAPACITY.cache_tokens, 1, None, CAPACITY.step_tokens)
     sent = []
@@ -91,7 +90,7 @@ def serve(stage, counts, prompts):
 
 
 @pytest.fixture
-def stage(tmp_path, monkeypatch, request):
+def runner(tmp_path, monkeypatch, request):
     engine.use_backend(monkeypatch, request.param)
     monkeypatch.setattr(engine.device(), "has_top_k", lambda *_: True)
     with pipeline(models.write_checkpoint(tmp_path, CONFIG), capacity=CAPACITY) as ((loaded,), _):
@@ -100,11 +99,11 @@ def stage(tmp_path, monkeypatch, request):
         yield loaded
 
 
-@pytest.mark.parametrize("stage", ["CellLists"], indirect=True)
-def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(stage, monkeypatch):
-    counts, built = watch(stage, monkeypatch), stage.runner.programs.built
-    serve(stage, counts, prompts=40)
-    built = stage.runner.programs.built - built
+@pytest.mark.parametrize("runner", ["CellLists"], indirect=True)
+def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(runner, monkeypatch):
+    counts, built = watch(runner, monkeypatch), runner.forward_pass.graphs.built
+    serve(runner, counts, prompts=40)
+    built = runner.forward_pass.graphs.built - built
     print(f"{built} graphs in {counts.steps} steps; {counts.covered / counts.needed:.2f} times the cells; {counts}")
     assert counts.cache_bytes == 0
     assert counts.needed <= counts.covered <= 1.3 * counts.needed
@@ -113,28 +112,28 @@ def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(stage,
     assert 0 < max(counts.decodes.values()) <= 8
 
 
-@pytest.mark.parametrize("stage", ["Spans"], indirect=True)
-def test_without_paged_attention_pages_are_compacted_on_the_device(stage, monkeypatch):
-    requests, ids = BatchRunner(stage), np.arange(256, dtype=np.int32)[:, None]
+@pytest.mark.parametrize("runner", ["Spans"], indirect=True)
+def test_without_paged_attention_pages_are_compacted_on_the_device(runner, monkeypatch):
+    requests, ids = BatchRunner(runner), np.arange(256, dtype=np.int32)[:, None]
     for request in range(6):
         requests.run(Step((BatchEntry(request, 0, 256),), ids[::-1] if request < 5 else ids))
     alone = requests.run(Step((BatchEntry(9, 0, 256, 8),), ids)).tokens
     requests.release(Release(9))
     for request in range(5):
         requests.release(Release(request, keep=True))
-    counts = watch(stage, monkeypatch)
+    counts = watch(runner, monkeypatch)
     assert requests.run(Step((BatchEntry(5, 248, 8, 8),), ids[248:])).tokens == alone
     assert (counts.cache_bytes, counts.covered) == (0, 8 * 256)
 
 
-@pytest.mark.parametrize("stage", ["Spans"], indirect=True)
-def test_a_graph_is_built_again_only_if_its_attention_outgrows_its_memory(stage, monkeypatch):
-    requests, ids, programs = BatchRunner(stage), np.ones((256, 1), np.int32), stage.runner.programs
+@pytest.mark.parametrize("runner", ["Spans"], indirect=True)
+def test_a_graph_is_built_again_only_if_its_attention_outgrows_its_memory(runner, monkeypatch):
+    requests, ids, graphs = BatchRunner(runner), np.ones((256, 1), np.int32), runner.forward_pass.graphs
 
     def builds(position):
-        before = programs.built
+        before = graphs.built
         requests.run(Step((BatchEntry(1, position, 256),), ids))
-        return programs.built - before
+        return graphs.built - before
 
     builds(0)
     assert builds(256) == 0 or "Apple" in engine.device().description
@@ -149,18 +148,18 @@ def test_attention_never_leaves_the_device(saved):
     """On a GPU, ggml says so. Elsewhere, these are the heads that CUDA's flash attention takes."""
     engine.device().left_to_cpu.clear()
     for name in CASES:
-        with pipeline(saved(name)[0]) as ((stage,), _):
-            assert {layer.mixer.head_dim for layer in stage.model.layers if hasattr(layer.mixer, "rope")} <= {64, 128}
-            list(engine.steps([stage], IDS[:8], decoded=1))
+        with pipeline(saved(name)[0]) as ((runner,), _):
+            assert {layer.mixer.head_dim for layer in runner.model.layers if hasattr(layer.mixer, "rope")} <= {64, 128}
+            list(engine.steps([runner], IDS[:8], decoded=1))
     assert not engine.device().left_to_cpu
 
 
 def test_nothing_samples_under_the_devices_lock(saved, monkeypatch):
     held = []
-    monkeypatch.setattr(steps, "sample", lambda *_: held.append(stages._DEVICE_LOCK.locked()) or 0)
-    with pipeline(saved("qwen3")[0]) as ((stage,), _):
+    monkeypatch.setattr(batch, "sample", lambda *_: held.append(model_runner._DEVICE_LOCK.locked()) or 0)
+    with pipeline(saved("qwen3")[0]) as ((runner,), _):
         for wanted in (1, 40):  # with the head in the layers' graph, and apart
-            BatchRunner(stage).run(Step((BatchEntry(1, 0, 40, wanted),), np.array(IDS[:40], np.int32)[:, None]))
+            BatchRunner(runner).run(Step((BatchEntry(1, 0, 40, wanted),), np.array(IDS[:40], np.int32)[:, None]))
     assert held == [False] * 41
 
 

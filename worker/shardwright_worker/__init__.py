@@ -1,1 +1,1 @@
-"""Holds a range of layers and runs it on ggml."""
+"""The worker: a process that holds a range of a model's layers and runs it on ggml."""

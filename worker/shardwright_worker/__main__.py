@@ -15,9 +15,9 @@ from shardwright.runtime import logs
 from shardwright.runtime.member import Member
 from shardwright_worker import ggml
 from shardwright_worker.ggml.threads import Threads
-from shardwright_worker.loading.shard_manager import ShardManager
 from shardwright_worker.metrics import StepTimes
-from shardwright_worker.transport.sessions import Sessions
+from shardwright_worker.serving.sessions import Sessions
+from shardwright_worker.serving.shard_manager import ShardManager
 
 
 def _start_vital(work: Callable[[], None]) -> None:
@@ -38,14 +38,14 @@ async def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     ggml.return_freed_memory()
     member = Member(LINK_PORT)
-    holder = ShardManager(member.name, Threads(member.prober.workers_here))
+    manager = ShardManager(member.name, Threads(member.prober.workers_here))
     registry = CollectorRegistry()
     pages = "Pages of the cache that are lent to requests or kept for reuse."
-    Gauge("shardwright_cache_pages", pages, registry=registry).set_function(lambda: holder.report().cache_pages)
-    sessions = Sessions(member.cluster_uid, holder, member.credentials, StepTimes(registry))
-    _start_vital(holder.run)
+    Gauge("shardwright_cache_pages", pages, registry=registry).set_function(lambda: manager.report().cache_pages)
+    sessions = Sessions(member.cluster_uid, manager, member.credentials, StepTimes(registry))
+    _start_vital(manager.run)
     _start_vital(lambda: sessions.run(member.socket))
-    await asyncio.gather(member.serve(holder.assign, holder.report, registry), member.prober.run())
+    await asyncio.gather(member.serve(manager.assign, manager.report, registry), member.prober.run())
 
 
 if __name__ == "__main__":

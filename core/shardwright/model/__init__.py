@@ -1,1 +1,1 @@
-"""Reading a model: where its files are, what they hold, and what that weighs."""
+"""Reading a model: where its tensors are, what layers they make up, and how much memory those take."""

@@ -3,142 +3,68 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-
-@dataclass(frozen=True)
-class Rope:
-    """Rotary positions, on the first 2 * len(slowdowns) values of each head."""
-
-    theta: float
-    slowdowns: tuple[float, ...]  # by how much each frequency is divided
-    gain: float = 1.0
-    neighbours: bool = False  # a value turns with the next one, not with the one half a head away
-    long: tuple[int, tuple[float, ...]] | None = None  # the slowdowns for a context of more tokens than this
-
-    def slowdowns_for(self, max_seq_len: int) -> tuple[float, ...]:
-        return self.long[1] if self.long and max_seq_len > self.long[0] else self.slowdowns
-
-
-@dataclass(frozen=True)
-class Attention:
-    heads: int
-    key_heads: int
-    head_dim: int
-    scale: float
-    rope: Rope
-    window: int | None = None  # how many tokens it sees, its own included
-    bias: bool = False
-    out_bias: bool = False
-    head_norms: bool = False  # on queries and keys
-    value_norm: bool = False
-    keys_are_values: bool = False
-    sinks: bool = False
-    gated: bool = False  # each head's query is followed by a gate for its output
-    reads: int | None = None  # the earlier layer whose cache it uses, having none of its own
-
-    @property
-    def query_width(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
-    def key_width(self) -> int:
-        return self.key_heads * self.head_dim
-
-    @property
-    def working_values(self) -> int:
-        return (3 + 3 * self.gated) * self.query_width + 5 * self.key_width
-
-
-@dataclass(frozen=True)
-class DeltaNet:
-    """A recurrent layer: a short convolution, then the gated delta rule."""
-
-    key_heads: int
-    value_heads: int
-    head_dim: int
-    kernel: int
-    tiled: bool  # value heads cycle through the key heads; otherwise neighbours share one
-
-    @property
-    def value_width(self) -> int:
-        return self.value_heads * self.head_dim
-
-    @property
-    def mixed_width(self) -> int:
-        return 2 * self.key_heads * self.head_dim + self.value_width
-
-    @property
-    def state_values(self) -> tuple[int, int]:
-        """For one request: the convolution's last inputs, and the memory."""
-        return (self.kernel - 1) * self.mixed_width, self.value_width * self.head_dim
-
-    @property
-    def working_values(self) -> int:
-        # The state is there twice during a step. It is as large as head_dim tokens' values, a step's worth or so.
-        return 3 * self.mixed_width + (5 + 2 * -(-self.head_dim // 128)) * self.value_width
+from shardwright.api.slices import Slice
+from shardwright.model.layers.base import FeedForward, Mixer
+from shardwright.model.storage import ModuleWeights
+from shardwright.model.tensor_parallel.slicing import WeightSlicer
 
 
 class Activation(Enum):
+    """The function that a feed-forward block applies to its gate."""
+
     SILU = auto()
     GELU = auto()
 
 
 @dataclass(frozen=True)
-class Mlp:
-    width: int
-    bias: bool = False
-
-
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    used: int
-    width: int
-    normalized: bool = True  # the shares of the chosen add up to 1
-    bias: bool = False
-    clamp: tuple[float, float] | None = None  # the slope and limit of gpt-oss's activation
-    alternating: bool = False  # gate and up rows take turns
-    shared: int = 0  # the width of one more that every token uses, behind a gate
-
-
-@dataclass(frozen=True)
 class Layer:
-    """With both an MLP and experts, the two run side by side, each between norms of its own."""
+    """A decoder layer: a mixer and then a feed-forward block, each added to the residual stream."""
 
-    mixer: Attention | DeltaNet
-    mlp: Mlp | None = None
-    experts: Experts | None = None
+    mixer: Mixer
+    feed_forward: FeedForward
 
-    def working_values(self, width: int) -> int:
-        """How many values are alive at once for one token."""
-        feeding = 3 * self.mlp.width if self.mlp else 0
-        if experts := self.experts:
-            chosen = experts.used * ((3 + 2 * experts.alternating) * experts.width + width)
-            feeding += 4 * experts.count + chosen + 3 * experts.shared + 2 * width
-        return 4 * width + max(feeding, self.mixer.working_values)
+    def working_values(self, hidden_size: int) -> int:
+        """Return how many values are alive at once for one token."""
+        largest_block = max(self.mixer.working_values(hidden_size), self.feed_forward.working_values(hidden_size))
+        return 4 * hidden_size + largest_block
+
+    def sliced(self, weights: ModuleWeights, rank_slice: Slice) -> tuple["Layer", ModuleWeights]:
+        """Return the narrower layer that one rank of a tensor-parallel group runs, and its weights."""
+        slicer = WeightSlicer(weights)
+        mixer = self.mixer.sliced(slicer, rank_slice.heads)
+        feed_forward = self.feed_forward.sliced(slicer, rank_slice.feed)
+        return Layer(mixer, feed_forward), slicer.weights
 
 
 @dataclass(frozen=True)
 class Blueprint:
+    """A model's sizes and layers, in terms that depend on neither its architecture nor its file format."""
+
     vocab_size: int
-    width: int
+    hidden_size: int
     max_seq_len: int
-    epsilon: float
+    norm_epsilon: float
     layers: tuple[Layer, ...]
     activation: Activation = Activation.SILU
     embedding_scale: float = 1.0
-    output_norms: bool = False  # what a mixer or an MLP adds is normalized first
+    output_norms: bool = False  # what a mixer or a feed-forward block adds is normalized first
     output_scales: bool = False  # each layer ends with a learned factor
-    layer_inputs: int = 0  # the width of an embedding that each layer has for itself
-    logit_cap: float | None = None
+    per_layer_input_size: int = 0  # of an embedding that each layer has for itself
+    logit_softcap: float | None = None
 
     def link_width(self, cut: int) -> int:
-        """What crosses a link before this layer: the hidden state, and the inputs of the layers still to come."""
-        return self.width + (len(self.layers) - cut) * self.layer_inputs
+        """Return how many values of a token cross a link before this layer.
+
+        They are the hidden state, and the per-layer inputs of the layers still to come.
+        """
+        return self.hidden_size + (len(self.layers) - cut) * self.per_layer_input_size
 
     def can_cut(self, before: int) -> bool:
-        mixers = (layer.mixer for layer in self.layers[before:])
-        return not any(isinstance(m, Attention) and m.reads is not None and m.reads < before for m in mixers)
+        """Return whether a shard may start at this layer, which it cannot if a KV cache is shared across the cut."""
+        sources = (layer.mixer.kv_source_layer for layer in self.layers[before:])
+        return all(source is None or source >= before for source in sources)
 
     @property
     def working_values(self) -> int:
-        return max(layer.working_values(self.width) for layer in self.layers) + 4 * (self.link_width(0) - self.width)
+        per_layer_inputs = len(self.layers) * self.per_layer_input_size
+        return max(layer.working_values(self.hidden_size) for layer in self.layers) + 4 * per_layer_inputs

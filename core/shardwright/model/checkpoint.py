@@ -7,15 +7,24 @@ from shardwright.api.slices import Slice, token_ids
 from shardwright.api.spec import Precision
 from shardwright.errors import ModelError
 from shardwright.model import weight_layout
-from shardwright.model.blueprint import Attention, Blueprint
+from shardwright.model.blueprint import Blueprint
 from shardwright.model.formats.catalog import TensorCatalog
 from shardwright.model.formats.gguf import read_gguf
 from shardwright.model.formats.safetensors import find_tensors
 from shardwright.model.formats.safetensors_names import SafetensorsCatalog
-from shardwright.model.profile import Divisible, LayerProfile, ModelProfile, Sizes
+from shardwright.model.profile import Divisible, LayerProfile, ModelProfile
 from shardwright.model.registry import from_config, from_gguf
-from shardwright.model.storage import F16, F32, FLOAT_TYPES, ModuleWeights, Transform, Weight, WeightRole, weights_of
-from shardwright.model.tensor_parallel import slicing
+from shardwright.model.storage import (
+    F32,
+    FLOAT_TYPES,
+    ModuleWeights,
+    Transform,
+    Weight,
+    WeightRole,
+    total_sizes,
+    weights_of,
+)
+from shardwright.model.tensor_parallel.slicing import SplitAxis, slice_vocabulary
 from shardwright.quantity import MIB
 from shardwright.records import Json
 from shardwright.sources import Source
@@ -25,86 +34,83 @@ MAX_CONFIG_BYTES = 16 * MIB
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An opened model: its blueprint, and where in its files each weight is."""
+
     source: Source
     settings: Json  # config.json, or a GGUF's keys
     blueprint: Blueprint
     embedding: ModuleWeights
     layers: list[ModuleWeights]
-    head: ModuleWeights
+    lm_head: ModuleWeights
 
-    def weights(self, layers: range) -> list[Weight]:
-        ends = [self.embedding] * (layers.start == 0) + [self.head] * (layers.stop == len(self.layers))
-        return weights_of(*ends, *self.layers[layers.start : layers.stop])
-
-    def sliced(self, own: Slice) -> "Checkpoint":
-        """As one shard of a tensor-parallel group sees it."""
-        pairs = [slicing.slice_layer(*pair, own) for pair in zip(self.blueprint.layers, self.layers, strict=True)]
-        ids = token_ids(own.vocabulary, self.blueprint.vocab_size)
+    def sliced(self, rank_slice: Slice) -> "Checkpoint":
+        """Return the checkpoint as one rank of a tensor-parallel group sees it."""
+        pairs = zip(self.blueprint.layers, self.layers, strict=True)
+        sliced = [layer.sliced(weights, rank_slice) for layer, weights in pairs]
+        ids = token_ids(rank_slice.vocabulary, self.blueprint.vocab_size)
         return replace(
             self,
-            blueprint=replace(self.blueprint, layers=tuple(layer for layer, _ in pairs)),
-            embedding=slicing.slice_tables(self.embedding, ids),
-            layers=[part for _, part in pairs],
-            head=slicing.slice_tables(self.head, ids),
+            blueprint=replace(self.blueprint, layers=tuple(layer for layer, _ in sliced)),
+            embedding=slice_vocabulary(self.embedding, ids),
+            layers=[weights for _, weights in sliced],
+            lm_head=slice_vocabulary(self.lm_head, ids),
         )
 
     def profile(self) -> ModelProfile:
-        embedding, head, weights = weights_of(self.embedding), weights_of(self.head), weights_of(*self.layers)
+        embedding = weights_of(self.embedding)
+        lm_head = weights_of(self.lm_head)
+        in_layers = weights_of(*self.layers)
+        staging = {precision: max(_staging_bytes(weight, precision) for weight in in_layers) for precision in Precision}
         return ModelProfile(
             layers=[self.layer_profile(index) for index in range(len(self.layers))],
-            embedding=_sizes(embedding),
-            head=_sizes(head),
-            tied=_sizes([weight for weight in head if weight in embedding]),
-            staging={precision: max(_staging(weight, precision) for weight in weights) for precision in Precision},
+            embedding=total_sizes(embedding),
+            head=total_sizes(lm_head),
+            tied=total_sizes([weight for weight in lm_head if weight in embedding]),
+            staging=staging,
             working_bytes_per_token=F32.size(self.blueprint.working_values),
             vocab_size=self.blueprint.vocab_size,
             max_seq_len=self.blueprint.max_seq_len,
             link_bytes_per_token=F32.size(self.blueprint.link_width(0)),
-            beside_embedding=sum(
-                weight.size(Precision.FULL) for weight in embedding if weight.role is not WeightRole.TABLE
-            ),
-            beside_head=sum(weight.size(Precision.FULL) for weight in head if weight.role is not WeightRole.TABLE),
+            beside_embedding=_bytes_on_every_rank(embedding),
+            beside_head=_bytes_on_every_rank(lm_head),
         )
 
     def layer_profile(self, index: int) -> LayerProfile:
-        layer, part = self.blueprint.layers[index], self.layers[index]
-        weights, mixer, idle = weights_of(part), layer.mixer, None
-        seams = [slicing.heads_seam(layer, part), *slicing.feed_seams(part).values()]
-        heads, *feed = (Divisible(units=seam.units, weights=_sizes(seam.weights(part))) for seam in seams)
-        if experts := layer.experts:
-            all_experts = _sizes([weight for weight in weights if weight.shape[2] > 1])
-            idle = {key: size // experts.count * (experts.count - experts.used) for key, size in all_experts.items()}
-        if isinstance(mixer, Attention):
-            cached, window, state = 2 * mixer.key_width * (mixer.reads is None), mixer.window, 0
-        else:
-            cached, window, state = 0, None, sum(mixer.state_values)
+        layer, weights = self.blueprint.layers[index], self.layers[index]
+
+        def divisible(axis: SplitAxis) -> Divisible:
+            return Divisible(units=axis.units, weights=total_sizes(axis.weights(weights)))
+
         return LayerProfile(
-            weights=_sizes(weights),
-            idle=idle,
-            cache_bytes_per_token=F16.size(cached),
-            window=window,
-            state_bytes=F32.size(state),
+            weights=total_sizes(weights_of(weights)),
+            idle=layer.feed_forward.idle_bytes(weights),
+            cache_bytes_per_token=layer.mixer.cache_bytes_per_token,
+            window=layer.mixer.window,
+            state_bytes=layer.mixer.state_bytes,
             can_start_shard=self.blueprint.can_cut(index),
-            heads=heads,
-            feed=feed,
-            sums=3 if layer.mlp and layer.experts else 2,
+            heads=divisible(layer.mixer.split_axis(weights)),
+            feed=[divisible(axis) for axis in layer.feed_forward.split_axes(weights)],
+            sums=1 + layer.feed_forward.all_reduces,
         )
 
 
-def _sizes(weights: list[Weight]) -> Sizes:
-    return {precision: sum(weight.size(precision) for weight in weights) for precision in Precision}
+def _bytes_on_every_rank(weights: list[Weight]) -> int:
+    """Return the size of those weights of the embeddings or the LM head that are not split by vocabulary."""
+    return sum(weight.size(Precision.FULL) for weight in weights if weight.role is not WeightRole.EMBEDDING)
 
 
-def _staging(weight: Weight, precision: Precision) -> int:
+def _staging_bytes(weight: Weight, precision: Precision) -> int:
     """One matrix is copied to interleave its rows, and twice to transpose it."""
-    piece, experts = weight.pieces[0], weight.shape[2]
-    if piece.form is Transform.TRANSPOSE:
+    piece = weight.pieces[0]
+    experts = weight.shape[2]
+    if piece.transform is Transform.TRANSPOSE:
         return 2 * piece.kind.size(piece.values // experts)
-    quantized = weight.role is WeightRole.MATRIX and weight.held_as(precision).name not in FLOAT_TYPES
-    return weight.size(precision) // experts if quantized else 0
+    is_quantized = weight.role is WeightRole.MATRIX and weight.held_as(precision).name not in FLOAT_TYPES
+    return weight.size(precision) // experts if is_quantized else 0
 
 
 def read_json(source: Source, file: str) -> Json | None:
+    """Return the JSON object in one of a model's files, or None if it has no such file."""
     data = source.read(file, MAX_CONFIG_BYTES)
     if data is None:
         return None
@@ -118,24 +124,28 @@ def read_json(source: Source, file: str) -> Json | None:
 
 
 def open_checkpoint(source: Source, vocabulary: bool = False) -> Checkpoint:
-    """With `vocabulary`, a GGUF's settings include its tokenizer."""
+    """Read a model's settings and headers. With `vocabulary`, a GGUF's settings include its tokenizer."""
     if source.file:
         header = read_gguf(source, source.file, vocabulary)
-        raw, (settings, model) = header.metadata, from_gguf(source, header)
+        raw_settings = header.metadata
+        settings, model = from_gguf(source, header)
         catalog = TensorCatalog(source.name, header.tensors)
     else:
-        config = read_json(source, "config.json")
-        if config is None:
-            raise ModelError(
-                f"no model was found at {source.name}: there is no config.json; check spec.model.source and "
-                ".revision, and for a GGUF add the file's name to the source"
-            )
-        raw, (settings, model) = config, from_config(source.name, config)
-        catalog = SafetensorsCatalog(source.name, find_tensors(source), settings)
-    embedding, head = (
-        weight_layout.embedding(model, catalog),
-        weight_layout.head(model, catalog, settings.tie_word_embeddings),
-    )
+        raw_settings = _read_config(source)
+        settings, model = from_config(source.name, raw_settings)
+        catalog = SafetensorsCatalog(source.name, find_tensors(source), settings, model)
+    embedding = weight_layout.embedding(model, catalog)
+    lm_head = weight_layout.lm_head(model, catalog, settings.tie_word_embeddings)
     layers = [weight_layout.layer(model, catalog, index) for index in range(len(model.layers))]
     catalog.refuse_leftovers(len(layers))
-    return Checkpoint(source, raw, model, embedding, layers, head)
+    return Checkpoint(source, raw_settings, model, embedding, layers, lm_head)
+
+
+def _read_config(source: Source) -> Json:
+    config = read_json(source, "config.json")
+    if config is None:
+        raise ModelError(
+            f"no model was found at {source.name}: there is no config.json; check spec.model.source and "
+            ".revision, and for a GGUF add the file's name to the source"
+        )
+    return config

@@ -15,61 +15,75 @@ class Divisible(Record):
 
 
 class LayerProfile(Record):
+    """The memory that one layer takes, and how a tensor-parallel group can split it."""
+
     weights: Sizes
     idle: Sizes | None = None  # of those, the experts that one token does not use
     cache_bytes_per_token: int
     window: int | None = None
-    state_bytes: int = 0  # recurrent, for each request
-    can_start_shard: bool = True  # not if it, or a later layer, reads the cache of an earlier one
-    heads: Divisible = Divisible()  # its cache and state go with them
-    feed: list[Divisible] = [Divisible()]  # routed experts come last
-    sums: int = 2  # that a group makes for one token
+    state_bytes: int = 0  # of recurrent state, for each request
+    can_start_shard: bool = True  # not if it, or a later layer, reads the KV cache of an earlier one
+    heads: Divisible = Divisible()  # its KV cache and its state go with them
+    feed: list[Divisible] = [Divisible()]  # the feed-forward block; routed experts come last
+    sums: int = 2  # the all-reduces that a group makes for one token
 
     def work(self, precision: Precision) -> int:
-        """The bytes of weights that are read for one token."""
+        """Return the bytes of weights that are read for one token."""
         return self.weights[precision] - (self.idle[precision] if self.idle else 0)
 
-    def sliced(self, own: Slice) -> "LayerProfile":
-        weights, idle, heads = dict(self.weights), self.idle, self.heads
-        for share, block in [(own.heads, heads), *((own.feed, block) for block in self.feed)]:
-            for precision, size in block.weights.items():
-                weights[precision] -= size - share.scaled(size, block.units)
+    def sliced(self, rank_slice: Slice) -> "LayerProfile":
+        """Return the layer's profile on one rank of a tensor-parallel group."""
+        heads, feed = rank_slice.heads, rank_slice.feed
+        weights = dict(self.weights)
+        for share, divisible in [(heads, self.heads), *((feed, each) for each in self.feed)]:
+            for precision, size in divisible.weights.items():
+                weights[precision] -= size - share.scaled(size, divisible.units)
+        idle = self.idle
+        if idle:
+            expert_units = self.feed[-1].units
+            idle = {precision: feed.scaled(size, expert_units) for precision, size in idle.items()}
         update = {
             "weights": weights,
-            "idle": idle and {key: own.feed.scaled(size, self.feed[-1].units) for key, size in idle.items()},
-            "cache_bytes_per_token": own.heads.scaled(self.cache_bytes_per_token, heads.units),
-            "state_bytes": own.heads.scaled(self.state_bytes, heads.units),
+            "idle": idle,
+            "cache_bytes_per_token": heads.scaled(self.cache_bytes_per_token, self.heads.units),
+            "state_bytes": heads.scaled(self.state_bytes, self.heads.units),
         }
         return self.model_copy(update=update)
 
 
 class ModelProfile(Record):
+    """The memory that a model takes, in bytes. A gateway reports it to the operator as JSON."""
+
     layers: list[LayerProfile]
     embedding: Sizes
-    head: Sizes
+    head: Sizes  # the LM head
     tied: Sizes  # what is saved when one shard holds both
     staging: Sizes  # the most that loading one matrix takes beside it
     working_bytes_per_token: int
     vocab_size: int
     max_seq_len: int
     link_bytes_per_token: int = 0
-    beside_embedding: int = 0  # what is not cut by vocabulary
-    beside_head: int = 0
+    beside_embedding: int = 0  # the part that is not split by vocabulary
+    beside_head: int = 0  # likewise
 
-    def sliced(self, own: Slice) -> "ModelProfile":
-        """As one shard of a tensor-parallel group sees it."""
-        ids = len(token_ids(own.vocabulary, self.vocab_size))
+    def sliced(self, rank_slice: Slice) -> "ModelProfile":
+        """Return the model's profile on one rank of a tensor-parallel group."""
+        own_tokens = len(token_ids(rank_slice.vocabulary, self.vocab_size))
 
-        def rows(sizes: Sizes, beside: int) -> Sizes:
-            return {key: beside + (size - beside) * ids // self.vocab_size for key, size in sizes.items()}
+        def by_vocabulary(sizes: Sizes, unsplit: int) -> Sizes:
+            return {
+                precision: unsplit + (size - unsplit) * own_tokens // self.vocab_size
+                for precision, size in sizes.items()
+            }
 
+        # Its own partial sum as values and as a frame, the total, and a partial sum from each other rank.
+        all_reduce_bytes = (3 + rank_slice.heads.of) * self.link_bytes_per_token
         update = {
-            "layers": [layer.sliced(own) for layer in self.layers],
-            "embedding": rows(self.embedding, self.beside_embedding),
-            "head": rows(self.head, self.beside_head),
-            "tied": rows(self.tied, 0),
-            # Its own summand as values and as a frame, the total, and one from each other shard.
-            "working_bytes_per_token": self.working_bytes_per_token + (3 + own.heads.of) * self.link_bytes_per_token,
+            "layers": [layer.sliced(rank_slice) for layer in self.layers],
+            "embedding": by_vocabulary(self.embedding, self.beside_embedding),
+            "head": by_vocabulary(self.head, self.beside_head),
+            "tied": by_vocabulary(self.tied, 0),
+            "working_bytes_per_token": self.working_bytes_per_token + all_reduce_bytes,
         }
         return self.model_copy(update=update)
 
@@ -84,5 +98,5 @@ class ModelProfile(Record):
 
     @property
     def cuts(self) -> list[int]:
-        """Where a shard may start or end."""
+        """The layers before which a shard may start or end."""
         return [*(index for index, layer in enumerate(self.layers) if layer.can_start_shard), len(self.layers)]

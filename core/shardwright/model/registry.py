@@ -18,41 +18,53 @@ _CHOICES = f"use one of {', '.join(architecture.title for architecture in ARCHIT
 
 
 def from_config(name: str, config: Json) -> tuple[ModelSettings, Blueprint]:
-    # A model that also sees or hears keeps its language model's settings one level down.
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    model_type, classes = text.get("model_type"), config.get("architectures")
-    if text is not config and not model_type:
+    """Describe the model that has this config.json."""
+    # A multimodal model keeps its language model's settings one level down.
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    architecture = _find_architecture(name, config, text_config)
+    _check_quantization(name, config.get("quantization_config") or text_config.get("quantization_config"), architecture)
+    overrides = {"is_gguf": False}
+    if config.get("tie_word_embeddings") is True:
+        overrides["tie_word_embeddings"] = True
+    with _as_model_errors(name, f"config.json of {name} is"):
+        settings = architecture.model_validate(text_config | overrides)
+        return settings, settings.blueprint()
+
+
+def from_gguf(source: Source, header: GgufHeader) -> tuple[ModelSettings, Blueprint]:
+    """Describe the model whose GGUF has this header."""
+    gguf_name = str(header.metadata.get("general.architecture", "unnamed"))
+    architecture = next((known for known in ARCHITECTURES if gguf_name in known.gguf_names), None)
+    if architecture is None:
+        raise UnsupportedModelError(f"{source.name} has an unsupported architecture: {gguf_name:.100}; {_CHOICES}")
+    keys = GgufKeys(source, header, gguf_name)
+    with _as_model_errors(source.name, f"the settings of {source.name} are"):
+        config = architecture.from_gguf(keys)
+        keys.refuse_unread()
+        settings = architecture.model_validate(config | {"is_gguf": True})
+        return settings, settings.blueprint()
+
+
+def _find_architecture(name: str, config: Json, text_config: Json) -> type[ModelSettings]:
+    model_type = text_config.get("model_type")
+    if text_config is not config and not model_type:
         model_type = f"{config.get('model_type')}_text"
-    named = classes[0] if isinstance(classes, list) and classes else classes or None
-    architecture = next((a for a in ARCHITECTURES if model_type in a.model_types and named in (None, *a.classes)), None)
-    code = config.get("auto_map")
-    own_class = code.get("AutoModelForCausalLM") if isinstance(code, dict) else None
+    class_name = config.get("architectures") or None
+    if isinstance(class_name, list):
+        class_name = class_name[0]
+    of_this_type = (known for known in ARCHITECTURES if model_type in known.model_types)
+    architecture = next((known for known in of_this_type if class_name in (None, *known.classes)), None)
+    auto_map = config.get("auto_map")
+    own_class = auto_map.get("AutoModelForCausalLM") if isinstance(auto_map, dict) else None
     # Some models still carry the code that transformers has since taken in.
     if own_class and not (architecture and str(own_class).rpartition(".")[2] in architecture.classes):
         raise UnsupportedModelError(f"{name} needs its own code ({own_class!s:.100}), which is never run; {_CHOICES}")
     if architecture is None:
         raise UnsupportedModelError(
-            f"{name} has an unsupported architecture: {named or 'unnamed'!s:.100} "
+            f"{name} has an unsupported architecture: {class_name or 'unnamed'!s:.100} "
             f"(model_type {model_type!s:.100}); {_CHOICES}"
         )
-    _check_quantization(name, config.get("quantization_config") or text.get("quantization_config"), architecture)
-    tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") is True else {}
-    with _naming_faults(name, f"config.json of {name} is"):
-        settings = architecture.model_validate(text | tied | {"is_gguf": False})
-        return settings, settings.blueprint()
-
-
-def from_gguf(source: Source, header: GgufHeader) -> tuple[ModelSettings, Blueprint]:
-    named = str(header.metadata.get("general.architecture", "unnamed"))
-    architecture = next((a for a in ARCHITECTURES if named in a.gguf_names), None)
-    if architecture is None:
-        raise UnsupportedModelError(f"{source.name} has an unsupported architecture: {named:.100}; {_CHOICES}")
-    keys = GgufKeys(source, header, named)
-    with _naming_faults(source.name, f"the settings of {source.name} are"):
-        config = architecture.from_gguf(keys)
-        keys.refuse_unread()
-        settings = architecture.model_validate(config | {"is_gguf": True})
-        return settings, settings.blueprint()
+    return architecture
 
 
 def _check_quantization(name: str, scheme: object, architecture: type[ModelSettings]) -> None:
@@ -65,7 +77,9 @@ def _check_quantization(name: str, scheme: object, architecture: type[ModelSetti
 
 
 @contextmanager
-def _naming_faults(name: str, subject: str) -> Iterator[None]:
+def _as_model_errors(name: str, subject: str) -> Iterator[None]:
+    """Turn a failure to validate settings into an error that names the model and the setting."""
+
     def unsupported(setting: object, value: object, cure: str = "use a model without that") -> UnsupportedModelError:
         return UnsupportedModelError(f"{name} sets {setting!s:.100} to {value!r:.100}, which is not supported; {cure}")
 
@@ -77,9 +91,8 @@ def _naming_faults(name: str, subject: str) -> Iterator[None]:
         detail = error.errors()[0]
         setting = next((step for step in detail["loc"][::-1] if isinstance(step, str)), "settings")
         if detail["type"] == "literal_error":
-            raise unsupported(
-                setting, detail["input"], f"use a model where it is {detail['ctx']['expected']}"
-            ) from None
+            cure = f"use a model where it is {detail['ctx']['expected']}"
+            raise unsupported(setting, detail["input"], cure) from None
         if detail["type"] in ("extra_forbidden", "none_required"):
             raise unsupported(setting, detail["input"]) from None
         raise ModelError(f"{subject} not valid: {setting}: {detail['msg']}") from None

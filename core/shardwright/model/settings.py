@@ -4,8 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from shardwright.model.blueprint import Attention, Blueprint, Experts, Layer, Mlp
+from shardwright.model.blueprint import Blueprint, Layer
 from shardwright.model.formats.gguf_keys import MAX_LAYERS, GgufKeys
+from shardwright.model.layers.attention import Attention
+from shardwright.model.layers.mlp import Mlp
+from shardwright.model.layers.moe import MixtureOfExperts
 from shardwright.model.rope import Positive, RopeSettings
 from shardwright.records import Json
 
@@ -15,11 +18,11 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class UnsupportedSettingError(Exception):
-    """With the setting's name and its value."""
+    """A setting whose value is not implemented. Its arguments are the setting's name and that value."""
 
 
 class ModelSettings(BaseModel):
-    """config.json, with the defaults of transformers.
+    """The settings in a model's config.json, with the defaults of transformers.
 
     A Literal marks a setting whose other values would change the result and are not implemented.
     """
@@ -32,9 +35,9 @@ class ModelSettings(BaseModel):
     gguf_names: ClassVar[tuple[str, ...]]
     known_layer_types: ClassVar[tuple[str, ...]] = (FULL,)
     default_rope: ClassVar[Json] = {"rope_theta": 10000.0}
-    turns_whole_heads: ClassVar[bool] = True
-    gguf_turns_neighbours: ClassVar[bool] = False
-    norms_around_zero: ClassVar[bool] = False  # in safetensors
+    supports_partial_rotary: ClassVar[bool] = False
+    rope_interleaved_in_gguf: ClassVar[bool] = False  # the converter reorders the rows of queries and keys
+    norms_around_zero: ClassVar[bool] = False  # safetensors has the weights of norms less one
     experts_transposed: ClassVar[bool] = False  # in safetensors, unless they are MXFP4
 
     is_gguf: bool = False
@@ -59,6 +62,7 @@ class ModelSettings(BaseModel):
 
     @classmethod
     def from_gguf(cls, keys: GgufKeys) -> Json:
+        """Return the config.json that a GGUF's keys stand for."""
         return keys.common()
 
     @model_validator(mode="before")
@@ -69,20 +73,21 @@ class ModelSettings(BaseModel):
 
     @classmethod
     def gather_ropes(cls, given: Json) -> Json:
-        """transformers 5 writes rope_parameters. Before it there was rope_scaling, with the rest outside."""
+        """Collect the RoPE settings.
+
+        transformers 5 writes rope_parameters. Before it there was rope_scaling, with the rest outside.
+        """
         outside = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
         inside = given.get("rope_scaling") or given.get("rope_parameters") or {}
         return {"rope": merged(cls.default_rope, {key: given[key] for key in outside if key in given}, inside)}
 
     def blueprint(self) -> Blueprint:
-        """Raises UnsupportedSettingError, or ValueError for settings that contradict each other."""
+        """Describe the model. Raises UnsupportedSettingError, or ValueError for settings that contradict each other."""
         self.check()
         layers = tuple(self.layer(index) for index in range(self.num_hidden_layers))
         for layer in layers:
-            if isinstance(layer.mixer, Attention) and layer.mixer.heads % layer.mixer.key_heads:
-                raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-            if layer.experts and layer.experts.used > min(layer.experts.count, 64):
-                raise ValueError("a token cannot use more experts than there are, nor more than 64")
+            layer.mixer.check()
+            layer.feed_forward.check()
         context = self.rope.context(self.max_position_embeddings)
         return Blueprint(self.vocab_size, self.hidden_size, context, self.rms_norm_eps, layers)
 
@@ -91,49 +96,54 @@ class ModelSettings(BaseModel):
             raise ValueError("layer_types must have one entry for each layer")
         if unknown := sorted(set(self.layer_types or ()) - set(self.known_layer_types)):
             raise UnsupportedSettingError("layer_types", unknown[0])
-        if self.turns_whole_heads and self.rope.partial_rotary_factor != 1:
+        if not self.supports_partial_rotary and self.rope.partial_rotary_factor != 1:
             raise UnsupportedSettingError("partial_rotary_factor", self.rope.partial_rotary_factor)
         for changes in self.per_layer_config.values():
             if unknown := sorted(changes.keys() - self.varying_settings()):
                 raise UnsupportedSettingError("per_layer_config", unknown[0])
 
     def varying_settings(self) -> set[str]:
+        """Return the settings that per_layer_config may change."""
         return set()
 
     def layer(self, index: int) -> Layer:
         return Layer(self.attention(index), Mlp(self.intermediate_size))
 
     def layer_type(self, index: int) -> str:
-        return self.layer_types[index] if self.layer_types else self.usual_layer_type(index)
+        return self.layer_types[index] if self.layer_types else self.default_layer_type(index)
 
-    def usual_layer_type(self, index: int) -> str:
+    def default_layer_type(self, index: int) -> str:
+        """Return a layer's type for a config that has no layer_types."""
         return FULL
 
     def rope_settings(self, index: int) -> RopeSettings:
         return self.rope
 
     def head_sizes(self, index: int) -> tuple[int, int]:
-        """How many key heads there are, and how long each head is."""
-        heads = self.num_attention_heads
-        return self.num_key_value_heads or heads, self.head_dim or min(self.hidden_size // heads, 1024)
+        """Return the number of KV heads in a layer, and the size of each head."""
+        kv_heads = self.num_key_value_heads or self.num_attention_heads
+        head_dim = self.head_dim or min(self.hidden_size // self.num_attention_heads, 1024)
+        return kv_heads, head_dim
 
     def attention(self, index: int) -> Attention:
-        key_heads, head_dim = self.head_sizes(index)
-        neighbours = self.is_gguf and self.gguf_turns_neighbours
-        rope = self.rope_settings(index).rope(head_dim, self.max_position_embeddings, neighbours)
+        kv_heads, head_dim = self.head_sizes(index)
+        interleaved = self.is_gguf and self.rope_interleaved_in_gguf
+        rope = self.rope_settings(index).rope(head_dim, self.max_position_embeddings, interleaved)
         return Attention(
-            self.num_attention_heads,
-            key_heads,
-            head_dim,
+            heads=self.num_attention_heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
             scale=head_dim**-0.5,
             rope=rope,
             window=self.sliding_window if self.layer_type(index) == SLIDING else None,
-            bias=self.attention_bias,
+            qkv_bias=self.attention_bias,
             out_bias=self.attention_bias,
         )
 
 
 class WithExperts(BaseModel):
+    """The settings that architectures with a mixture of experts have in common."""
+
     num_local_experts: int = Field(gt=0, le=4096)
     num_experts_per_tok: Size
 
@@ -142,12 +152,17 @@ class WithExperts(BaseModel):
     def _either_name(cls, raw: Json) -> Json:
         return {"num_local_experts": raw.get("num_experts")} | raw
 
-    def experts(self, width: int) -> Experts:
-        return Experts(self.num_local_experts, self.num_experts_per_tok, width)
+    def moe(self, intermediate_size: int) -> MixtureOfExperts:
+        return MixtureOfExperts(self.num_local_experts, self.num_experts_per_tok, intermediate_size)
 
 
 def merged(*settings: Any) -> Any:
-    """The later win. What is no mapping comes through as it is, for validation to name."""
-    return next((item for item in settings if not isinstance(item, dict)), None) or {
-        key: value for item in settings if isinstance(item, dict) for key, value in item.items() if value is not None
-    }
+    """Merge mappings, so that the later win and None changes nothing.
+
+    What is no mapping comes through as it is, for validation to name.
+    """
+    stray = next((item for item in settings if not isinstance(item, dict)), None)
+    if stray:
+        return stray
+    mappings = (item for item in settings if isinstance(item, dict))
+    return {key: value for mapping in mappings for key, value in mapping.items() if value is not None}

@@ -1,7 +1,7 @@
 """How a weight is stored, and held at each precision. The planner counts by these rules; the worker loads by them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import pairwise
@@ -12,12 +12,15 @@ from shardwright.errors import ModelError
 
 @dataclass(frozen=True)
 class TensorType:
+    """One of ggml's types of value. A quantized type packs its values in blocks."""
+
     name: str
     ggml_id: int
     block_values: int
     block_bytes: int
 
     def size(self, values: int) -> int:
+        """Return the bytes that so many values take."""
         return values // self.block_values * self.block_bytes
 
 
@@ -63,7 +66,7 @@ _FOUR_BITS = (WEIGHT_TYPES["Q4_K"], WEIGHT_TYPES["IQ4_NL"])  # best first
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """As a file's header describes it. The last axis runs along a row."""
+    """A tensor as a file's header describes it. The last axis runs along a row."""
 
     name: str
     file: str
@@ -74,14 +77,16 @@ class StoredTensor:
 
 
 def check_extents(source_name: str, tensors: Iterable[StoredTensor]) -> None:
-    """Of one file. Tensors that shared bytes would let a small file claim any amount of memory."""
+    """Check the tensors of one file. If they shared bytes, a small file could claim any amount of memory."""
     ordered = sorted(tensors, key=lambda tensor: (tensor.start, tensor.end))
     for tensor in ordered:
         if not tensor.start <= tensor.end < 2**62:
             raise ModelError(f"{tensor.file} of {source_name} is damaged: {tensor.name} lies beyond any file")
-    for a, b in pairwise(ordered):
-        if b.start < a.end:
-            raise ModelError(f"{a.file} of {source_name} is damaged: {a.name} and {b.name} overlap; copy it again")
+    for first, second in pairwise(ordered):
+        if second.start < first.end:
+            raise ModelError(
+                f"{first.file} of {source_name} is damaged: {first.name} and {second.name} overlap; copy it again"
+            )
 
 
 class Transform(Enum):
@@ -95,10 +100,12 @@ class Transform(Enum):
 
 @dataclass(frozen=True)
 class WeightPiece:
+    """A stored tensor, or some rows or columns of one, that makes up part of a weight."""
+
     stored: StoredTensor
     kind: TensorType
-    shape: tuple[int, ...]  # once it is in form
-    form: Transform = Transform.PLAIN
+    shape: tuple[int, ...]  # after the transform
+    transform: Transform = Transform.PLAIN
     scales: StoredTensor | None = None  # safetensors keeps those of MXFP4 apart
     rows: tuple[range, ...] = ()  # if only these of each matrix are kept of what is read
     columns: tuple[range, ...] = ()  # likewise
@@ -109,14 +116,18 @@ class WeightPiece:
 
     @property
     def values(self) -> int:
-        """Those that are kept."""
-        rows = math.prod(self.shape[:-2]) * sum(map(len, self.rows)) or math.prod(self.shape[:-1])
-        return rows * self.kept_columns
+        """The number of values that are kept."""
+        if self.rows:
+            matrices = math.prod(self.shape[:-2])
+            return matrices * sum(map(len, self.rows)) * self.kept_columns
+        return math.prod(self.shape[:-1]) * self.kept_columns
 
 
 class WeightRole(Enum):
+    """What a weight is for, which decides how far it may be quantized."""
+
     MATRIX = auto()
-    TABLE = auto()  # the embeddings and the output head, which 4 bits would harm the most
+    EMBEDDING = auto()  # the embeddings and the LM head, which 4 bits would harm the most
     GATE = auto()  # routers and the like: small, and a slight error changes much
     VECTOR = auto()
 
@@ -128,12 +139,14 @@ class Weight:
     role: WeightRole
     shape: tuple[int, int, int]  # columns, rows, experts
     pieces: tuple[WeightPiece, ...]
-    routed: bool = False  # of experts, even if there is only one
+    routed: bool = False  # whether it holds routed experts, even if there is only one
 
     def held_as(self, precision: Precision) -> TensorType:
+        """Return its type on the device. It is converted only if that makes it smaller."""
         if self.role is WeightRole.VECTOR:
             return F32
-        stored, columns = self.pieces[0].kind, self.shape[0]
+        stored = self.pieces[0].kind
+        columns = self.shape[0]
         if precision is Precision.FULL or self.role is WeightRole.GATE:
             return stored
         wanted = _FOUR_BITS if precision is Precision.INT4 and self.role is WeightRole.MATRIX else (Q8_0,)
@@ -144,9 +157,15 @@ class Weight:
         return self.held_as(precision).size(math.prod(self.shape))
 
 
-# A layer, the embeddings or the head. Matrices with the same input share a name, and are one weight if they can be.
+# The weights of a layer, of the embeddings or of the LM head, by name.
+# Matrices with the same input share a name, and are one weight if they can be.
 ModuleWeights = dict[str, tuple[Weight, ...]]
 
 
-def weights_of(*parts: ModuleWeights) -> list[Weight]:
-    return [weight for part in parts for group in part.values() for weight in group]
+def weights_of(*modules: ModuleWeights) -> list[Weight]:
+    return [weight for module in modules for group in module.values() for weight in group]
+
+
+def total_sizes(weights: Sequence[Weight]) -> dict[Precision, int]:
+    """Return the bytes that the weights take together at each precision."""
+    return {precision: sum(weight.size(precision) for weight in weights) for precision in Precision}

@@ -14,6 +14,7 @@ from shardwright.model.architectures import ARCHITECTURES
 from shardwright.model.checkpoint import open_checkpoint
 from shardwright.model.registry import from_config
 from shardwright.model.rope import RopeSettings
+from shardwright.model.storage import weights_of
 from shardwright.sources import open_source
 from shardwright_worker import ggml
 from shardwright_worker.ggml.threads import Threads
@@ -116,10 +117,10 @@ def test_int4_takes_the_best_type_that_a_shape_allows_and_spares_what_is_sensiti
     architectures.save(replace(case, settings=case.settings | {"hidden_size": 256}), tmp_path)
     with closing(open_source(ModelRef(source=f"file://{tmp_path}"))) as source:
         checkpoint = open_checkpoint(source)
-    part = checkpoint.layers[0] | checkpoint.head
+    part = checkpoint.layers[0] | checkpoint.lm_head
     held = {name: group[0].held_as(Precision.INT4).name for name, group in part.items() if group}
     assert (held["experts_gate_up"], held["experts_down"]) == ("Q4_K", "IQ4_NL")  # rows of 256, and of 32
-    assert (held["table"], held["router"], held["norm"]) == ("Q8_0", "F32", "F32")
+    assert (held["lm_head"], held["router"], held["norm"]) == ("Q8_0", "F32", "F32")
 
 
 def test_a_worker_fetches_only_the_layers_that_it_lacks(folder, monkeypatch):
@@ -199,10 +200,13 @@ def test_any_safetensors_header_opens_within_its_file_or_is_refused(folder, data
     at = data.draw(st.integers(0, header_end))
     other = data.draw(st.binary(min_size=1, max_size=2) | st.text("0123456789-[]", min_size=1).map(str.encode))
     file.write_bytes(whole[:at] + other + whole[at + len(other) :])
+    weights = []
     try:
         with closing(open_source(ModelRef(source=f"file://{folder}"))) as source, suppress(ModelError):
-            for weight in open_checkpoint(source).weights(range(4)):
-                for piece in weight.pieces:
-                    assert piece.stored.start + piece.kind.size(piece.values) == piece.stored.end <= len(whole)
+            checkpoint = open_checkpoint(source)
+            weights = weights_of(checkpoint.embedding, *checkpoint.layers, checkpoint.lm_head)
     finally:
         file.write_bytes(whole)
+    for weight in weights:
+        for piece in weight.pieces:
+            assert piece.stored.start + piece.kind.size(piece.values) == piece.stored.end <= len(whole)

@@ -2,7 +2,7 @@
 
 import struct
 import tracemalloc
-from contextlib import closing, suppress
+from contextlib import closing
 
 import gguf
 import numpy as np
@@ -159,12 +159,14 @@ def test_any_header_gives_a_model_that_runs_or_a_clear_error(file, data):
         handle.seek(at)
         handle.write(other)
         try:
-            with suppress(ModelError):
-                vocabulary = describe(file).vocab_size
-                assert logits(file, [1, 2], decoded=1).shape == (2, vocabulary)
+            vocab_size = describe(file).vocab_size
+            found = logits(file, [1, 2], decoded=1)
+        except ModelError:
+            return
         finally:
             handle.seek(0)
             handle.write(before)
+    assert found.shape == (2, vocab_size)
 
 
 @pytest.fixture(scope="module")
@@ -185,5 +187,8 @@ def test_any_value_of_any_key_gives_a_blueprint_or_a_clear_error(headers, data):
     one = st.integers(-1, 8) | st.integers() | st.floats() | st.booleans() | st.text(max_size=3)
     keys = st.sampled_from(sorted(header.metadata))
     changes = data.draw(st.dictionaries(keys, one | st.lists(one, max_size=6), min_size=1, max_size=2))
-    with suppress(ModelError):
-        assert from_gguf(source, GgufHeader(header.metadata | changes, dict(header.tensors)))[1].working_values > 0
+    try:
+        _, blueprint = from_gguf(source, GgufHeader(header.metadata | changes, dict(header.tensors)))
+    except ModelError:
+        return
+    assert blueprint.working_values > 0

@@ -1,4 +1,4 @@
-"""Penalties, biases, masks and scores, from the gateway's scheduler to the last worker's choice."""
+"""Penalties, biases, masks and logprobs, from the gateway's scheduler to the last worker's choice."""
 
 import random
 from collections import defaultdict
@@ -20,11 +20,11 @@ LOGITS = np.array([2, 1.5, -1, -1.2], np.float32)
 
 
 def choose(prompt, answer, **settings):
-    chooser, length = LogitsProcessor(4), len(prompt) + len(answer)
-    chooser.follow(
+    processor, length = LogitsProcessor(4), len(prompt) + len(answer)
+    processor.update(
         BatchEntry(1, 0, length, 1, logits_params=LogitsParams(len(prompt), 0, (*prompt, *answer), **settings).pack())
     )
-    return chooser.choose(LOGITS, SamplingParams(), length)
+    return processor.choose(LOGITS, SamplingParams(), length)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_what_is_chosen(prompt, answer, settings, expected):
     assert choose(prompt, answer, **settings)[0] == expected
 
 
-def test_a_score_is_the_model_s_own():
+def test_a_logprob_is_the_model_s_own():
     _, (logprob, others) = choose([0], [], bias=((3, 50),), top_logprobs=2)
     expected = LOGITS - np.log(np.exp(LOGITS).sum())
     assert [logprob, *np.ravel(others)] == pytest.approx([expected[3], 0, expected[0], 1, expected[1]])
@@ -53,15 +53,17 @@ def test_a_score_is_the_model_s_own():
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.integers(0, 60), st.binary(max_size=4), st.integers(0, 99))
-def test_damaged_steering_is_a_link_error_and_nothing_worse(at, noise, length):
+def test_damaged_logits_params_are_a_link_error_and_nothing_worse(at, noise, length):
     data = LogitsParams(1, 0, (1, 2), Penalties(1, 1, 2), ((1, 1),), 2, b"\x07").pack()
-    chooser = LogitsProcessor(4)
+    processor = LogitsProcessor(4)
+    token = None
     with suppress(LinkError), np.errstate(all="ignore"):
-        chooser.follow(BatchEntry(1, 0, 2, 1, logits_params=(data[:at] + noise + data[at + len(noise) :])[:length]))
-        assert chooser.choose(LOGITS, SamplingParams(), 2)[0] < 4
+        processor.update(BatchEntry(1, 0, 2, 1, logits_params=(data[:at] + noise + data[at + len(noise) :])[:length]))
+        token, _ = processor.choose(LOGITS, SamplingParams(), 2)
+    assert token is None or token < 4
 
 
-def steered(draw, faults):
+def generate(draw, faults):
     """The model's logits depend on the position alone, so all else comes from what the worker was told."""
     scheduler, logits_params = Scheduler(), LogitsParams(300, penalties=Penalties(0.1, 0.01, 1.1), top_logprobs=1)
     scheduler.max_concurrency, scheduler.prefix_reuse, scheduler.speculation = 4, faults, faults
@@ -72,22 +74,22 @@ def steered(draw, faults):
     scheduler.waiting.extend(asked)
     while scheduler.sequences:
         scheduler.restart(768, 3)
-        choosers, link = defaultdict(lambda: LogitsProcessor(8)), []
+        processors, link = defaultdict(lambda: LogitsProcessor(8)), []
         while (link := link + scheduler.frames()) and not (faults and draw.random() < 0.03):
             if isinstance(step := through_link(link.pop(0)), Step):
-                scheduler.take(through_link(run(step, choosers)))
+                scheduler.take(through_link(run(step, processors)))
     return [(sequence.tokens, sequence.guide.scores) for sequence in asked], scheduler.guessed
 
 
-def run(step, choosers):
+def run(step, processors):
     tokens, scores = [], {}
-    for index, part in enumerate(step.entries):
-        chooser, end = choosers[part.request], part.position + part.tokens
-        if part.wanted:
-            chooser.follow(part)
-        positions = range(end - part.wanted + 1, end + 1)
+    for index, entry in enumerate(step.entries):
+        processor, end = processors[entry.request], entry.position + entry.tokens
+        if entry.wanted:
+            processor.update(entry)
+        positions = range(end - entry.wanted + 1, end + 1)
         chosen = [
-            chooser.choose(np.roll(np.arange(8, dtype=np.float32), at % 5), SamplingParams(), at) for at in positions
+            processor.choose(np.roll(np.arange(8, dtype=np.float32), at % 5), SamplingParams(), at) for at in positions
         ]
         tokens.append(tuple(token for token, _ in chosen))
         scores[index] = [score for _, score in chosen]
@@ -95,8 +97,8 @@ def run(step, choosers):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_faults_guesses_reuse_and_a_full_cache_change_no_token_and_no_score(seed):
-    (expected, _), (found, guessed) = steered(None, False), steered(random.Random(seed), True)
+def test_faults_draft_tokens_reuse_and_a_full_cache_change_no_token_and_no_logprob(seed):
+    (expected, _), (found, guessed) = generate(None, False), generate(random.Random(seed), True)
     assert [len(scores) for _, scores in expected] == [399, 100, 399]
     assert found == expected
     assert guessed

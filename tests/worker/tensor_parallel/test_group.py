@@ -30,12 +30,12 @@ from shardwright.protocol.frames import (
 from shardwright.protocol.sampling_params import LogitsParams, SamplingParams
 from shardwright_operator.planner.tensor_parallel.shares import ShareCounts, for_time
 from shardwright_worker.ggml.threads import Threads
-from shardwright_worker.loading.shard_manager import ShardManager
 from shardwright_worker.runner.batch import BatchRunner
+from shardwright_worker.serving import groups
+from shardwright_worker.serving.sessions import Sessions
+from shardwright_worker.serving.shard_manager import ShardManager
 from shardwright_worker.tensor_parallel import all_reduce
-from shardwright_worker.tensor_parallel import group as worker_groups
 from shardwright_worker.transport.link import Link
-from shardwright_worker.transport.sessions import Sessions
 from tests.support import engine
 from tests.support.clients import eventually
 from tests.support.frames import STEP, credentials_in, damaged, encoded
@@ -72,14 +72,17 @@ class Workers:
     def __init__(self, folder):
         self.folder, self.credentials = write_checkpoint(folder, CONFIG), credentials_in(folder / "tls")
         self.slices = for_time(ShareCounts.of(engine.describe(folder)), (1, 1, 1))
-        self.holders, self.addresses, self.epoch = {}, {}, 0
+        self.managers, self.addresses, self.epoch = {}, {}, 0
         for name in ("r0", "r1", "r2"):
-            holder, listener = ShardManager(name, Threads(lambda: 64)), socket.create_server(("127.0.0.1", 0))
-            self.holders[name], self.addresses[name] = holder, Address(host="127.0.0.1", port=listener.getsockname()[1])
+            manager, listener = ShardManager(name, Threads(lambda: 64)), socket.create_server(("127.0.0.1", 0))
+            self.managers[name], self.addresses[name] = (
+                manager,
+                Address(host="127.0.0.1", port=listener.getsockname()[1]),
+            )
             threading.Thread(
-                target=Sessions("uid", holder, self.credentials).run, args=(listener,), daemon=True
+                target=Sessions("uid", manager, self.credentials).run, args=(listener,), daemon=True
             ).start()
-            threading.Thread(target=holder.run, daemon=True).start()
+            threading.Thread(target=manager.run, daemon=True).start()
 
     def assign(self, *orders, request_seconds=30, **shards):
         """A new plan for each order of the workers."""
@@ -91,9 +94,9 @@ class Workers:
             capacity = {"max_seq_len": 512, "cache_tokens": CACHE}
             self.plans.append(ReplicaPlan(epoch=self.epoch, model=model, pipelines=[pipeline], **capacity))
         more = {"addresses": self.addresses, "timeouts": Timeouts(requestSeconds=request_seconds)}
-        for holder in self.holders.values():
-            holder.assign(Assignment(name="test", model=model, plans=self.plans, **more))
-        eventually(lambda: all(h.stage(p.epoch) for h in self.holders.values() for p in self.plans), every=0.01)
+        for manager in self.managers.values():
+            manager.assign(Assignment(name="test", model=model, plans=self.plans, **more))
+        eventually(lambda: all(h.runner(p.epoch) for h in self.managers.values() for p in self.plans), every=0.01)
 
     def dial(self, worker, plan, role, **more):
         hello = Hello(role=role, to=f"uid/{worker}", **more)
@@ -109,7 +112,7 @@ class Workers:
         return Gateway(steps, results)
 
     def pages(self):
-        return sum(holder.report().cache_pages for holder in self.holders.values())
+        return sum(manager.report().cache_pages for manager in self.managers.values())
 
 
 @pytest.fixture(scope="module")
@@ -127,11 +130,11 @@ def workers(started):
 
 @pytest.fixture(scope="module")
 def answers(started):
-    """Of the unsplit model."""
-    with engine.pipeline(started.folder) as (stages, _):
+    """The unsplit model's answers to PROMPTS."""
+    with engine.pipeline(started.folder) as (runners, _):
         texts = [list(prompt) for prompt in PROMPTS]
         for text in texts * 6:
-            (logits,) = engine.steps(stages, text, decoded=0)
+            (logits,) = engine.steps(runners, text, decoded=0)
             text.append(int(logits[-1].argmax()))
     return [text[-6:] for text in texts]
 
@@ -158,7 +161,7 @@ def test_gateways_share_a_group_and_those_that_die_leave_nothing_and_break_nothi
     eventually(lambda: workers.pages() == 0, every=0.01)
 
 
-def test_a_request_goes_back_over_the_end_of_a_page_as_after_a_wrong_guess(workers, answers):
+def test_a_request_goes_back_over_the_end_of_a_page_as_after_a_rejected_draft_token(workers, answers):
     with closing(workers.gateway()) as gateway:
         gateway.ask(0, PROMPTS[0][:62] + [0] * 4)
         gateway.ask(0, PROMPTS[0][62:63], 62)
@@ -171,16 +174,16 @@ def test_a_group_with_lossy_links_answers_as_the_unsplit_model(workers, answers)
         assert [gateway.ask(n, prompt) for n, prompt in enumerate(PROMPTS)] == [answer[0] for answer in answers]
 
 
-def test_sampling_and_scores_see_every_rank_s_logits(workers):
+def test_sampling_and_logprobs_see_every_rank_s_logits(workers):
     scored = LogitsParams(20, 0, (1,) * 20, top_logprobs=20).pack()
-    with engine.pipeline(workers.folder) as ((stage,), _), closing(workers.gateway()) as gateway:
+    with engine.pipeline(workers.folder) as ((runner,), _), closing(workers.gateway()) as gateway:
         for part in (
             BatchEntry(1, 0, 20, 20, SamplingParams(3, seed=4)),
             BatchEntry(2, 0, 20, 1, logits_params=scored),
         ):
             step = Step((part,), np.ones((20, 1), np.int32))
             gateway.steps.send(step)
-            found, expected = gateway.results.receive(), BatchRunner(stage).run(step)
+            found, expected = gateway.results.receive(), BatchRunner(runner).run(step)
             assert found.tokens == expected.tokens
     assert np.allclose(found.logprobs[0][0].top_logprobs, expected.logprobs[0][0].top_logprobs, atol=0.01)
 
@@ -207,25 +210,25 @@ def test_two_epochs_with_different_leaders_run_at_once(workers, answers):
 
 
 def test_ranks_that_wait_for_a_frozen_one_are_not_busy_leave_the_device_free_and_give_up(workers, answers, monkeypatch):
-    monkeypatch.setattr(worker_groups, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(groups, "GRACE_SECONDS", 0)
     workers.assign("012", "102", request_seconds=2)
     frozen, thaw = threading.Event(), threading.Event()
-    stage, gateway = workers.holders["r2"].stage(workers.plans[0].epoch), workers.gateway()
-    adding = stage._adding
+    runner, gateway = workers.managers["r2"].runner(workers.plans[0].epoch), workers.gateway()
+    adding = runner._all_reduce_at_pauses
 
     def freezing(*arguments):
         add_up = adding(*arguments)
-        return lambda tensor: (stage._waiting(lambda: (frozen.set(), thaw.wait())), add_up(tensor))
+        return lambda tensor: (runner._wait_for_ranks(lambda: (frozen.set(), thaw.wait())), add_up(tensor))
 
-    stage._adding = freezing  # in the middle of a graph; all three share this process's device
+    runner._all_reduce_at_pauses = freezing  # in the middle of a graph; all three share this process's device
     with ThreadPoolExecutor(1) as pool:
         stuck = pool.submit(gateway.ask, 0, PROMPTS[0])
         assert frozen.wait(30)
-        eventually(lambda: not any(holder.report().step_seconds for holder in workers.holders.values()), every=0.01)
+        eventually(lambda: not any(manager.report().step_seconds for manager in workers.managers.values()), every=0.01)
         assert workers.gateway(1).ask(0, PROMPTS[1]) == answers[1][0]
         with pytest.raises((LinkError, OSError)):
             stuck.result(30)
-    del stage._adding
+    del runner._all_reduce_at_pauses
     thaw.set()
     assert workers.gateway().answer(0, PROMPTS[0]) == answers[0]
 
@@ -233,8 +236,8 @@ def test_ranks_that_wait_for_a_frozen_one_are_not_busy_leave_the_device_free_and
 def test_the_end_of_one_rank_s_epoch_ends_every_session_at_once(workers):
     gateways = [workers.gateway(), workers.gateway()]
     gateways[0].ask(0, PROMPTS[0])
-    holder = workers.holders["r2"]
-    holder.assign(holder.assignment.model_copy(update={"plans": []}))
+    manager = workers.managers["r2"]
+    manager.assign(manager.assignment.model_copy(update={"plans": []}))
     for gateway in gateways:
         with pytest.raises(ConnectionError):
             gateway.results.receive()
@@ -261,11 +264,11 @@ def test_a_worker_survives_damaged_frames_and_another_session_goes_on(workers, a
     eventually(lambda: workers.pages() == 2, every=0.01)
 
 
-ORDER = RankStep(np.ones((2, 1), np.int32), (PlacedEntry(64, 2, 0, (0, 1)),), ((1, 2),))
+RANK_STEP = RankStep(np.ones((2, 1), np.int32), (PlacedEntry(64, 2, 0, (0, 1)),), ((1, 2),))
 
 
-def test_a_rank_survives_orders_that_are_wrong_or_damaged(workers, answers):
-    (plan,), sound = workers.plans, frames.encode(ORDER, workers.epoch)
+def test_a_rank_survives_steps_that_are_wrong_or_damaged(workers, answers):
+    (plan,), sound = workers.plans, frames.encode(RANK_STEP, workers.epoch)
 
     @contextmanager
     def as_rank_0():
@@ -278,10 +281,10 @@ def test_a_rank_survives_orders_that_are_wrong_or_damaged(workers, answers):
 
     beyond = CACHE // frames.PAGE_TOKENS
     for wrong in [
-        replace(ORDER, entries=(PlacedEntry(64, 2, 0, (0, beyond)),)),
-        replace(ORDER, entries=(PlacedEntry(64, 2, 1, (0, 1)),)),
-        replace(ORDER, swaps=((0, beyond),)),
-        replace(ORDER, data=ORDER.data * 256),
+        replace(RANK_STEP, entries=(PlacedEntry(64, 2, 0, (0, beyond)),)),
+        replace(RANK_STEP, entries=(PlacedEntry(64, 2, 1, (0, 1)),)),
+        replace(RANK_STEP, swaps=((0, beyond),)),
+        replace(RANK_STEP, data=RANK_STEP.data * 256),
         RankStep(np.ones((17, 96), np.float32)),
         RankStep(np.ones((1, 95), np.float32)),
     ]:
@@ -290,7 +293,7 @@ def test_a_rank_survives_orders_that_are_wrong_or_damaged(workers, answers):
             with pytest.raises(ConnectionError):
                 link.receive()
     with as_rank_0() as link:
-        link.send(ORDER)
+        link.send(RANK_STEP)
         assert isinstance(link.receive(), frames.PartialSum)
 
     @settings(derandomize=True, max_examples=20, deadline=None, database=None)
@@ -311,8 +314,8 @@ def test_all_ranks_hold_the_same_bits_whatever_their_links_and_however_large_the
     parts = np.random.default_rng(0).normal(size=(3, 128, 16384)).astype(np.float32)  # 8 MiB each
     everyone = linked(shards_of(started.slices, links=["Int8", "Full", "Int4"]))
     with ThreadPoolExecutor(3) as pool:
-        totals = list(pool.map(all_reduce.add_up, everyone, parts))
+        totals = list(pool.map(all_reduce.all_reduce, everyone, parts))
     assert all(np.array_equal(total, totals[0]) for total in totals)
     assert 0.01 < np.abs(totals[0] - parts.sum(axis=0)).max() < 0.3
-    for peers in everyone:
-        peers.close()
+    for communicator in everyone:
+        communicator.close()

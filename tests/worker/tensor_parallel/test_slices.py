@@ -23,7 +23,7 @@ from tests.support.engine import CAPACITY, describe, kl_divergence
 from tests.support.groups import LAYOUTS
 from tests.support.remote import opened
 
-IDS = architectures.IDS[:160]  # beyond a step, and once around a ring
+IDS = architectures.IDS[:160]  # beyond a step, and once around a sliding-window cache
 LIMIT = 1e-4
 # So that there are three of everything to cut.
 THIRDS = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3}
@@ -77,12 +77,14 @@ def test_so_do_the_layouts_of_a_gguf_and_each_slice_takes_what_the_planner_count
     file = ggufs.convert(folder, tmp_path / "model.gguf")
     assert kl_divergence(whole, groups.logits(file, IDS, (1, 2))) < LIMIT
     with groups.groups(file, (1, 2), weights="Int4") as (group,):
-        for stage, held in zip(group.stages, group.weights, strict=True):
-            profile = describe(file).sliced(stage.slice)
+        for runner, held in zip(group.runners, group.weights, strict=True):
+            profile = describe(file).sliced(runner.slice)
             counted, masks = footprint(profile, CAPACITY, overhead=0), 2 * 2 * CAPACITY.cache_tokens
             assert held.size == pytest.approx(counted.weights[Precision.INT4][0, -1], rel=0.04)
             assert (
-                0 < stage.size - counted.cache_bytes <= CAPACITY.step_tokens * (profile.working_bytes_per_token + masks)
+                0
+                < runner.size - counted.cache_bytes
+                <= CAPACITY.step_tokens * (profile.working_bytes_per_token + masks)
             )
 
 
@@ -91,7 +93,7 @@ def test_ranks_work_together_on_ggml_s_own_operations_and_under_its_scheduler(wi
     """A GPU has none of our kernels, and shares its graph with the CPU if it lacks an operation."""
     monkeypatch.setenv("SHARDWRIGHT_KERNELS", "off")
     plain, scheduled = ggml.Device(False, Threads()), ggml.Device(False, Threads())
-    scheduled.runs_alone = lambda graph: False
+    scheduled.supports_all = lambda graph: False
     folder, whole = wide(name)
     found = groups.logits(folder, IDS, (1, 1, 1), devices=[scheduled, plain, engine.device()])
     assert kl_divergence(whole, found) < LIMIT
@@ -103,9 +105,9 @@ def test_ranks_that_pad_differently_agree_on_a_step_of_many_requests(wide, monke
     spans.has_paged_attention = lambda _: False
     (folder, whole), sizes = wide("qwen3-moe"), [1, 40, 3, 1, 33, 9]
     with groups.groups(folder, (1, 1, 1), devices=[spans, lists, engine.device()]) as (group,):
-        seats = [group.seat(BlockTable(), 0, tokens) for tokens in sizes]
+        entries = [group.allocate(BlockTable(), 0, tokens) for tokens in sizes]
         ids = np.array([token for tokens in sizes for token in IDS[:tokens]], np.int32)[:, None]
-        found = engine.head(group, group.forward(seats, ids))
+        found = engine.head(group, group.forward(entries, ids))
     assert kl_divergence(np.concatenate([whole[:tokens] for tokens in sizes]), found) < LIMIT
 
 

@@ -3,16 +3,27 @@
 A failed assertion in ggml aborts the process, so callers check shapes and indices first.
 """
 
-from shardwright_worker.ggml.device import Device, Pause
-from shardwright_worker.ggml.graph import Graph
+from shardwright_worker.ggml.device import Device, PauseCallback
+from shardwright_worker.ggml.graph import AttentionShape, Graph
 from shardwright_worker.ggml.inputs import InputArrays, InputBuffer, InputShapes, InputTensors
 from shardwright_worker.ggml.kernels import Kernels
 from shardwright_worker.ggml.library import BufferType, EngineError, Tensor, return_freed_memory
 from shardwright_worker.ggml.scratch import OptimizingScratch, Scratch
-from shardwright_worker.ggml.tensors import Storage, dequantize, quantize, read, row_reader, row_writer, write, zero
+from shardwright_worker.ggml.tensors import (
+    Storage,
+    TensorShape,
+    dequantize,
+    quantize,
+    read,
+    row_reader,
+    row_writer,
+    write,
+    zero,
+)
 from shardwright_worker.ggml.tiles import Tiles, can_tile
 
 __all__ = [
+    "AttentionShape",
     "BufferType",
     "Device",
     "EngineError",
@@ -23,10 +34,11 @@ __all__ = [
     "InputTensors",
     "Kernels",
     "OptimizingScratch",
-    "Pause",
+    "PauseCallback",
     "Scratch",
     "Storage",
     "Tensor",
+    "TensorShape",
     "Tiles",
     "can_tile",
     "dequantize",

@@ -9,7 +9,7 @@ from ctypes import c_size_t
 from typing import Any
 
 from shardwright.protocol.local_gpus import GPU_VARIABLE, OFF, LocalGpu
-from shardwright_worker.ggml.library import GPU, INTEGRATED_GPU, bind, c, folder, logged_errors
+from shardwright_worker.ggml.library import GPU, INTEGRATED_GPU, api, bind, folder, logged_errors
 
 _SIGNATURES = {
     "backend_dev_count": ">z",
@@ -28,29 +28,36 @@ _CUDA_CURES = {
 
 @functools.cache
 def _functions() -> dict[str, Callable[..., Any]]:
-    return c() | bind(_SIGNATURES)
+    return api() | bind(_SIGNATURES)
 
 
 def gpus() -> list[int]:
-    """The devices that a worker may take, best first.
+    """Return the devices that a worker may take, best first.
 
     Integrated GPUs count only where there is no other. All are of one back end, since CUDA and Vulkan would each list
     the same card. ggml lists a software Vulkan driver only if GGML_VK_VISIBLE_DEVICES names it.
     """
-    devices, kind_of, back_end_of = _all_gpus(), _functions()["backend_dev_type"], c()["backend_dev_backend_reg"]
+    devices = _all_gpus()
+    type_of = _functions()["backend_dev_type"]
+    back_end_of = api()["backend_dev_backend_reg"]
     if wanted := os.environ.get(GPU_VARIABLE):
         return [device for device in devices if _name(device).lower() == wanted.lower()]
-    devices = [device for device in devices if kind_of(device) == GPU] or devices
+    devices = [device for device in devices if type_of(device) == GPU] or devices
     return [device for device in devices if back_end_of(device) == back_end_of(devices[0])]
 
 
 def cards() -> list[LocalGpu]:
-    """`gpus` with their free memory. One that cannot tell it, being full or another process's alone, is left out."""
+    """Return `gpus` with their free memory.
+
+    One that cannot tell it, being full or another process's alone, is left out.
+    """
     found = []
     for device in gpus():
-        free, total, name = c_size_t(), c_size_t(), _name(device)
-        c()["backend_dev_memory"](device, ctypes.byref(free), ctypes.byref(total))
-        description = c()["backend_dev_description"](device).decode().strip()
+        free = c_size_t()
+        total = c_size_t()
+        name = _name(device)
+        api()["backend_dev_memory"](device, ctypes.byref(free), ctypes.byref(total))
+        description = api()["backend_dev_description"](device).decode().strip()
         # Metal calls Apple's GPU a dedicated one.
         is_shared = _functions()["backend_dev_type"](device) == INTEGRATED_GPU or name.startswith("MTL")
         if total.value:
@@ -62,8 +69,9 @@ def cards() -> list[LocalGpu]:
 
 
 def why_no_gpu() -> str:
-    """The cause and its cure, for when `gpus` or `cards` is empty."""
-    wanted, names = os.environ.get(GPU_VARIABLE, ""), ", ".join(map(_name, _all_gpus()))
+    """Return the cause and its cure, for when `gpus` or `cards` is empty."""
+    wanted = os.environ.get(GPU_VARIABLE, "")
+    names = ", ".join(map(_name, _all_gpus()))
     if wanted.lower() == OFF:
         return f"{GPU_VARIABLE} is {OFF}"
     if gpus():
@@ -91,7 +99,7 @@ def _file_name(back_end: str) -> str:
 
 
 def _why_not_loaded(back_end: str) -> str | None:
-    """Opens the library again, to get the loader's message that ggml dropped."""
+    """Open the library again, to get the loader's message that ggml dropped."""
     try:
         ctypes.CDLL(str(folder() / _file_name(back_end)), os.RTLD_NOW)
     except OSError as error:
@@ -115,8 +123,10 @@ def _about_missing(library: str) -> str:
 def _why_no_device(back_end: str) -> str:
     if back_end == "Vulkan":
         return "Vulkan finds no GPU; install the card's driver for Vulkan 1.2 or later, and allow access to /dev/dri"
-    said = next((line.partition(_CUDA_FAILED)[2] for line in logged_errors if _CUDA_FAILED in line), None)
-    if back_end == "CUDA" and said:
-        cure = next((cure for sign, cure in _CUDA_CURES.items() if sign in said), "check the driver with nvidia-smi")
-        return f"CUDA does not start ({said}): {cure}"
+    cuda_error = next((line.partition(_CUDA_FAILED)[2] for line in logged_errors if _CUDA_FAILED in line), None)
+    if back_end == "CUDA" and cuda_error:
+        cure = next(
+            (cure for sign, cure in _CUDA_CURES.items() if sign in cuda_error), "check the driver with nvidia-smi"
+        )
+        return f"CUDA does not start ({cuda_error}): {cure}"
     return f"the {back_end} back end finds no GPU; check the driver"

@@ -8,45 +8,46 @@ from functools import partial
 from itertools import zip_longest
 
 from shardwright.api.capacity import SPAN_CELLS
-from shardwright.model.blueprint import Attention
 from shardwright.model.storage import F16, F32, I32
 from shardwright_worker.ggml.backends import gpus, why_no_gpu
-from shardwright_worker.ggml.graph import Graph
+from shardwright_worker.ggml.graph import AttentionShape, Graph
 from shardwright_worker.ggml.kernels import load_kernels
-from shardwright_worker.ggml.library import CPU, WATCHER, BufferType, EngineError, Tensor, c
-from shardwright_worker.ggml.tensors import Shape
+from shardwright_worker.ggml.library import CPU, WATCHER, BufferType, EngineError, Tensor, api
+from shardwright_worker.ggml.tensors import TensorShape
 from shardwright_worker.ggml.threads import Threads
 
 log = logging.getLogger(__name__)
-NO_ROOM = "the device is out of memory for a step; raise spec.placement.headroomPercent"
-Pause = Callable[[Tensor], None]
+OUT_OF_MEMORY = "the device is out of memory for a step; raise spec.placement.headroomPercent"
+PauseCallback = Callable[[Tensor], None]  # is given the tensor at which a graph has paused
 
 
 class Device:
-    """The first GPU if one is wanted and this build of ggml finds one; otherwise the CPU."""
+    """A ggml device. It is the first GPU if one is wanted and this build of ggml finds one; otherwise the CPU."""
 
     def __init__(self, want_gpu: bool, threads: Threads) -> None:
-        by_type, start = c()["backend_dev_by_type"], c()["backend_dev_init"]
-        cpu, gpu = by_type(CPU), want_gpu and next(iter(gpus()), None)
+        start = api()["backend_dev_init"]
+        cpu = api()["backend_dev_by_type"](CPU)
+        gpu = next(iter(gpus()), None) if want_gpu else None
         self._device = gpu or cpu
-        self._cpu_backend = cpu and start(cpu, None)
+        self._cpu_backend = start(cpu, None) if cpu else None
         self.backend = start(gpu, None) if gpu else self._cpu_backend
         if not (self.backend and self._cpu_backend):
             raise EngineError("ggml finds no device that it can start; install Shardwright again on this machine")
         self.is_gpu = bool(gpu)
-        self._registry: bytes = c()["backend_reg_name"](c()["backend_dev_backend_reg"](self._device))
+        self._backend_name: bytes = api()["backend_reg_name"](api()["backend_dev_backend_reg"](self._device))
         self.why_no_gpu = why_no_gpu() if want_gpu and not gpu else None
         if self.why_no_gpu:
             log.warning("no GPU, so this worker computes on the CPU: %s", self.why_no_gpu)
-        description = c()["backend_dev_description"](self._device).decode().strip()
+        description = api()["backend_dev_description"](self._device).decode().strip()
         self.description: str = description if gpu else f"CPU ({description})"
-        self.buffer_type = BufferType(c()["backend_dev_buffer_type"](self._device))
-        self.cpu_buffer_type = BufferType(c()["backend_dev_buffer_type"](cpu))
-        self.host_buffer_type = BufferType(c()["backend_dev_host_buffer_type"](self._device) or self.cpu_buffer_type)
-        self.repacking = None if gpu else _repacking(cpu)
+        self.buffer_type = BufferType(api()["backend_dev_buffer_type"](self._device))
+        self.cpu_buffer_type = BufferType(api()["backend_dev_buffer_type"](cpu))
+        self.host_buffer_type = BufferType(api()["backend_dev_host_buffer_type"](self._device) or self.cpu_buffer_type)
+        self.repack_buffer_type = None if gpu else _repack_buffer_type(cpu)
         self.kernels = None if gpu else load_kernels()
         self.left_to_cpu: set[str] = set()  # the operations that it was found to lack
-        self._threads, self._threads_in_use = threads, 0
+        self._threads = threads
+        self._threads_in_use = 0
         self._set_threads = ctypes.CFUNCTYPE(None, c_void_p, c_int)(_extension(cpu, b"ggml_backend_set_n_threads"))
 
     @property
@@ -54,51 +55,59 @@ class Device:
         return self._threads.count(alone=True)
 
     def memory(self) -> tuple[int, int]:
-        """The bytes that are free now, and that it has in all."""
+        """Return the bytes that are free now, and that it has in all."""
         free, total = c_size_t(), c_size_t()
-        c()["backend_dev_memory"](self._device, ctypes.byref(free), ctypes.byref(total))
+        api()["backend_dev_memory"](self._device, ctypes.byref(free), ctypes.byref(total))
         return free.value, total.value
 
     def new_graph(self, capacity: int) -> Graph:
         # Vulkan would add up in F16, which loses digits and overflows. Asked the same, CUDA copies F16 weights to F32.
-        return Graph(capacity, sums_in_f32=self._registry == b"Vulkan", fuses_gates=self._registry == b"CUDA")
+        return Graph(
+            capacity, accumulates_in_f32=self._backend_name == b"Vulkan", fuses_glu=self._backend_name == b"CUDA"
+        )
 
-    def can_multiply(self, matrix: Tensor, shape: Shape) -> bool:
+    def can_mul_mat(self, matrix: Tensor, shape: TensorShape) -> bool:
         columns, _, experts = shape
-        if experts == 1:
-            return self._supports(lambda g: g.multiply(matrix, g.input(F32, columns, 8)))
-        return self._supports(lambda g: g.multiply_chosen(matrix, g.input(F32, columns, 1, 8), g.input(I32, 1, 8)))
 
-    def has_paged_attention(self, a: Attention) -> bool:
+        def product(graph: Graph) -> Tensor:
+            if experts == 1:
+                return graph.mul_mat(matrix, graph.input(F32, columns, 8))
+            return graph.mul_mat_id(matrix, graph.input(F32, columns, 1, 8), graph.input(I32, 1, 8))
+
+        return self._supports(product)
+
+    def has_paged_attention(self, shape: AttentionShape) -> bool:
         """Metal accepts lists of cells too, but copies each list's keys and values: gigabytes at a long context."""
 
-        def attention(g: Graph, width: int) -> Tensor:
-            queries, cached = g.input(F32, a.head_dim, width, a.heads, 2), g.input(F16, a.head_dim, 1024, a.key_heads)
-            mask, cells = g.input(F16, SPAN_CELLS, width, 1, 2), g.input(I32, SPAN_CELLS, 2)
-            return g.attention(
-                queries, cached, cached, mask, a.scale, g.input(F32, a.heads) if a.sinks else None, cells
-            )
+        def attention(graph: Graph, tokens: int) -> Tensor:
+            queries = graph.input(F32, shape.head_dim, tokens, shape.heads, 2)
+            cached = graph.input(F16, shape.head_dim, 1024, shape.kv_heads)
+            mask = graph.input(F16, SPAN_CELLS, tokens, 1, 2)
+            cells = graph.input(I32, SPAN_CELLS, 2)
+            sinks = graph.input(F32, shape.heads) if shape.sinks else None
+            return graph.flash_attn_ext_rows(queries, cached, cached, mask, cells, shape.scale, sinks)
 
-        return self._registry in (b"CPU", b"CUDA") and all(
-            self._supports(partial(attention, width=width)) for width in (1, 64)
-        )
+        if self._backend_name not in (b"CPU", b"CUDA"):
+            return False
+        return all(self._supports(partial(attention, tokens=tokens)) for tokens in (1, 64))
 
     def has_top_k(self, columns: int, count: int) -> bool:
         """On a CPU, numpy is faster at it than ggml."""
-        return self.is_gpu and self._supports(lambda g: g.top_k(g.input(F32, columns, 2), count))
+        return self.is_gpu and self._supports(lambda graph: graph.top_k(graph.input(F32, columns, 2), count))
 
     def _supports(self, operation: Callable[[Graph], Tensor]) -> bool:
-        g = Graph(8)
+        graph = Graph(8)
         try:
-            return bool(c()["backend_dev_supports_op"](self._device, operation(g)))
+            return bool(api()["backend_dev_supports_op"](self._device, operation(graph)))
         finally:
-            g.free()
+            graph.free()
 
-    def runs_alone(self, graph: Graph) -> bool:
+    def supports_all(self, graph: Graph) -> bool:
+        """Return whether it has every operation of a graph, and warn once of each that it lacks."""
         if not self.is_gpu:
             return True
-        lacking = [node for node in graph.nodes() if not c()["backend_dev_supports_op"](self._device, node)]
-        for name in {c()["op_desc"](node).decode() for node in lacking} - self.left_to_cpu:
+        lacking = [node for node in graph.nodes() if not api()["backend_dev_supports_op"](self._device, node)]
+        for name in {api()["op_desc"](node).decode() for node in lacking} - self.left_to_cpu:
             log.warning("%s cannot do %s for this model, so the CPU does it, which is slower", self.description, name)
             self.left_to_cpu.add(name)
         return not lacking
@@ -106,41 +115,42 @@ class Device:
     def new_scheduler(self, capacity: int) -> int:
         backends = list(dict.fromkeys([self.backend, self._cpu_backend]))
         array = (c_void_p * len(backends))(*backends)
-        return int(c()["backend_sched_new"](array, None, len(backends), 2 * capacity, False, False))
+        return int(api()["backend_sched_new"](array, None, len(backends), 2 * capacity, False, False))
 
     def attention_bytes(self, graph: Graph) -> list[int]:
-        """What each attention node needs. Some back ends add working space that grows with the mask."""
-        return [c()["backend_buft_get_alloc_size"](self.buffer_type, node) for node in graph.attentions]
+        """Return each attention node's memory. Some back ends add working space that grows with the mask."""
+        return [api()["backend_buft_get_alloc_size"](self.buffer_type, node) for node in graph.attentions]
 
-    def note_resizing(self, graph: Graph) -> None:
-        """After its inputs have changed in length.
+    def resize(self, graph: Graph) -> None:
+        """Adapt a graph to inputs that have changed in length.
 
         CUDA replays a graph unchecked while its id stays the same, and only a scheduler gives out ids. So one is shown
         the graph, without the nodes, which it would reorder under the memory that they already have.
         """
-        graph.follow_inputs()
-        scheduler = c()["backend_sched_new"]((c_void_p * 1)(self._cpu_backend), None, 1, 1, False, False)
+        graph.resize_views()
+        scheduler = api()["backend_sched_new"]((c_void_p * 1)(self._cpu_backend), None, 1, 1, False, False)
         with graph.emptied():
-            c()["backend_sched_split_graph"](scheduler, graph.pointer)
-        c()["backend_sched_free"](scheduler)
+            api()["backend_sched_split_graph"](scheduler, graph.pointer)
+        api()["backend_sched_free"](scheduler)
 
     def share_with_cpu(self, graph: Graph) -> None:
-        """In place of Scratch.place. The graph gets memory of its own, on both."""
+        """Give a graph memory of its own on both the device and the CPU, in place of Scratch.place."""
         graph.scheduler = self.new_scheduler(graph.capacity)
-        if not c()["backend_sched_alloc_graph"](graph.scheduler, graph.pointer):
-            raise EngineError(NO_ROOM)
+        if not api()["backend_sched_alloc_graph"](graph.scheduler, graph.pointer):
+            raise EngineError(OUT_OF_MEMORY)
 
-    def compute(self, graph: Graph, alone: bool, pause: Pause | None = None) -> None:
-        """`pause` is called at each of the graph's pauses. Other graphs may run on the device meanwhile."""
-        threads, run = self._threads.count(alone), c()["backend_graph_compute"]
+    def compute(self, graph: Graph, alone: bool, pause: PauseCallback | None = None) -> None:
+        """Run a graph, calling `pause` at each of its pauses. Other graphs may run on the device meanwhile."""
+        threads = self._threads.count(alone)
+        run = api()["backend_graph_compute"]
         self._use_threads(threads)
         if graph.scheduler:
             self._compute_shared(graph, pause)
         elif not pause:
             self._check(run(self.backend, graph.pointer))
         else:
-            for stretch, tensor in zip_longest(graph.stretches(), graph.pauses):
-                self._check(run(self.backend, stretch))
+            for segment, tensor in zip_longest(graph.segments(), graph.pauses):
+                self._check(run(self.backend, segment))
                 if tensor:
                     pause(tensor)
                     self._use_threads(threads)
@@ -150,9 +160,10 @@ class Device:
             self._set_threads(self._cpu_backend, count)
             self._threads_in_use = count
 
-    def _compute_shared(self, graph: Graph, pause: Pause | None) -> None:
+    def _compute_shared(self, graph: Graph, pause: PauseCallback | None) -> None:
         """The scheduler cuts a graph by itself, and calls back. It cannot be stopped, so an error has to wait."""
-        pauses, errors = set(graph.pauses), list[Exception]()
+        pauses = set(graph.pauses)
+        errors = list[Exception]()
 
         def watch(tensor: Tensor, asking: bool, _: object) -> bool:
             if pause and not (asking or errors):
@@ -163,8 +174,8 @@ class Device:
             return tensor in pauses
 
         watcher = WATCHER(watch) if pauses else WATCHER()
-        c()["backend_sched_set_eval_callback"](graph.scheduler, watcher, None)
-        self._check(c()["backend_sched_graph_compute"](graph.scheduler, graph.pointer))
+        api()["backend_sched_set_eval_callback"](graph.scheduler, watcher, None)
+        self._check(api()["backend_sched_graph_compute"](graph.scheduler, graph.pointer))
         if errors:
             raise errors[0]
 
@@ -174,14 +185,15 @@ class Device:
 
 
 def _extension(device: int, name: bytes) -> int:
-    return c()["backend_reg_get_proc_address"](c()["backend_dev_backend_reg"](device), name) or 0
+    return api()["backend_reg_get_proc_address"](api()["backend_dev_backend_reg"](device), name) or 0
 
 
-def _repacking(cpu: int) -> BufferType | None:
+def _repack_buffer_type(cpu: int) -> BufferType | None:
     if address := _extension(cpu, b"ggml_backend_dev_get_extra_bufts"):
-        extras, index = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(cpu), 0
+        extras = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(cpu)
+        index = 0
         while extras and extras[index]:
-            if c()["backend_buft_name"](extras[index]) == b"CPU_REPACK":
+            if api()["backend_buft_name"](extras[index]) == b"CPU_REPACK":
                 return BufferType(extras[index])
             index += 1
     return None

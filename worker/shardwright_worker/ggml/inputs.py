@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shardwright.model.storage import F16, F32, I32, I64, TensorType
 from shardwright_worker.ggml.device import Device
-from shardwright_worker.ggml.library import Tensor, c
+from shardwright_worker.ggml.library import Tensor, api
 from shardwright_worker.ggml.tensors import Storage, TensorHeader, write
 
 InputShapes = dict[Hashable, tuple[TensorType, tuple[int, ...]]]  # in ggml's order of axes
@@ -17,22 +17,26 @@ InputTensors = dict[Hashable, Tensor]
 InputArrays = dict[Hashable, NDArray[Any]]  # in numpy's order of axes; float16 is given as its bits
 
 _ALIGNMENT = 256  # the most that any back end asks for
-_MOST_INPUTS = 24
+_MAX_INPUTS = 24
 _DTYPES = {F32: np.float32, F16: np.uint16, I32: np.int32, I64: np.int64}
 
 
-def _aligned(kind: TensorType, shape: tuple[int, ...]) -> int:
+def _aligned_size(kind: TensorType, shape: tuple[int, ...]) -> int:
     return -(-kind.size(math.prod(shape)) // _ALIGNMENT) * _ALIGNMENT
 
 
 class InputBuffer:
-    """All graphs of a stage share it. Values are written to its twin in host memory, pinned where it can be."""
+    """The device's buffer for inputs, which all graphs of a model runner share.
+
+    Values are first written to its twin in host memory, which is pinned where it can be.
+    """
 
     def __init__(self, device: Device, size: int) -> None:
-        self.size = (size // _ALIGNMENT + _MOST_INPUTS) * _ALIGNMENT
+        self.size = (size // _ALIGNMENT + _MAX_INPUTS) * _ALIGNMENT
         words = self.size // I32.size(1)
         # CUDA looks for the end of a mask in whole tiles of rows, and so reads a few rows beyond the last.
-        self._on_device = Storage(device.buffer_type, (I32, (words + words // 16 * device.is_gpu, 1, 1)))
+        slack = words // 16 if device.is_gpu else 0
+        self._on_device = Storage(device.buffer_type, (I32, (words + slack, 1, 1)))
         try:
             self._on_host = Storage(device.host_buffer_type, (I32, (words, 1, 1)))
         except BaseException:
@@ -42,7 +46,7 @@ class InputBuffer:
 
     @staticmethod
     def needed(shapes: InputShapes) -> int:
-        return sum(_aligned(kind, shape) for kind, shape in shapes.values())
+        return sum(_aligned_size(kind, shape) for kind, shape in shapes.values())
 
     def holds(self, shapes: InputShapes) -> bool:
         return self.needed(shapes) <= self.size
@@ -50,16 +54,18 @@ class InputBuffer:
     def place(self, tensors: InputTensors, shapes: InputShapes) -> InputArrays:
         """Give each tensor its shape and its memory, for the first time or anew. Returns where to write its values."""
         assert self.holds(shapes)
-        whole, arrays, offset = TensorHeader.from_address(self._on_device.tensors[0]), InputArrays(), 0
+        whole = TensorHeader.from_address(self._on_device.tensors[0])
+        arrays = InputArrays()
+        offset = 0
         for name, (kind, shape) in shapes.items():
             header = TensorHeader.from_address(tensors[name])
             header.reshape(kind, shape)
             if header.data:
                 header.data = whole.data + offset
             else:
-                c()["backend_tensor_alloc"](whole.buffer, tensors[name], whole.data + offset)
+                api()["backend_tensor_alloc"](whole.buffer, tensors[name], whole.data + offset)
             arrays[name] = np.ndarray(shape[::-1], _DTYPES[kind], self._bytes, offset)
-            offset += _aligned(kind, shape)
+            offset += _aligned_size(kind, shape)
         return arrays
 
     def upload(self, size: int) -> None:

@@ -23,6 +23,8 @@ logged_errors = deque[str](maxlen=16)  # the latest; a back end that cannot star
 
 
 class EngineError(ShardwrightError):
+    """A failure of ggml or of the device, such as a lack of memory."""
+
     reason = "EngineFailed"
 
 
@@ -47,7 +49,7 @@ _LOG_CALLBACK = _LOGGER(_log)
 
 
 def folder() -> Path:
-    """Where libggml and its back ends are."""
+    """Return the folder where libggml and its back ends are."""
     return Path(os.environ.get("SHARDWRIGHT_GGML") or Path(__file__).with_name("lib"))
 
 
@@ -71,7 +73,7 @@ def _library() -> ctypes.CDLL:
 
 
 def bind(signatures: Mapping[str, str]) -> dict[str, Callable[..., Any]]:
-    """ggml's functions of these names, written as in `signatures.py`. This alone loads no back end."""
+    """Return ggml's functions of these names, written as in `signatures.py`. This alone loads no back end."""
     functions: dict[str, Callable[..., Any]] = {}
     for name, signature in signatures.items():
         arguments, result = signature.split(">")
@@ -79,18 +81,19 @@ def bind(signatures: Mapping[str, str]) -> dict[str, Callable[..., Any]]:
             function = functions[name] = _library()[f"ggml_{name}"]
         except AttributeError:
             raise EngineError(f"the ggml in {folder()} is of a version without ggml_{name}; {_cure()}") from None
-        function.argtypes, function.restype = [_C_TYPES[letter] for letter in arguments], _C_TYPES.get(result)
+        function.argtypes = [_C_TYPES[letter] for letter in arguments]
+        function.restype = _C_TYPES.get(result)
     return functions
 
 
 def version() -> str:
-    """The version that the library gives for itself, such as 1.0.0."""
+    """Return the version that the library gives for itself, such as 1.0.0."""
     return str(bind({"version": ">s"})["version"]().decode())
 
 
 @functools.cache
-def c() -> dict[str, Callable[..., Any]]:
-    """The functions that we call, with ggml's back ends loaded."""
+def api() -> dict[str, Callable[..., Any]]:
+    """Return the functions that we call, with ggml's back ends loaded."""
     functions = bind(SIGNATURES)
     functions["log_set"](_LOG_CALLBACK, None)
     if not functions["backend_dev_by_type"](CPU):  # otherwise they are linked into the library
@@ -107,5 +110,5 @@ def return_freed_memory() -> None:
 
 
 def new_context(tensors: int, more_bytes: int = 0) -> int:
-    """For the descriptions of tensors, not their values."""
-    return int(c()["init"](_InitParams(c()["tensor_overhead"]() * tensors + more_bytes, None, True)))
+    """Return a context for the descriptions of so many tensors, not for their values."""
+    return int(api()["init"](_InitParams(api()["tensor_overhead"]() * tensors + more_bytes, None, True)))

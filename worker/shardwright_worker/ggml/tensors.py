@@ -1,4 +1,4 @@
-"""Tensors that last, and moving values in and out of them."""
+"""Tensors that outlast a graph, and moving values in and out of them."""
 
 import ctypes
 from collections.abc import Callable
@@ -9,13 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.model.storage import F32, TensorType
-from shardwright_worker.ggml.library import BufferType, EngineError, Tensor, c, new_context
+from shardwright_worker.ggml.library import BufferType, EngineError, Tensor, api, new_context
 
-Shape = tuple[int, int, int]
-_HOLDS_WEIGHTS = 1
+TensorShape = tuple[int, int, int]  # columns, rows, experts
+_USAGE_WEIGHTS = 1
 
 
-class _Traits(ctypes.Structure):
+def four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Pad a shape with ones."""
+    return (*shape, 1, 1, 1)[:4]
+
+
+class _TypeTraits(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),
         ("block_values", c_int64),
@@ -34,7 +39,7 @@ class TensorHeader(ctypes.Structure):
         ("type", c_int32),
         ("buffer", c_void_p),
         ("shape", c_int64 * 4),
-        ("steps", c_size_t * 4),
+        ("strides", c_size_t * 4),
         ("operation", c_int32 * 18),  # with its parameters and the flags
         ("sources", c_void_p * 11),  # with the tensor that it is a view of
         ("view_offset", c_size_t),
@@ -42,14 +47,15 @@ class TensorHeader(ctypes.Structure):
     )
 
     def reshape(self, kind: TensorType, shape: tuple[int, ...]) -> None:
-        step = kind.size(1)
-        for axis, length in enumerate((*shape, 1, 1, 1)[:4]):
-            self.shape[axis], self.steps[axis] = length, step
-            step *= length
+        stride = kind.size(1)
+        for axis, length in enumerate(four_axes(shape)):
+            self.shape[axis] = length
+            self.strides[axis] = stride
+            stride *= length
 
 
-def _traits(kind: TensorType) -> _Traits:
-    return _Traits.from_address(c()["get_type_traits"](kind.ggml_id))
+def _traits(kind: TensorType) -> _TypeTraits:
+    return _TypeTraits.from_address(api()["get_type_traits"](kind.ggml_id))
 
 
 def quantize(rows: NDArray[np.float32], kind: TensorType) -> NDArray[np.uint8]:
@@ -71,21 +77,21 @@ def dequantize(data: NDArray[np.uint8], kind: TensorType) -> NDArray[np.float32]
 
 def write(tensor: Tensor, values: NDArray[Any], offset: int = 0) -> None:
     values = np.ascontiguousarray(values)
-    c()["backend_tensor_set"](tensor, values.ctypes.data, offset, values.nbytes)
+    api()["backend_tensor_set"](tensor, values.ctypes.data, offset, values.nbytes)
 
 
 def read(tensor: Tensor, into: NDArray[Any], offset: int = 0) -> None:
-    c()["backend_tensor_get"](tensor, into.ctypes.data, offset, into.nbytes)
+    api()["backend_tensor_get"](tensor, into.ctypes.data, offset, into.nbytes)
 
 
 def zero(tensor: Tensor, offset: int, size: int) -> None:
-    c()["backend_tensor_memset"](tensor, 0, offset, size)
+    api()["backend_tensor_memset"](tensor, 0, offset, size)
 
 
 def row_reader(rows: list[int] | slice, into: NDArray[np.float32]) -> Callable[[Tensor], None]:
-    """Reads these rows of any tensor, with one copy. A slice is of the first rows."""
+    """Return a function that reads these rows of any tensor, with one copy. A slice is of the first rows."""
     if isinstance(rows, slice):
-        return _bound("backend_tensor_get", into)
+        return _bound_copy("backend_tensor_get", into)
     padded = np.empty((max(rows) + 1, into.shape[1]), np.float32)
 
     def read_padded(tensor: Tensor) -> None:
@@ -96,9 +102,9 @@ def row_reader(rows: list[int] | slice, into: NDArray[np.float32]) -> Callable[[
 
 
 def row_writer(rows: list[int] | slice, values: NDArray[np.float32]) -> Callable[[Tensor], None]:
-    """The reverse of `row_reader`. Rows between those named become zeros."""
+    """Return the reverse of `row_reader`. Rows between those named become zeros."""
     if isinstance(rows, slice):
-        return _bound("backend_tensor_set", values)
+        return _bound_copy("backend_tensor_set", values)
     padded = np.zeros((max(rows) + 1, values.shape[1]), np.float32)
 
     def write_padded(tensor: Tensor) -> None:
@@ -108,35 +114,39 @@ def row_writer(rows: list[int] | slice, values: NDArray[np.float32]) -> Callable
     return write_padded
 
 
-def _bound(name: str, array: NDArray[Any]) -> Callable[[Tensor], None]:
-    """A copy with little to do at each call. The array must outlive it."""
-    copy, address, start, size = c()[name], c_void_p(array.ctypes.data), c_size_t(0), c_size_t(array.nbytes)
+def _bound_copy(name: str, array: NDArray[Any]) -> Callable[[Tensor], None]:
+    """Return a function that copies with little to do at each call. The array must outlive it."""
+    copy = api()[name]
+    address = c_void_p(array.ctypes.data)
+    start = c_size_t(0)
+    size = c_size_t(array.nbytes)
     return lambda tensor: copy(tensor, address, start, size)
 
 
 class Storage:
-    """Tensors in one buffer."""
+    """Some tensors, and the one buffer that holds their values."""
 
-    def __init__(self, buffer_type: BufferType, *shapes: tuple[TensorType, Shape]) -> None:
-        self._shapes, self._context = shapes, new_context(len(shapes))
-        self.tensors = [Tensor(c()["new_tensor_3d"](self._context, kind.ggml_id, *shape)) for kind, shape in shapes]
-        self._buffer = c()["backend_alloc_ctx_tensors_from_buft"](self._context, buffer_type)
+    def __init__(self, buffer_type: BufferType, *shapes: tuple[TensorType, TensorShape]) -> None:
+        self._shapes = shapes
+        self._context = new_context(len(shapes))
+        self.tensors = [Tensor(api()["new_tensor_3d"](self._context, kind.ggml_id, *shape)) for kind, shape in shapes]
+        self._buffer = api()["backend_alloc_ctx_tensors_from_buft"](self._context, buffer_type)
         if not self._buffer:
-            c()["free"](self._context)
+            api()["free"](self._context)
             raise EngineError("the device is out of memory; raise spec.placement.headroomPercent, or check its label")
-        c()["backend_buffer_set_usage"](self._buffer, _HOLDS_WEIGHTS)  # operations then go to where these are
+        api()["backend_buffer_set_usage"](self._buffer, _USAGE_WEIGHTS)  # operations then go to where these are
 
     @property
     def size(self) -> int:
-        return int(c()["backend_buffer_get_size"](self._buffer))
+        return int(api()["backend_buffer_get_size"](self._buffer))
 
     def clear(self) -> None:
-        c()["backend_buffer_clear"](self._buffer, 0)
+        api()["backend_buffer_clear"](self._buffer, 0)
 
     def raw(self) -> NDArray[np.uint8]:
-        """The first tensor's bytes themselves, which must be in the CPU's memory."""
+        """Return the first tensor's bytes themselves, which must be in the CPU's memory."""
         kind, (columns, rows, depth) = self._shapes[0]
-        memory = (ctypes.c_uint8 * kind.size(columns * rows * depth)).from_address(c()["get_data"](self.tensors[0]))
+        memory = (ctypes.c_uint8 * kind.size(columns * rows * depth)).from_address(api()["get_data"](self.tensors[0]))
         return np.frombuffer(memoryview(memory), np.uint8)
 
     def repack(self) -> None:
@@ -144,11 +154,11 @@ class Storage:
         kind, (columns, rows, depth) = self._shapes[0]
         context = new_context(depth)
         for index, matrix in enumerate(self.raw().reshape(depth, -1)):
-            view = c()["view_2d"](context, self.tensors[0], columns, rows, kind.size(columns), index * len(matrix))
-            c()["backend_view_init"](view)
+            view = api()["view_2d"](context, self.tensors[0], columns, rows, kind.size(columns), index * len(matrix))
+            api()["backend_view_init"](view)
             write(view, matrix.copy())
-        c()["free"](context)
+        api()["free"](context)
 
     def free(self) -> None:
-        c()["backend_buffer_free"](self._buffer)
-        c()["free"](self._context)
+        api()["backend_buffer_free"](self._buffer)
+        api()["free"](self._context)

@@ -1,4 +1,4 @@
-"""What a shard's layers remember of requests, on the device."""
+"""The tensors of a shard's KV cache and recurrent state, on the device."""
 
 from collections.abc import Iterator
 
@@ -6,172 +6,212 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.api.capacity import ShardCapacity
-from shardwright.model.blueprint import Attention, Blueprint, DeltaNet, Rope
+from shardwright.model.blueprint import Blueprint
 from shardwright.model.storage import F16, F32, I32, I64, TensorType
 from shardwright.protocol.frames import PAGE_TOKENS, LinkError, RankStep
 from shardwright_worker import ggml
 from shardwright_worker.kv_cache import backends
 from shardwright_worker.kv_cache.allocator import BlockTable, Page, PageAllocator, PagedEntry
 from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout
-from shardwright_worker.layers.attention import attend
-from shardwright_worker.layers.block import Block
-from shardwright_worker.layers.decoder import Mix
-from shardwright_worker.layers.gated_delta_net import recur
+from shardwright_worker.layers.base import MixerState
+from shardwright_worker.layers.registry import mixer_module
 
-Swaps = tuple[tuple[int, int], ...]
+PageSwaps = tuple[tuple[int, int], ...]  # pairs of pages whose contents change places, in order
 
 
 class KvStorage:
+    """All that a shard's mixers keep of requests. It knows each mixer only by the tensors that it asks for."""
+
     def __init__(self, device: ggml.Device, model: Blueprint, layers: range, capacity: ShardCapacity) -> None:
-        self._model, self._capacity = model, capacity
-        attentions = {i: mixer for i in layers if isinstance(mixer := model.layers[i].mixer, Attention)}
-        self.recurrent = {i: mixer for i in layers if isinstance(mixer := model.layers[i].mixer, DeltaNet)}
-        self._caches = {index: attention for index, attention in attentions.items() if attention.reads is None}
-        windows = list(dict.fromkeys(attention.window for attention in attentions.values()))
-        slotted = self.recurrent or any(map(capacity.sliding_window_cells, windows))
-        self.pages = PageAllocator(capacity.cache_tokens, capacity.slots if slotted else None)
-        # How far back a request may start again. A ring holds a step more than its window.
-        self._rewind = 0 if self.recurrent else self._capacity.step_tokens if slotted else capacity.cache_tokens
-        self._attends = bool(attentions)
-        self._cells = backends.Cells(self.pages, capacity, windows)
-        self.backend = backends.choose(device, attentions.values(), self._cells, bool(self.recurrent))
-        shapes: dict[int | Rope, list[tuple[TensorType, tuple[int, int, int]]]] = {}
-        shapes |= {
-            i: [(F32, (values, capacity.slots, 1)) for values in n.state_values] for i, n in self.recurrent.items()
-        }
-        shapes |= {i: [(F16, (a.key_width, self._cells.spare(a.window) + 1, 1))] * 2 for i, a in self._caches.items()}
-        shapes |= {a.rope: [(F32, (len(a.rope.slowdowns), 1, 1))] for a in attentions.values()}
-        self.storage = ggml.Storage(device.buffer_type, *(shape for group in shapes.values() for shape in group))
-        self.storage.clear()  # masked cells still take part in sums, so none may be NaN
-        made = iter(self.storage.tensors)
-        self._tensors = {key: [next(made) for _ in group] for key, group in shapes.items()}
-        for rope in {attention.rope for attention in attentions.values()}:
-            ggml.write(self._tensors[rope][0], np.array(rope.slowdowns_for(capacity.max_seq_len), np.float32))
+        self._capacity = capacity
+        self._hidden_size = model.hidden_size
+        self._mixers = {index: model.layers[index].mixer for index in layers}
+        modules = {index: mixer_module(mixer) for index, mixer in self._mixers.items()}
+        self._specs = {index: module.state_spec(capacity.max_seq_len) for index, module in modules.items()}
+        attention_shapes = [module.attention_shape for module in modules.values() if module.attention_shape]
+        windows = list(dict.fromkeys(shape.window for shape in attention_shapes))
+        self._attends = bool(attention_shapes)
+        self.is_recurrent = any(spec.recurrent for spec in self._specs.values())
+        has_slots = self.is_recurrent or any(map(capacity.sliding_window_cells, windows))
+        self.pages = PageAllocator(capacity.cache_tokens, capacity.slots if has_slots else None)
+        # How far back a request may start again, as it does after rejected draft tokens.
+        if self.is_recurrent:
+            self._max_rewind = 0
+        elif has_slots:
+            self._max_rewind = capacity.step_tokens  # a sliding-window cache holds a step more than its window
+        else:
+            self._max_rewind = capacity.cache_tokens
+        self._max_recurrent_batch = self._count_recurrent_batch()
+        self._cells = backends.CellMap(self.pages, capacity, windows)
+        self.backend = backends.choose(device, attention_shapes, self._cells, exact=self.is_recurrent)
+        self._allocate_tensors(device)
 
-    def seat(self, lease: BlockTable, position: int, tokens: int) -> PagedEntry:
-        """Make room for a request's next tokens. Raises CacheFullError."""
-        if lease.reach - position > self._rewind:
-            raise LinkError(f"these layers cannot go back from position {lease.reach} to {position}")
-        return self.pages.seat(lease, position, tokens)
+    def allocate(self, table: BlockTable, position: int, tokens: int) -> PagedEntry:
+        """Find cells for a request's next tokens. Raises CacheFullError."""
+        if table.reach - position > self._max_rewind:
+            raise LinkError(f"these layers cannot go back from position {table.reach} to {position}")
+        return self.pages.seat(table, position, tokens)
 
-    def batches(self, seats: list[PagedEntry]) -> Iterator[list[PagedEntry]]:
-        """Recurrent layers take one request's tokens, or one token each of as many as there is room to compute for."""
-        most = min(
-            (
-                self._capacity.step_tokens * n.working_values // 3 // sum(n.state_values)
-                for n in self.recurrent.values()
-            ),
-            default=0,
-        )
+    def batches(self, entries: list[PagedEntry]) -> Iterator[list[PagedEntry]]:
+        """Split a step for recurrent layers, which take one request's tokens, or one token each of several."""
+        if not self.is_recurrent:
+            yield entries
+            return
         batch: list[PagedEntry] = []
-        for seat in seats:
-            if batch and self.recurrent and (seat.tokens > 1 or batch[0].tokens > 1 or len(batch) >= most):
+        for entry in entries:
+            if batch and (entry.tokens > 1 or batch[0].tokens > 1 or len(batch) >= self._max_recurrent_batch):
                 yield batch
                 batch = []
-            batch.append(seat)
+            batch.append(entry)
         yield batch
 
-    def suits_any_rank(self, seats: list[PagedEntry]) -> bool:
-        """Whether they are one batch on every attention back end, since a group's ranks may be on unlike devices."""
-        if len(seats) == 1:
+    def suits_any_rank(self, entries: list[PagedEntry]) -> bool:
+        """Return whether they are one batch on every attention back end. A group's ranks may be on unlike devices."""
+        if len(entries) == 1:
             return True
-        lists = backends.CellLists(self._cells, exact=bool(self.recurrent))
-        batch = lists.arrange(seats)
-        has_room = ggml.InputBuffer.needed(lists.input_shapes(batch)) <= lists.input_bytes or not self._attends
-        return has_room and batch.layout.rows <= self._capacity.step_tokens and len(seats) <= self._capacity.head_rows
+        strictest = backends.CellLists(self._cells, exact=self.is_recurrent)
+        batch = strictest.arrange(entries)
+        if self._attends and ggml.InputBuffer.needed(strictest.input_shapes(batch)) > strictest.input_bytes:
+            return False
+        return batch.layout.rows <= self._capacity.step_tokens and len(entries) <= self._capacity.head_rows
 
     def input_shapes(self, batch: PaddedBatch) -> ggml.InputShapes:
         shapes = ggml.InputShapes()
         if self._attends:
             shapes["positions"] = I32, (batch.layout.rows,)
-        if self.recurrent:
-            shapes["slots"] = I32, (len(batch.seats),)
+        if self.is_recurrent:
+            shapes["slots"] = I32, (len(batch.entries),)
         return shapes | self.backend.input_shapes(batch)
 
-    def mixing(self, g: ggml.Graph, layout: RowLayout, requests: int, inputs: ggml.InputTensors) -> Mix:
-        """The way to run mixers on this state."""
-        access = self.backend.bind(g, layout, inputs)
-
-        def mix(b: Block, index: int, x: ggml.Tensor) -> ggml.Tensor:
-            mixer = self._model.layers[index].mixer
-            if not isinstance(mixer, Attention):
-                return recur(b, mixer, self._tensors[index], inputs["slots"], requests, x)
-            cache = self._tensors[index if mixer.reads is None else mixer.reads]
-            return attend(b, mixer, cache, access, inputs["positions"], self._tensors[mixer.rope][0], x)
-
-        return mix
+    def bind(
+        self, graph: ggml.Graph, layout: RowLayout, requests: int, inputs: ggml.InputTensors
+    ) -> dict[int, MixerState]:
+        """Return each layer's state, for a graph that has these inputs."""
+        access = self.backend.bind(graph, layout, inputs)
+        return {
+            index: MixerState(
+                kv_cache=self._kv_caches[index if mixer.kv_source_layer is None else mixer.kv_source_layer],
+                recurrent=self._recurrent_states[index],
+                constants=[self._constants[values] for values in self._specs[index].constants],
+                access=access,
+                positions=inputs.get("positions"),
+                slots=inputs.get("slots"),
+                requests=requests,
+            )
+            for index, mixer in self._mixers.items()
+        }
 
     def fill(self, batch: PaddedBatch, inputs: ggml.InputArrays) -> None:
+        """Write the values of the inputs that `input_shapes` names."""
         if self._attends:
             positions = inputs["positions"]
             positions[:] = 0
-            for seat, row in batch.placed():
-                positions[row : row + seat.tokens] = range(seat.position, seat.position + seat.tokens)
-        if self.recurrent:
-            for seat, row in batch.placed():  # it is the only seat, or each has one row
-                inputs["slots"][row] = seat.lease.slot
-                if not seat.position:
-                    self._forget(seat.lease.slot)
+            for entry, row in batch.with_rows():
+                positions[row : row + entry.tokens] = range(entry.position, entry.position + entry.tokens)
+        if self.is_recurrent:
+            for entry, row in batch.with_rows():  # it is the only entry, or each has one row
+                inputs["slots"][row] = entry.table.slot
+                if entry.position == 0:
+                    self._clear_slot(entry.table.slot)
         self.backend.fill(batch, inputs)
 
-    def gather(self, seats: list[PagedEntry], for_others: bool) -> Swaps:
-        """A span costs the same whoever holds its pages, so those that are only kept must not widen it."""
-        wanted = for_others or self.backend.reads_others_cells
-        return tuple(pair for seat in seats for pair in self.pages.gather(seat.lease)) if wanted else ()
+    def compact(self, entries: list[PagedEntry], for_other_ranks: bool) -> PageSwaps:
+        """Plan to move these entries' pages to the start of the KV cache, if any back end needs that.
 
-    def seats_of(self, order: RankStep) -> list[PagedEntry]:
-        """As rank 0 lent them."""
-        seats = [
+        A span costs the same whoever holds its pages, so those that are only kept for reuse must not widen it.
+        """
+        if not (for_other_ranks or self.backend.reads_others_cells):
+            return ()
+        return tuple(pair for entry in entries for pair in self.pages.compact(entry.table))
+
+    def entries_of(self, step: RankStep) -> list[PagedEntry]:
+        """Return a step's entries, with the pages and the slots that rank 0 allocated."""
+        entries = [
             PagedEntry(BlockTable(position + tokens, slot=slot, pages=list(map(Page, pages))), position, tokens)
-            for position, tokens, slot, pages in order.entries
+            for position, tokens, slot, pages in step.entries
         ]
-        highest = max(map(max, [*(place.pages for place in order.entries), *order.swaps]))
-        beyond = highest >= self.pages.total or max(place.slot for place in order.entries) >= self._capacity.slots
-        if beyond:
+        page_lists = [*(entry.pages for entry in step.entries), *step.swaps]
+        highest_page = max(map(max, page_lists))
+        highest_slot = max(entry.slot for entry in step.entries)
+        if highest_page >= self.pages.total or highest_slot >= self._capacity.slots:
             raise LinkError("an order does not suit this shard's cache")
-        return seats
+        return entries
 
-    def moves(self, swaps: Swaps) -> Iterator[tuple[ggml.InputShapes, dict[str, NDArray[np.int64]]]]:
-        """The inputs of `build_move` that carry the swaps out, a step's worth of cells at a time."""
+    def swap_inputs(self, swaps: PageSwaps) -> Iterator[tuple[ggml.InputShapes, dict[str, NDArray[np.int64]]]]:
+        """Yield the inputs of `build_swap` that carry the swaps out, a step's worth of cells at a time."""
+        if not swaps or not self._paged_tensors():
+            return
         pairs = max(self._capacity.step_tokens // (2 * PAGE_TOKENS), 1)
         count = 2 * pairs * PAGE_TOKENS
-        for start in range(0, len(swaps) if swaps and self._paged() else 0, pairs):
-            sources = dict[int, int]()  # by the page that they end up in
-            for a, b in swaps[start : start + pairs]:
-                sources[a], sources[b] = sources.get(b, b), sources.get(a, a)
+        for start in range(0, len(swaps), pairs):
+            sources: dict[int, int] = {}  # by the page that they end up in
+            for first, second in swaps[start : start + pairs]:
+                sources[first], sources[second] = sources.get(second, second), sources.get(first, first)
             cells = np.full((2, count), self._cells.spare(None))
             pages = np.array([list(sources), list(sources.values())])
             moved = (pages[:, :, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).reshape(2, -1)
             cells[:, : moved.shape[1]] = moved
             yield {"to": (I64, (count,)), "from": (I32, (count,))}, {"to": cells[0], "from": cells[1]}
 
-    def build_move(self, g: ggml.Graph, inputs: ggml.InputTensors) -> dict[str, ggml.Tensor]:
-        """Cells move within the device."""
-        for tensor in self._paged():
-            g.set_rows(tensor, g.get_rows(tensor, inputs["from"]), inputs["to"])
+    def build_swap(self, graph: ggml.Graph, inputs: ggml.InputTensors) -> dict[str, ggml.Tensor]:
+        """Build the graph that moves cells within the device. It has no outputs."""
+        for tensor in self._paged_tensors():
+            graph.set_rows(tensor, graph.get_rows(tensor, inputs["from"]), inputs["to"])
         return {}
 
-    def wipe(self, seats: list[PagedEntry]) -> bool:
-        """After a step that was not finite, since a mask does not hide NaN. Returns whether it could have spread."""
+    def wipe(self, entries: list[PagedEntry]) -> bool:
+        """Zero what a step that was not finite has written, since a mask does not hide NaN.
+
+        Returns whether the NaN could have spread from one entry to another.
+        """
         if not self.backend.reads_others_cells:
             return False
-        for index, attention in self._caches.items():
-            size = F16.size(attention.key_width)
-            for cell in (c for seat in seats for c in self._cells.of(seat, attention.window)[-seat.tokens :].tolist()):
-                for tensor in self._tensors[index]:
-                    ggml.zero(tensor, cell * size, size)
+        for index, spec in self._specs.items():
+            for tensor, values in zip(self._kv_caches[index], spec.kv_cache, strict=True):
+                for entry in entries:
+                    for cell in self._cells.visible(entry, self._mixers[index].window)[-entry.tokens :].tolist():
+                        ggml.zero(tensor, F16.size(cell * values), F16.size(values))
         return True
 
-    def _paged(self) -> list[ggml.Tensor]:
-        caches = (
-            index
-            for index, attention in self._caches.items()
-            if not self._capacity.sliding_window_cells(attention.window)
-        )
-        return [tensor for index in caches for tensor in self._tensors[index]]
+    def _count_recurrent_batch(self) -> int:
+        """Return for how many requests' recurrent state the working memory of a step has space, three times over."""
+        step_tokens = self._capacity.step_tokens
+        counts = [
+            step_tokens * self._mixers[index].working_values(self._hidden_size) // 3 // sum(spec.recurrent)
+            for index, spec in self._specs.items()
+            if spec.recurrent
+        ]
+        return min(counts, default=0)
 
-    def _forget(self, slot: int) -> None:
-        """What the slot's last request left in recurrent layers."""
-        for index, net in self.recurrent.items():
-            for tensor, values in zip(self._tensors[index], net.state_values, strict=True):
+    def _allocate_tensors(self, device: ggml.Device) -> None:
+        specs = self._specs
+        constants = list(dict.fromkeys(values for spec in specs.values() for values in spec.constants))
+        shapes: list[tuple[TensorType, ggml.TensorShape]] = []
+        for spec in specs.values():
+            shapes += [(F32, (values, self._capacity.slots, 1)) for values in spec.recurrent]
+        for index, spec in specs.items():
+            cells = self._cells.spare(self._mixers[index].window) + 1
+            shapes += [(F16, (values, cells, 1)) for values in spec.kv_cache]
+        shapes += [(F32, (len(values), 1, 1)) for values in constants]
+        self.storage = ggml.Storage(device.buffer_type, *shapes)
+        self.storage.clear()  # masked cells still take part in sums, so none may be NaN
+        tensors = iter(self.storage.tensors)
+        self._recurrent_states = {index: [next(tensors) for _ in spec.recurrent] for index, spec in specs.items()}
+        self._kv_caches = {index: [next(tensors) for _ in spec.kv_cache] for index, spec in specs.items()}
+        self._constants = dict(zip(constants, tensors, strict=True))
+        for values, tensor in self._constants.items():
+            ggml.write(tensor, np.array(values, np.float32))
+
+    def _paged_tensors(self) -> list[ggml.Tensor]:
+        return [
+            tensor
+            for index, kv_cache in self._kv_caches.items()
+            if not self._capacity.sliding_window_cells(self._mixers[index].window)
+            for tensor in kv_cache
+        ]
+
+    def _clear_slot(self, slot: int) -> None:
+        """Zero the recurrent state that the slot's last request left."""
+        for index, spec in self._specs.items():
+            for tensor, values in zip(self._recurrent_states[index], spec.recurrent, strict=True):
                 ggml.zero(tensor, F32.size(slot * values), F32.size(values))

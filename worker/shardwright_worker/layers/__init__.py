@@ -1,1 +1,1 @@
-"""A blueprint as ggml graphs. Precision is a property of a matrix, and unknown here."""
+"""A blueprint's layers as ggml graphs, a file for each kind. Precision is a property of a matrix, and unknown here."""

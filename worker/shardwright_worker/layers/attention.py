@@ -1,43 +1,61 @@
-"""Attention over a cache."""
+"""The graph of grouped-query attention over a KV cache."""
 
-from typing import Protocol
-
-from shardwright.model.blueprint import Attention
-from shardwright_worker.ggml import Tensor
-from shardwright_worker.layers.block import Block
-
-
-class CacheAccess(Protocol):
-    """Where a step's keys and values go, and what its tokens may attend to."""
-
-    def remember(self, a: Attention, cache: list[Tensor], keys: Tensor, values: Tensor) -> None: ...
-
-    def attend(self, a: Attention, cache: list[Tensor], queries: Tensor, sinks: Tensor | None) -> Tensor: ...
+from shardwright.model.layers.attention import Attention
+from shardwright_worker.ggml import AttentionShape, Tensor
+from shardwright_worker.layers.base import MixerModule, MixerState, StateSpec
+from shardwright_worker.layers.builder import ModuleBuilder, Projection
 
 
-def attend(
-    b: Block, a: Attention, cache: list[Tensor], access: CacheAccess, positions: Tensor, slowdowns: Tensor, x: Tensor
-) -> Tensor:
-    g, dim, n = b.g, a.head_dim, b.tokens
-    qkv, step = b.project("qkv", x), dim * (2 if a.gated else 1)
+class AttentionModule(MixerModule):
+    """An attention layer. The attention back end does the attending itself, and this does all around it."""
 
-    def placed(heads: Tensor, norm: str) -> Tensor:
-        return g.rope(b.norm(norm, heads) if a.head_norms else heads, positions, slowdowns, a.rope)
+    attention_shape: AttentionShape
 
-    # GPUs fuse a norm, RoPE and the write to the cache if their nodes follow each other, joined by a view.
-    for product, _ in qkv.tensors:
-        g.run_now(product)
-    queries = g.run_now(placed(qkv.heads(0, a.heads, dim, step), "query_norm"))
-    if a.reads is None:
-        keys_at = a.heads * step
-        values_at = keys_at if a.keys_are_values else keys_at + a.key_width
-        keys = placed(qkv.heads(keys_at, a.key_heads, dim), "key_norm")
-        keys = g.view(keys, (a.key_width, n, 1), (a.key_width, a.key_width * n))
-        values = qkv.columns(values_at, a.key_width)
-        if a.value_norm:
-            values = g.reshape(b.norm(None, qkv.heads(values_at, a.key_heads, dim)), a.key_width, n)
-        access.remember(a, cache, keys, values)
-    attended = access.attend(a, cache, queries, b.vector("sinks") if a.sinks else None)
-    if a.gated:
-        attended = g.times(attended, g.apply("sigmoid", g.dense(qkv.heads(dim, a.heads, dim, step))))
-    return b.project("out", g.reshape(attended, a.query_width, n)).whole()
+    def __init__(self, attention: Attention) -> None:
+        self._attention = attention
+        self.attention_shape = AttentionShape(
+            attention.heads, attention.kv_heads, attention.head_dim, attention.scale, attention.window, attention.sinks
+        )
+
+    def state_spec(self, max_seq_len: int) -> StateSpec:
+        frequency_factors = self._attention.rope.frequency_factors_for(max_seq_len)
+        return StateSpec(kv_cache=self._attention.kv_cache_sizes, constants=(frequency_factors,))
+
+    def build(self, builder: ModuleBuilder, state: MixerState, x: Tensor) -> Tensor:
+        graph, attention = builder.graph, self._attention
+        qkv = builder.project("qkv", x)
+        # GPUs fuse a norm, RoPE and the write to the KV cache if their nodes follow each other, joined by a view.
+        for tensor, _ in qkv.tensors:
+            graph.build_forward_expand(tensor)
+        queries = qkv.heads(0, attention.heads, attention.head_dim, attention.query_stride)
+        queries = graph.build_forward_expand(self._norm_and_rope(builder, state, queries, "query_norm"))
+        if attention.has_own_kv:
+            self._write_kv_cache(builder, state, qkv)
+        sinks = builder.vector("sinks") if attention.sinks else None
+        attended = state.access.attend(self.attention_shape, state.kv_cache, queries, sinks)
+        if attention.gated:
+            gates = qkv.heads(attention.head_dim, attention.heads, attention.head_dim, attention.query_stride)
+            attended = graph.mul(attended, graph.sigmoid(graph.cont(gates)))
+        return builder.project("out", graph.reshape(attended, attention.query_size, builder.tokens)).whole()
+
+    def _write_kv_cache(self, builder: ModuleBuilder, state: MixerState, qkv: Projection) -> None:
+        graph, attention = builder.graph, self._attention
+        kv_size, tokens = attention.kv_size, builder.tokens
+        keys_start = attention.heads * attention.query_stride
+        values_start = keys_start if attention.keys_are_values else keys_start + kv_size
+        keys = qkv.heads(keys_start, attention.kv_heads, attention.head_dim)
+        keys = self._norm_and_rope(builder, state, keys, "key_norm")
+        keys = graph.view(keys, (kv_size, tokens, 1), (kv_size, kv_size * tokens))
+        if attention.value_norm:
+            values = builder.norm(None, qkv.heads(values_start, attention.kv_heads, attention.head_dim))
+            values = graph.reshape(values, kv_size, tokens)
+        else:
+            values = qkv.columns(values_start, kv_size)
+        state.access.write(self.attention_shape, state.kv_cache, keys, values)
+
+    def _norm_and_rope(self, builder: ModuleBuilder, state: MixerState, heads: Tensor, norm: str) -> Tensor:
+        assert state.positions is not None
+        if self._attention.qk_norm:
+            heads = builder.norm(norm, heads)
+        (frequency_factors,) = state.constants
+        return builder.graph.rope_ext(heads, state.positions, frequency_factors, self._attention.rope)

@@ -1,56 +1,83 @@
-"""From embeddings through a range of layers to the head."""
+"""The graph of the forward pass: from the embeddings, through a range of decoder layers, to the LM head."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from shardwright.model.blueprint import Layer
 from shardwright_worker.ggml import Tensor
-from shardwright_worker.layers.block import Block, Product
-from shardwright_worker.layers.mlp import feed
+from shardwright_worker.layers.base import MixerState
+from shardwright_worker.layers.builder import ModuleBuilder, Projection
+from shardwright_worker.layers.registry import feed_forward_module, mixer_module
 
-Mix = Callable[[Block, int, Tensor], Tensor]  # runs the mixer of the layer with that number, on its state
-
-
-def graph_tensors(layer: Layer) -> int:
-    """More than `run_layers` adds to a graph for it, with its weights and state."""
-    return 144 + (64 + 2 * layer.experts.used if layer.experts else 0)
+_DENSE_LAYER_TENSORS = 144
 
 
-def run_layers(blocks: dict[int, Block], embedding: Block | None, mix: Mix, given: Tensor) -> Tensor:
-    """`given` is what crossed the link, or with `embedding` the rows of its tables."""
-    start, first = next(iter(blocks.items()))
-    g, model = first.g, first.model
-    width, own = model.width, model.layer_inputs
-    carried = Product(g, [(given, model.link_width(start))], (first.tokens, 1))
-    x = g.dense(carried.columns(0, width)) if own else given
-    if embedding and own:
-        inputs = _layer_inputs(embedding, x, carried.heads(width, len(model.layers), own))
-        carried = Product(g, [(x, width), (inputs, len(model.layers) * own)], carried.rows)
-    at = width
-    for index, b in blocks.items():
-        x = _add(b, x, "mixer_out_norm", b.total(mix(b, index, b.norm("mixer_norm", x))))
-        x = _add(b, x, "feed_out_norm", feed(b, model.layers[index], x))
-        if own:
-            gated = g.gated(model.activation, b.project("input_gate", x).whole(), carried.columns(at, own))
-            x, at = _add(b, x, "input_out_norm", b.project("input_out", gated).whole()), at + own
-        if model.output_scales:
-            x = g.times(x, b.vector("scale"))
-    left = model.link_width(start) - at
-    return g.join(x, g.dense(carried.columns(at, left))) if left else x
+def max_graph_tensors(layer: Layer) -> int:
+    """Return an upper bound on the tensors that a layer adds to a graph, with its weights and its state."""
+    return _DENSE_LAYER_TENSORS + feed_forward_module(layer.feed_forward).extra_tensors
 
 
-def _add(b: Block, x: Tensor, norm: str, change: Tensor) -> Tensor:
-    return b.g.add(x, b.norm(norm, change) if b.model.output_norms else change)
+def build_layers(
+    builders: Mapping[int, ModuleBuilder],
+    states: Mapping[int, MixerState],
+    embedding: ModuleBuilder | None,
+    inputs: Tensor,
+) -> Tensor:
+    """Add the nodes of a range of layers, which `builders` and `states` have by index.
+
+    Each row of `inputs` and of the result is a token's hidden state, and then its per-layer inputs for the layers
+    still to come. On the first shard, which has `embedding`, the inputs are rows of the embedding tables.
+    """
+    start, first = next(iter(builders.items()))
+    graph, model = first.graph, first.model
+    hidden_size, per_layer_size = model.hidden_size, model.per_layer_input_size
+    carried = Projection(graph, [(inputs, model.link_width(start))], (first.tokens, 1))
+    x = graph.cont(carried.columns(0, hidden_size)) if per_layer_size else inputs
+    if embedding and per_layer_size:
+        looked_up = carried.heads(hidden_size, len(model.layers), per_layer_size)
+        per_layer = _per_layer_inputs(embedding, x, looked_up)
+        carried = Projection(graph, [(x, hidden_size), (per_layer, len(model.layers) * per_layer_size)], carried.rows)
+    column = hidden_size
+    for index, builder in builders.items():
+        per_layer_input = carried.columns(column, per_layer_size) if per_layer_size else None
+        x = _build_layer(builder, model.layers[index], states[index], x, per_layer_input)
+        column += per_layer_size
+    remaining = model.link_width(start) - column
+    return graph.concat(x, graph.cont(carried.columns(column, remaining))) if remaining else x
 
 
-def _layer_inputs(b: Block, x: Tensor, looked_up: Tensor) -> Tensor:
-    g, own, layers = b.g, b.model.layer_inputs, len(b.model.layers)
-    projected = g.scale(b.project("layer_projection", x).whole(), b.model.width**-0.5)
-    both = g.add(b.norm("layer_norm", g.reshape(projected, own, layers, b.tokens)), looked_up)
-    return g.reshape(g.scale(both, 0.5**0.5), own * layers, b.tokens)
-
-
-def run_head(b: Block, x: Tensor) -> Tensor:
-    logits = b.project("table", b.norm("norm", x)).whole()
-    if cap := b.model.logit_cap:
-        return b.g.scale(b.g.apply("tanh", b.g.scale(logits, 1 / cap)), cap)
+def build_lm_head(builder: ModuleBuilder, x: Tensor) -> Tensor:
+    """Add the final norm and the LM head, and return the logits."""
+    graph = builder.graph
+    logits = builder.project("lm_head", builder.norm("norm", x)).whole()
+    if softcap := builder.model.logit_softcap:
+        return graph.scale(graph.tanh(graph.scale(logits, 1 / softcap)), softcap)
     return logits
+
+
+def _build_layer(
+    builder: ModuleBuilder, layer: Layer, state: MixerState, x: Tensor, per_layer_input: Tensor | None
+) -> Tensor:
+    mixed = mixer_module(layer.mixer).build(builder, state, builder.norm("mixer_norm", x))
+    x = _add_residual(builder, x, builder.all_reduce(mixed), "mixer_out_norm")
+    x = _add_residual(builder, x, feed_forward_module(layer.feed_forward).build(builder, x), "ffn_out_norm")
+    if per_layer_input:
+        gated = builder.glu(builder.project("input_gate", x).whole(), per_layer_input)
+        x = _add_residual(builder, x, builder.project("input_out", gated).whole(), "input_out_norm")
+    if builder.model.output_scales:
+        x = builder.graph.mul(x, builder.vector("output_scale"))
+    return x
+
+
+def _add_residual(builder: ModuleBuilder, x: Tensor, output: Tensor, output_norm: str) -> Tensor:
+    if builder.model.output_norms:
+        output = builder.norm(output_norm, output)
+    return builder.graph.add(x, output)
+
+
+def _per_layer_inputs(builder: ModuleBuilder, x: Tensor, looked_up: Tensor) -> Tensor:
+    """Combine each layer's own embedding of the tokens with a projection of their main embedding."""
+    graph, model = builder.graph, builder.model
+    size, layers = model.per_layer_input_size, len(model.layers)
+    projected = graph.scale(builder.project("per_layer_projection", x).whole(), model.hidden_size**-0.5)
+    normed = builder.norm("per_layer_norm", graph.reshape(projected, size, layers, builder.tokens))
+    return graph.reshape(graph.scale(graph.add(normed, looked_up), 0.5**0.5), size * layers, builder.tokens)

@@ -1,51 +1,83 @@
-"""The gated delta rule. Its state has taken in every token so far, so it can be made again but not cut back."""
+"""The graph of Gated DeltaNet. Its state has taken in every token so far, so it can be recomputed but not rewound."""
 
-from shardwright.model.blueprint import Activation, DeltaNet
+from shardwright.model.layers.gated_delta_net import GatedDeltaNet
 from shardwright_worker.ggml import Tensor
-from shardwright_worker.layers.block import Block
+from shardwright_worker.layers.base import MixerModule, MixerState, StateSpec
+from shardwright_worker.layers.builder import ModuleBuilder, Projection
 
-_EPSILON = 1e-6
-
-
-def recur(b: Block, net: DeltaNet, state: list[Tensor], slots: Tensor, requests: int, x: Tensor) -> Tensor:
-    """`state` has a row for each request, of which `slots` picks some. If several, each has one token."""
-    g, n, dim, heads = b.g, b.tokens, net.head_dim, net.value_heads
-    qkv_gate, rates = b.project("qkv_gate", x), b.project("rates", x)
-    mixed = _convolve(b, net, state[0], slots, requests, qkv_gate.columns(0, net.mixed_width))
-    queries, keys, values = (g.permute(each, 0, 1, 3, 2) if requests > 1 else each for each in _split(b, net, mixed))
-    rate = g.apply("sigmoid", g.dense(rates.columns(0, heads)))
-    steps = g.apply("softplus", g.add(g.dense(rates.columns(heads, heads)), b.vector("step_bias")))
-    log_decay, rate = (
-        g.reshape(y, 1, heads, n // requests, requests) for y in (g.times(steps, b.vector("decay")), rate)
-    )
-    memory = g.reshape(g.get_rows(state[1], slots), dim, dim, heads, requests)
-    both, size = g.delta_rule(queries, keys, values, log_decay, rate, memory), net.state_values[1]
-    g.set_rows(state[1], g.view(both, (size, requests, 1), (size, size * requests), n * net.value_width), slots)
-    recalled = b.norm("value_norm", g.view(both, (dim, heads, n), (dim, net.value_width)))
-    gate = qkv_gate.columns(net.mixed_width, net.value_width)
-    return b.project("out", g.gated(Activation.SILU, gate, g.reshape(recalled, net.value_width, n))).whole()
+_L2_NORM_EPSILON = 1e-6
 
 
-def _convolve(b: Block, net: DeltaNet, pasts: Tensor, slots: Tensor, requests: int, mixed: Tensor) -> Tensor:
-    g, kept, channels, each = b.g, net.kernel - 1, net.mixed_width, b.tokens // requests
-    present = g.permute(mixed, 1, 2, 0) if requests > 1 else g.permute(mixed, 1, 0, 2)
-    joined, length = g.join(g.reshape(g.get_rows(pasts, slots), kept, channels, requests), present), kept + each
-    latest = g.dense(g.view(joined, (kept, channels, requests), (length, length * channels), each))
-    g.set_rows(pasts, g.reshape(latest, kept * channels, requests), slots)
-    return g.apply("silu", g.convolve(joined, b.vector("kernel")))
+class GatedDeltaNetModule(MixerModule):
+    """A Gated DeltaNet layer. A step has several tokens of one request, or one token each of several."""
 
+    def __init__(self, net: GatedDeltaNet) -> None:
+        self._net = net
 
-def _split(b: Block, net: DeltaNet, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    g, n, dim = b.g, b.tokens, net.head_dim
+    def state_spec(self, max_seq_len: int) -> StateSpec:
+        return StateSpec(recurrent=self._net.state_sizes)
 
-    def heads(first: int, count: int) -> Tensor:
-        return g.view(mixed, (dim, count, n), (dim, net.mixed_width), first * dim)
+    def build(self, builder: ModuleBuilder, state: MixerState, x: Tensor) -> Tensor:
+        graph, net = builder.graph, self._net
+        qkv_gate = builder.project("qkv_gate", x)
+        beta_alpha = builder.project("beta_alpha", x)
+        convolved = self._convolve(builder, state, qkv_gate.columns(0, net.conv_channels))
+        output = builder.norm("value_norm", self._delta_rule(builder, state, convolved, beta_alpha))
+        gate = qkv_gate.columns(net.conv_channels, net.value_size)
+        gated = graph.swiglu_split(gate, graph.reshape(output, net.value_size, builder.tokens))
+        return builder.project("out", gated).whole()
 
-    def unit(first: int) -> Tensor:
-        x = g.scale(g.rms_norm(heads(first, net.key_heads), None, _EPSILON / dim), dim**-0.5)
+    def _convolve(self, builder: ModuleBuilder, state: MixerState, qkv: Tensor) -> Tensor:
+        """Convolve each channel's last inputs and its new ones, and keep the newest for the next step."""
+        assert state.slots is not None
+        graph, requests = builder.graph, state.requests
+        conv_states = state.recurrent[0]
+        channels = self._net.conv_channels
+        kept = self._net.conv_kernel_size - 1
+        new = builder.tokens // requests
+        length = kept + new
+        present = graph.permute(qkv, 1, 2, 0) if requests > 1 else graph.permute(qkv, 1, 0, 2)
+        past = graph.reshape(graph.get_rows(conv_states, state.slots), kept, channels, requests)
+        inputs = graph.concat(past, present)
+        newest = graph.cont(graph.view(inputs, (kept, channels, requests), (length, length * channels), new))
+        graph.set_rows(conv_states, graph.reshape(newest, kept * channels, requests), state.slots)
+        return graph.silu(graph.ssm_conv(inputs, builder.vector("conv_kernel")))
+
+    def _delta_rule(self, builder: ModuleBuilder, state: MixerState, qkv: Tensor, beta_alpha: Projection) -> Tensor:
+        """Update each request's matrices by its tokens, and return what the queries read from them."""
+        assert state.slots is not None
+        graph, net = builder.graph, self._net
+        tokens, requests = builder.tokens, state.requests
+        heads, head_dim = net.value_heads, net.head_dim
+        queries = self._l2_normed_heads(builder, qkv, 0)
+        keys = self._l2_normed_heads(builder, qkv, net.key_heads)
+        values = self._heads(builder, qkv, 2 * net.key_heads, heads)
+        if requests > 1:
+            queries, keys, values = (graph.permute(each, 0, 1, 3, 2) for each in (queries, keys, values))
+        per_head = (1, heads, tokens // requests, requests)
+        beta = graph.reshape(graph.sigmoid(graph.cont(beta_alpha.columns(0, heads))), *per_head)
+        time_steps = graph.softplus(graph.add(graph.cont(beta_alpha.columns(heads, heads)), builder.vector("dt_bias")))
+        log_decay = graph.reshape(graph.mul(time_steps, builder.vector("decay")), *per_head)
+        matrices, size = state.recurrent[1], net.state_sizes[1]
+        before = graph.reshape(graph.get_rows(matrices, state.slots), head_dim, head_dim, heads, requests)
+        result = graph.gated_delta_net(queries, keys, values, log_decay, beta, before)
+        after = graph.view(result, (size, requests, 1), (size, size * requests), tokens * net.value_size)
+        graph.set_rows(matrices, after, state.slots)
+        return graph.view(result, (head_dim, heads, tokens), (head_dim, net.value_size))
+
+    def _heads(self, builder: ModuleBuilder, qkv: Tensor, first: int, count: int) -> Tensor:
+        head_dim = self._net.head_dim
+        shape = (head_dim, count, builder.tokens)
+        return builder.graph.view(qkv, shape, (head_dim, self._net.conv_channels), first * head_dim)
+
+    def _l2_normed_heads(self, builder: ModuleBuilder, qkv: Tensor, first: int) -> Tensor:
+        """Return the queries or the keys at unit length, in the order in which the value heads use them."""
+        graph, net = builder.graph, self._net
+        head_dim, tokens = net.head_dim, builder.tokens
+        heads = self._heads(builder, qkv, first, net.key_heads)
+        heads = graph.scale(graph.rms_norm(heads, _L2_NORM_EPSILON / head_dim), head_dim**-0.5)
         if net.tiled or net.key_heads == net.value_heads:  # ggml cycles through them by itself
-            return x
-        x = g.repeat(g.reshape(x, dim, 1, net.key_heads, n), dim, net.value_heads // net.key_heads, net.key_heads, n)
-        return g.reshape(x, dim, net.value_heads, n)
-
-    return unit(0), unit(net.key_heads), heads(2 * net.key_heads, net.value_heads)
+            return heads
+        heads = graph.reshape(heads, head_dim, 1, net.key_heads, tokens)
+        heads = graph.repeat(heads, head_dim, net.value_heads // net.key_heads, net.key_heads, tokens)
+        return graph.reshape(heads, head_dim, net.value_heads, tokens)

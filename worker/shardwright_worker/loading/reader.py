@@ -13,25 +13,27 @@ from shardwright.sources import Source
 
 Rows = NDArray[np.uint8]  # two axes: rows, and their bytes
 _BLOCK_VALUES = MIB // 2
-_MOST_PADDING = 256  # between tensors that are fetched with one request
+_MAX_PADDING = 256  # between tensors that are fetched with one request
 
 
 def read_rows(source: Source, pieces: Iterable[WeightPiece]) -> Generator[tuple[WeightPiece, int, Rows], None, None]:
-    """In the order of the files, each block with the number of values of its piece that come before it."""
-    for run in _adjacent(sorted(pieces, key=lambda piece: (piece.stored.file, piece.stored.start))):
-        with closing(_Stream(source, run[0].stored, run[-1].stored)) as stream:
+    """Yield blocks in the order of the files, each with the number of values of its piece that come before it."""
+    for run in _adjacent_runs(sorted(pieces, key=lambda piece: (piece.stored.file, piece.stored.start))):
+        with closing(_RangeReader(source, run[0].stored, run[-1].stored)) as stream:
             for piece in run:
                 stream.skip_to(piece.stored.start)
                 done = 0
-                for rows in _kept(piece, _blocks(source, stream, piece)):
+                for rows in _cropped(piece, _blocks(source, stream, piece)):
                     yield piece, done, rows
                     done += len(rows) * piece.kept_columns
 
 
-def _kept(piece: WeightPiece, blocks: Iterator[Rows]) -> Iterator[Rows]:
-    first, size = 0, piece.kind.size
+def _cropped(piece: WeightPiece, blocks: Iterator[Rows]) -> Iterator[Rows]:
+    first = 0
+    size = piece.kind.size
     for rows in blocks:
-        numbers = np.arange(first, first := first + len(rows))
+        numbers = np.arange(first, first + len(rows))
+        first += len(rows)
         if piece.rows:
             numbers %= piece.shape[-2]
             rows = rows[np.any([(span.start <= numbers) & (numbers < span.stop) for span in piece.rows], axis=0)]
@@ -41,27 +43,33 @@ def _kept(piece: WeightPiece, blocks: Iterator[Rows]) -> Iterator[Rows]:
             yield rows
 
 
-def _adjacent(pieces: Iterable[WeightPiece]) -> list[list[WeightPiece]]:
+def _adjacent_runs(pieces: Iterable[WeightPiece]) -> list[list[WeightPiece]]:
     runs: list[list[WeightPiece]] = []
     for piece in pieces:
         last = runs[-1][-1].stored if runs else None
-        if last and last.file == piece.stored.file and 0 <= piece.stored.start - last.end <= _MOST_PADDING:
+        if last and last.file == piece.stored.file and 0 <= piece.stored.start - last.end <= _MAX_PADDING:
             runs[-1].append(piece)
         else:
             runs.append([piece])
     return runs
 
 
-class _Stream:
+class _RangeReader:
+    """One byte range of a file, read in blocks of whatever size is asked for."""
+
     def __init__(self, source: Source, first: StoredTensor, last: StoredTensor) -> None:
         self._chunks = source.stream(first.file, first.start, last.end)
-        self._at, self._end, self._pending = first.start, last.end, memoryview(b"")
+        self._at = first.start
+        self._end = last.end
+        self._pending = memoryview(b"")
 
     def take(self, rows: int, row_bytes: int) -> Rows:
-        block, filled = np.empty(rows * row_bytes, np.uint8), 0
+        block = np.empty(rows * row_bytes, np.uint8)
+        filled = 0
         while filled < len(block):
             self._pending = self._pending or memoryview(next(self._chunks))
-            piece, self._pending = self._pending[: len(block) - filled], self._pending[len(block) - filled :]
+            piece = self._pending[: len(block) - filled]
+            self._pending = self._pending[len(piece) :]
             block[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
             filled += len(piece)
         self._at += filled
@@ -76,18 +84,19 @@ class _Stream:
         self._chunks.close()
 
 
-def _blocks(source: Source, stream: _Stream, piece: WeightPiece) -> Iterator[Rows]:
+def _blocks(source: Source, stream: _RangeReader, piece: WeightPiece) -> Iterator[Rows]:
     columns = piece.shape[-1]
-    total, step = math.prod(piece.shape[:-1]), max(_BLOCK_VALUES // columns, 1)
+    total = math.prod(piece.shape[:-1])
+    step = max(_BLOCK_VALUES // columns, 1)
     counts = [min(step, total - row) for row in range(0, total, step)]
-    if piece.form is Transform.TRANSPOSE:
+    if piece.transform is Transform.TRANSPOSE:
         experts, rows, _ = piece.shape
         for _ in range(experts):
             matrix = stream.take(columns, piece.kind.size(rows)).view(f"<u{piece.kind.block_bytes}").T
             for row in range(0, rows, step):
                 yield np.ascontiguousarray(matrix[row : row + step]).view(np.uint8)
     elif piece.scales:
-        with closing(_Stream(source, piece.scales, piece.scales)) as scales:
+        with closing(_RangeReader(source, piece.scales, piece.scales)) as scales:
             for count in counts:
                 yield _as_mxfp4(stream.take(count, columns // 2), scales.take(count, columns // MXFP4.block_values))
     else:

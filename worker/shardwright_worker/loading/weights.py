@@ -26,13 +26,15 @@ from shardwright.model.storage import (
     weights_of,
 )
 from shardwright_worker import ggml
-from shardwright_worker.layers.block import DeviceWeight, Tensors
+from shardwright_worker.layers.builder import DeviceWeight, DeviceWeights
 from shardwright_worker.loading.reader import Rows, read_rows
 
 ProgressCallback = Callable[[int, int], None]  # bytes done and in all; it may raise, to stop the load
 
 
 class WeightKey(NamedTuple):
+    """A weight as one plan wants it: in which type, and where."""
+
     weight: Weight
     kind: TensorType
     on_host: bool = False  # beside a GPU
@@ -42,66 +44,73 @@ class Weights:
     """The weights of one checkpoint that are on the device. Plans that need the same ones share them."""
 
     def __init__(self, checkpoint: Checkpoint, device: ggml.Device) -> None:
-        self.checkpoint, self.device = checkpoint, device
-        self._held: dict[WeightKey, tuple[ggml.Storage, DeviceWeight]] = {}
-        self.seen_by: Callable[[Slice | None], Checkpoint] = lru_cache(maxsize=4)(
-            lambda own: checkpoint.sliced(own) if own else checkpoint
+        self.checkpoint = checkpoint
+        self.device = device
+        self._loaded: dict[WeightKey, tuple[ggml.Storage, DeviceWeight]] = {}
+        self.checkpoint_for: Callable[[Slice | None], Checkpoint] = lru_cache(maxsize=4)(
+            lambda rank_slice: checkpoint.sliced(rank_slice) if rank_slice else checkpoint
         )
 
     @property
     def size(self) -> int:
-        """On the device."""
-        return sum(storage.size for key, (storage, _) in self._held.items() if not key.on_host)
+        """The bytes that they take on the device."""
+        return sum(storage.size for key, (storage, _) in self._loaded.items() if not key.on_host)
 
-    def keys(self, layers: range, precision: Precision, own: Slice | None = None) -> set[WeightKey]:
-        checkpoint = self.seen_by(own)
-        head = [checkpoint.head] if layers.stop == len(checkpoint.layers) else []
+    def keys(self, layers: range, precision: Precision, rank_slice: Slice | None = None) -> set[WeightKey]:
+        """Return the weights that a shard with these layers needs."""
+        checkpoint = self.checkpoint_for(rank_slice)
+        head = [checkpoint.lm_head] if layers.stop == len(checkpoint.layers) else []
         computed = weights_of(*checkpoint.layers[layers.start : layers.stop], *head)
         keys = {WeightKey(weight, weight.held_as(precision)) for weight in computed}
         if layers.start == 0:
             keys |= {self._embedding_key(weight, precision) for weight in weights_of(checkpoint.embedding)}
         return keys
 
-    def tensors(self, part: ModuleWeights, precision: Precision) -> Tensors:
+    def tensors(self, module: ModuleWeights, precision: Precision) -> DeviceWeights:
         return {
-            name: [self._held[WeightKey(weight, weight.held_as(precision))][1] for weight in group]
-            for name, group in part.items()
+            name: [self._loaded[WeightKey(weight, weight.held_as(precision))][1] for weight in group]
+            for name, group in module.items()
         }
 
-    def beside_tables(self, embedding: ModuleWeights, precision: Precision) -> Tensors:
-        """Those of the embedding's weights that graphs use."""
+    def tensors_beside_embeddings(self, embedding: ModuleWeights, precision: Precision) -> DeviceWeights:
+        """Return those of the embedding's weights that graphs use."""
         rest = {
-            name: group for name, group in embedding.items() if all(it.role is not WeightRole.TABLE for it in group)
+            name: group
+            for name, group in embedding.items()
+            if all(weight.role is not WeightRole.EMBEDDING for weight in group)
         }
         return self.tensors(rest, precision)
 
-    def table(self, weight: Weight, precision: Precision) -> "EmbeddingTable":
-        return EmbeddingTable(*self._held[self._embedding_key(weight, precision)])
+    def embedding_table(self, weight: Weight, precision: Precision) -> "EmbeddingTable":
+        return EmbeddingTable(*self._loaded[self._embedding_key(weight, precision)])
 
     def _embedding_key(self, weight: Weight, precision: Precision) -> WeightKey:
         """A step reads only a few rows of a table, so a GPU's memory is better spent on anything else."""
-        return WeightKey(weight, weight.held_as(precision), self.device.is_gpu and weight.role is WeightRole.TABLE)
+        return WeightKey(weight, weight.held_as(precision), self.device.is_gpu and weight.role is WeightRole.EMBEDDING)
 
     def keep_only(self, keys: set[WeightKey]) -> None:
-        for key in self._held.keys() - keys:
-            self._held.pop(key)[0].free()
+        for key in self._loaded.keys() - keys:
+            self._loaded.pop(key)[0].free()
 
     def load(self, keys: set[WeightKey], progress: ProgressCallback = lambda done, total: None) -> None:
+        """Fetch, convert and upload those of the weights that are not on the device yet."""
         uploads = defaultdict[WeightPiece, list[tuple[_Upload, int]]](list)  # a tied table is read once, for two
-        for key in keys - self._held.keys():
-            upload, at = _Upload(self.device, key), 0
+        for key in keys - self._loaded.keys():
+            upload = _Upload(self.device, key)
+            start = 0
             for piece in key.weight.pieces:
-                uploads[piece].append((upload, at))
-                at += piece.values
-        done, total = 0, sum(piece.kind.size(piece.values) for piece in uploads)
+                uploads[piece].append((upload, start))
+                start += piece.values
+        done = 0
+        total = sum(piece.kind.size(piece.values) for piece in uploads)
         try:
             with closing(read_rows(self.checkpoint.source, uploads)) as blocks, _Converter(self.device) as converter:
                 for piece, before, rows in blocks:
                     kinds = {upload.key.kind for upload, _ in uploads[piece]}
                     converted = {kind: converter.convert(rows, piece, kind) for kind in kinds}
-                    for upload, at in uploads[piece]:
-                        if whole := upload.put(at + before, converted[upload.key.kind]):
-                            self._held[upload.key] = whole
+                    for upload, start in uploads[piece]:
+                        if whole := upload.put(start + before, converted[upload.key.kind]):
+                            self._loaded[upload.key] = whole
                     done += rows.size
                     progress(done, total)
         finally:
@@ -113,54 +122,61 @@ class Weights:
 class EmbeddingTable:
     """An embedding table in host memory. Its rows are looked up outside any graph."""
 
-    def __init__(self, storage: ggml.Storage, held: DeviceWeight) -> None:
-        self._held, self._rows = held, storage.raw().reshape(held.rows, -1)
+    def __init__(self, storage: ggml.Storage, weight: DeviceWeight) -> None:
+        self._weight = weight
+        self._rows = storage.raw().reshape(weight.rows, -1)
 
     def look_up(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
-        """An id that it lacks, as a slice does, gets zeros."""
-        rows, lacking = self._rows.take(ids, axis=0, mode="clip"), (ids < 0) | (ids >= len(self._rows))
-        if tiles := self._held.tiles:
+        """Return the tokens' embeddings. An id that it lacks, as a tensor-parallel rank does, gets zeros."""
+        rows = self._rows.take(ids, axis=0, mode="clip")
+        lacking = (ids < 0) | (ids >= len(self._rows))
+        if tiles := self._weight.tiles:
             for row, token in zip(rows, ids.clip(0, len(self._rows) - 1).tolist(), strict=True):
                 tiles.read_row(token, row)
         rows[lacking] = 0  # which is zeros in every type, since the scales are
-        return ggml.dequantize(rows, self._held.kind).reshape(len(ids), -1)
+        return ggml.dequantize(rows, self._weight.kind).reshape(len(ids), -1)
 
 
 class _Converter(ThreadPoolExecutor):
-    """Searching for the best 4-bit scales is slow, so every core takes some of a block's rows."""
+    """Threads that convert rows to another type. Searching for 4-bit scales is slow, so every core takes some."""
 
     def __init__(self, device: ggml.Device) -> None:
-        self._count = device.threads
-        super().__init__(self._count)
+        self._thread_count = device.threads
+        super().__init__(self._thread_count)
 
     def convert(self, rows: Rows, piece: WeightPiece, kind: TensorType) -> NDArray[np.uint8]:
-        if piece.kind == kind and piece.form in (Transform.PLAIN, Transform.TRANSPOSE):
+        if piece.kind == kind and piece.transform in (Transform.PLAIN, Transform.TRANSPOSE):
             return rows.ravel()
         values = ggml.dequantize(rows, piece.kind).reshape(len(rows), -1)
-        if piece.form is Transform.ADD_ONE:
+        if piece.transform is Transform.ADD_ONE:
             values = values + np.float32(1)
-        elif piece.form is Transform.NEGATED_EXP:
+        elif piece.transform is Transform.NEGATED_EXP:
             values = -np.exp(values)
         if kind == F32:
             return values.view(np.uint8).ravel()
-        shares = np.array_split(values, min(self._count, len(values)))
+        shares = np.array_split(values, min(self._thread_count, len(values)))
         return np.concatenate(list(self.map(partial(ggml.quantize, kind=kind), shares)))
 
 
 class _Upload:
+    """One weight that is being written to the device, block by block."""
+
     def __init__(self, device: ggml.Device, key: WeightKey) -> None:
-        weight, kind, _ = self.key = key
-        self.weight, self.kind, self._device = weight, kind, device
+        self.key = key
+        weight, kind, _ = key
+        self.weight = weight
+        self.kind = kind
+        self._device = device
         self._missing = kind.size(math.prod(weight.shape))
         self._storage: ggml.Storage | None = None
         self._repacks = False
         tiled = weight.role is not WeightRole.VECTOR and not weight.routed and ggml.can_tile(kind, weight.shape)
         self._kernels = device.kernels if tiled else None
 
-    def put(self, at: int, data: NDArray[np.uint8]) -> tuple[ggml.Storage, DeviceWeight] | None:
-        """`at` counts values. Hands over the weight once it is complete."""
+    def put(self, start: int, data: NDArray[np.uint8]) -> tuple[ggml.Storage, DeviceWeight] | None:
+        """Write a block that begins at value `start`. Returns the weight once it is complete."""
         storage = self._storage = self._storage or self._allocate()
-        offset = self.kind.size(at)
+        offset = self.kind.size(start)
         if self._repacks:
             storage.raw()[offset : offset + len(data)] = data
         else:
@@ -170,7 +186,9 @@ class _Upload:
             return None
         if self._repacks:
             storage.repack()
-        self._storage, tensor, shape = None, storage.tensors[0], self.weight.shape
+        self._storage = None
+        tensor = storage.tensors[0]
+        shape = self.weight.shape
         tiles = self._kernels.tile(tensor, self.kind, shape) if self._kernels else None
         return storage, DeviceWeight(tensor, shape[1], tiles, self.kind)
 
@@ -180,15 +198,17 @@ class _Upload:
             self._storage = None
 
     def _allocate(self) -> ggml.Storage:
-        device, role, shape = self._device, self.weight.role, (self.kind, self.weight.shape)
+        device = self._device
+        role = self.weight.role
+        shape = (self.kind, self.weight.shape)
         if self.key.on_host:
             return ggml.Storage(device.cpu_buffer_type, shape)
         # The CPU multiplies some quantized types much faster with their rows interleaved.
         repacks = role is WeightRole.MATRIX and self.kind.name not in FLOAT_TYPES and not self._kernels
-        repacking = device.repacking if repacks else None
-        storage = ggml.Storage(repacking or device.buffer_type, shape)
-        if role is WeightRole.VECTOR or device.can_multiply(storage.tensors[0], self.weight.shape):
-            self._repacks = repacking is not None
+        repack_buffer_type = device.repack_buffer_type if repacks else None
+        storage = ggml.Storage(repack_buffer_type or device.buffer_type, shape)
+        if role is WeightRole.VECTOR or device.can_mul_mat(storage.tensors[0], self.weight.shape):
+            self._repacks = repack_buffer_type is not None
             return storage
         # Also for a type that the GPU lacks: there it would have to be copied back at every step.
         storage.free()

@@ -1,4 +1,4 @@
-"""One session's requests on a stage: seating each part of a step, running them together, and sampling."""
+"""Running a step: allocating KV cache to each batch entry, running the entries together, and sampling."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -27,115 +27,136 @@ from shardwright_worker.tensor_parallel.communicator import Communicator
 
 
 class BatchRunner:
-    def __init__(self, stage: ModelRunner, peers: Communicator | None = None) -> None:
-        self._stage, self._peers = stage, peers
-        self._leases: dict[int, BlockTable] = defaultdict(BlockTable)
-        self._choosers: dict[int, LogitsProcessor] = defaultdict(lambda: LogitsProcessor(stage.model.vocab_size))
+    """One session's requests on a model runner: their block tables and their logits processors."""
+
+    def __init__(self, runner: ModelRunner, communicator: Communicator | None = None) -> None:
+        self._runner = runner
+        self._communicator = communicator
+        self._tables: dict[int, BlockTable] = defaultdict(BlockTable)
+        self._processors: dict[int, LogitsProcessor] = defaultdict(lambda: LogitsProcessor(runner.model.vocab_size))
         # Its own, so that it samples while another session has the device. Only the rows that are used take memory.
-        self._logits = np.empty((stage.capacity.head_rows * stage.is_last, stage.model.vocab_size), np.float32)
+        logit_rows = runner.capacity.head_rows if runner.is_last else 0
+        self._logits = np.empty((logit_rows, runner.model.vocab_size), np.float32)
 
     def share(self, frame: SharePrefix) -> None:
-        lease = self._leases[frame.request]
+        table = self._tables[frame.request]
         try:
-            self._stage.pages.share(lease, self._leases.get(frame.source, BlockTable()), frame.pages)
+            self._runner.pages.share(table, self._tables.get(frame.source, BlockTable()), frame.pages)
         except CacheFullError:
-            lease.fault = NO_ROOM
+            table.fault = NO_ROOM
 
     def release(self, frame: Release) -> None:
-        self._choosers.pop(frame.request, None)
+        self._processors.pop(frame.request, None)
         if frame.keep:
-            self._stage.pages.keep(self._leases[frame.request])
+            self._runner.pages.keep(self._tables[frame.request])
         else:
-            self._stage.pages.release(self._leases.pop(frame.request, BlockTable()))
+            self._runner.pages.release(self._tables.pop(frame.request, BlockTable()))
 
     def release_all(self) -> None:
-        while self._leases:
-            self._stage.pages.release(self._leases.popitem()[1])
+        while self._tables:
+            self._runner.pages.release(self._tables.popitem()[1])
 
     def run(self, step: Step) -> Step | StepResult:
-        if len({part.request for part in step.entries}) < len(step.entries):
+        """Return the step with its activations for the next shard or, on the last shard, the sampled tokens."""
+        if len({entry.request for entry in step.entries}) < len(step.entries):
             raise LinkError("a step names a request twice")
-        seats = [seat for part in step.entries if (seat := self._seat(part))]
+        allocated = [paged for paged in map(self._allocate, step.entries) if paged]
         step = self._without_faults(step)
-        wanted, logits = self._wanted(step), None
-        if seats:
-            step = Step(
-                step.entries, self._stage.forward(seats, step.data, step.alone, self._peers, wanted), step.alone
-            )
-            is_finite = np.isfinite(step.data).all(axis=1)
+        wanted = self._wanted_logits(step)
+        logits = None
+        if allocated:
+            output = self._runner.forward(allocated, step.data, step.alone, self._communicator, wanted)
+            step = Step(step.entries, output, step.alone)
             if wanted:
                 logits = [wanted.logits[row] for row in _wanted_rows(step)]
-            if not is_finite.all():
-                for part, rows in step.rows():
-                    if not is_finite[rows].all():
-                        self._leases[part.request].fault = NOT_FINITE
-                if logits is not None:
-                    sound = (not self._leases[part.request].fault for part in step.entries for _ in range(part.wanted))
-                    logits = list(compress(logits, sound))
-                step = self._without_faults(step)
-        if not self._stage.is_last:
+            if not np.isfinite(output).all():
+                step, logits = self._fail_not_finite(step, logits)
+        if not self._runner.is_last:
             return step
-        return self._result(step, self._head_apart(step) if logits is None else iter(logits))
+        return self._result(step, self._run_lm_head_apart(step) if logits is None else iter(logits))
 
-    def _wanted(self, step: Step) -> WantedLogits | None:
-        """If the head can run in the layers' graph."""
+    def _fail_not_finite(self, step: Step, logits: list[Logits] | None) -> tuple[Step, list[Logits] | None]:
+        """Fail the entries whose output is not finite, and drop their rows and their logits."""
+        for entry, rows in step.rows():
+            if not np.isfinite(step.data[rows]).all():
+                self._tables[entry.request].fault = NOT_FINITE
+        if logits is not None:
+            succeeded = (not self._tables[entry.request].fault for entry in step.entries for _ in range(entry.wanted))
+            logits = list(compress(logits, succeeded))
+        return self._without_faults(step), logits
+
+    def _wanted_logits(self, step: Step) -> WantedLogits | None:
+        """Return which logits the step wants, if the LM head can run in the layers' graph."""
         if (
-            not self._stage.is_last
-            or self._stage.slice
-            or sum(part.wanted for part in step.entries) > len(self._logits)
+            not self._runner.is_last
+            or self._runner.slice
+            or sum(entry.wanted for entry in step.entries) > len(self._logits)
         ):
             return None
         wanted = WantedLogits([], [], self._logits)
-        for part, own in step.rows():
-            rows = wanted.top if needs_only(TOP_K, part.sampling) and not part.logits_params else wanted.whole
-            rows += range(own.stop - part.wanted, own.stop)
+        for entry, entry_rows in step.rows():
+            rows = wanted.top if needs_only(TOP_K, entry.sampling) and not entry.logits_params else wanted.whole
+            rows += range(entry_rows.stop - entry.wanted, entry_rows.stop)
         return wanted
 
-    def _head_apart(self, step: Step) -> Iterator[Logits]:
-        """For a group, or for a prompt that is scored. Each lasts until the next is taken."""
-        greedy = all(p.sampling.temperature < GREEDY_BELOW and not p.logits_params for p in step.entries if p.wanted)
-        rows, most = _wanted_rows(step), len(self._logits)
-        for start in range(0, len(rows), most):
-            hidden = step.data[rows[start : start + most]]
-            self._stage.logits(hidden, into := self._logits[: len(hidden)], step.alone, self._peers, greedy)
+    def _run_lm_head_apart(self, step: Step) -> Iterator[Logits]:
+        """Yield logits for a tensor-parallel group, or for prompt logprobs. Each row lasts until the next is taken."""
+        greedy = all(
+            entry.sampling.temperature < GREEDY_BELOW and not entry.logits_params
+            for entry in step.entries
+            if entry.wanted
+        )
+        rows = _wanted_rows(step)
+        max_rows = len(self._logits)
+        for start in range(0, len(rows), max_rows):
+            hidden = step.data[rows[start : start + max_rows]]
+            into = self._logits[: len(hidden)]
+            self._runner.logits(hidden, into, step.alone, self._communicator, greedy)
             yield from map(Logits, into)
 
-    def _seat(self, part: BatchEntry) -> PagedEntry | None:
-        lease = self._leases[part.request]
-        if part.fault:
-            lease.fault = part.fault
+    def _allocate(self, entry: BatchEntry) -> PagedEntry | None:
+        table = self._tables[entry.request]
+        if entry.fault:
+            table.fault = entry.fault
         try:
-            return None if lease.fault else self._stage.seat(lease, part.position, part.tokens)
+            return None if table.fault else self._runner.allocate(table, entry.position, entry.tokens)
         except CacheFullError:
-            lease.fault = NO_ROOM
+            table.fault = NO_ROOM
             return None
 
     def _without_faults(self, step: Step) -> Step:
-        """A part that failed goes on without its rows, so that the gateway hears of it in its turn."""
-        faults = [self._leases[part.request].fault for part in step.entries]
+        """An entry that failed goes on without its rows, so that the gateway hears of it in the order of steps."""
+        faults = [self._tables[entry.request].fault for entry in step.entries]
         if not any(faults):
             return step
-        sound = np.repeat(np.equal(faults, 0), [part.tokens for part in step.entries])
-        parts = (replace(p, tokens=0, wanted=0, fault=f) if f else p for p, f in zip(step.entries, faults, strict=True))
-        return Step(tuple(parts), step.data[sound], step.alone)
+        succeeded = np.repeat(np.equal(faults, 0), [entry.tokens for entry in step.entries])
+        entries = (
+            replace(entry, tokens=0, wanted=0, fault=fault) if fault else entry
+            for entry, fault in zip(step.entries, faults, strict=True)
+        )
+        return Step(tuple(entries), step.data[succeeded], step.alone)
 
     def _result(self, step: Step, logits: Iterator[Logits]) -> StepResult:
-        chosen, scores = list[tuple[int, ...]](), dict[int, list[TokenLogprobs]]()
-        for index, part in enumerate(step.entries):
-            if part.logits_params and part.wanted:
-                self._choosers[part.request].follow(part)
-            tokens, end = [part.fault] if part.fault else [], part.position + part.tokens
-            for position in range(end - part.wanted + 1, end + 1):
-                if part.logits_params:
-                    token, score = self._choosers[part.request].choose(next(logits).values, part.sampling, position)
-                    if score:
-                        scores.setdefault(index, []).append(score)
+        chosen = list[tuple[int, ...]]()
+        logprobs = dict[int, list[TokenLogprobs]]()
+        for index, entry in enumerate(step.entries):
+            if entry.logits_params and entry.wanted:
+                self._processors[entry.request].update(entry)
+            tokens = [entry.fault] if entry.fault else []
+            end = entry.position + entry.tokens
+            for position in range(end - entry.wanted + 1, end + 1):
+                if entry.logits_params:
+                    token, logprob = self._processors[entry.request].choose(
+                        next(logits).values, entry.sampling, position
+                    )
+                    if logprob:
+                        logprobs.setdefault(index, []).append(logprob)
                 else:
-                    token = sample(next(logits), part.sampling, position)
+                    token = sample(next(logits), entry.sampling, position)
                 tokens.append(token)
             chosen.append(tuple(tokens))
-        return StepResult(tuple(chosen), scores)
+        return StepResult(tuple(chosen), logprobs)
 
 
 def _wanted_rows(step: Step) -> list[int]:
-    return [row for part, own in step.rows() for row in range(own.stop - part.wanted, own.stop)]
+    return [row for entry, entry_rows in step.rows() for row in range(entry_rows.stop - entry.wanted, entry_rows.stop)]

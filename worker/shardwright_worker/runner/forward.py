@@ -1,4 +1,4 @@
-"""Running batches through a shard's layers and its head: their graphs, and what goes in and comes out."""
+"""Running batches through a shard's layers and its LM head: their graphs, and what goes in and comes out."""
 
 import time
 from collections.abc import Iterator
@@ -15,12 +15,12 @@ from shardwright.protocol.frames import LinkError, pages_for
 from shardwright_worker import ggml
 from shardwright_worker.kv_cache.allocator import BlockTable, Page, PagedEntry
 from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout, round_up
-from shardwright_worker.kv_cache.storage import KvStorage, Swaps
-from shardwright_worker.layers.block import Block
-from shardwright_worker.layers.decoder import graph_tensors, run_head, run_layers
+from shardwright_worker.kv_cache.storage import KvStorage, PageSwaps
+from shardwright_worker.layers.builder import ModuleBuilder
+from shardwright_worker.layers.decoder import build_layers, build_lm_head, max_graph_tensors
 from shardwright_worker.loading.weights import Weights
-from shardwright_worker.runner.graph_cache import CachedGraph, GraphCache, Outputs
-from shardwright_worker.runner.lm_head import TOP_K, build_head
+from shardwright_worker.runner.graph_cache import CachedGraph, GraphCache, GraphOutputs
+from shardwright_worker.runner.lm_head import TOP_K, build_logits
 
 _END_TENSORS = 96  # that a graph has beside those of its layers
 _KEPT_PADDED, _KEPT_EXACT = 64, 16  # graphs
@@ -28,32 +28,41 @@ _HEAD_UNIT = 16
 
 
 class ForwardPass:
-    """Its caller holds the device's lock."""
+    """The graphs of one shard, with its KV cache. Its caller holds the device's lock."""
 
     def __init__(
-        self, weights: Weights, layers: range, precision: Precision, capacity: ShardCapacity, own: Slice | None
+        self, weights: Weights, layers: range, precision: Precision, capacity: ShardCapacity, rank_slice: Slice | None
     ) -> None:
-        checkpoint, self._device = weights.seen_by(own), weights.device
+        checkpoint = weights.checkpoint_for(rank_slice)
+        self._device = weights.device
         self.model = model = checkpoint.blueprint
-        self.ids = token_ids(own.vocabulary, model.vocab_size) if own else range(model.vocab_size)
+        self.ids = token_ids(rank_slice.vocabulary, model.vocab_size) if rank_slice else range(model.vocab_size)
         self.busy_since: float | None = None
-        self._capacity, self._is_slice = capacity, bool(own)
-        self._width = model.link_width(layers.start)
-        scales = {"table": model.embedding_scale, "layer_table": model.layer_inputs**0.5}
-        tables = {name: checkpoint.embedding[name][0] for name in scales if name in checkpoint.embedding}
-        self._tables = [(weights.table(it, precision), scales[name]) for name, it in tables.items() if not layers.start]
+        self._capacity = capacity
+        self._tensor_parallel = bool(rank_slice)
+        self._input_width = model.link_width(layers.start)
+        scales = {"embedding": model.embedding_scale, "per_layer_embedding": model.per_layer_input_size**0.5}
+        self._tables = [
+            (weights.embedding_table(checkpoint.embedding[name][0], precision), scale)
+            for name, scale in scales.items()
+            if layers.start == 0 and name in checkpoint.embedding
+        ]
         self._layers = {index: weights.tensors(checkpoint.layers[index], precision) for index in layers}
-        self._embedding = weights.beside_tables(checkpoint.embedding, precision) if layers.start == 0 else None
-        self._head = weights.tensors(checkpoint.head, precision) if layers.stop == len(checkpoint.layers) else {}
-        self._takes_top = model.vocab_size > TOP_K and self._device.has_top_k(model.vocab_size, TOP_K)
-        self.state = KvStorage(self._device, model, layers, capacity)
-        most_tensors = _END_TENSORS + sum(graph_tensors(model.layers[index]) for index in layers)
-        input_bytes = capacity.step_tokens * (F32.size(self._width) + I32.size(3)) + self.state.backend.input_bytes
-        kept = _KEPT_PADDED if self.state.backend.pads or self._device.is_gpu else _KEPT_EXACT
+        self._embedding = (
+            weights.tensors_beside_embeddings(checkpoint.embedding, precision) if layers.start == 0 else None
+        )
+        self._lm_head = weights.tensors(checkpoint.lm_head, precision) if layers.stop == len(checkpoint.layers) else {}
+        self._takes_top_k = model.vocab_size > TOP_K and self._device.has_top_k(model.vocab_size, TOP_K)
+        self.kv_storage = KvStorage(self._device, model, layers, capacity)
+        max_tensors = _END_TENSORS + sum(max_graph_tensors(model.layers[index]) for index in layers)
+        input_bytes = (
+            capacity.step_tokens * (F32.size(self._input_width) + I32.size(3)) + self.kv_storage.backend.input_bytes
+        )
+        kept = _KEPT_PADDED if self.kv_storage.backend.pads or self._device.is_gpu else _KEPT_EXACT
         try:
-            self.programs = GraphCache(self._device, most_tensors, input_bytes, self._is_slice, kept)
+            self.graphs = GraphCache(self._device, max_tensors, input_bytes, self._tensor_parallel, kept)
         except ggml.EngineError:
-            self.state.storage.free()
+            self.kv_storage.storage.free()
             raise
         try:
             self._reserve()
@@ -61,12 +70,12 @@ class ForwardPass:
             self.free()
             raise
 
-    def batches(self, seats: list[PagedEntry]) -> Iterator[tuple[PaddedBatch, ggml.InputShapes]]:
-        """The seats in their order, in as few batches as the layers and the room for padding allow."""
-        for group in self.state.batches(seats):
-            batch = self.state.backend.arrange(group)
+    def batches(self, entries: list[PagedEntry]) -> Iterator[tuple[PaddedBatch, ggml.InputShapes]]:
+        """Yield the entries in their order, in as few batches as the layers and the space for padding allow."""
+        for group in self.kv_storage.batches(entries):
+            batch = self.kv_storage.backend.arrange(group)
             shapes = self.input_shapes(batch)
-            if self._fits(batch, shapes) and (not self._is_slice or self.state.suits_any_rank(group)):
+            if self._fits(batch, shapes) and (not self._tensor_parallel or self.kv_storage.suits_any_rank(group)):
                 yield batch, shapes
             elif half := len(group) // 2:
                 yield from self.batches(group[:half])
@@ -76,113 +85,131 @@ class ForwardPass:
 
     def input_shapes(self, batch: PaddedBatch) -> ggml.InputShapes:
         """Those that graphs take views of come first, since only the lengths of the last ones change."""
-        hidden: ggml.InputShapes = {"hidden": (F32, (self._width, batch.layout.rows))}
-        return hidden | {"head_rows": (I32, (self._capacity.head_rows,))} | self.state.input_shapes(batch)
+        hidden: ggml.InputShapes = {"hidden": (F32, (self._input_width, batch.layout.rows))}
+        return hidden | {"head_rows": (I32, (self._capacity.head_rows,))} | self.kv_storage.input_shapes(batch)
 
     def build_ahead(self, sizes: list[int], wanted: int) -> None:
-        """The graph for seats of these sizes, of whose tokens so many have their logits wanted."""
-        seats = [PagedEntry(BlockTable(tokens, pages=[Page(0)] * pages_for(tokens)), 0, tokens) for tokens in sizes]
-        batch = self.state.backend.arrange(seats)
+        """Build the graph for entries of these sizes, of whose tokens so many have their logits wanted."""
+        entries = [PagedEntry(BlockTable(tokens, pages=[Page(0)] * pages_for(tokens)), 0, tokens) for tokens in sizes]
+        batch = self.kv_storage.backend.arrange(entries)
         shapes = self.input_shapes(batch)
         if self._fits(batch, shapes):
-            head_rows = self._head_rows(batch, wanted) if self._head and not self._is_slice else None
-            self._program(batch.layout, shapes, len(seats), head_rows)
+            head_rows = self._head_rows(batch, wanted) if self._lm_head and not self._tensor_parallel else None
+            self._layers_graph(batch.layout, shapes, len(entries), head_rows)
 
     def embed(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
-        """A slice has zeros for the ids that it lacks."""
+        """Look up the tokens' embeddings. A tensor-parallel rank has zeros for the ids that it lacks."""
         parts = []
         for table, scale in self._tables:
-            parts.append(rows := table.look_up(ids - self.ids.start))
+            rows = table.look_up(ids - self.ids.start)
+            parts.append(rows)
             if scale != 1:
                 rows *= np.float32(scale)
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def prepare(
-        self, batch: PaddedBatch, shapes: ggml.InputShapes, given: NDArray[np.float32], head: list[int] | None
+        self, batch: PaddedBatch, shapes: ggml.InputShapes, hidden_states: NDArray[np.float32], head: list[int] | None
     ) -> tuple[CachedGraph, list[int] | slice]:
-        """The batch's graph with its inputs filled in, and the rows of its tokens.
+        """Return the batch's graph with its inputs filled in, and the rows of its tokens.
 
         With `head`, the graph ends with the logits of those tokens in place of activations.
         """
         head_rows = None if head is None else self._head_rows(batch, len(head))
-        program = self._program(batch.layout, shapes, len(batch.seats), head_rows)
-        inputs, rows = program.inputs, batch.rows_of_tokens()
-        hidden, where = inputs["hidden"], slice(len(rows)) if rows == list(range(len(rows))) else rows
+        cached = self._layers_graph(batch.layout, shapes, len(batch.entries), head_rows)
+        inputs = cached.inputs
+        rows = batch.rows_of_tokens()
+        hidden = inputs["hidden"]
+        token_rows = slice(len(rows)) if rows == list(range(len(rows))) else rows
         if len(rows) < len(hidden):
             # A copy of a token chooses the experts that the token does, so that no other has to be read.
-            hidden[len(rows) if isinstance(where, slice) else 0 :] = given[0]
-        hidden[where] = given
-        self.state.fill(batch, inputs)
+            first_padding = len(rows) if isinstance(token_rows, slice) else 0
+            hidden[first_padding:] = hidden_states[0]
+        hidden[token_rows] = hidden_states
+        self.kv_storage.fill(batch, inputs)
         if head is not None and head_rows:
-            inputs["head_rows"][:head_rows] = [rows[token] for token in head] + [rows[0]] * (head_rows - len(head))
-        return program, where
+            padding = [rows[0]] * (head_rows - len(head))
+            inputs["head_rows"][:head_rows] = [rows[token] for token in head] + padding
+        return cached, token_rows
 
-    def run_head(self, hidden: NDArray[np.float32], alone: bool) -> ggml.Tensor:
-        """Apart from the layers. Returns the logits."""
-        program = self._head_program(len(hidden))
-        program.inputs["hidden"][:] = hidden
-        self.run(program, alone)
-        return program.outputs["logits"]
+    def run_lm_head(self, hidden: NDArray[np.float32], alone: bool) -> ggml.Tensor:
+        """Run the LM head apart from the layers, and return the logits."""
+        cached = self._lm_head_graph(len(hidden))
+        cached.inputs["hidden"][:] = hidden
+        self.run(cached, alone)
+        return cached.outputs["logits"]
 
-    def swap(self, swaps: Swaps) -> None:
-        for shapes, values in self.state.moves(swaps):
-            program = self.programs.get(("swap",), shapes, self.state.build_move)
+    def swap(self, swaps: PageSwaps) -> None:
+        for shapes, values in self.kv_storage.swap_inputs(swaps):
+            cached = self.graphs.get(("swap",), shapes, self.kv_storage.build_swap)
             for name, cells in values.items():
-                program.inputs[name][:] = cells
-            self.run(program, alone=False)
+                cached.inputs[name][:] = cells
+            self.run(cached, alone=False)
 
-    def run(self, program: CachedGraph, alone: bool, pause: ggml.Pause | None = None) -> float:
-        """Returns the seconds that it took, without those of waiting."""
+    def run(self, cached: CachedGraph, alone: bool, pause: ggml.PauseCallback | None = None) -> float:
+        """Run a graph, and return the seconds that it took, without those of waiting."""
         self.busy_since = time.monotonic()
         try:
-            self.programs.inputs.upload(program.input_bytes)
-            self._device.compute(program.graph, alone and not self._is_slice, pause)
+            self.graphs.inputs.upload(cached.input_bytes)
+            self._device.compute(cached.graph, alone and not self._tensor_parallel, pause)
             return time.monotonic() - self.busy_since
         finally:
             self.busy_since = None
 
     def free(self) -> None:
-        self.programs.free()
-        self.state.storage.free()
+        self.graphs.free()
+        self.kv_storage.storage.free()
 
     def _reserve(self) -> None:
         """The largest graphs come first, so that a lack of memory shows now and not in the middle of an answer."""
         self.build_ahead([self._capacity.step_tokens], self._capacity.head_rows)
-        if self._head:
-            self._head_program(self._capacity.head_rows)
+        if self._lm_head:
+            self._lm_head_graph(self._capacity.head_rows)
 
     def _fits(self, batch: PaddedBatch, shapes: ggml.InputShapes) -> bool:
-        return batch.layout.rows <= self._capacity.step_tokens and self.programs.inputs.holds(shapes)
+        return batch.layout.rows <= self._capacity.step_tokens and self.graphs.inputs.holds(shapes)
 
     def _head_rows(self, batch: PaddedBatch, wanted: int) -> int:
-        if not self.state.backend.pads:
+        if not self.kv_storage.backend.pads:
             return wanted
-        if batch.layout.rows <= self._capacity.head_rows and wanted == sum(seat.tokens for seat in batch.seats):
+        if batch.layout.rows <= self._capacity.head_rows and wanted == sum(paged.tokens for paged in batch.entries):
             return batch.layout.rows
         return min(round_up(wanted or 1, _HEAD_UNIT), self._capacity.head_rows)
 
-    def _program(self, layout: RowLayout, shapes: ggml.InputShapes, seats: int, head_rows: int | None) -> CachedGraph:
-        requests = seats if self.state.recurrent else 1
+    def _layers_graph(
+        self, layout: RowLayout, shapes: ggml.InputShapes, entries: int, head_rows: int | None
+    ) -> CachedGraph:
+        requests = entries if self.kv_storage.is_recurrent else 1
         build = partial(self._build, layout, requests, head_rows)
-        return self.programs.get(("layers", layout, requests, head_rows), shapes, build)
+        return self.graphs.get(("layers", layout, requests, head_rows), shapes, build)
 
-    def _head_program(self, rows: int) -> CachedGraph:
-        def build(g: ggml.Graph, inputs: ggml.InputTensors) -> Outputs:
-            return {"logits": g.output(run_head(Block(g, self.model, self._head, rows), inputs["hidden"]))}
+    def _lm_head_graph(self, rows: int) -> CachedGraph:
+        def build(graph: ggml.Graph, inputs: ggml.InputTensors) -> GraphOutputs:
+            return {
+                "logits": graph.output(
+                    build_lm_head(ModuleBuilder(graph, self.model, self._lm_head, rows), inputs["hidden"])
+                )
+            }
 
-        return self.programs.get(("head", rows), {"hidden": (F32, (self.model.width, rows))}, build)
+        return self.graphs.get(("head", rows), {"hidden": (F32, (self.model.hidden_size, rows))}, build)
 
     def _build(
-        self, layout: RowLayout, requests: int, head_rows: int | None, g: ggml.Graph, inputs: ggml.InputTensors
-    ) -> Outputs:
-        model, rows = self.model, layout.rows
-        blocks = {index: Block(g, model, weights, rows, self._is_slice) for index, weights in self._layers.items()}
-        embedding = None if self._embedding is None else Block(g, model, self._embedding, rows)
-        hidden = run_layers(blocks, embedding, self.state.mixing(g, layout, requests, inputs), inputs["hidden"])
+        self, layout: RowLayout, requests: int, head_rows: int | None, graph: ggml.Graph, inputs: ggml.InputTensors
+    ) -> GraphOutputs:
+        model = self.model
+        rows = layout.rows
+        builders = {
+            index: ModuleBuilder(graph, model, weights, rows, self._tensor_parallel)
+            for index, weights in self._layers.items()
+        }
+        embedding = None if self._embedding is None else ModuleBuilder(graph, model, self._embedding, rows)
+        states = self.kv_storage.bind(graph, layout, requests, inputs)
+        hidden = build_layers(builders, states, embedding, inputs["hidden"])
         if head_rows is None:
-            return {"hidden": g.output(hidden)}
-        outputs = {"sums": g.output(g.sum_rows(hidden))}  # enough to tell which rows are not finite
+            return {"hidden": graph.output(hidden)}
+        outputs = {"sums": graph.output(graph.sum_rows(hidden))}  # enough to tell which rows are not finite
         if head_rows:
-            chosen = g.get_rows(hidden, g.view(inputs["head_rows"], (head_rows, 1, 1), (head_rows,) * 2, kind=I32))
-            outputs |= build_head(Block(g, model, self._head, head_rows), chosen, self._takes_top)
+            chosen = graph.get_rows(
+                hidden, graph.view(inputs["head_rows"], (head_rows, 1, 1), (head_rows,) * 2, kind=I32)
+            )
+            outputs |= build_logits(ModuleBuilder(graph, model, self._lm_head, head_rows), chosen, self._takes_top_k)
         return outputs

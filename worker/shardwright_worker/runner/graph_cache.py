@@ -1,4 +1,4 @@
-"""Graphs are kept for the shapes that have run, because building one takes longer than a small step."""
+"""Caching graphs for the shapes that have run, because building one takes longer than a small step."""
 
 import operator
 from collections.abc import Callable, Hashable
@@ -6,26 +6,32 @@ from dataclasses import dataclass
 
 from shardwright_worker import ggml
 
-Outputs = dict[str, ggml.Tensor]
-Build = Callable[[ggml.Graph, ggml.InputTensors], Outputs]
+GraphOutputs = dict[str, ggml.Tensor]
+BuildGraph = Callable[[ggml.Graph, ggml.InputTensors], GraphOutputs]
 GraphKey = tuple[Hashable, ...]  # what kind of graph it is, and then its shape
 
 
 @dataclass
 class CachedGraph:
+    """A graph that has its memory, with the arrays that feed it and the tensors that it leaves."""
+
     graph: ggml.Graph
     tensors: ggml.InputTensors
     shapes: ggml.InputShapes
     inputs: ggml.InputArrays
     input_bytes: int
-    outputs: Outputs
+    outputs: GraphOutputs
     attention_bytes: list[int]  # that it was placed with
 
 
 class GraphCache:
+    """The graphs that ran most recently, and the buffers that they share."""
+
     def __init__(self, device: ggml.Device, capacity: int, input_bytes: int, pauses: bool, kept: int) -> None:
         """`capacity` counts the tensors of the largest graph."""
-        self._device, self._capacity, self._most_kept = device, capacity, kept
+        self._device = device
+        self._capacity = capacity
+        self._max_kept = kept
         self._kept: dict[GraphKey, CachedGraph] = {}  # the least recently used first
         self.inputs = ggml.InputBuffer(device, input_bytes)
         self._scratch = ggml.Scratch(device) if pauses else ggml.OptimizingScratch(device, capacity)
@@ -34,57 +40,60 @@ class GraphCache:
 
     @property
     def size(self) -> int:
-        """On the device."""
+        """The bytes that it takes on the device."""
         return self._scratch_size + self.inputs.size
 
-    def get(self, key: GraphKey, shapes: ggml.InputShapes, build: Build) -> CachedGraph:
-        """A graph that is kept serves for inputs of any length."""
-        program = self._kept.pop(key, None)
-        if program and program.shapes != shapes and not self._resize(program, shapes):
-            program.graph.free()
-            program = None
-        self._kept[key] = program = program or self._new(key, shapes, build)
-        return program
+    def get(self, key: GraphKey, shapes: ggml.InputShapes, build: BuildGraph) -> CachedGraph:
+        """Return the graph for this key, building it if need be. A cached one serves for inputs of any length."""
+        cached = self._kept.pop(key, None)
+        if cached and cached.shapes != shapes and not self._resize(cached, shapes):
+            cached.graph.free()
+            cached = None
+        if cached is None:
+            cached = self._new(key, shapes, build)
+        self._kept[key] = cached
+        return cached
 
     def free(self) -> None:
-        self._forget(list(self._kept))
+        self._evict(list(self._kept))
         self._scratch.free()
         self.inputs.free()
 
-    def _resize(self, program: CachedGraph, shapes: ggml.InputShapes) -> bool:
-        """Returns whether the graph is still sound."""
-        if program.graph.scheduler:  # its copies between devices have the old lengths
+    def _resize(self, cached: CachedGraph, shapes: ggml.InputShapes) -> bool:
+        """Give a graph inputs of other lengths, and return whether it can still run."""
+        if cached.graph.scheduler:  # its copies between devices have the old lengths
             return False
-        program.shapes, program.input_bytes = shapes, self.inputs.needed(shapes)
-        program.inputs = self.inputs.place(program.tensors, shapes)
-        self._device.note_resizing(program.graph)
-        return all(map(operator.le, self._device.attention_bytes(program.graph), program.attention_bytes))
+        cached.shapes = shapes
+        cached.input_bytes = self.inputs.needed(shapes)
+        cached.inputs = self.inputs.place(cached.tensors, shapes)
+        self._device.resize(cached.graph)
+        return all(map(operator.le, self._device.attention_bytes(cached.graph), cached.attention_bytes))
 
-    def _new(self, key: GraphKey, shapes: ggml.InputShapes, build: Build) -> CachedGraph:
+    def _new(self, key: GraphKey, shapes: ggml.InputShapes, build: BuildGraph) -> CachedGraph:
         self.built += 1
         graph = self._device.new_graph(self._capacity)
         try:
             tensors = {name: graph.input(kind, *shape) for name, (kind, shape) in shapes.items()}
             inputs = self.inputs.place(tensors, shapes)
             outputs = build(graph, tensors)
-            if self._device.runs_alone(graph):
+            if self._device.supports_all(graph):
                 self._scratch.place(graph)
                 if self._scratch.size != self._scratch_size:
                     self._scratch_size = self._scratch.size
-                    self._forget(list(self._kept))
+                    self._evict(list(self._kept))
             else:
                 # It has memory of its own, so only one such is kept of each kind.
-                self._forget([old for old, kept in self._kept.items() if kept.graph.scheduler and old[0] == key[0]])
+                self._evict([old for old, kept in self._kept.items() if kept.graph.scheduler and old[0] == key[0]])
                 self._device.share_with_cpu(graph)
         except ggml.EngineError:
             graph.free()
-            self._forget(list(self._kept))
+            self._evict(list(self._kept))
             raise
-        self._forget(list(self._kept)[: 1 - self._most_kept])
+        self._evict(list(self._kept)[: 1 - self._max_kept])
         return CachedGraph(
             graph, tensors, shapes, inputs, self.inputs.needed(shapes), outputs, self._device.attention_bytes(graph)
         )
 
-    def _forget(self, keys: list[GraphKey]) -> None:
+    def _evict(self, keys: list[GraphKey]) -> None:
         for key in keys:
             self._kept.pop(key).graph.free()

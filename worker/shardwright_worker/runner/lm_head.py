@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright_worker import ggml
-from shardwright_worker.layers.block import Block
-from shardwright_worker.layers.decoder import run_head
-from shardwright_worker.runner.graph_cache import Outputs
+from shardwright_worker.layers.builder import ModuleBuilder
+from shardwright_worker.layers.decoder import build_lm_head
+from shardwright_worker.runner.graph_cache import GraphOutputs
 from shardwright_worker.sampling.sampler import Logits
 
 TOP_K = 64  # the largest top_k that models' makers advise
@@ -20,31 +20,34 @@ class WantedLogits:
 
     whole: list[int]
     top: list[int]  # those for which the TOP_K largest are enough
-    room: NDArray[np.float32]  # a row for each, which `logits` may refer to
+    buffer: NDArray[np.float32]  # a row for each, which `logits` may refer to
     logits: dict[int, Logits] = field(default_factory=dict)
 
     def among(self, tokens: range) -> tuple[list[int], int]:
-        """Those in the range, the whole ones first, and how many these are."""
+        """Return those in the range, first the ones that need all logits, and how many these are."""
         whole = [token for token in self.whole if token in tokens]
         return whole + [token for token in self.top if token in tokens], len(whole)
 
 
-def build_head(b: Block, x: ggml.Tensor, takes_top: bool) -> Outputs:
-    g, logits = b.g, b.g.output(run_head(b, x))
-    if not takes_top:
+def build_logits(builder: ModuleBuilder, x: ggml.Tensor, takes_top_k: bool) -> GraphOutputs:
+    """Add the LM head to a graph and, with `takes_top_k`, the search for each row's TOP_K largest logits."""
+    graph = builder.graph
+    logits = graph.output(build_lm_head(builder, x))
+    if not takes_top_k:
         return {"logits": logits}
-    ids = g.output(g.top_k(logits, TOP_K))
-    values = g.output(g.get_rows(g.reshape(logits, 1, b.model.vocab_size, b.tokens), ids))
+    ids = graph.output(graph.top_k(logits, TOP_K))
+    values = graph.output(graph.get_rows(graph.reshape(logits, 1, builder.model.vocab_size, builder.tokens), ids))
     return {"logits": logits, "top_ids": ids, "top_logits": values}
 
 
-def read_head(outputs: Outputs, wanted: WantedLogits, tokens: list[int], whole: int) -> None:
-    """`tokens` are those of the head's rows. However many they are, it takes at most three copies."""
+def read_logits(outputs: GraphOutputs, wanted: WantedLogits, tokens: list[int], whole: int) -> None:
+    """Read the logits of the LM head's rows, which are for `tokens`, with at most three copies in all."""
     if "top_ids" not in outputs:
         whole = len(tokens)
     if whole:
         first = len(wanted.logits)
-        ggml.read(outputs["logits"], rows := wanted.room[first : first + whole])
+        rows = wanted.buffer[first : first + whole]
+        ggml.read(outputs["logits"], rows)
         wanted.logits |= {token: Logits(row) for token, row in zip(tokens, rows, strict=False)}
     if whole < len(tokens):
         ids, values = (np.empty((len(tokens), TOP_K), kind) for kind in (np.int32, np.float32))

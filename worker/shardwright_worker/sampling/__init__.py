@@ -1,1 +1,1 @@
-"""From logits to the next token."""
+"""Choosing the next token from logits."""

@@ -1,1 +1,1 @@
-"""Running one range of layers on several ranks at once."""
+"""The communication between the ranks of a tensor-parallel group within a step."""

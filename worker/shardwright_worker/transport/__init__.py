@@ -1,1 +1,1 @@
-"""The links that carry steps from worker to worker."""
+"""Connections that carry frames between a worker and its gateways, its neighbours and its tensor-parallel peers."""

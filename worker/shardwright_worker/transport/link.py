@@ -18,20 +18,23 @@ _HANG_UP = getattr(select, "POLLRDHUP", 0)
 
 
 class Link:
+    """A TCP connection, with or without TLS, that carries the frames of one epoch."""
+
     def __init__(self, sock: socket.socket, epoch: int = 0, tls: ssl.SSLContext | None = None, server: bool = False):
         """TLS lets only one thread use it at a time, but any may wait for it to close, or close it."""
         tune(sock)
         if tls:
             sock = tls.wrap_socket(sock, server_side=server)
         self.epoch = epoch
-        self._socket, self._reader = sock, sock.makefile("rb")
+        self._socket = sock
+        self._reader = sock.makefile("rb")
         self._sending = threading.Lock()
 
     @classmethod
     def dial(
         cls, address: Address, hello: frames.Hello, epoch: int, connect_seconds: float, credentials: Credentials | None
     ) -> "Link":
-        """Returns once the callee, and all after it, have answered."""
+        """Connect and greet. Returns once the callee, and all after it, have answered."""
         failure: Exception = LinkError("it has no address yet")
         for host in address.hosts:
             link = None
@@ -45,7 +48,8 @@ class Link:
                 link.set_timeout(None)
                 return link
             except (OSError, LinkError) as error:
-                failure = error if link or host == address.host else failure
+                if link or host == address.host:
+                    failure = error
                 if link:
                     link.close()
         raise LinkError(f"{hello.to.rpartition('/')[2]}: {failure}")
@@ -59,7 +63,7 @@ class Link:
             self._socket.sendall(data)
 
     def receive_any(self) -> tuple[Frame, int]:
-        """A frame and its epoch."""
+        """Return the next frame, and the epoch that it is for."""
         kind, epoch, length = frames.decode_header(self._read(frames.HEADER.size))
         return frames.decode_body(kind, self._read(length)), epoch
 
@@ -76,14 +80,14 @@ class Link:
         return data
 
     def offer(self, data: memoryview) -> int:
-        """With a timeout of 0: how many bytes were sent."""
+        """Send what fits at once, and return how many bytes that was. The timeout must be 0."""
         try:
             return self._socket.send(data)
         except _NOT_NOW:
             return 0
 
     def take(self, into: memoryview) -> int:
-        """With a timeout of 0, and in place of `receive` from then on: how many bytes had arrived."""
+        """Read what has arrived, and return its length. The timeout must be 0, and `receive` is not used after."""
         try:
             count = self._socket.recv_into(into)
         except _NOT_NOW:
@@ -96,11 +100,11 @@ class Link:
         return self._socket.fileno()
 
     def wait_until_closed(self, *others: "Link") -> None:
-        """Until any closes. Nothing is expected on this one; `others` may have frames that are not read yet."""
+        """Wait until any closes. Nothing is expected on this one; `others` may have frames that are not read yet."""
         _wait({**dict.fromkeys(others, _HANG_UP), self: select.POLLIN})
 
     def wait_for_hang_up(self) -> None:
-        """While another thread uses it."""
+        """Wait until it closes, while another thread uses it."""
         _wait({self: _HANG_UP})
 
     def refuse(self, message: str) -> None:
@@ -108,7 +112,7 @@ class Link:
             self.send(frames.Refusal(message))
 
     def close(self) -> None:
-        """Also wakes any thread that waits on it."""
+        """Close it, which also wakes any thread that waits on it."""
         with suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # an SSLSocket's own would first turn TLS off
         self._reader.close()

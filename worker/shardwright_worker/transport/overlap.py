@@ -18,10 +18,11 @@ def _is_large(frame: Frame) -> bool:
 
 
 class Overlap:
-    """It holds at most one frame in each direction, and keeps their order."""
+    """A session's two links, with a thread for each. It holds at most one frame each way, and keeps their order."""
 
     def __init__(self, inward: Link, onward: Link) -> None:
-        self._inward, self._onward = inward, onward
+        self._inward = inward
+        self._onward = onward
         self._threads = ThreadPoolExecutor(2)
         self._receiving: Future[Frame] | None = None
         self._sending: Future[None] | None = None

@@ -1,10 +1,11 @@
-"""Gemma 3: norms around each block, and five layers with a window for each that has none."""
+"""Gemma 3: norms around each block, and five sliding-window layers for each with full attention."""
 
 from dataclasses import replace
 from typing import Literal
 
-from shardwright.model.blueprint import Activation, Attention, Blueprint
+from shardwright.model.blueprint import Activation, Blueprint
 from shardwright.model.formats.gguf_keys import GgufKeys
+from shardwright.model.layers.attention import Attention
 from shardwright.model.rope import Positive, RopeSettings
 from shardwright.model.settings import FULL, SLIDING, HeadDim, ModelSettings, Size, merged
 from shardwright.records import Json
@@ -13,6 +14,8 @@ _LAYERS_OF_27B = 62
 
 
 class Gemma(ModelSettings):
+    """The settings that Gemma 3 and Gemma 4 have in common."""
+
     known_layer_types = (FULL, SLIDING)
     default_rope = {"rope_theta": 1e6}
 
@@ -46,10 +49,8 @@ class Gemma(ModelSettings):
         if not isinstance(by_type, dict) or by_type.keys() - {FULL, SLIDING}:
             raise ValueError(f"rope_parameters must have an entry for {FULL} and for {SLIDING}")
         full = merged(cls.default_rope, {"rope_theta": given.get("rope_theta")}, by_type.get(FULL) or {})
-        return {
-            "rope": merged(full, given.get("rope_scaling", {})),
-            "sliding_rope": merged({"rope_theta": given.get("rope_local_base_freq", 1e4)}, by_type.get(SLIDING) or {}),
-        }
+        sliding = merged({"rope_theta": given.get("rope_local_base_freq", 1e4)}, by_type.get(SLIDING) or {})
+        return {"rope": merged(full, given.get("rope_scaling", {})), "sliding_rope": sliding}
 
     def blueprint(self) -> Blueprint:
         return replace(
@@ -57,10 +58,10 @@ class Gemma(ModelSettings):
             activation=Activation.GELU,
             embedding_scale=self.hidden_size**0.5,
             output_norms=True,
-            logit_cap=self.final_logit_softcapping,
+            logit_softcap=self.final_logit_softcapping,
         )
 
-    def usual_layer_type(self, index: int) -> str:
+    def default_layer_type(self, index: int) -> str:
         return SLIDING if (index + 1) % self.sliding_window_pattern else FULL
 
     def rope_settings(self, index: int) -> RopeSettings:
@@ -68,6 +69,8 @@ class Gemma(ModelSettings):
 
 
 class Gemma3(Gemma):
+    """The settings of a Gemma 3 model."""
+
     title = "Gemma 3"
     model_types = ("gemma3_text",)
     classes = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
@@ -84,8 +87,10 @@ class Gemma3(Gemma):
         if not config["sliding_window"]:
             config["layer_types"] = [FULL] * keys.layers
         # A GGUF does not state the scale of queries. Of Google's models, only the largest has an unusual one.
-        unusual = keys.number("embedding_length") / keys.number("attention.head_count", least=1)
-        return config | {"query_pre_attn_scalar": unusual if keys.layers == _LAYERS_OF_27B else config["head_dim"]}
+        scalar = config["head_dim"]
+        if keys.layers == _LAYERS_OF_27B:
+            scalar = keys.number("embedding_length") / keys.number("attention.head_count", least=1)
+        return config | {"query_pre_attn_scalar": scalar}
 
     def attention(self, index: int) -> Attention:
-        return replace(super().attention(index), head_norms=True, scale=self.query_pre_attn_scalar**-0.5)
+        return replace(super().attention(index), qk_norm=True, scale=self.query_pre_attn_scalar**-0.5)

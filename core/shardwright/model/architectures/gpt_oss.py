@@ -1,4 +1,4 @@
-"""gpt-oss: experts with a clamped activation, attention sinks, and a window on every other layer."""
+"""gpt-oss: experts with a clamped activation, attention sinks, and a sliding window on every other layer."""
 
 from dataclasses import replace
 
@@ -12,6 +12,8 @@ _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_pos
 
 
 class GptOss(ModelSettings, WithExperts):
+    """The settings of a gpt-oss model."""
+
     title = "gpt-oss"
     model_types = ("gpt_oss",)
     classes = ("GptOssForCausalLM",)
@@ -42,10 +44,14 @@ class GptOss(ModelSettings, WithExperts):
     def gather_ropes(cls, given: Json) -> Json:
         return super().gather_ropes({"rope_parameters": _YARN} | given)
 
-    def usual_layer_type(self, index: int) -> str:
+    def default_layer_type(self, index: int) -> str:
         return FULL if index % 2 else SLIDING
 
     def layer(self, index: int) -> Layer:
-        clamp = self.swiglu_alpha, self.swiglu_limit
-        experts = replace(self.experts(self.intermediate_size), bias=True, clamp=clamp, alternating=not self.is_gguf)
-        return Layer(replace(self.attention(index), sinks=True), experts=experts)
+        moe = replace(
+            self.moe(self.intermediate_size),
+            bias=True,
+            swiglu_clamp=(self.swiglu_alpha, self.swiglu_limit),
+            interleaved=not self.is_gguf,
+        )
+        return Layer(replace(self.attention(index), sinks=True), moe)

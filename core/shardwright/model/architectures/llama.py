@@ -1,17 +1,20 @@
 """Llama 2 and 3, and the many models built like them."""
 
-from shardwright.model.blueprint import Layer, Mlp
+from shardwright.model.blueprint import Layer
 from shardwright.model.formats.gguf_keys import GgufKeys
+from shardwright.model.layers.mlp import Mlp
 from shardwright.model.settings import ModelSettings, Size
 from shardwright.records import Json
 
 
 class Llama(ModelSettings):
+    """The settings of a Llama model."""
+
     title = "Llama"
     model_types = ("llama",)
     classes = ("LlamaForCausalLM",)
     gguf_names = ("llama",)
-    gguf_turns_neighbours = True
+    rope_interleaved_in_gguf = True
 
     max_position_embeddings: Size = 2048
     mlp_bias: bool = False

@@ -1,4 +1,4 @@
-"""Phi-3, Phi-3.5 and Phi-4: stored with fused matrices, and stretched by a factor for each frequency."""
+"""Phi-3, Phi-3.5 and Phi-4: stored with fused matrices, and scaled by LongRoPE."""
 
 from shardwright.model.formats.gguf_keys import GgufKeys
 from shardwright.model.rope import Positive
@@ -7,12 +7,14 @@ from shardwright.records import Json
 
 
 class Phi3(ModelSettings):
+    """The settings of a Phi-3, Phi-3.5 or Phi-4 model."""
+
     title = "Phi-3"
     model_types = ("phi3",)
     classes = ("Phi3ForCausalLM",)
     gguf_names = ("phi3",)
     default_rope = {"rope_theta": 10000.0, "original_max_position_embeddings": 4096}
-    turns_whole_heads = False
+    supports_partial_rotary = True
 
     max_position_embeddings: Size = 4096
     rms_norm_eps: Positive = 1e-5
@@ -20,10 +22,14 @@ class Phi3(ModelSettings):
     @classmethod
     def from_gguf(cls, keys: GgufKeys) -> Json:
         config: Json = keys.common() | {"sliding_window": keys.get("attention.sliding_window") or None}
-        gain = keys.get("rope.scaling.attn_factor")
-        if long := keys.floats("rope_factors_long.weight"):
-            factors = {"long_factor": long, "short_factor": keys.floats("rope_factors_short.weight")}
-            config["rope_parameters"] |= factors | {"rope_type": "longrope", "attention_factor": gain}
+        mscale = keys.get("rope.scaling.attn_factor")
+        if long_factors := keys.floats("rope_factors_long.weight"):
+            config["rope_parameters"] |= {
+                "rope_type": "longrope",
+                "long_factor": long_factors,
+                "short_factor": keys.floats("rope_factors_short.weight"),
+                "attention_factor": mscale,
+            }
         return config
 
     @classmethod
@@ -33,5 +39,5 @@ class Phi3(ModelSettings):
             rope["rope_type"] = "longrope"
         return {"rope": rope}
 
-    def usual_layer_type(self, index: int) -> str:
+    def default_layer_type(self, index: int) -> str:
         return SLIDING

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from shardwright.model.architectures.qwen2 import Qwen
-from shardwright.model.blueprint import Attention
+from shardwright.model.layers.attention import Attention
 from shardwright.model.settings import HeadDim
 
 
 class Qwen3(Qwen):
+    """The settings of a dense Qwen3 model."""
+
     title = "Qwen3"
     model_types = ("qwen3",)
     classes = ("Qwen3ForCausalLM",)
@@ -16,4 +18,4 @@ class Qwen3(Qwen):
     head_dim: HeadDim = 128
 
     def attention(self, index: int) -> Attention:
-        return replace(super().attention(index), head_norms=True)
+        return replace(super().attention(index), qk_norm=True)

@@ -1,12 +1,15 @@
-"""Qwen3.5: most layers are recurrent, and the others have gated attention."""
+"""Qwen3.5: most layers are Gated DeltaNet, which is recurrent, and the others have gated attention."""
 
 from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
 
-from shardwright.model.blueprint import Attention, DeltaNet, Layer, Mlp
+from shardwright.model.blueprint import Layer
 from shardwright.model.formats.gguf_keys import GgufKeys
+from shardwright.model.layers.base import Mixer
+from shardwright.model.layers.gated_delta_net import GatedDeltaNet
+from shardwright.model.layers.mlp import Mlp
 from shardwright.model.settings import FULL, HeadDim, ModelSettings, Size, UnsupportedSettingError, WithExperts
 from shardwright.records import Json
 
@@ -14,13 +17,15 @@ _RECURRENT = "linear_attention"
 
 
 class Qwen35(ModelSettings):
+    """The settings of a dense Qwen3.5 model."""
+
     title = "Qwen3.5"
     model_types = ("qwen3_5_text",)
     classes = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
     gguf_names = ("qwen35",)
     known_layer_types = (FULL, _RECURRENT)
     default_rope = {"rope_theta": 10000.0, "partial_rotary_factor": 0.25}
-    turns_whole_heads = False
+    supports_partial_rotary = True
     norms_around_zero = True
 
     head_dim: HeadDim = 256
@@ -34,37 +39,43 @@ class Qwen35(ModelSettings):
 
     @classmethod
     def from_gguf(cls, keys: GgufKeys) -> Json:
-        period, heads = keys.number("full_attention_interval", 4), keys.number("ssm.time_step_rank", least=1)
+        period = keys.number("full_attention_interval", 4)
+        value_heads = keys.number("ssm.time_step_rank", least=1)
         return keys.common() | {
             "layer_types": keys.layer_types("attention.recurrent_layers", period, _RECURRENT),
             "linear_conv_kernel_dim": keys.number("ssm.conv_kernel"),
             "linear_key_head_dim": keys.number("ssm.state_size"),
-            "linear_value_head_dim": keys.number("ssm.inner_size") // heads,
+            "linear_value_head_dim": keys.number("ssm.inner_size") // value_heads,
             "linear_num_key_heads": keys.number("ssm.group_count"),
-            "linear_num_value_heads": heads,
+            "linear_num_value_heads": value_heads,
         }
 
     def check(self) -> None:
         super().check()
         if self.linear_value_head_dim != self.linear_key_head_dim:
             raise UnsupportedSettingError("linear_value_head_dim", self.linear_value_head_dim)
-        if self.linear_num_value_heads % self.linear_num_key_heads:
-            raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
 
-    def usual_layer_type(self, index: int) -> str:
+    def default_layer_type(self, index: int) -> str:
         return _RECURRENT if (index + 1) % self.full_attention_interval else FULL
 
-    def mixer(self, index: int) -> Attention | DeltaNet:
+    def mixer(self, index: int) -> Mixer:
         if self.layer_type(index) == FULL:
-            return replace(self.attention(index), head_norms=True, gated=True)
-        heads = self.linear_num_key_heads, self.linear_num_value_heads
-        return DeltaNet(*heads, self.linear_key_head_dim, self.linear_conv_kernel_dim, tiled=self.is_gguf)
+            return replace(self.attention(index), qk_norm=True, gated=True)
+        return GatedDeltaNet(
+            key_heads=self.linear_num_key_heads,
+            value_heads=self.linear_num_value_heads,
+            head_dim=self.linear_key_head_dim,
+            conv_kernel_size=self.linear_conv_kernel_dim,
+            tiled=self.is_gguf,
+        )
 
     def layer(self, index: int) -> Layer:
         return Layer(self.mixer(index), Mlp(self.intermediate_size))
 
 
 class Qwen35Moe(Qwen35, WithExperts):
+    """The settings of a Qwen3.5 model with a mixture of experts and one shared expert."""
+
     title = "Qwen3.5-MoE"
     model_types = ("qwen3_5_moe_text",)
     classes = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
@@ -80,5 +91,5 @@ class Qwen35Moe(Qwen35, WithExperts):
         return super().from_gguf(keys) | keys.experts() | shared
 
     def layer(self, index: int) -> Layer:
-        experts = replace(self.experts(self.moe_intermediate_size), shared=self.shared_expert_intermediate_size)
-        return Layer(self.mixer(index), experts=experts)
+        moe = replace(self.moe(self.moe_intermediate_size), shared_expert=Mlp(self.shared_expert_intermediate_size))
+        return Layer(self.mixer(index), moe)

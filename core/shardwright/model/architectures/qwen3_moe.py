@@ -3,13 +3,16 @@
 from dataclasses import replace
 
 from shardwright.model.architectures.qwen2 import Qwen
-from shardwright.model.blueprint import Layer, Mlp
+from shardwright.model.blueprint import Layer
 from shardwright.model.formats.gguf_keys import GgufKeys
+from shardwright.model.layers.mlp import Mlp
 from shardwright.model.settings import SLIDING, Size, WithExperts
 from shardwright.records import Json
 
 
 class Qwen3Moe(Qwen, WithExperts):
+    """The settings of a Qwen3 model with a mixture of experts."""
+
     title = "Qwen3-MoE"
     model_types = ("qwen3_moe",)
     classes = ("Qwen3MoeForCausalLM",)
@@ -24,12 +27,12 @@ class Qwen3Moe(Qwen, WithExperts):
     def from_gguf(cls, keys: GgufKeys) -> Json:
         return keys.common() | keys.experts() | {"norm_topk_prob": True}
 
-    def usual_layer_type(self, index: int) -> str:
+    def default_layer_type(self, index: int) -> str:
         return SLIDING
 
     def layer(self, index: int) -> Layer:
-        attention = replace(self.attention(index), head_norms=True)
+        attention = replace(self.attention(index), qk_norm=True)
         if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
             return Layer(attention, Mlp(self.intermediate_size))
-        experts = replace(self.experts(self.moe_intermediate_size), normalized=self.norm_topk_prob)
-        return Layer(attention, experts=experts)
+        moe = replace(self.moe(self.moe_intermediate_size), renormalize=self.norm_topk_prob)
+        return Layer(attention, moe)

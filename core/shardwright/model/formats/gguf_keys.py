@@ -41,12 +41,14 @@ _NO_EFFECT = (
 
 
 class GgufKeys:
-    """The keys under the architecture's name. It notes which were read, so that none is ignored in silence."""
+    """A GGUF's keys under its architecture's name. It notes which were read, so that none is ignored in silence."""
 
     def __init__(self, source: Source, header: GgufHeader, architecture: str) -> None:
-        self._source, self._header, self._prefix = source, header, f"{architecture}."
+        self._source = source
+        self._header = header
+        self._prefix = f"{architecture}."
         self._read: set[str] = set()
-        # Layers that draft further tokens come last, and the answer does not depend on them.
+        # Layers for multi-token prediction come last, and the answer does not depend on them.
         self.layers = self.number("block_count") - self.number("nextn_predict_layers", 0)
         if not 0 < self.layers <= MAX_LAYERS:
             raise ModelError(f"{source.name} has {self.layers} layers; the limit is {MAX_LAYERS}")
@@ -69,7 +71,10 @@ class GgufKeys:
         return values
 
     def layer_types(self, key: str, period: int, marked: str) -> list[str]:
-        """From a flag for each layer, or from a period at whose end a layer has full attention."""
+        """Return each layer's type, which is `marked` or full attention.
+
+        The key has a flag for each layer, or a period at whose end a layer has full attention.
+        """
         if isinstance(self.get(key), list):
             flags = self.per_layer(key)
         else:
@@ -81,7 +86,7 @@ class GgufKeys:
         return tensor in self._header.tensors
 
     def floats(self, name: str) -> list[float] | None:
-        """A small tensor that is really a setting."""
+        """Take a small tensor that is really a setting out of the header, and return its values."""
         tensor = self._header.tensors.pop(name, None)
         if tensor is None:
             return None
@@ -91,16 +96,17 @@ class GgufKeys:
         return values
 
     def common(self) -> Json:
-        table = self._header.tensors.get("token_embd.weight")
-        if table is None:
+        """Return the settings that all architectures have."""
+        embedding = self._header.tensors.get("token_embd.weight")
+        if embedding is None:
             raise ModelError(f"{self._source.name} lacks the tensor token_embd.weight; name a whole model's file")
-        self.number("context_length")
+        self.number("context_length")  # raises if it is missing
         return {name: self.get(key) for key, name in _SETTINGS.items()} | {
-            "vocab_size": table.shape[0],
+            "vocab_size": embedding.shape[0],
             "num_hidden_layers": self.layers,
             "num_key_value_heads": self.get("attention.head_count_kv", self.get("attention.head_count")),
             "head_dim": self._head_dim(),
-            "tie_word_embeddings": True,  # unless it has a head
+            "tie_word_embeddings": True,  # unless it has an LM head
             "sliding_window": None,
             "rope_parameters": self._rope(),
         }
@@ -114,8 +120,9 @@ class GgufKeys:
 
     def refuse_unread(self) -> None:
         for key, value in self._header.metadata.items():
-            ours = key.startswith(self._prefix) and not key.removeprefix(self._prefix).startswith(_NO_EFFECT)
-            if value and key not in self._read and (ours or ".hadamard." in key):
+            is_setting = key.startswith(self._prefix) and not key.removeprefix(self._prefix).startswith(_NO_EFFECT)
+            has_effect = is_setting or ".hadamard." in key
+            if value and has_effect and key not in self._read:
                 raise UnsupportedModelError(
                     f"{self._source.name} sets {key[:100]}, which is not supported; use a model without it"
                 )
@@ -125,13 +132,15 @@ class GgufKeys:
         return self.number("attention.key_length", even_share, least=1)
 
     def _rope(self) -> Json:
-        factor, head_dim = self.get("rope.scaling.factor") or self.get("rope.scale_linear") or None, self._head_dim()
+        factor = self.get("rope.scaling.factor") or self.get("rope.scale_linear") or None
+        head_dim = self._head_dim()
         kind = self.get("rope.scaling.type", "linear")
-        return {name: value for key, name in _ROPE.items() if (value := self.get(key)) is not None} | {
+        stated = {name: self.get(key) for key, name in _ROPE.items() if self.get(key) is not None}
+        return stated | {
             "rope_type": "default" if kind == "none" else kind,
             "factor": factor,
             "partial_rotary_factor": self.number("rope.dimension_count", head_dim) / head_dim,
-            "slowdowns": self.floats("rope_freqs.weight"),
+            "frequency_factors": self.floats("rope_freqs.weight"),
         }
 
     def _invalid(self, key: str) -> ModelError:

@@ -14,27 +14,23 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
 
 
-class _Entry(BaseModel):
+class _SafetensorsEntry(BaseModel):
     dtype: str
     shape: tuple[NonNegativeInt, ...]
     data_offsets: tuple[NonNegativeInt, NonNegativeInt]
 
 
-class _Index(BaseModel):
+class _SafetensorsIndex(BaseModel):
     weight_map: dict[str, str]
 
 
-_ENTRIES = TypeAdapter(dict[str, _Entry])
+_ENTRIES = TypeAdapter(dict[str, _SafetensorsEntry])
 
 
 def find_tensors(source: Source) -> dict[str, StoredTensor]:
+    """Return the tensors of model.safetensors, or of all the files that its index names."""
     index = source.read(_INDEX, MAX_HEADER_BYTES)
-    try:
-        files = [_SINGLE] if index is None else sorted(set(_Index.model_validate_json(index).weight_map.values()))
-    except ValidationError:
-        raise ModelError(f"{_INDEX} of {source.name} is damaged: it has no weight_map") from None
-    if strays := [file for file in files if "/" in file or not file.isprintable() or not file.strip(".")]:
-        raise ModelError(f"{_INDEX} of {source.name} names {strays[0]!r}, which is not a file beside it")
+    files = [_SINGLE] if index is None else _files_in_index(source, index)
     try:
         return {tensor.name: tensor for file in files for tensor in _read_header(source, file)}
     except MissingFileError as error:
@@ -44,6 +40,17 @@ def find_tensors(source: Source) -> dict[str, StoredTensor]:
                 "use its safetensors or a GGUF of it"
             ) from None
         raise ModelError(f"{error}; copy it again, or for a GGUF add the file's name to the source") from None
+
+
+def _files_in_index(source: Source, index: bytes) -> list[str]:
+    try:
+        files = sorted(set(_SafetensorsIndex.model_validate_json(index).weight_map.values()))
+    except ValidationError:
+        raise ModelError(f"{_INDEX} of {source.name} is damaged: it has no weight_map") from None
+    for file in files:
+        if "/" in file or not file.isprintable() or not file.strip("."):
+            raise ModelError(f"{_INDEX} of {source.name} names {file!r}, which is not a file beside it")
+    return files
 
 
 def _exists(source: Source, file: str) -> bool:

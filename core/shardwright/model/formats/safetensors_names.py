@@ -4,108 +4,77 @@ import math
 import re
 
 from shardwright.errors import ModelError, UnsupportedModelError
-from shardwright.model.formats.catalog import Shape, TensorCatalog
+from shardwright.model.blueprint import Blueprint
+from shardwright.model.formats.catalog import StoredShape, TensorCatalog
+from shardwright.model.layers.base import SafetensorsNames
 from shardwright.model.settings import ModelSettings
 from shardwright.model.storage import FLOAT_TYPES, MXFP4, StoredTensor, Transform, WeightPiece
 
-# Each with a weight, and perhaps a bias.
-_MODULES = {
-    "token_embd": "embed_tokens",
-    "output_norm": "norm",
-    "per_layer_token_embd": "embed_tokens_per_layer",
-    "per_layer_model_proj": "per_layer_model_projection",
-    "per_layer_proj_norm": "per_layer_projection_norm",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_qkv": "self_attn.qkv_proj linear_attn.in_proj_qkv",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_output": "self_attn.o_proj",
-    "attn_gate": "linear_attn.in_proj_z",
-    "ssm_beta": "linear_attn.in_proj_b",
-    "ssm_alpha": "linear_attn.in_proj_a",
-    "ssm_conv1d": "linear_attn.conv1d",
-    "ssm_norm": "linear_attn.norm",
-    "ssm_out": "linear_attn.out_proj",
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj mlp.gate_up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate mlp.router router.proj",
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
-    "ffn_up_shexp": "mlp.shared_expert.up_proj",
-    "ffn_down_shexp": "mlp.shared_expert.down_proj",
-    "post_ffw_norm": "post_feedforward_layernorm",
-    "post_ffw_norm_1": "post_feedforward_layernorm_1",
-    "post_ffw_norm_2": "post_feedforward_layernorm_2",
-    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
-    "inp_gate": "per_layer_input_gate",
-    "proj": "per_layer_projection",
-    "post_norm": "post_per_layer_input_norm",
+_OUTSIDE_LAYERS: SafetensorsNames = {
+    "token_embd": ("embed_tokens",),
+    "output_norm": ("norm",),
+    "per_layer_token_embd": ("embed_tokens_per_layer",),
+    "per_layer_model_proj": ("per_layer_model_projection",),
+    "per_layer_proj_norm": ("per_layer_projection_norm",),
 }
-_TENSORS = {
-    "attn_sinks.weight": "self_attn.sinks",
-    "ssm_a": "linear_attn.A_log",
-    "ssm_dt.bias": "linear_attn.dt_bias",
-    "ffn_gate_inp.scale": "router.scale",
-    "ffn_gate_exps.weight": "mlp.experts.0.gate_proj.weight experts.0.gate_proj.weight",
-    "ffn_up_exps.weight": "mlp.experts.0.up_proj.weight experts.0.up_proj.weight",
-    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj experts.gate_up_proj mlp.experts.gate_up_proj_blocks",
-    "ffn_gate_up_exps.bias": "mlp.experts.gate_up_proj_bias",
-    "ffn_down_exps.weight": "mlp.experts.down_proj experts.down_proj mlp.experts.down_proj_blocks "
-    "mlp.experts.0.down_proj.weight experts.0.down_proj.weight",
-    "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
-    "ffn_down_exps.scale": "router.per_expert_scale",
-    "layer_output_scale.weight": "layer_scalar",
+# Each kind of mixer and of feed-forward block adds its own.
+_IN_ANY_LAYER: SafetensorsNames = {
+    "attn_norm": ("input_layernorm",),
+    "post_attention_norm": ("post_attention_layernorm",),
+    "ffn_norm": ("pre_feedforward_layernorm",),
+    "post_ffw_norm": ("post_feedforward_layernorm",),
+    "inp_gate": ("per_layer_input_gate",),
+    "proj": ("per_layer_projection",),
+    "post_norm": ("post_per_layer_input_norm",),
+    "layer_output_scale.weight": ("layer_scalar",),
 }
 _ROOTS = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
 _FIRST_EXPERT = "experts.0."
+_MXFP4_PACKED_BYTES = 16  # of one block, without its scale
 
 
 class SafetensorsCatalog(TensorCatalog):
-    def __init__(self, source_name: str, tensors: dict[str, StoredTensor], settings: ModelSettings) -> None:
+    """The tensors of a checkpoint that transformers saved."""
+
+    def __init__(
+        self, source_name: str, tensors: dict[str, StoredTensor], settings: ModelSettings, model: Blueprint
+    ) -> None:
         super().__init__(source_name, tensors)
         self._settings = settings
         self._root = next((root for root in _ROOTS if f"{root}embed_tokens.weight" in tensors), _ROOTS[0])
+        self._names_by_layer = [
+            {**_IN_ANY_LAYER, **layer.mixer.safetensors_names, **layer.feed_forward.safetensors_names}
+            for layer in model.layers
+        ]
 
-    def spellings(self, name: str) -> list[str]:
+    def stored_names(self, name: str) -> list[str]:
         if name == "output.weight":
             return ["lm_head.weight", "language_model.lm_head.weight"]
-        prefix = self._root
+        prefix, known = self._root, _OUTSIDE_LAYERS
         if name.startswith("blk."):
             _, index, name = name.split(".", 2)
             prefix += f"layers.{index}."
-        if name in _TENSORS:
-            return [prefix + spelt for spelt in _TENSORS[name].split()]
-        module, _, suffix = name.partition(".")
-        return [f"{prefix}{spelt}.{suffix}" for spelt in _MODULES.get(module, module).split()]
+            known = self._names_by_layer[int(index)]
+        if name in known:
+            return [prefix + tensor for tensor in known[name]]
+        module, _, suffix = name.partition(".")  # its weight or its bias
+        return [f"{prefix}{stored}.{suffix}" for stored in known.get(module, (module,))]
 
-    def take(self, name: str, shape: Shape) -> tuple[WeightPiece, ...]:
+    def take(self, name: str, shape: StoredShape) -> tuple[WeightPiece, ...]:
         found = self.find(name)
-        spelt = found.name if found else self.spellings(name)[0]
-        if _FIRST_EXPERT in spelt:
-            names = (spelt.replace(_FIRST_EXPERT, f"experts.{index}.") for index in range(shape[0]))
-            pieces = tuple(self._floats(each, shape[1:]) for each in names)
-            if len({piece.kind for piece in pieces}) > 1:
-                raise UnsupportedModelError(f"the experts beside {spelt} differ in type; save the model in one type")
-            return pieces
-        if spelt.endswith("_blocks"):
-            blocks = (*shape[:-1], shape[-1] // MXFP4.block_values)
-            scales = self._bytes(spelt.removesuffix("blocks") + "scales", blocks)
-            if shape[-1] % MXFP4.block_values:
-                raise ModelError(f"the rows of {spelt} of {self.source_name} do not fill whole MXFP4 blocks")
-            return (WeightPiece(self._bytes(spelt, (*blocks, 16)), MXFP4, shape, scales=scales),)
-        return (self._floats(spelt, shape, self._form(name)),)
+        stored_name = found.name if found else self.stored_names(name)[0]
+        if _FIRST_EXPERT in stored_name:
+            return self._take_each_expert(stored_name, shape)
+        if stored_name.endswith("_blocks"):
+            return (self._take_mxfp4(stored_name, shape),)
+        return (self._take_floats(stored_name, shape, self._transform(name)),)
 
-    def matters(self, stored_name: str, layers: int) -> bool:
+    def _affects_text(self, stored_name: str, layers: int) -> bool:
         in_layer = re.match(rf"{re.escape(self._root)}layers\.(\d{{1,9}})\.", stored_name)
         return bool(in_layer and int(in_layer[1]) < layers and "rotary_emb" not in stored_name)
 
-    def _form(self, name: str) -> Transform:
+    def _transform(self, name: str) -> Transform:
+        """Return what llama.cpp's converter would have done to the tensor."""
         if name.endswith("ssm_a"):
             return Transform.NEGATED_EXP
         if name.endswith("_exps.weight") and self._settings.experts_transposed:
@@ -114,20 +83,40 @@ class SafetensorsCatalog(TensorCatalog):
             return Transform.ADD_ONE
         return Transform.PLAIN
 
-    def _floats(self, spelt: str, shape: Shape, form: Transform = Transform.PLAIN) -> WeightPiece:
-        if spelt in self.tensors and (dtype := self.tensors[spelt].dtype) not in FLOAT_TYPES:
+    def _take_each_expert(self, first_name: str, shape: StoredShape) -> tuple[WeightPiece, ...]:
+        names = (first_name.replace(_FIRST_EXPERT, f"experts.{index}.") for index in range(shape[0]))
+        pieces = tuple(self._take_floats(name, shape[1:]) for name in names)
+        if len({piece.kind for piece in pieces}) > 1:
+            raise UnsupportedModelError(f"the experts beside {first_name} differ in type; save the model in one type")
+        return pieces
+
+    def _take_mxfp4(self, stored_name: str, shape: StoredShape) -> WeightPiece:
+        blocks = (*shape[:-1], shape[-1] // MXFP4.block_values)
+        scales = self._take_bytes(stored_name.removesuffix("blocks") + "scales", blocks)
+        if shape[-1] % MXFP4.block_values:
+            raise ModelError(f"the rows of {stored_name} of {self.source_name} do not fill whole MXFP4 blocks")
+        packed = self._take_bytes(stored_name, (*blocks, _MXFP4_PACKED_BYTES))
+        return WeightPiece(packed, MXFP4, shape, scales=scales)
+
+    def _take_floats(self, stored_name: str, shape: StoredShape, transform: Transform = Transform.PLAIN) -> WeightPiece:
+        found = self.tensors.get(stored_name)
+        if found and found.dtype not in FLOAT_TYPES:
             raise UnsupportedModelError(
-                f"{spelt} of {self.source_name} is stored as {dtype}; use an F32, F16 or BF16 checkpoint, or a GGUF"
+                f"{stored_name} of {self.source_name} is stored as {found.dtype}; "
+                "use an F32, F16 or BF16 checkpoint, or a GGUF"
             )
-        tensor = self.claim([spelt], (shape[0], shape[2], shape[1]) if form is Transform.TRANSPOSE else shape)
+        stored_shape = (shape[0], shape[2], shape[1]) if transform is Transform.TRANSPOSE else shape
+        tensor = self._claim([stored_name], stored_shape)
         kind = FLOAT_TYPES[tensor.dtype]
-        return WeightPiece(_sized(tensor, kind.block_bytes), kind, shape, form)
+        _check_size(tensor, kind.block_bytes)
+        return WeightPiece(tensor, kind, shape, transform)
 
-    def _bytes(self, spelt: str, shape: Shape) -> StoredTensor:
-        return _sized(self.claim([spelt], shape), 1)
+    def _take_bytes(self, stored_name: str, shape: StoredShape) -> StoredTensor:
+        tensor = self._claim([stored_name], shape)
+        _check_size(tensor, value_bytes=1)
+        return tensor
 
 
-def _sized(tensor: StoredTensor, value_bytes: int) -> StoredTensor:
+def _check_size(tensor: StoredTensor, value_bytes: int) -> None:
     if tensor.end - tensor.start != value_bytes * math.prod(tensor.shape):
         raise ModelError(f"{tensor.file} is damaged: the size of {tensor.name} does not match its shape")
-    return tensor

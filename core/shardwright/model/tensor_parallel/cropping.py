@@ -1,4 +1,4 @@
-"""Weights with only some of their rows or columns, and which bytes of a file they then need."""
+"""Cropping weights to some of their rows or columns, and finding which bytes of a file they then need."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,61 +12,83 @@ _WORTH_A_REQUEST = MIB  # a smaller gap between two experts' rows is read and dr
 
 
 def with_columns(weight: Weight, spans: Sequence[range]) -> Weight:
-    """They are strided in the file, and a range for each row would cost far more than reading the rest."""
+    """Keep these columns of a matrix.
+
+    Whole rows are still read, since a range for each row would cost far more than the bytes that it saves.
+    """
+    _, rows, experts = weight.shape
     pieces = tuple(replace(piece, columns=tuple(spans)) for piece in weight.pieces)
-    return replace(weight, shape=(sum(map(len, spans)), *weight.shape[1:]), pieces=pieces)
+    return replace(weight, shape=(_total_length(spans), rows, experts), pieces=pieces)
 
 
 def with_rows(group: Sequence[Weight], spans: Sequence[range]) -> tuple[Weight, ...]:
-    """`spans` ascend, and count the rows of one weight after those of another."""
-    cropped, at = [], 0
+    """Keep these rows of some matrices. `spans` ascend, and count the rows of one matrix after those of another."""
+    cropped = []
+    weight_start = 0
     for weight in group:
         columns, rows, experts = weight.shape
-        own, pieces, row = _within(spans, at, rows), list[WeightPiece](), 0
+        kept = _within(spans, weight_start, rows)
+        pieces: list[WeightPiece] = []
+        piece_start = 0
         for piece in weight.pieces:
-            pieces += _piece_rows(piece, _within(own, row, piece.shape[-2]), weight.role)
-            row += 0 if weight.routed else piece.shape[-2]
-        cropped.append(replace(weight, shape=(columns, sum(map(len, own)), experts), pieces=tuple(pieces)))
-        at += rows
+            pieces += _crop_rows(piece, _within(kept, piece_start, piece.shape[-2]), weight.role)
+            if not weight.routed:  # the pieces of a routed weight are whole experts, which all keep the same rows
+                piece_start += piece.shape[-2]
+        cropped.append(replace(weight, shape=(columns, _total_length(kept), experts), pieces=tuple(pieces)))
+        weight_start += rows
     return tuple(cropped)
 
 
 def with_values(group: Sequence[Weight], spans: Sequence[range]) -> tuple[Weight, ...]:
-    """Of vectors with a value for each row of some matrices, such as their biases."""
-    cropped, at = [], 0
+    """Keep these values of vectors that have one for each row of some matrices, such as their biases."""
+    cropped = []
+    weight_start = 0
     for weight in group:
-        own, pieces, column = _within(spans, at, weight.shape[0]), [], 0
+        length, rows, experts = weight.shape
+        kept = _within(spans, weight_start, length)
+        pieces = []
+        piece_start = 0
         for piece in weight.pieces:
             if piece.kind.block_values > 1:
                 raise UnsupportedModelError(
                     f"the vector {piece.stored.name} is quantized and cannot be cut; use another conversion of the "
                     "model, or set spec.parallelism.mode to Pipeline"
                 )
-            pieces.append(replace(piece, columns=_within(own, column, piece.shape[-1])))
-            column += piece.shape[-1]
-        cropped.append(replace(weight, shape=(sum(map(len, own)), *weight.shape[1:]), pieces=tuple(pieces)))
-        at += weight.shape[0]
+            pieces.append(replace(piece, columns=_within(kept, piece_start, piece.shape[-1])))
+            piece_start += piece.shape[-1]
+        cropped.append(replace(weight, shape=(_total_length(kept), rows, experts), pieces=tuple(pieces)))
+        weight_start += length
     return tuple(cropped)
 
 
+def _total_length(spans: Sequence[range]) -> int:
+    return sum(len(span) for span in spans)
+
+
 def _within(spans: Sequence[range], start: int, count: int) -> tuple[range, ...]:
-    """What they have of `count` places from `start` on, counted from there."""
-    return tuple(filter(None, (range(max(span.start - start, 0), min(span.stop - start, count)) for span in spans)))
+    """Return the parts of the spans that lie in the `count` indices from `start` on, counted from there."""
+    clipped = (range(max(span.start - start, 0), min(span.stop - start, count)) for span in spans)
+    return tuple(span for span in clipped if span)
 
 
-def _piece_rows(piece: WeightPiece, spans: tuple[range, ...], role: WeightRole) -> Iterator[WeightPiece]:
-    matrices, (rows, columns) = math.prod(piece.shape[:-2]), piece.shape[-2:]
-    gap = piece.kind.size((rows - sum(map(len, spans))) * columns) // len(spans)
-    if piece.form is Transform.TRANSPOSE or role is WeightRole.VECTOR or (matrices > 1 and gap < _WORTH_A_REQUEST):
+def _crop_rows(piece: WeightPiece, spans: tuple[range, ...], role: WeightRole) -> Iterator[WeightPiece]:
+    """Yield a piece for each span, so that only those bytes are fetched, or one that is cropped as it is read."""
+    matrices = math.prod(piece.shape[:-2])
+    rows, columns = piece.shape[-2:]
+    gap_bytes = piece.kind.size((rows - _total_length(spans)) * columns) // len(spans)
+    has_small_gaps = matrices > 1 and gap_bytes < _WORTH_A_REQUEST
+    if piece.transform is Transform.TRANSPOSE or role is WeightRole.VECTOR or has_small_gaps:
         yield replace(piece, rows=spans)
         return
 
-    def narrowed(stored: StoredTensor, first: int, count: int) -> StoredTensor:
+    def narrowed(stored: StoredTensor, first_row: int, count: int) -> StoredTensor:
         row_bytes = (stored.end - stored.start) // (matrices * rows)
-        return replace(stored, start=stored.start + first * row_bytes, end=stored.start + (first + count) * row_bytes)
+        start = stored.start + first_row * row_bytes
+        return replace(stored, start=start, end=start + count * row_bytes)
 
     for matrix in range(matrices):
         for span in spans:
-            extent = matrix * rows + span.start, len(span)
-            scales = piece.scales and narrowed(piece.scales, *extent)
-            yield replace(piece, stored=narrowed(piece.stored, *extent), shape=(len(span), columns), scales=scales)
+            first_row = matrix * rows + span.start
+            stored = narrowed(piece.stored, first_row, len(span))
+            scales = narrowed(piece.scales, first_row, len(span)) if piece.scales else None
+            yield replace(piece, stored=stored, shape=(len(span), columns), scales=scales)

@@ -1,22 +1,24 @@
-"""The ways for a step's tokens to find their own keys and values in the KV cache, and the choice among them."""
+"""The attention back ends: the ways for a step's tokens to find their own keys and values in the KV cache."""
 
 from collections.abc import Collection
 
-from shardwright.model.blueprint import Attention
-from shardwright_worker.ggml import Device
-from shardwright_worker.kv_cache.backends.base import AttentionBackend, Cells
+from shardwright_worker.ggml import AttentionShape, Device
+from shardwright_worker.kv_cache.backends.base import AttentionBackend, CellMap
 from shardwright_worker.kv_cache.backends.cell_lists import CellLists
 from shardwright_worker.kv_cache.backends.page_tables import PageTables
 from shardwright_worker.kv_cache.backends.spans import Spans
 
-__all__ = ["AttentionBackend", "CellLists", "Cells", "PageTables", "Spans", "choose"]
+__all__ = ["AttentionBackend", "CellLists", "CellMap", "PageTables", "Spans", "choose"]
 
 
-def choose(device: Device, layers: Collection[Attention], cells: Cells, exact: bool) -> AttentionBackend:
-    """`exact` forbids padding, which would pass through recurrent layers as if it were tokens."""
-    kinds = list(dict.fromkeys(layers))
-    if kinds and device.kernels and all(map(device.kernels.can_attend, kinds)):
+def choose(device: Device, layers: Collection[AttentionShape], cells: CellMap, exact: bool) -> AttentionBackend:
+    """Return the fastest back end that the device has for all these layers.
+
+    `exact` forbids padding, which would pass through recurrent layers as if it were tokens.
+    """
+    shapes = list(dict.fromkeys(layers))
+    if shapes and device.kernels and all(map(device.kernels.can_attend, shapes)):
         return PageTables(device.kernels, cells.capacity)
-    if all(map(device.has_paged_attention, kinds)):
+    if all(map(device.has_paged_attention, shapes)):
         return CellLists(cells, exact)
     return Spans(cells, exact)

@@ -10,58 +10,63 @@ from shardwright.api.capacity import ShardCapacity
 from shardwright_worker.ggml import Graph, InputArrays, InputShapes, InputTensors, Tensor
 from shardwright_worker.kv_cache.allocator import PageAllocator, PagedEntry
 from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout
-from shardwright_worker.layers.attention import CacheAccess
+from shardwright_worker.layers.base import CacheAccess
 
-Window = int | None
+WindowSize = int | None
 # A mask is filled as integers, which numpy does many times faster than float16.
-SEEN, HIDDEN = np.array([0, -np.inf], np.float16).view(np.uint16)
+VISIBLE, MASKED = np.array([0, -np.inf], np.float16).view(np.uint16)
 
 
 class AttentionBackend(ABC):
+    """A way to lay a batch out as rows, and to tell the attention kernel which cells each row sees."""
+
     pads = True  # whether its graphs have rows that are no token
     reads_others_cells = False  # through a mask: pages must then lie together, and NaN can spread
 
     @property
     @abstractmethod
     def input_bytes(self) -> int:
-        """Enough for the inputs of any one seat."""
+        """A size that is enough for the inputs of any one entry."""
 
     @abstractmethod
-    def arrange(self, seats: list[PagedEntry]) -> PaddedBatch: ...
+    def arrange(self, entries: list[PagedEntry]) -> PaddedBatch:
+        """Lay the entries out as the rows of a graph."""
 
     @abstractmethod
     def input_shapes(self, batch: PaddedBatch) -> InputShapes:
-        """For one layout they differ only in length, so that a graph outlives the growth of its requests."""
+        """Return its inputs. For one layout they differ only in length, so a graph serves while requests grow."""
 
     @abstractmethod
-    def bind(self, g: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess: ...
+    def bind(self, graph: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess:
+        """Return what layers use to write and read the KV cache in a graph that has these inputs."""
 
     @abstractmethod
-    def fill(self, batch: PaddedBatch, inputs: InputArrays) -> None: ...
+    def fill(self, batch: PaddedBatch, inputs: InputArrays) -> None:
+        """Write the values of the inputs that `input_shapes` names."""
 
 
 @dataclass(frozen=True)
-class Cells:
-    """Where tokens are in the KV caches of the layers with each window."""
+class CellMap:
+    """The map from a request's positions to cells, which are the rows of a KV cache, for each size of window."""
 
     pages: PageAllocator
     capacity: ShardCapacity
-    windows: list[Window]
+    windows: list[WindowSize]
 
-    def of(self, seat: PagedEntry, window: Window) -> NDArray[np.int32]:
-        """Those that any of the seat's tokens attends to, in order. They end with the seat's own."""
-        end = seat.position + seat.tokens
-        first = max(seat.position + 1 - window, 0) if window else 0
-        if ring := self.capacity.sliding_window_cells(window):
-            return seat.lease.slot * ring + np.arange(first, end, dtype=np.int32) % ring
-        return self.pages.cells(seat.lease)[first:end]
+    def visible(self, entry: PagedEntry, window: WindowSize) -> NDArray[np.int32]:
+        """Return the cells that any of the entry's tokens attends to, in order. They end with the entry's own."""
+        end = entry.position + entry.tokens
+        first = max(entry.position + 1 - window, 0) if window else 0
+        if window_cells := self.capacity.sliding_window_cells(window):
+            return entry.table.slot * window_cells + np.arange(first, end, dtype=np.int32) % window_cells
+        return self.pages.cells(entry.table)[first:end]
 
-    def spare(self, window: Window) -> int:
-        """One more than is ever lent, which padding writes to."""
+    def spare(self, window: WindowSize) -> int:
+        """Return the cell after the last that is ever allocated, which padding writes to."""
         return self.capacity.cells(window)
 
 
-def write_cells(g: Graph, cache: list[Tensor], keys: Tensor, values: Tensor, cells: Tensor) -> None:
+def write_cells(graph: Graph, kv_cache: list[Tensor], keys: Tensor, values: Tensor, cells: Tensor) -> None:
     """Keys go first: directly after RoPE, GPUs fuse the two."""
-    for cached, new in zip(cache, (keys, values), strict=True):
-        g.set_rows(cached, new, cells)
+    for cached, new in zip(kv_cache, (keys, values), strict=True):
+        graph.set_rows(cached, new, cells)

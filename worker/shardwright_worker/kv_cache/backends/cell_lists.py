@@ -12,120 +12,150 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.api.capacity import whole_spans
-from shardwright.model.blueprint import Attention
 from shardwright.model.storage import F16, I32, I64
-from shardwright_worker.ggml import Graph, InputArrays, InputShapes, InputTensors, Tensor
+from shardwright_worker.ggml import AttentionShape, Graph, InputArrays, InputShapes, InputTensors, Tensor
 from shardwright_worker.kv_cache.allocator import PagedEntry
-from shardwright_worker.kv_cache.backends.base import HIDDEN, SEEN, AttentionBackend, Cells, Window, write_cells
+from shardwright_worker.kv_cache.backends.base import (
+    MASKED,
+    VISIBLE,
+    AttentionBackend,
+    CellMap,
+    WindowSize,
+    write_cells,
+)
 from shardwright_worker.kv_cache.padding import CHUNK_TOKENS, PaddedBatch, RowLayout, in_chunks, round_up
-from shardwright_worker.layers.attention import CacheAccess
+from shardwright_worker.layers.base import CacheAccess
 
 
-class _Group(NamedTuple):
+class _RowGroup(NamedTuple):
     """Rows that are attended by one node."""
 
     start: int
     lists: int
-    width: int  # the rows that share a list
+    chunk_size: int  # the rows that share a list
 
-    def placed(self, batch: PaddedBatch) -> list[tuple[PagedEntry, int]]:
-        """Its seats, each with its first list."""
-        rows = range(self.start, self.start + self.lists * self.width)
-        return [(seat, (row - self.start) // self.width) for seat, row in batch.placed() if row in rows]
+    def entries(self, batch: PaddedBatch) -> list[tuple[PagedEntry, int]]:
+        """Return its entries, each with its first list."""
+        rows = range(self.start, self.start + self.lists * self.chunk_size)
+        return [(entry, (row - self.start) // self.chunk_size) for entry, row in batch.with_rows() if row in rows]
 
 
 class CellLists(AttentionBackend):
-    def __init__(self, cells: Cells, exact: bool) -> None:
-        self._cells, self._exact, self.pads = cells, exact, not exact
+    """The back end for CUDA, and for CPUs without our kernels."""
+
+    def __init__(self, cells: CellMap, exact: bool) -> None:
+        self._cells = cells
+        self._exact = exact
+        self.pads = not exact
 
     @property
     def input_bytes(self) -> int:
-        rows, total = self._cells.capacity.step_tokens, 0
+        rows = self._cells.capacity.step_tokens
+        total = 0
         for window in self._cells.windows:
             longest = max(self._cells.capacity.max_seq_len, rows)
-            length = whole_spans(min(window + rows, longest) + CHUNK_TOKENS if window else longest + CHUNK_TOKENS)
-            total += I64.size(rows) + F16.size(rows * length) + I32.size(-(-rows // CHUNK_TOKENS) * length)
+            if window:
+                longest = min(window + rows, longest)
+            length = whole_spans(longest + CHUNK_TOKENS)
+            lists = round_up(rows, CHUNK_TOKENS) // CHUNK_TOKENS
+            total += I64.size(rows) + F16.size(rows * length) + I32.size(lists * length)
         return total
 
-    def arrange(self, seats: list[PagedEntry]) -> PaddedBatch:
-        return in_chunks(seats, self._cells.capacity.step_tokens, self._exact)
+    def arrange(self, entries: list[PagedEntry]) -> PaddedBatch:
+        return in_chunks(entries, self._cells.capacity.step_tokens, self._exact)
 
     def input_shapes(self, batch: PaddedBatch) -> InputShapes:
-        layout, shapes = batch.layout, InputShapes()
+        layout = batch.layout
+        shapes = InputShapes()
         for window in self._cells.windows:
             shapes["written", window] = I64, (layout.rows,)
             for group in _groups(layout):
-                length = whole_spans(
-                    max((_listed(seat, group.width, window) for seat, _ in group.placed(batch)), default=1)
-                )
+                lengths = (_list_length(entry, group.chunk_size, window) for entry, _ in group.entries(batch))
+                length = whole_spans(max(lengths, default=1))
                 shapes["cells", group.start, window] = I32, (length, group.lists)
-                shapes["mask", group.start, window] = F16, (length, group.width, 1, group.lists)
+                shapes["mask", group.start, window] = F16, (length, group.chunk_size, 1, group.lists)
         return shapes
 
-    def bind(self, g: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess:
-        return _Access(g, self._cells, layout, inputs)
+    def bind(self, graph: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess:
+        return _CellListAccess(graph, self._cells, layout, inputs)
 
     def fill(self, batch: PaddedBatch, inputs: InputArrays) -> None:
         for window in self._cells.windows:
-            written, spare = inputs["written", window], self._cells.spare(window)
+            written = inputs["written", window]
+            spare = self._cells.spare(window)
             written[:] = spare
             for group in _groups(batch.layout):
-                lists, masks, used = inputs["cells", group.start, window], inputs["mask", group.start, window], 0
-                for seat, first_list in group.placed(batch):
-                    cells, row = self._cells.of(seat, window), group.start + first_list * group.width
-                    written[row : row + seat.tokens] = cells[-seat.tokens :]
-                    for number, at in enumerate(range(len(cells) - seat.tokens, len(cells), group.width), first_list):
-                        first = max(at + 1 - window, 0) if window else 0
-                        _fill_one(lists[number], masks[number, 0], cells[first : at + group.width], at - first, window)
+                lists = inputs["cells", group.start, window]
+                masks = inputs["mask", group.start, window]
+                used = 0
+                for entry, first_list in group.entries(batch):
+                    cells = self._cells.visible(entry, window)
+                    row = group.start + first_list * group.chunk_size
+                    written[row : row + entry.tokens] = cells[-entry.tokens :]
+                    chunk_starts = range(len(cells) - entry.tokens, len(cells), group.chunk_size)
+                    for number, start in enumerate(chunk_starts, first_list):
+                        first = max(start + 1 - window, 0) if window else 0
+                        visible = cells[first : start + group.chunk_size]
+                        _fill_list(lists[number], masks[number, 0], visible, start - first, window)
                         used += 1
                 if used < group.lists:  # padding attends to the spare cell alone
-                    lists[used:], masks[used:], masks[used:, ..., 0] = spare, HIDDEN, SEEN
+                    lists[used:] = spare
+                    masks[used:] = MASKED
+                    masks[used:, ..., 0] = VISIBLE
 
 
-def _groups(layout: RowLayout) -> list[_Group]:
-    singles, chunks, width, long = layout
-    groups = _Group(0, long, 1), _Group(long, singles - long, 1), _Group(singles, chunks, width)
+def _groups(layout: RowLayout) -> list[_RowGroup]:
+    singles, chunks, chunk_size, long_singles = layout
+    groups = (
+        _RowGroup(0, long_singles, 1),
+        _RowGroup(long_singles, singles - long_singles, 1),
+        _RowGroup(singles, chunks, chunk_size),
+    )
     return [group for group in groups if group.lists]
 
 
-def _listed(seat: PagedEntry, width: int, window: Window) -> int:
-    """The length of its last list, which is its longest."""
-    end = seat.position + round_up(seat.tokens, width)
-    return min(end, window + width - 1) if window else end
+def _list_length(entry: PagedEntry, chunk_size: int, window: WindowSize) -> int:
+    """Return the length of an entry's last list, which is its longest."""
+    end = entry.position + round_up(entry.tokens, chunk_size)
+    return min(end, window + chunk_size - 1) if window else end
 
 
-def _fill_one(
-    listed: NDArray[np.int32], mask: NDArray[np.uint16], cells: NDArray[np.int32], before: int, window: Window
+def _fill_list(
+    listed: NDArray[np.int32], mask: NDArray[np.uint16], cells: NDArray[np.int32], before: int, window: WindowSize
 ) -> None:
-    """`before` of the cells precede the first row's own."""
+    """Write one list and its mask. `before` of the cells precede the first row's own."""
     listed[: len(cells)] = cells
     listed[len(cells) :] = cells[0]  # kernels read some hidden cells, and another request's might hold NaN
-    mask[:, : before + 1] = SEEN
-    mask[:, before + 1 :] = HIDDEN
-    if (width := len(mask)) > 1:
-        mask[:, before : before + width][np.tri(width, dtype=bool)] = SEEN
-        if window and before + width > window:
-            mask[:, :width][np.tri(width, k=before - window, dtype=bool)] = HIDDEN
+    mask[:, : before + 1] = VISIBLE
+    mask[:, before + 1 :] = MASKED
+    chunk_size = len(mask)
+    if chunk_size > 1:
+        mask[:, before : before + chunk_size][np.tri(chunk_size, dtype=bool)] = VISIBLE
+        if window and before + chunk_size > window:
+            mask[:, :chunk_size][np.tri(chunk_size, k=before - window, dtype=bool)] = MASKED
 
 
 @dataclass(frozen=True)
-class _Access:
-    g: Graph
-    cells: Cells
+class _CellListAccess:
+    graph: Graph
+    cells: CellMap
     layout: RowLayout
     inputs: InputTensors
 
-    def remember(self, a: Attention, cache: list[Tensor], keys: Tensor, values: Tensor) -> None:
-        write_cells(self.g, cache, keys, values, self.inputs["written", a.window])
+    def write(self, shape: AttentionShape, kv_cache: list[Tensor], keys: Tensor, values: Tensor) -> None:
+        write_cells(self.graph, kv_cache, keys, values, self.inputs["written", shape.window])
 
-    def attend(self, a: Attention, cache: list[Tensor], queries: Tensor, sinks: Tensor | None) -> Tensor:
-        g, shape = self.g, (a.head_dim, self.cells.spare(a.window) + 1, a.key_heads)
-        keys, values = (g.view(cached, shape, (a.key_width, a.head_dim), kind=F16) for cached in cache)
+    def attend(self, shape: AttentionShape, kv_cache: list[Tensor], queries: Tensor, sinks: Tensor | None) -> Tensor:
+        graph = self.graph
+        heads, head_dim, query_size = shape.heads, shape.head_dim, shape.query_size
+        cache_shape = (head_dim, self.cells.spare(shape.window) + 1, shape.kv_heads)
+        keys, values = (graph.view(cached, cache_shape, (shape.kv_size, head_dim), kind=F16) for cached in kv_cache)
         results = []
-        for start, lists, width in _groups(self.layout):
-            steps = a.query_width, a.head_dim, a.query_width * width
-            own = g.view(queries, (a.head_dim, width, a.heads, lists), steps, start * a.query_width)
-            mask, cells = (self.inputs[name, start, a.window] for name in ("mask", "cells"))
-            attended = g.attention(own, keys, values, mask, a.scale, sinks, cells)
-            results.append(g.reshape(attended, a.head_dim, a.heads, lists * width))
-        return reduce(partial(g.join, axis=2), results)
+        for start, lists, chunk_size in _groups(self.layout):
+            strides = query_size, head_dim, query_size * chunk_size
+            group_queries = graph.view(queries, (head_dim, chunk_size, heads, lists), strides, start * query_size)
+            mask = self.inputs["mask", start, shape.window]
+            cells = self.inputs["cells", start, shape.window]
+            attended = graph.flash_attn_ext_rows(group_queries, keys, values, mask, cells, shape.scale, sinks)
+            results.append(graph.reshape(attended, head_dim, heads, lists * chunk_size))
+        return reduce(partial(graph.concat, axis=2), results)

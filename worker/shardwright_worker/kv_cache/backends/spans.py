@@ -1,4 +1,4 @@
-"""For GPUs on which ggml has no paged attention: all tokens look at one span of the cache, each through its mask."""
+"""Attention without paging: all tokens look at one span of the KV cache, each through its mask."""
 
 from dataclasses import dataclass
 
@@ -6,20 +6,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.api.capacity import SPAN_CELLS, whole_spans
-from shardwright.model.blueprint import Attention
 from shardwright.model.storage import F16, I64
-from shardwright_worker.ggml import Graph, InputArrays, InputShapes, InputTensors, Tensor
+from shardwright_worker.ggml import AttentionShape, Graph, InputArrays, InputShapes, InputTensors, Tensor
 from shardwright_worker.kv_cache.allocator import PagedEntry
-from shardwright_worker.kv_cache.backends.base import HIDDEN, SEEN, AttentionBackend, Cells, write_cells
+from shardwright_worker.kv_cache.backends.base import MASKED, VISIBLE, AttentionBackend, CellMap, write_cells
 from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout, bucket, in_order
-from shardwright_worker.layers.attention import CacheAccess
+from shardwright_worker.layers.base import CacheAccess
 
 
 class Spans(AttentionBackend):
+    """The back end for GPUs on which ggml has no paged attention."""
+
     reads_others_cells = True
 
-    def __init__(self, cells: Cells, exact: bool) -> None:
-        self._cells, self.pads = cells, not exact
+    def __init__(self, cells: CellMap, exact: bool) -> None:
+        self._cells = cells
+        self.pads = not exact
 
     @property
     def input_bytes(self) -> int:
@@ -28,51 +30,63 @@ class Spans(AttentionBackend):
             I64.size(1) + F16.size(capacity.cells(window)) for window in self._cells.windows
         )
 
-    def arrange(self, seats: list[PagedEntry]) -> PaddedBatch:
-        tokens = sum(seat.tokens for seat in seats)
-        return in_order(seats, min(bucket(tokens), self._cells.capacity.step_tokens) if self.pads else tokens)
+    def arrange(self, entries: list[PagedEntry]) -> PaddedBatch:
+        tokens = sum(entry.tokens for entry in entries)
+        return in_order(entries, min(bucket(tokens), self._cells.capacity.step_tokens) if self.pads else tokens)
 
     def input_shapes(self, batch: PaddedBatch) -> InputShapes:
-        rows, shapes = batch.layout.rows, InputShapes()
+        rows = batch.layout.rows
+        shapes = InputShapes()
         for window in self._cells.windows:
-            span = whole_spans(1 + max(int(self._cells.of(seat, window).max()) for seat in batch.seats))
-            shapes["written", window], shapes["mask", window] = (I64, (rows,)), (F16, (span, rows))
+            span = whole_spans(1 + max(int(self._cells.visible(entry, window).max()) for entry in batch.entries))
+            shapes["written", window] = (I64, (rows,))
+            shapes["mask", window] = (F16, (span, rows))
         return shapes
 
-    def bind(self, g: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess:
-        return _Access(g, inputs)
+    def bind(self, graph: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess:
+        return _SpanAccess(graph, inputs)
 
     def fill(self, batch: PaddedBatch, inputs: InputArrays) -> None:
         for window in self._cells.windows:
-            written, mask, end = inputs["written", window], inputs["mask", window], 0
-            for seat, start in batch.placed():
-                cells, end = self._cells.of(seat, window), start + seat.tokens
-                written[start:end] = cells[-seat.tokens :]
+            written = inputs["written", window]
+            mask = inputs["mask", window]
+            end = 0
+            for entry, start in batch.with_rows():
+                cells = self._cells.visible(entry, window)
+                end = start + entry.tokens
+                written[start:end] = cells[-entry.tokens :]
                 _fill_mask(mask[start:end], cells, window or len(cells))
-            written[end:], mask[end:], mask[end:, 0] = self._cells.spare(window), HIDDEN, SEEN
+            written[end:] = self._cells.spare(window)
+            mask[end:] = MASKED
+            mask[end:, 0] = VISIBLE
 
 
 def _fill_mask(mask: NDArray[np.uint16], cells: NDArray[np.int32], window: int) -> None:
+    """Write a row for each of an entry's tokens. Each sees one cell more than the last, and may lose one."""
     first = len(cells) - len(mask)
-    mask[0] = HIDDEN
-    mask[0, cells[: first + 1]] = SEEN
+    mask[0] = MASKED
+    mask[0, cells[: first + 1]] = VISIBLE
     for row in range(1, len(mask)):
         mask[row] = mask[row - 1]
-        mask[row, cells[first + row]] = SEEN
+        mask[row, cells[first + row]] = VISIBLE
         if first + row >= window:
-            mask[row, cells[first + row - window]] = HIDDEN
+            mask[row, cells[first + row - window]] = MASKED
 
 
 @dataclass(frozen=True)
-class _Access:
-    g: Graph
+class _SpanAccess:
+    graph: Graph
     inputs: InputTensors
 
-    def remember(self, a: Attention, cache: list[Tensor], keys: Tensor, values: Tensor) -> None:
-        write_cells(self.g, cache, keys, values, self.inputs["written", a.window])
+    def write(self, shape: AttentionShape, kv_cache: list[Tensor], keys: Tensor, values: Tensor) -> None:
+        write_cells(self.graph, kv_cache, keys, values, self.inputs["written", shape.window])
 
-    def attend(self, a: Attention, cache: list[Tensor], queries: Tensor, sinks: Tensor | None) -> Tensor:
-        g, mask = self.g, self.inputs["mask", a.window]
-        shape, steps = (a.head_dim, SPAN_CELLS, a.key_heads), (a.key_width, a.head_dim)
-        keys, values = (g.as_long_as(mask, g.view(cached, shape, steps, kind=F16)) for cached in cache)
-        return g.attention(g.permute(queries, 0, 2, 1), keys, values, mask, a.scale, sinks)
+    def attend(self, shape: AttentionShape, kv_cache: list[Tensor], queries: Tensor, sinks: Tensor | None) -> Tensor:
+        graph = self.graph
+        mask = self.inputs["mask", shape.window]
+        cache_shape = (shape.head_dim, SPAN_CELLS, shape.kv_heads)
+        strides = (shape.kv_size, shape.head_dim)
+        keys, values = (
+            graph.as_long_as(mask, graph.view(cached, cache_shape, strides, kind=F16)) for cached in kv_cache
+        )
+        return graph.flash_attn_ext(graph.permute(queries, 0, 2, 1), keys, values, mask, shape.scale, sinks)

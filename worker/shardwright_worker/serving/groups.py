@@ -1,6 +1,7 @@
 """Linking the ranks of a tensor-parallel group, each with each, once for all sessions of an epoch.
 
-Only rank 0 knows of sessions. It lends the cache and tells the others where each step goes, so they cannot disagree.
+Only rank 0 knows of sessions. It allocates the KV cache and tells the others where each step goes, so they
+cannot disagree.
 """
 
 import logging
@@ -13,8 +14,8 @@ from shardwright.api.plan import Shard
 from shardwright.errors import ShardwrightError
 from shardwright.protocol import frames
 from shardwright.protocol.frames import Hello, LinkError, LinkRole, Ping, RankStep
-from shardwright_worker.loading.shard_manager import ShardManager
 from shardwright_worker.runner.model_runner import ModelRunner
+from shardwright_worker.serving.shard_manager import ShardManager
 from shardwright_worker.tensor_parallel.communicator import Communicator
 from shardwright_worker.transport.link import Link
 
@@ -24,31 +25,36 @@ Dial = Callable[[Shard, Hello, int], Link]
 
 
 class Groups:
-    def __init__(self, holder: ShardManager, dial: Dial) -> None:
-        self._holder, self._dial = holder, dial
-        self._peers: dict[int, Communicator] = {}  # by epoch
+    """The tensor-parallel groups that this worker is a rank of, at most one in each epoch."""
+
+    def __init__(self, manager: ShardManager, dial: Dial) -> None:
+        self._manager = manager
+        self._dial = dial
+        self._communicators: dict[int, Communicator] = {}  # by epoch
         self._forming: dict[int, threading.Lock] = {}
         self._early: dict[tuple[str, int, int], Link] = {}  # from lower ranks, until rank 0 calls
 
     def end_stale(self) -> None:
-        for epoch in [*self._forming, *self._peers]:
-            if self._holder.stage(epoch) is None:
+        for epoch in [*self._forming, *self._communicators]:
+            if self._manager.runner(epoch) is None:
                 self._forming.pop(epoch, None)
-                if peers := self._peers.pop(epoch, None):
-                    peers.close()
+                if communicator := self._communicators.pop(epoch, None):
+                    communicator.close()
 
-    def lead(self, epoch: int, stage: ModelRunner) -> Communicator:
-        """On rank 0, for a new session. Returns once every rank has answered."""
+    def lead(self, epoch: int, runner: ModelRunner) -> Communicator:
+        """On rank 0, link the group up for a new session, unless it is. Returns once every rank has answered."""
         with self._forming.setdefault(epoch, threading.Lock()):
-            if peers := self._peers.get(epoch):
+            if communicator := self._communicators.get(epoch):
                 with suppress(LinkError):
-                    stage.ping(peers)
-                    return peers
+                    runner.ping(communicator)
+                    return communicator
             return self._link_up(epoch, uuid.uuid4().hex, {})
 
-    def serve(self, link: Link, hello: Hello, stage: ModelRunner) -> None:
-        """A link from a lower rank. Rank 0 calls each in turn, and each first calls all after it."""
-        name, epoch, rank = hello.session, link.epoch, self._place(link.epoch)[1]
+    def serve(self, link: Link, hello: Hello, runner: ModelRunner) -> None:
+        """Serve a link from a lower rank. Rank 0 calls each in turn, and each first calls all after it."""
+        name = hello.session
+        epoch = link.epoch
+        rank = self._group_and_rank(link.epoch)[1]
         if not 0 <= hello.rank < rank:
             raise LinkError(f"rank {hello.rank} has no link to this shard")
         if hello.rank:
@@ -62,21 +68,23 @@ class Groups:
         lower = {other: self._early.get((name, epoch, other)) for other in range(1, rank)}
         if not all(lower.values()):
             raise LinkError("a link within the group has closed")
-        peers = self._link_up(epoch, name, {0: link} | {other: each for other, each in lower.items() if each})
+        communicator = self._link_up(epoch, name, {0: link} | {other: each for other, each in lower.items() if each})
         try:
-            peers.send(0, frames.Welcome())
-            follow(peers, stage)
+            communicator.send(0, frames.Welcome())
+            follow(communicator, runner)
         except ShardwrightError as error:
             log.log(logging.INFO if isinstance(error, LinkError) else logging.WARNING, "leaving a group: %s", error)
         finally:
-            peers.close()
+            communicator.close()
 
-    def _place(self, epoch: int) -> tuple[list[Shard], int]:
-        plan, name = self._holder.plan(epoch), self._holder.name
-        return next((group, rank) for group in plan.groups for rank, it in enumerate(group) if it.worker == name)
+    def _group_and_rank(self, epoch: int) -> tuple[list[Shard], int]:
+        plan = self._manager.plan(epoch)
+        name = self._manager.name
+        return next((group, rank) for group in plan.groups for rank, shard in enumerate(group) if shard.worker == name)
 
     def _link_up(self, epoch: int, name: str, links: dict[int, Link]) -> Communicator:
-        (group, rank), assignment = self._place(epoch), self._holder.assignment
+        (group, rank) = self._group_and_rank(epoch)
+        assignment = self._manager.assignment
         assert assignment is not None
         with ExitStack() as undo:
             for other in range(rank + 1, len(group)):
@@ -84,21 +92,22 @@ class Groups:
                     group[other], Hello(role=LinkRole.PEER, to="", session=name, rank=rank), epoch
                 )
                 undo.callback(links[other].close)
-            peers = Communicator(group, rank, links, assignment.timeouts.request_seconds + GRACE_SECONDS)
+            communicator = Communicator(group, rank, links, assignment.timeouts.request_seconds + GRACE_SECONDS)
             undo.pop_all()
-        if earlier := self._peers.get(epoch):
+        if earlier := self._communicators.get(epoch):
             earlier.close()
-        self._peers[epoch] = peers
+        self._communicators[epoch] = communicator
         self.end_stale()  # the epoch may have ended meanwhile
-        return peers
+        return communicator
 
 
-def follow(peers: Communicator, stage: ModelRunner) -> None:
+def follow(communicator: Communicator, runner: ModelRunner) -> None:
+    """On any rank but 0, run what rank 0 sends until a link closes."""
     while True:
-        match frame := peers.receive(0, idle=True):
+        match frame := communicator.receive(0, idle=True):
             case RankStep():
-                stage.obey(frame, peers)
+                runner.run_rank_step(frame, communicator)
             case Ping():
-                peers.send(0, frame)
+                communicator.send(0, frame)
             case _:
                 raise LinkError(f"a {type(frame).__name__} frame has no place on this link")

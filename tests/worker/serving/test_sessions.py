@@ -12,9 +12,9 @@ from shardwright.api.plan import ModelRef, Pipeline, ReplicaPlan, Shard
 from shardwright.protocol import frames
 from shardwright.protocol.control import Address, Assignment
 from shardwright_worker.ggml.threads import Threads
-from shardwright_worker.loading.shard_manager import ShardManager
+from shardwright_worker.serving.sessions import Sessions
+from shardwright_worker.serving.shard_manager import ShardManager
 from shardwright_worker.transport.link import Link
-from shardwright_worker.transport.sessions import Sessions
 from tests.support.clients import eventually
 from tests.support.engine import step_of
 from tests.support.frames import credentials_in
@@ -26,18 +26,18 @@ TOKENS = np.ones((CPU_STEP_TOKENS, 1), np.int32)
 
 @pytest.fixture
 def worker(tmp_path):
-    """Its holder, and a function that opens a session and returns the links into it and out of it."""
+    """Its shard manager, and a function that opens a session and returns the links into it and out of it."""
     model = ModelRef(source=f"file://{write_checkpoint(tmp_path, TINY | {'hidden_size': 512})}")
     sizes = {"node": "n", "weights": "Full", "memory_bytes": 1, "budget_bytes": 1}
     shards = [Shard(name=n, worker=n, layer_start=a, layer_end=b, **sizes) for n, a, b in (("a", 0, 1), ("b", 1, 4))]
     plan = ReplicaPlan(epoch=1, model=model, max_seq_len=CACHE, cache_tokens=CACHE, pipelines=[Pipeline(shards=shards)])
-    holder, listener, following = ShardManager("a", Threads()), *(socket.create_server(("127.0.0.1", 0)) for _ in "ab")
+    manager, listener, following = ShardManager("a", Threads()), *(socket.create_server(("127.0.0.1", 0)) for _ in "ab")
     ours = credentials_in(tmp_path / "tls")
-    threading.Thread(target=Sessions("uid", holder, ours).run, args=(listener,), daemon=True).start()
-    threading.Thread(target=holder.run, daemon=True).start()
+    threading.Thread(target=Sessions("uid", manager, ours).run, args=(listener,), daemon=True).start()
+    threading.Thread(target=manager.run, daemon=True).start()
     address = Address(host="127.0.0.1", port=following.getsockname()[1])
-    holder.assign(Assignment(name="test", model=model, plans=[plan], addresses={"b": address}))
-    eventually(lambda: holder.stage(1))
+    manager.assign(Assignment(name="test", model=model, plans=[plan], addresses={"b": address}))
+    eventually(lambda: manager.runner(1))
 
     def open_session(welcome=True, caller=ours):
         inward = Link(socket.create_connection(listener.getsockname()), 1, caller and caller.context(server=False))
@@ -50,8 +50,8 @@ def worker(tmp_path):
         assert inward.receive() == frames.Welcome()
         return inward, onward
 
-    yield holder, open_session
-    holder.assign(Assignment(name="test", model=model))
+    yield manager, open_session
+    manager.assign(Assignment(name="test", model=model))
 
 
 def test_no_session_opens_before_every_worker_is_ready(worker):
@@ -71,13 +71,13 @@ def test_a_caller_without_this_cluster_s_certificate_is_turned_away(worker, tmp_
 
 
 def test_the_cache_is_freed_even_while_the_next_worker_takes_nothing(worker):
-    holder, open_session = worker
+    manager, open_session = worker
     inward, onward = open_session()
     for request in range(64):  # 16 MiB of activations, more than sockets buffer
         inward.send(step_of(TOKENS, request))
-    eventually(lambda: holder.report().cache_pages > 8)
+    eventually(lambda: manager.report().cache_pages > 8)
     inward.close()
-    eventually(lambda: holder.report().cache_pages == 0, 10)
+    eventually(lambda: manager.report().cache_pages == 0, 10)
     onward.close()
 
 

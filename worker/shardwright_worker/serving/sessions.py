@@ -1,7 +1,7 @@
 """Running steps for gateways.
 
 A session is one gateway's chain of links through the workers of one epoch. When any link of it closes, all do, and its
-requests' cache is freed. So nothing outlives a fault, and the gateway starts again from its tokens.
+requests' KV cache is freed. So nothing outlives a fault, and the gateway starts again from its tokens.
 The links within a tensor-parallel group are shared: their end is that of every session, but they outlive any one.
 """
 
@@ -18,12 +18,12 @@ from shardwright.protocol import frames
 from shardwright.protocol.control import identity
 from shardwright.protocol.frames import Hello, LinkError, LinkRole, Ping, Release, SharePrefix, Step
 from shardwright.runtime.tls import Credentials
-from shardwright_worker.loading.shard_manager import ShardManager
 from shardwright_worker.metrics import StepTimes
 from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.runner.model_runner import ModelRunner
+from shardwright_worker.serving.groups import Groups
+from shardwright_worker.serving.shard_manager import ShardManager
 from shardwright_worker.tensor_parallel.communicator import Communicator
-from shardwright_worker.tensor_parallel.group import Groups
 from shardwright_worker.transport.link import Link
 from shardwright_worker.transport.overlap import Overlap
 
@@ -32,19 +32,23 @@ _HELLO_SECONDS = 30
 
 
 class Sessions:
+    """The worker's listener for links, which serves each in a thread of its own."""
+
     def __init__(
         self,
         cluster_uid: str,
-        holder: ShardManager,
+        manager: ShardManager,
         credentials: Credentials | None = None,
         times: StepTimes | None = None,
     ) -> None:
-        self._uid, self._holder, self._credentials = cluster_uid, holder, credentials
+        self._uid = cluster_uid
+        self._manager = manager
+        self._credentials = credentials
         self._times = times or StepTimes()
-        self._returns: dict[tuple[str, int], Link] = {}  # to gateways, for sessions that have not arrived yet
+        self._result_links: dict[tuple[str, int], Link] = {}  # to gateways, for sessions that have not arrived yet
         self._links: set[Link] = set()
-        self._groups = Groups(holder, self._dial)
-        holder.on_change = self._end_stale
+        self._groups = Groups(manager, self._dial)
+        manager.on_change = self._end_stale
 
     def run(self, listener: socket.socket) -> None:
         while True:
@@ -53,7 +57,7 @@ class Sessions:
 
     def _end_stale(self) -> None:
         for link in list(self._links):
-            if self._holder.stage(link.epoch) is None:
+            if self._manager.runner(link.epoch) is None:
                 link.close()
         self._groups.end_stale()
 
@@ -72,65 +76,68 @@ class Sessions:
     def _greet(self, link: Link) -> None:
         hello, link.epoch = link.receive_any()
         link.set_timeout(None)
-        if not isinstance(hello, Hello) or hello.to != identity(self._uid, self._holder.name):
+        if not isinstance(hello, Hello) or hello.to != identity(self._uid, self._manager.name):
             raise LinkError("another worker has this address now")
         self._links.add(link)
-        stage = self._holder.stage(link.epoch)
-        if stage is None:
+        runner = self._manager.runner(link.epoch)
+        if runner is None:
             raise LinkError(f"epoch {link.epoch} is not loaded")
         if hello.role is LinkRole.PEER:
-            self._groups.serve(link, hello, stage)
-        elif stage.slice and stage.slice.heads.start:
+            self._groups.serve(link, hello, runner)
+        elif runner.slice and runner.slice.heads.start:
             raise LinkError("only rank 0 of a group takes sessions")
         elif hello.role is LinkRole.RESULTS:
-            self._returns[hello.session, link.epoch] = link
+            self._result_links[hello.session, link.epoch] = link
             try:
                 link.send(frames.Welcome())
                 link.wait_until_closed(link)
             finally:
-                self._returns.pop((hello.session, link.epoch), None)
+                self._result_links.pop((hello.session, link.epoch), None)
         else:
-            self._run_session(link, hello, stage)
+            self._run_session(link, hello, runner)
 
     def _onward(self, hello: Hello, epoch: int) -> tuple[Link, Precision]:
-        chain = [group[0] for group in self._holder.plan(epoch).groups]
-        index = [shard.worker for shard in chain].index(self._holder.name)
+        chain = [group[0] for group in self._manager.plan(epoch).groups]
+        index = [shard.worker for shard in chain].index(self._manager.name)
         if index + 1 == len(chain):
-            if (hello.session, epoch) not in self._returns:
+            if (hello.session, epoch) not in self._result_links:
                 raise LinkError("the gateway's link for results has closed")
-            return self._returns[hello.session, epoch], Precision.FULL
+            return self._result_links[hello.session, epoch], Precision.FULL
         return self._dial(chain[index + 1], hello, epoch), chain[index].link
 
     def _dial(self, shard: Shard, hello: Hello, epoch: int) -> Link:
-        assignment = self._holder.assignment
+        assignment = self._manager.assignment
         if not assignment or shard.worker not in assignment.addresses:
             raise LinkError(f"{shard.worker} has no address yet")
         hello = hello.model_copy(update={"to": identity(self._uid, shard.worker)})
-        address, seconds = assignment.addresses[shard.worker], assignment.timeouts.connect_seconds
+        address = assignment.addresses[shard.worker]
+        seconds = assignment.timeouts.connect_seconds
         return Link.dial(address, hello, epoch, seconds, self._credentials)
 
-    def _run_session(self, inward: Link, hello: Hello, stage: ModelRunner) -> None:
-        peers = self._groups.lead(inward.epoch, stage) if stage.slice else None
+    def _run_session(self, inward: Link, hello: Hello, runner: ModelRunner) -> None:
+        communicator = self._groups.lead(inward.epoch, runner) if runner.slice else None
         onward, precision = self._onward(hello, inward.epoch)
-        requests, links = BatchRunner(stage, peers), Overlap(inward, onward)
+        requests = BatchRunner(runner, communicator)
+        links = Overlap(inward, onward)
         try:
             inward.send(frames.Welcome())
-            threading.Thread(target=_close_together, args=(onward, inward, peers), daemon=True).start()
+            threading.Thread(target=_close_together, args=(onward, inward, communicator), daemon=True).start()
             while True:
                 match frame := links.receive():
                     case Step():
-                        step, began = frame, time.monotonic()
+                        step = frame
+                        began = time.monotonic()
                         frame = requests.run(step)
-                        self._times.note(step, time.monotonic() - began)
+                        self._times.observe(step, time.monotonic() - began)
                     case Release():
                         requests.release(frame)
                     case SharePrefix():
                         requests.share(frame)
                     case Ping():
-                        stage.ping(peers)
+                        runner.ping(communicator)
                     case _:
                         raise LinkError(f"a {type(frame).__name__} frame has no place on this link")
-                if not (stage.is_last and isinstance(frame, Release | SharePrefix)):
+                if not (runner.is_last and isinstance(frame, Release | SharePrefix)):
                     links.send(frame, precision)
         except ShardwrightError as error:
             log.warning("ending a session of epoch %d: %s", inward.epoch, error)
@@ -141,8 +148,8 @@ class Sessions:
             links.close()
 
 
-def _close_together(onward: Link, inward: Link, peers: Communicator | None) -> None:
-    """In a thread of its own, because the session's may be stuck sending to a node that is gone."""
-    onward.wait_until_closed(inward, *(peers.links.values() if peers else ()))
+def _close_together(onward: Link, inward: Link, communicator: Communicator | None) -> None:
+    """Close both links when any closes. The session's own thread may be stuck sending to a node that is gone."""
+    onward.wait_until_closed(inward, *(communicator.links.values() if communicator else ()))
     inward.close()
     onward.close()

@@ -1,0 +1,106 @@
+"""Grouped-query attention over a KV cache: its sizes, its weights and its tensor-parallel split."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from shardwright.api.slices import Share
+from shardwright.model.formats.picker import WeightPicker
+from shardwright.model.layers.base import Mixer
+from shardwright.model.rope import Rope
+from shardwright.model.storage import ModuleWeights
+from shardwright.model.tensor_parallel.slicing import SplitAxis, WeightSlicer, head_units, scaled, shifted
+
+
+@dataclass(frozen=True)
+class Attention(Mixer):
+    """Multi-head or grouped-query attention with RoPE, over the whole context or a sliding window."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope
+    window: int | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False  # on each head of the queries and the keys
+    value_norm: bool = False
+    keys_are_values: bool = False
+    sinks: bool = False
+    gated: bool = False  # each head's query is followed by a gate for its output
+    kv_source_layer: int | None = None
+
+    safetensors_names = {
+        "attn_q": ("self_attn.q_proj",),
+        "attn_k": ("self_attn.k_proj",),
+        "attn_v": ("self_attn.v_proj",),
+        "attn_qkv": ("self_attn.qkv_proj",),
+        "attn_q_norm": ("self_attn.q_norm",),
+        "attn_k_norm": ("self_attn.k_norm",),
+        "attn_output": ("self_attn.o_proj",),
+        "attn_sinks.weight": ("self_attn.sinks",),
+    }
+
+    @property
+    def query_size(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def kv_size(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    @property
+    def query_stride(self) -> int:
+        """The rows of the query matrix that each head has, its gate's included."""
+        return 2 * self.head_dim if self.gated else self.head_dim
+
+    @property
+    def has_own_kv(self) -> bool:
+        return self.kv_source_layer is None
+
+    @property
+    def kv_cache_sizes(self) -> tuple[int, ...]:
+        return (self.kv_size, self.kv_size) if self.has_own_kv else ()
+
+    def check(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+
+    def working_values(self, hidden_size: int) -> int:
+        query_copies = 6 if self.gated else 3
+        return query_copies * self.query_size + 5 * self.kv_size
+
+    def pick_weights(self, picker: WeightPicker, hidden_size: int) -> None:
+        rows = {"attn_q": self.heads * self.query_stride}
+        if self.has_own_kv:
+            rows["attn_k"] = self.kv_size
+            if not self.keys_are_values:
+                rows["attn_v"] = self.kv_size
+        else:
+            picker.ignore("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
+        picker.matrices("qkv", hidden_size, rows, fused="attn_qkv", bias=self.qkv_bias)
+        picker.matrices("out", self.query_size, {"attn_output": hidden_size}, bias=self.out_bias)
+        if self.qk_norm:
+            picker.vector("query_norm", "attn_q_norm.weight", self.head_dim)
+            if self.has_own_kv:
+                picker.vector("key_norm", "attn_k_norm.weight", self.head_dim)
+        if self.sinks:
+            picker.vector("sinks", "attn_sinks.weight", self.heads)
+
+    def split_axis(self, weights: ModuleWeights) -> SplitAxis:
+        (out,) = weights["out"]
+        units = head_units(out, self.kv_heads, columns_per_head=self.query_size // self.kv_heads)
+        return SplitAxis(units, ("qkv", "qkv.bias", "sinks", "out"))
+
+    def sliced(self, slicer: WeightSlicer, share: Share) -> Self:
+        kv_heads = self.split_axis(slicer.weights).span(share, self.kv_heads)
+        heads = scaled(kv_heads, self.heads // self.kv_heads)
+        query_rows = scaled(heads, self.query_stride)
+        key_rows = shifted(scaled(kv_heads, self.head_dim), self.heads * self.query_stride)
+        value_rows = shifted(key_rows, self.kv_size)
+        # Spans beyond the last row take nothing, which suits layers without keys or values of their own.
+        slicer.keep_outputs("qkv", [query_rows, key_rows, value_rows])
+        slicer.keep_inputs("out", [scaled(heads, self.head_dim)])
+        if self.sinks:
+            slicer.keep_values("sinks", [heads])
+        return replace(self, heads=len(heads), kv_heads=len(kv_heads))

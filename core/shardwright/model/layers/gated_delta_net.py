@@ -1,0 +1,101 @@
+"""Gated DeltaNet, a recurrent mixer: its sizes, its weights and its tensor-parallel split."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from shardwright.api.slices import Share
+from shardwright.model.formats.picker import WeightPicker
+from shardwright.model.layers.base import Mixer
+from shardwright.model.storage import ModuleWeights, WeightRole
+from shardwright.model.tensor_parallel.slicing import SplitAxis, WeightSlicer, head_units, scaled, shifted
+
+_SMALLEST_STEP_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet(Mixer):
+    """Linear attention: a short convolution over the queries, keys and values, and then the gated delta rule."""
+
+    key_heads: int
+    value_heads: int
+    head_dim: int
+    conv_kernel_size: int
+    tiled: bool  # value heads cycle through the key heads; otherwise neighbours share one
+
+    safetensors_names = {
+        "attn_qkv": ("linear_attn.in_proj_qkv",),
+        "attn_gate": ("linear_attn.in_proj_z",),
+        "ssm_beta": ("linear_attn.in_proj_b",),
+        "ssm_alpha": ("linear_attn.in_proj_a",),
+        "ssm_conv1d": ("linear_attn.conv1d",),
+        "ssm_norm": ("linear_attn.norm",),
+        "ssm_out": ("linear_attn.out_proj",),
+        "ssm_a": ("linear_attn.A_log",),
+        "ssm_dt.bias": ("linear_attn.dt_bias",),
+    }
+
+    @property
+    def key_size(self) -> int:
+        return self.key_heads * self.head_dim
+
+    @property
+    def value_size(self) -> int:
+        return self.value_heads * self.head_dim
+
+    @property
+    def conv_channels(self) -> int:
+        """The queries, keys and values, side by side."""
+        return 2 * self.key_size + self.value_size
+
+    @property
+    def state_sizes(self) -> tuple[int, int]:
+        """The convolution's last inputs, and the delta rule's matrix for each value head."""
+        return (self.conv_kernel_size - 1) * self.conv_channels, self.value_size * self.head_dim
+
+    def check(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
+
+    def working_values(self, hidden_size: int) -> int:
+        # The state is there twice during a step. It is as large as head_dim tokens' values, a step's worth or so.
+        state_copies = 2 * math.ceil(self.head_dim / _SMALLEST_STEP_TOKENS)
+        return 3 * self.conv_channels + (5 + state_copies) * self.value_size
+
+    def pick_weights(self, picker: WeightPicker, hidden_size: int) -> None:
+        qkv_gate = {"attn_qkv": self.conv_channels, "attn_gate": self.value_size}
+        picker.matrices("qkv_gate", hidden_size, qkv_gate, fused="attn_qkv_gate")
+        beta_alpha = {"ssm_beta": self.value_heads, "ssm_alpha": self.value_heads}
+        picker.matrices("beta_alpha", hidden_size, beta_alpha, fused="ssm_beta_alpha", role=WeightRole.GATE)
+        picker.vector("conv_kernel", "ssm_conv1d.weight", self.conv_kernel_size, rows=self.conv_channels)
+        picker.vector("dt_bias", "ssm_dt.bias", self.value_heads)
+        picker.vector("decay", "ssm_a", self.value_heads)
+        picker.vector("value_norm", "ssm_norm.weight", self.head_dim)
+        picker.matrices("out", self.value_size, {"ssm_out": hidden_size})
+
+    def split_axis(self, weights: ModuleWeights) -> SplitAxis:
+        (out,) = weights["out"]
+        # When tiled, the value heads of one key head lie apart, so each must fill whole blocks by itself.
+        adjacent_columns = self.head_dim if self.tiled else self.value_size // self.key_heads
+        units = head_units(out, self.key_heads, adjacent_columns)
+        return SplitAxis(units, ("qkv_gate", "beta_alpha", "conv_kernel", "dt_bias", "decay", "out"))
+
+    def sliced(self, slicer: WeightSlicer, share: Share) -> Self:
+        key_heads = self.split_axis(slicer.weights).span(share, self.key_heads)
+        values_per_key = self.value_heads // self.key_heads
+        if self.tiled:
+            value_heads = [shifted(key_heads, cycle * self.key_heads) for cycle in range(values_per_key)]
+        else:
+            value_heads = [scaled(key_heads, values_per_key)]
+        queries = scaled(key_heads, self.head_dim)
+        values = [scaled(span, self.head_dim) for span in value_heads]
+        channels = [queries, shifted(queries, self.key_size), *(shifted(span, 2 * self.key_size) for span in values)]
+        gate_rows = [shifted(span, self.conv_channels) for span in values]
+        alpha_rows = [shifted(span, self.value_heads) for span in value_heads]
+        slicer.keep_outputs("qkv_gate", channels + gate_rows)
+        slicer.keep_outputs("beta_alpha", value_heads + alpha_rows)
+        slicer.keep_outputs("conv_kernel", channels)
+        slicer.keep_values("dt_bias", value_heads)
+        slicer.keep_values("decay", value_heads)
+        slicer.keep_inputs("out", values)
+        return replace(self, key_heads=len(key_heads), value_heads=len(key_heads) * values_per_key)

@@ -1,0 +1,63 @@
+"""The interfaces through which the KV cache and the decoder use a mixer or a feed-forward block of any kind."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Protocol
+
+from shardwright_worker.ggml import AttentionShape, Tensor
+from shardwright_worker.layers.builder import ModuleBuilder
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """The tensors that a mixer needs on the device beside its weights. KvStorage allocates and manages them."""
+
+    kv_cache: tuple[int, ...] = ()  # for each F16 tensor, the values that a token takes; paged, or a sliding window
+    recurrent: tuple[int, ...] = ()  # for each F32 tensor, the values that a request takes; zeros at its start
+    constants: tuple[tuple[float, ...], ...] = ()  # F32 vectors; layers share those that are equal
+
+
+class CacheAccess(Protocol):
+    """An attention back end within one graph: where a step's keys and values go, and what its tokens attend to."""
+
+    def write(self, shape: AttentionShape, kv_cache: list[Tensor], keys: Tensor, values: Tensor) -> None: ...
+
+    def attend(
+        self, shape: AttentionShape, kv_cache: list[Tensor], queries: Tensor, sinks: Tensor | None
+    ) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class MixerState:
+    """The tensors of a mixer's StateSpec, and the inputs of a graph that say where in them a step's tokens belong."""
+
+    kv_cache: list[Tensor]  # those of its `kv_source_layer`, if it has one
+    recurrent: list[Tensor]  # each has a row for each slot
+    constants: list[Tensor]
+    access: CacheAccess
+    positions: Tensor | None  # of each token, if any layer attends
+    slots: Tensor | None  # of each request, if any layer is recurrent
+    requests: int  # in a recurrent layer; if there are several, each has one token
+
+
+class MixerModule(ABC):
+    """The worker's half of a kind of mixer: its state tensors and its graph."""
+
+    attention_shape: AttentionShape | None = None  # what it asks of the attention back end, if it attends
+
+    @abstractmethod
+    def state_spec(self, max_seq_len: int) -> StateSpec: ...
+
+    @abstractmethod
+    def build(self, builder: ModuleBuilder, state: MixerState, x: Tensor) -> Tensor:
+        """Add its nodes for the normalized input `x`. The caller all-reduces the result."""
+
+
+class FeedForwardModule(ABC):
+    """The worker's half of a kind of feed-forward block: its graph."""
+
+    extra_tensors = 0  # an upper bound on how many more it adds to a graph than an MLP does
+
+    @abstractmethod
+    def build(self, builder: ModuleBuilder, x: Tensor) -> Tensor:
+        """Add its nodes for the residual stream `x`, from its input norm to its last all-reduce."""
