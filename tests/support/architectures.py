@@ -8,6 +8,8 @@ import numpy as np
 import torch
 import transformers
 
+from tests.support.accuracy import assert_near
+
 VOCABULARY = 320
 IDS = (
     np.random.default_rng(0).integers(3, VOCABULARY, 200).tolist()
@@ -183,7 +185,7 @@ def _part_near_ties(model, case):
 
 
 def save(case, folder):
-    """In several files. Returns its logits for IDS, in float32."""
+    """Save a case in several files, and return its logits for IDS, in float32."""
     model = build(case)
     with torch.no_grad():
         expected = model(input_ids=torch.tensor([IDS]), use_cache=False).logits[0].numpy()
@@ -192,7 +194,7 @@ def save(case, folder):
 
 
 def reconfigured(folder, other, changes):
-    """The same weights under a changed config."""
+    """Return a folder with the same weights under a changed config."""
     other.mkdir()
     for file in folder.glob("model*"):
         (other / file.name).symlink_to(file)
@@ -203,12 +205,12 @@ def reconfigured(folder, other, changes):
 
 
 def errors(expected, found):
-    """For each position, the size of the difference as a share of that of the logits."""
+    """Return for each position the size of the difference as a share of that of the logits."""
     return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
-def assert_matches(expected, found):
-    """As nearly as a cache in F16 allows."""
+def assert_matches(expected, found, measured=(np.inf, np.inf)):
+    """Check that logits match as nearly as an F16 KV cache allows. `measured` is the median and the largest error."""
     wrong = errors(expected, found)
-    assert np.median(wrong) < 0.005
-    assert wrong.max() < 0.03
+    assert_near("median error", np.median(wrong), measured[0], at_most=0.005)
+    assert_near("largest error", wrong.max(), measured[1], at_most=0.03)

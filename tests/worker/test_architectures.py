@@ -12,10 +12,13 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from shardwright.api.capacity import ShardCapacity
 from shardwright.api.spec import Precision
+from shardwright.model.layers.base import FeedForward, Mixer
 from shardwright.model.storage import WEIGHT_TYPES
 from shardwright_operator.planner.cost.memory import footprint
 from shardwright_worker.kv_cache.allocator import BlockTable, CacheFullError
+from shardwright_worker.layers import registry
 from tests.support import architectures, engine, ggufs
+from tests.support.accuracy import FULL_ERRORS, INT8_ERRORS, IS_MEASURED, TYPE_ERRORS, assert_near, by_kernels
 from tests.support.architectures import CASES, IDS, Case, assert_matches, errors, reconfigured
 from tests.support.engine import CAPACITY, describe, logits, pipeline, steps
 
@@ -27,11 +30,11 @@ WITH_SLOTS = ["gemma-3", "gemma-4-shared", "qwen3.5"]
 def test_logits_match_whole_and_cut_at_every_layer(saved, name):
     folder, expected = saved(name)
     whole, cuts = logits(folder, IDS), describe(folder).cuts[1:-1]
-    assert_matches(expected, whole)
+    assert_matches(expected, whole, FULL_ERRORS[name])
     assert cuts == ([1, 2] if name == "gemma-4-shared" else list(range(1, len(describe(folder).layers))))
     for chosen in [*([cut] for cut in cuts), cuts]:
         split = logits(folder, IDS, chosen)
-        assert_matches(expected, split)
+        assert_matches(expected, split, FULL_ERRORS[name])
         assert engine.ON_GPU or np.array_equal(split, whole)  # a GPU fuses operations across layers
 
 
@@ -49,7 +52,7 @@ def test_taking_a_feature_out_shows(saved, name, tmp_path):
 def test_logits_match_from_a_gguf(saved, name, tmp_path):
     folder, expected = saved(name)
     file = ggufs.convert(folder, tmp_path / "model.gguf")
-    assert_matches(expected, logits(file, IDS, [2]))
+    assert_matches(expected, logits(file, IDS, [2]), FULL_ERRORS[name])
 
 
 @every_case
@@ -68,7 +71,11 @@ def test_the_planner_counts_what_the_device_holds(saved, name, precision):
         )
         found = np.concatenate(list(steps(runners, IDS)))
     # Random weights are far touchier than trained ones. Unrelated logits would differ by 1.4.
-    assert np.median(errors(expected, found)) < {"Int8": 0.1, "Int4": 0.7}[precision]
+    error = np.median(errors(expected, found))
+    if precision == "Int8":
+        assert_near("median error", error, by_kernels(*INT8_ERRORS[name]), at_most=0.1)
+    else:
+        assert_near("median error", error, 0.56, at_most=0.7)  # the cases have from 0.24 to 0.56
 
 
 @pytest.mark.parametrize("name", WITH_SLOTS)
@@ -78,7 +85,7 @@ def test_requests_side_by_side_and_one_after_another_do_not_mix(saved, name):
         for _ in range(2):
             other, ours = steps(runners, IDS[::-1], decoded=40), steps(runners, IDS, decoded=40)
             found = [rows for _, rows in itertools.zip_longest(other, ours)]
-            assert_matches(expected, np.concatenate(found))
+            assert_matches(expected, np.concatenate(found), FULL_ERRORS[name])
 
 
 @pytest.mark.parametrize("name", WITH_SLOTS)
@@ -89,21 +96,22 @@ def test_a_request_beyond_the_slots_has_to_wait(saved, name):
         with pytest.raises(CacheFullError):
             runner.allocate(tables[-1], 0, 1)
         runner.pages.release(tables[0])
-        assert np.allclose(runner.forward([runner.allocate(tables[-1], 0, 1)], token), first, atol=1e-3)
+        tolerance = {"rtol": 0, "atol": 0} if IS_MEASURED else {"atol": 1e-3}
+        assert np.allclose(runner.forward([runner.allocate(tables[-1], 0, 1)], token), first, **tolerance)
 
 
 def test_a_window_works_on_pages_where_sliding_window_caches_would_take_more(saved):
     (folder, expected), capacity = saved("gpt-oss"), ShardCapacity(cache_tokens=256, max_seq_len=256, slots=8)
     assert CAPACITY.sliding_window_cells(24)
     assert not capacity.sliding_window_cells(24)
-    assert_matches(expected, logits(folder, IDS, capacity=capacity))
+    assert_matches(expected, logits(folder, IDS, capacity=capacity), FULL_ERRORS["gpt-oss"])
 
 
 def test_longrope_takes_its_short_factors_for_a_short_context(saved):
     with torch.no_grad():
         expected = architectures.build(CASES["phi-3-long"])(torch.tensor([IDS[:64]])).logits[0].numpy()
     found = logits(saved("phi-3-long")[0], IDS[:64], capacity=replace(CAPACITY, max_seq_len=64))
-    assert_matches(expected, found)
+    assert_matches(expected, found, (0.00089, 0.0015))
 
 
 def test_a_lone_expert(tmp_path):
@@ -111,7 +119,8 @@ def test_a_lone_expert(tmp_path):
     with torch.no_grad():
         expected = model(torch.tensor([IDS])).logits[0].numpy()
     model.save_pretrained(tmp_path)
-    assert np.median(errors(expected, logits(tmp_path, IDS, weights="Int8"))) < 0.1
+    error = np.median(errors(expected, logits(tmp_path, IDS, weights="Int8")))
+    assert_near("median error", error, by_kernels(0.032, 0.036), at_most=0.1)
 
 
 def test_experts_stored_as_mxfp4(tmp_path):
@@ -129,7 +138,8 @@ def test_experts_stored_as_mxfp4(tmp_path):
     model.config.save_pretrained(tmp_path)
     with torch.no_grad():
         expected = model(torch.tensor([IDS])).logits[0].numpy()
-    assert np.median(errors(expected, logits(tmp_path, IDS, [2]))) < 0.02  # products take their input in 8 bits
+    error = np.median(errors(expected, logits(tmp_path, IDS, [2])))
+    assert_near("median error", error, 0.0081, at_most=0.02)  # products take their input in 8 bits
 
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES)
@@ -139,7 +149,13 @@ def test_every_tensor_type_runs_as_stored(kind, tmp_path):
     profile = describe(packed)
     assert profile.embedding[Precision.FULL] == WEIGHT_TYPES[kind].size(64 * 256)
     ids = [token % 64 for token in IDS[:24]]
-    assert np.median(errors(logits(plain, ids, decoded=4), logits(packed, ids, decoded=4))) < 0.05
+    error = np.median(errors(logits(plain, ids, decoded=4), logits(packed, ids, decoded=4)))
+    assert_near("median error", error, by_kernels(*TYPE_ERRORS[kind]), at_most=0.05)
+
+
+def test_every_kind_of_layer_has_a_module_in_the_worker():
+    assert set(Mixer.__subclasses__()) == set(registry.MIXERS)
+    assert set(FeedForward.__subclasses__()) == set(registry.FEED_FORWARDS)
 
 
 def test_no_type_of_the_gguf_package_is_left_out():

@@ -14,6 +14,7 @@ from shardwright_worker.kv_cache.allocator import BlockTable
 from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.sampling.sampler import Logits, sample
 from tests.support import engine, ggufs
+from tests.support.accuracy import FULL_ERRORS, TYPE_ERRORS, assert_near, by_kernels
 from tests.support.architectures import IDS, assert_matches, errors
 from tests.support.engine import head, logits, pipeline
 
@@ -47,7 +48,7 @@ def test_a_request_gets_the_same_logits_in_any_company(saved, backend, name):
             }
             requests = [(table, table.length, ids) for table, ids in chunks.items() if ids]
             found += [rows for (table, *_), rows in zip(requests, run(runner, *requests), strict=True) if table is ours]
-    assert_matches(expected, np.concatenate(found))
+    assert_matches(expected, np.concatenate(found), FULL_ERRORS[name])
 
 
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3"])
@@ -55,7 +56,7 @@ def test_rejected_draft_tokens_leave_no_trace(saved, backend, name):
     (folder, expected), table = saved(name), BlockTable()
     with pipeline(folder, capacity=CAPACITY) as ((runner,), _):
         found = [run(runner, (table, at, IDS[at : at + 5] + [9] * 11))[0][:-11] for at in range(0, len(IDS), 5)]
-    assert_matches(expected, np.concatenate(found))
+    assert_matches(expected, np.concatenate(found), FULL_ERRORS[name])
 
 
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3", "qwen3-moe"])
@@ -66,7 +67,7 @@ def test_long_steps_beside_decodes_match(saved, backend, name):
         first = run(runner, (a, 0, IDS[:130]), (b, 0, IDS[:1]), (c, 0, IDS[:69]))
         second = run(runner, (a, 130, IDS[130:131]), (b, 1, IDS[1:]), (c, 69, IDS[69:72]))
     for found in map(np.concatenate, zip(first, second, strict=True)):
-        assert_matches(expected[: len(found)], found)
+        assert_matches(expected[: len(found)], found, FULL_ERRORS[name])
 
 
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3", "qwen3.5"])
@@ -83,9 +84,10 @@ def test_a_long_context_among_short_ones_is_attended_apart(saved, name, monkeypa
             run(runner, (a, at, [IDS[at]]), (long, 120 + at, [IDS[120 + at]]), (b, b.length, IDS[b.length :][:size]))
             for at, size in enumerate([1, 1, 9, 1, 1, 20])
         ]
+    measured = {"llama-3": (0.00068, 0.0016), "gemma-3": (0.00052, 0.00074), "qwen3.5": (0.00012, 0.00022)}
     assert {layout.long_singles for layout in layouts if layout.singles} == {1}
     for start, rows in zip((0, 120, 0), map(np.concatenate, zip(*found, strict=True)), strict=True):
-        assert_matches(expected[start : start + len(rows)], rows)
+        assert_matches(expected[start : start + len(rows)], rows, measured[name])
 
 
 @pytest.mark.parametrize("top_k_in_graph", [False, True])
@@ -127,8 +129,8 @@ def test_pages_that_are_shared_kept_and_moved_hold_the_same(saved, backend):
             runner.pages.keep(table)
         runner.pages.share(second, first, 1)
         ahead, anew = run(runner, (second, PAGE_TOKENS, IDS[PAGE_TOKENS:128]), (first, 100, IDS[100:128]))
-        assert_matches(expected[PAGE_TOKENS:128], ahead)
-        assert_matches(expected[100:128], anew)
+        assert_matches(expected[PAGE_TOKENS:128], ahead, (0.00058, 0.0012))
+        assert_matches(expected[100:128], anew, (0.00058, 0.0012))
         assert runner.pages.lent == 2 * 13 + 1
 
 
@@ -149,6 +151,7 @@ def test_our_products_give_the_same_bits_in_steps_of_any_size(backend, kind, tmp
     packed, plain = ggufs.random_llama(tmp_path, kind)
     ids = [token % 64 for token in IDS[:70]]
     found = logits(packed, ids, decoded=0)
-    assert np.median(errors(logits(plain, ids, decoded=0), found)) < 0.05
+    error = np.median(errors(logits(plain, ids, decoded=0), found))
+    assert_near("median error", error, by_kernels(*TYPE_ERRORS[kind]), at_most=0.05)
     for step in (1, 2, 3, 5, 13) if backend == "PageTables" else ():
         assert np.array_equal(logits(packed, ids, decoded=0, step=step), found)

@@ -17,6 +17,7 @@ from shardwright_worker.runner import batch, model_runner
 from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.runner.warm_up import warm_up
 from tests.support import engine, models
+from tests.support.accuracy import FULL_ERRORS
 from tests.support.architectures import CASES, IDS, assert_matches
 from tests.support.engine import pipeline
 
@@ -171,4 +172,4 @@ def test_beside_a_gpu_the_embeddings_stay_in_host_memory(saved, monkeypatch):
         with pipeline(folder) as (loaded, (weights,)):
             counted = sum(layer.weights["Full"] for layer in profile.layers) + profile.head["Full"]
             assert counted <= weights.size < counted + profile.embedding["Full"] / 2
-            assert_matches(expected, np.concatenate(list(engine.steps(loaded, IDS))))
+            assert_matches(expected, np.concatenate(list(engine.steps(loaded, IDS))), FULL_ERRORS[name])

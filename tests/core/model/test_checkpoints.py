@@ -20,6 +20,7 @@ from shardwright_worker import ggml
 from shardwright_worker.ggml.threads import Threads
 from shardwright_worker.loading.weights import Weights
 from tests.support import architectures
+from tests.support.accuracy import FULL_ERRORS
 from tests.support.architectures import CASES, LINEAR, LONG
 from tests.support.engine import describe, logits
 from tests.support.hub import Hub
@@ -81,10 +82,10 @@ def test_damaged_weights_are_refused_from_their_header(folder, damage, message):
         describe(folder)
 
 
-def test_a_tensor_that_would_be_ignored_is_refused(tmp_path):
-    architectures.save(CASES["llama-yarn"], tmp_path / "biased")
+def test_a_tensor_that_would_be_ignored_is_refused(saved, tmp_path):
+    biased, _ = saved("llama-yarn")
     with pytest.raises(UnsupportedModelError, match=r"has the tensor model\.layers\..*bias"):
-        describe(architectures.reconfigured(tmp_path / "biased", tmp_path / "not", {"mlp_bias": False}))
+        describe(architectures.reconfigured(biased, tmp_path / "not", {"mlp_bias": False}))
 
 
 def test_missing_things(folder):
@@ -155,16 +156,16 @@ def test_an_unsupported_model_is_refused_from_its_config_alone(folder, monkeypat
         ("qwen3.5", {"layer_types": None, "full_attention_interval": 2, "rope_theta": 10000}),
     ],
 )
-def test_a_config_as_transformers_4_wrote_it_means_the_same(tmp_path, name, older):
-    expected = architectures.save(CASES[name], tmp_path / "new")
-    folder = architectures.reconfigured(tmp_path / "new", tmp_path / "old", older | {"rope_parameters": None})
-    architectures.assert_matches(expected, logits(folder, architectures.IDS))
+def test_a_config_as_transformers_4_wrote_it_means_the_same(saved, tmp_path, name, older):
+    new, expected = saved(name)
+    folder = architectures.reconfigured(new, tmp_path / "old", older | {"rope_parameters": None})
+    architectures.assert_matches(expected, logits(folder, architectures.IDS), FULL_ERRORS[name])
 
 
-def test_gemma_4_may_give_its_full_layers_sizes_by_name(tmp_path):
-    architectures.save(CASES["gemma-4-moe"], tmp_path / "new")
+def test_gemma_4_may_give_its_full_layers_sizes_by_name(saved, tmp_path):
+    new, _ = saved("gemma-4-moe")
     older = {"per_layer_config": None, "global_head_dim": 128, "num_global_key_value_heads": 1}
-    assert describe(architectures.reconfigured(tmp_path / "new", tmp_path / "old", older)) == describe(tmp_path / "new")
+    assert describe(architectures.reconfigured(new, tmp_path / "old", older)) == describe(new)
 
 
 NAMES = sorted({name for architecture in ARCHITECTURES for name in architecture.model_fields})

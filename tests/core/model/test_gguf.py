@@ -17,8 +17,9 @@ from shardwright.model.formats.gguf import GgufHeader, read_gguf
 from shardwright.model.registry import from_gguf
 from shardwright.quantity import MIB
 from shardwright.sources import open_source
-from tests.support import architectures, ggufs
-from tests.support.architectures import CASES, IDS, assert_matches, errors
+from tests.support import ggufs
+from tests.support.accuracy import assert_near
+from tests.support.architectures import IDS, assert_matches, errors
 from tests.support.engine import describe, logits
 
 seeded = settings(
@@ -69,15 +70,15 @@ def test_any_part_names_the_whole(file, tmp_path):
         describe(tmp_path / "renamed.gguf")
 
 
-def test_matrices_of_mixed_types_and_their_precisions(tmp_path):
+def test_matrices_of_mixed_types_and_their_precisions(saved, tmp_path):
     """As in Q4_K_M, where values are finer than queries and keys."""
-    expected = architectures.save(CASES["qwen2"], tmp_path)
-    mixed = ggufs.convert(tmp_path, tmp_path / "mixed.gguf", lambda name: "F32" if "attn_k" in name else "F16")
-    assert_matches(expected, logits(mixed, IDS, [2]))
-    eight, four = (ggufs.convert(tmp_path, tmp_path / f"{it}.gguf", lambda _, it=it: it) for it in ("Q8_0", "Q4_0"))
+    folder, expected = saved("qwen2")
+    mixed = ggufs.convert(folder, tmp_path / "mixed.gguf", lambda name: "F32" if "attn_k" in name else "F16")
+    assert_matches(expected, logits(mixed, IDS, [2]), (0.0013, 0.003))
+    eight, four = (ggufs.convert(folder, tmp_path / f"{it}.gguf", lambda _, it=it: it) for it in ("Q8_0", "Q4_0"))
     full, int8, int4 = describe(eight).layers[0].weights.values()
     assert full == int8 > int4
-    assert np.median(errors(expected, logits(eight, IDS, weights="Int4"))) < 0.7
+    assert_near("median error", np.median(errors(expected, logits(eight, IDS, weights="Int4"))), 0.33, at_most=0.7)
     assert np.array_equal(logits(four, IDS, weights="Int8"), logits(four, IDS))  # converted only to get smaller
     assert describe(four).head[Precision.INT4] == describe(four).head[Precision.FULL]
 
@@ -170,12 +171,11 @@ def test_any_header_gives_a_model_that_runs_or_a_clear_error(file, data):
 
 
 @pytest.fixture(scope="module")
-def headers(tmp_path_factory):
+def headers(saved, tmp_path_factory):
     found = []
     for name in ("llama-yarn", "gemma-3", "gemma-4-shared", "qwen3.5-moe", "gpt-oss", "phi-3-long"):
-        folder = tmp_path_factory.mktemp(name)
-        architectures.save(CASES[name], folder)
-        file = ggufs.convert(folder, folder / "model.gguf")
+        folder, _ = saved(name)
+        file = ggufs.convert(folder, tmp_path_factory.mktemp(name) / "model.gguf")
         found.append((open_source(ModelRef(source=f"file://{file}")), header_of(file)))
     return found
 

@@ -18,17 +18,26 @@ from shardwright_worker.ggml.threads import Threads
 from shardwright_worker.kv_cache.allocator import BlockTable
 from shardwright_worker.loading.weights import Weights
 from tests.support import architectures, engine, ggufs, groups, models
+from tests.support.accuracy import assert_near
 from tests.support.architectures import CASES, errors
 from tests.support.engine import CAPACITY, describe, kl_divergence
 from tests.support.groups import LAYOUTS
 from tests.support.remote import opened
 
 IDS = architectures.IDS[:160]  # beyond a step, and once around a sliding-window cache
-LIMIT = 1e-4
+# The largest KL divergence from the unsplit model in each family of cases, with our kernels or without. It comes from
+# a few values that round the other way in the F16 KV cache, so within a family it is chance which case has it.
+DIVERGENCES = {"qwen3.5": 4.2e-11, "qwen3": 9e-10, "gemma-3": 2.6e-8}
+OTHER_DIVERGENCES = 1.5e-8
 # So that there are three of everything to cut.
 THIRDS = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3}
 IF_THERE = {"moe_intermediate_size": 96, "shared_expert_intermediate_size": 128, "num_global_key_value_heads": 3}
 IF_THERE |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
+
+
+def assert_like_unsplit(name, divergence):
+    measured = next((value for family, value in DIVERGENCES.items() if name.startswith(family)), OTHER_DIVERGENCES)
+    assert_near("KL divergence", divergence, measured, at_most=1e-4)
 
 
 def in_thirds(name):
@@ -57,7 +66,7 @@ def wide(tmp_path_factory):
 def test_every_architecture_matches_the_unsplit_model(wide, name):
     folder, whole = wide(name)
     for shares, cuts in [((1, 1), ()), ((1, 1, 1), ()), ((1, 2), [2])]:
-        assert kl_divergence(whole, groups.logits(folder, IDS, shares, cuts)) < LIMIT
+        assert_like_unsplit(name, kl_divergence(whole, groups.logits(folder, IDS, shares, cuts)))
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.in_gguf])
@@ -75,7 +84,7 @@ def test_so_do_the_layouts_of_a_gguf_and_each_slice_takes_what_the_planner_count
     monkeypatch.setattr(cropping, "_WORTH_A_REQUEST", 0)  # as for experts of a real size
     folder, whole = wide(name)
     file = ggufs.convert(folder, tmp_path / "model.gguf")
-    assert kl_divergence(whole, groups.logits(file, IDS, (1, 2))) < LIMIT
+    assert_like_unsplit(name, kl_divergence(whole, groups.logits(file, IDS, (1, 2))))
     with groups.groups(file, (1, 2), weights="Int4") as (group,):
         for runner, held in zip(group.runners, group.weights, strict=True):
             profile = describe(file).sliced(runner.slice)
@@ -96,7 +105,7 @@ def test_ranks_work_together_on_ggml_s_own_operations_and_under_its_scheduler(wi
     scheduled.supports_all = lambda graph: False
     folder, whole = wide(name)
     found = groups.logits(folder, IDS, (1, 1, 1), devices=[scheduled, plain, engine.device()])
-    assert kl_divergence(whole, found) < LIMIT
+    assert_like_unsplit(name, kl_divergence(whole, found))
 
 
 def test_ranks_that_pad_differently_agree_on_a_step_of_many_requests(wide, monkeypatch):
@@ -108,7 +117,7 @@ def test_ranks_that_pad_differently_agree_on_a_step_of_many_requests(wide, monke
         entries = [group.allocate(BlockTable(), 0, tokens) for tokens in sizes]
         ids = np.array([token for tokens in sizes for token in IDS[:tokens]], np.int32)[:, None]
         found = engine.head(group, group.forward(entries, ids))
-    assert kl_divergence(np.concatenate([whole[:tokens] for tokens in sizes]), found) < LIMIT
+    assert_like_unsplit("qwen3-moe", kl_divergence(np.concatenate([whole[:tokens] for tokens in sizes]), found))
 
 
 def test_experts_stored_as_mxfp4(wide, tmp_path, monkeypatch):
@@ -123,7 +132,8 @@ def test_experts_stored_as_mxfp4(wide, tmp_path, monkeypatch):
     whole = engine.logits(tmp_path, IDS[:24], decoded=2)
     for gap in (0, 2**20):
         monkeypatch.setattr(cropping, "_WORTH_A_REQUEST", gap)
-        assert np.median(errors(whole, groups.logits(tmp_path, IDS[:24], (1, 1)))) < 0.02
+        error = np.median(errors(whole, groups.logits(tmp_path, IDS[:24], (1, 1))))
+        assert_near("median error", error, 4.7e-5, at_most=0.02)
 
 
 @pytest.mark.parametrize(("kind", "most"), [("Q4_0", 4), ("Q1_0", 2), ("Q4_K", 1)])
@@ -133,7 +143,8 @@ def test_slices_hold_whole_quantization_blocks(kind, most, tmp_path):
     with pytest.raises(SpecError, match={4: "2 to 4 would work", 2: "of 2 would work", 1: "no group size works"}[most]):
         ShareCounts.of(describe(file)).check(most + 1)
     if most > 1:
-        assert np.median(errors(engine.logits(file, ids, decoded=2), groups.logits(file, ids, [1] * most))) < 0.02
+        error = np.median(errors(engine.logits(file, ids, decoded=2), groups.logits(file, ids, [1] * most)))
+        assert_near("median error", error, 9.2e-8, at_most=0.02)
 
 
 def test_a_shard_fetches_its_own_rows_and_whole_rows_for_its_columns(hub, files, monkeypatch):
@@ -163,7 +174,7 @@ def test_smollm_matches_in_f32_and_from_a_quantized_gguf(tmp_path):
             ratio = kl_divergence(expected, np.concatenate(list(engine.steps(made, ids, decoded=2)))) / unsplit
             held = [weights.size / total for group in made for weights in group.weights]
         print(f"{name}: KL {divergence:.1e} in F32, {ratio:.2f} of the unsplit's at Q8_0, shares {np.round(held, 2)}")
-        assert divergence < LIMIT
+        assert_near("KL divergence", divergence, 8.2e-8, at_most=1e-4)
         assert ratio < 1.2
         # Two groups hold the tied embeddings twice, and three key-value heads do not halve.
         assert all(0.85 < share * len(held) / (1.21 if cuts else 1) < 1.15 for share in held)

@@ -1,0 +1,98 @@
+"""Limits on errors, from the errors that were measured on an x86-64 CPU with AVX2. `pytest -s` prints the figures."""
+
+import platform
+
+from tests.support import engine
+
+HEADROOM = 2.5  # for another CPU, which adds up in another order
+IS_MEASURED = not engine.ON_GPU and platform.machine() == "x86_64"
+
+# Each case at Full against transformers: the median and the largest error of a position. The F16 KV cache sets them,
+# so they are the same with our kernels and without.
+FULL_ERRORS = {
+    "llama-2": (0.00071, 0.0018),
+    "llama-3": (0.00063, 0.0018),
+    "llama-yarn": (0.00031, 0.00086),
+    "mistral": (0.00066, 0.002),
+    "mistral-window": (0.00075, 0.0018),
+    "ministral": (0.00067, 0.0016),
+    "qwen2": (0.00061, 0.0014),
+    "qwen2-window": (0.00034, 0.00086),
+    "qwen3": (0.0005, 0.0012),
+    "qwen3-moe": (0.00054, 0.0014),
+    "qwen3-moe-mixed": (0.00046, 0.00092),
+    "gemma-3": (0.00049, 0.00096),
+    "gemma-3-scaled": (0.00066, 0.0012),
+    "phi-3": (0.0007, 0.0014),
+    "phi-3-long": (0.0011, 0.0027),
+    "gpt-oss": (0.00057, 0.0018),
+    "qwen3.5": (4.1e-05, 0.00022),
+    "qwen3.5-moe": (5.1e-05, 0.00027),
+    "gemma-4-moe": (0.00042, 0.00097),
+    "gemma-4-shared": (0.00057, 0.0012),
+}
+# The median error of each case at Int8, with our kernels and without.
+INT8_ERRORS = {
+    "llama-2": (0.037, 0.054),
+    "llama-3": (0.039, 0.051),
+    "llama-yarn": (0.019, 0.027),
+    "mistral": (0.039, 0.049),
+    "mistral-window": (0.043, 0.055),
+    "ministral": (0.039, 0.052),
+    "qwen2": (0.029, 0.039),
+    "qwen2-window": (0.02, 0.029),
+    "qwen3": (0.03, 0.041),
+    "qwen3-moe": (0.034, 0.04),
+    "qwen3-moe-mixed": (0.027, 0.033),
+    "gemma-3": (0.022, 0.028),
+    "gemma-3-scaled": (0.028, 0.039),
+    "phi-3": (0.037, 0.05),
+    "phi-3-long": (0.056, 0.072),
+    "gpt-oss": (0.032, 0.041),
+    "qwen3.5": (0.045, 0.063),
+    "qwen3.5-moe": (0.05, 0.064),
+    "gemma-4-moe": (0.022, 0.027),
+    "gemma-4-shared": (0.023, 0.031),
+}
+# The median error of a random model in each type against the same values in F32, with our kernels and without.
+TYPE_ERRORS = {
+    "F32": (0, 0),
+    "F16": (9.9e-06, 9.9e-06),  # ggml's own gave 0, which leaves another CPU no room
+    "BF16": (2.1e-05, 0.0043),
+    "Q8_0": (0.00017, 0.015),
+    "Q5_1": (0.0092, 0.0092),
+    "Q5_0": (0.016, 0.016),
+    "Q4_1": (0.0086, 0.0086),
+    "Q4_0": (0.015, 0.016),
+    "Q1_0": (0.017, 0.017),
+    "Q6_K": (0.028, 0.028),
+    "Q5_K": (0.005, 0.005),
+    "Q4_K": (0.0058, 0.0058),
+    "Q3_K": (0.023, 0.023),
+    "Q2_K": (0.014, 0.014),
+    "IQ4_NL": (0.013, 0.013),
+    "IQ4_XS": (0.024, 0.024),
+    "IQ3_S": (0.024, 0.024),
+    "IQ3_XXS": (0.025, 0.025),
+    "IQ2_S": (0.023, 0.023),
+    "IQ2_XS": (0.022, 0.022),
+    "IQ2_XXS": (0.025, 0.025),
+    "IQ1_M": (0.024, 0.024),
+    "IQ1_S": (0.023, 0.023),
+    "TQ2_0": (0.017, 0.017),
+    "TQ1_0": (0.026, 0.026),
+    "MXFP4": (0.013, 0.013),
+    "NVFP4": (0.014, 0.014),
+}
+
+
+def by_kernels(with_ours, without):
+    """Return the figure for the device as it is now. ggml's own matrix products round their inputs more."""
+    return with_ours if engine.device().kernels else without
+
+
+def assert_near(what, error, measured, at_most):
+    """Check an error against what was measured. `at_most` is the limit for GPUs and other unmeasured devices."""
+    limit = min(HEADROOM * measured, at_most) if IS_MEASURED else at_most
+    print(f"{what}: {error:.2g}, limit {limit:.2g}")
+    assert error <= limit
