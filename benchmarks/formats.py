@@ -44,7 +44,7 @@ def smollm(llama, folder):
 
 
 def add_tokenizer(llama, case, folder):
-    """One that the converter accepts for the architecture. Returns its size."""
+    """Save a tokenizer that the converter accepts for the architecture, and return its size."""
     folder.mkdir()
     if family := {"qwen2": "qwen2", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35"}.get(case.model_type):
         # transformers gives these their own pre-tokenizer, and the converter knows that only with their vocabulary.
@@ -70,7 +70,7 @@ def converted(llama, name, case, folder):
     sizes = {key: size for key in ("vocab_size", "vocab_size_per_layer_input") if key in case.settings}
     case = replace(case, settings=case.settings | sizes | {"vocab_size": size})
     expected = architectures.save(case, folder)
-    options = ["--no-mtp"] * case.model_type.startswith("qwen3_5")  # transformers writes no drafting layers
+    options = ["--no-mtp"] if case.model_type.startswith("qwen3_5") else []  # transformers writes no MTP layers
     file = llama.convert(folder, folder / "model.gguf", "f32", *options)
     found = logits(file, architectures.IDS, [2])
     architectures.assert_matches(expected, found)

@@ -22,12 +22,14 @@ from shardwright.quantity import format_bytes
 F32, Q4_K, Q6_K = (gguf.GGMLQuantizationType[name] for name in ("F32", "Q4_K", "Q6_K"))
 # A prime, so that when a tensor goes round the pool its rows begin at other blocks, and no two are the same.
 _POOL_BLOCKS = 262_147
-_LOGITS_STD = 2  # the likeliest 20 tokens then have similar odds, and sampled text does not repeat itself
+_LOGITS_STD = 2  # the likeliest 20 tokens then have similar probabilities, and sampled text does not repeat itself
 _CONTEXT_LENGTH = 40_960
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """One tensor of a random model, with the standard deviation of its weights."""
+
     name: str
     shape: tuple[int, ...]
     type: gguf.GGMLQuantizationType
@@ -75,7 +77,7 @@ def write_model(file, shape):
 
 
 def list_tensors(shape):
-    """Scaled so that a token's embedding stays a large part of the residual stream to the end.
+    """Return a model's tensors, scaled so that a token's embedding stays a large part of the residual stream.
 
     Otherwise attention makes all tokens alike, the text loops, and the routers send every token to the same experts.
     """
@@ -126,7 +128,7 @@ def _has_more_bits(layer, layers):
 
 
 def _contents(tensor, random):
-    """The tensor's bytes, as arrays to be written one after the other."""
+    """Yield the tensor's bytes, as arrays to be written one after the other."""
     if len(tensor.shape) == 1:
         # Of either sign: with tied embeddings, a norm of ones would make each token predict itself.
         yield random.choice(np.array([-tensor.std, tensor.std], np.float32), tensor.shape)
@@ -136,13 +138,14 @@ def _contents(tensor, random):
         pool = _block_pool(tensor.type, tensor.std)
         left, start = tensor.size // pool.shape[1], random.integers(len(pool))
         while left:
-            yield (piece := pool[start : start + left])
+            piece = pool[start : start + left]
+            yield piece
             left, start = left - len(piece), 0
 
 
 @functools.cache
 def _block_pool(type, std):
-    """Blocks of random codes whose weights have a mean of zero and this standard deviation."""
+    """Return blocks of random codes whose weights have a mean of zero and this standard deviation."""
     random, block_bytes = np.random.default_rng([type, int(std * 1e9)]), gguf.GGML_QUANT_SIZES[type][1]
     words = random.integers(2**64, size=_POOL_BLOCKS * block_bytes // 8 + 1, dtype=np.uint64)
     blocks = words.view(np.uint8)[: _POOL_BLOCKS * block_bytes].reshape(_POOL_BLOCKS, block_bytes)

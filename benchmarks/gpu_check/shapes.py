@@ -7,6 +7,8 @@ HEAD_DIM = 128
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a model of the Qwen3 family."""
+
     layers: int
     hidden_size: int
     heads: int
@@ -18,7 +20,7 @@ class Shape:
     vocabulary: int = 151_936
 
     def kv_cache_bytes(self, tokens):
-        """Keys and values, in F16."""
+        """Return the size of so many tokens' keys and values, in F16."""
         return tokens * self.layers * self.kv_heads * HEAD_DIM * 2 * 2
 
 

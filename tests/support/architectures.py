@@ -47,6 +47,8 @@ NO_SCALING = {"rope_parameters": PLAIN}
 
 @dataclass(frozen=True)
 class Case:
+    """One architecture, with the settings that turn its features on."""
+
     model_type: str
     settings: dict
     features: list = field(default_factory=list)  # changes to the config, each of which takes one out
@@ -143,15 +145,19 @@ def build(case):
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim > 1:
+        if "conv1d" in name and tensor.ndim > 1:
+            tensor.copy_(noise * 0.4)
+        elif tensor.ndim > 1:
             is_wide = "o_proj" in name or case.model_type == "phi3"
-            tensor.copy_(noise * (0.4 if "conv1d" in name else 0.075 if is_wide else 0.15))
+            tensor.copy_(noise * (0.075 if is_wide else 0.15))
         elif "norm" in name or "scal" in name:
             # Gemma 4 leaves it to these norms to scale attention's scores.
             small = case.model_type == "gemma4_text" and name.endswith("q_norm.weight")
             tensor.copy_((tensor + 0.15 * noise) * (0.15 if small else 1))
+        elif name.endswith("A_log"):
+            tensor.copy_(noise * 0.5 - 2)
         else:
-            tensor.copy_(noise * 0.5 - 2 * name.endswith("A_log"))
+            tensor.copy_(noise * 0.5)
         tensor.copy_(tensor.to(case.dtype))
     _part_near_ties(model.eval(), case)
     return model

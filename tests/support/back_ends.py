@@ -7,7 +7,7 @@ from shardwright_worker.ggml.library import folder as real_folder
 
 
 def cpu_only(folder):
-    """The environment that selects it."""
+    """Fill a folder with the CPU back end alone, and return the environment that selects it."""
     for pattern in ("libggml.*", "libggml-base.*", "libggml-cpu*"):
         for library in real_folder().resolve().glob(pattern):
             (folder / library.name).symlink_to(library)
@@ -15,7 +15,7 @@ def cpu_only(folder):
 
 
 def with_cuda(folder, needs=None):
-    """`needs` is a library that it is linked with, and that is then missing."""
+    """Add a stand-in for CUDA's back end. `needs` is a library that it is linked with, and that is then missing."""
     environment, linked = cpu_only(folder), [min(folder.glob("libggml-base.*"))]
     if needs:
         compile_library(folder / "gone.so", f"-Wl,-soname,{needs}", "-x", "c", "/dev/null")

@@ -12,10 +12,10 @@ from shardwright.runtime.tls import Credentials
 from shardwright_operator.certificates import issue
 
 _ROWS = np.random.default_rng(0).normal(size=(3, 40)).astype(np.float32)
-_STEERING = LogitsParams(2, 0, (5, 6, 7), Penalties(0.5, 0.5, 1.1), ((9, 2.0),), 2, b"\xff" * 32).pack()
+_LOGITS_PARAMS = LogitsParams(2, 0, (5, 6, 7), Penalties(0.5, 0.5, 1.1), ((9, 2.0),), 2, b"\xff" * 32).pack()
 STEP = wire.Step(
     (
-        wire.BatchEntry(1, 0, 3, 2, SamplingParams(0.7, 0.9, 5, 40, 0.1), logits_params=_STEERING),
+        wire.BatchEntry(1, 0, 3, 2, SamplingParams(0.7, 0.9, 5, 40, 0.1), logits_params=_LOGITS_PARAMS),
         wire.BatchEntry(2, 0, 1, 1),
     ),
     np.array([[5], [6], [7], [8]], np.int32),
@@ -43,7 +43,7 @@ def encoded(epoch=1):
 
 @st.composite
 def damaged(draw, frames):
-    """Bytes overwritten, put in or cut out. The length is mostly set right again, so that the body is looked at."""
+    """Overwrite, put in or cut out bytes. The length is mostly set right again, so that the body is looked at."""
     data, random = bytearray(draw(frames)), draw(st.randoms(use_true_random=True))
     for _ in range(random.randint(1, 3)):
         at, noise = random.randrange(len(data) + 1), random.choice([*_EXTREMES, b"", *[random.randbytes(1)] * 6])

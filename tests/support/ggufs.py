@@ -21,7 +21,8 @@ def write(path, architecture, keys, tensors, parts=1):
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=-(-len(tensors) // parts) if parts > 1 else 0)
     for key, value in keys.items():
         if value is not None:
-            writer.add_key_value(architecture * key.startswith(".") + key, value, gguf.GGUFValueType.get_type(value))
+            full_key = architecture + key if key.startswith(".") else key
+            writer.add_key_value(full_key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor.astype(np.float32), "F32")
         writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=gguf.GGMLQuantizationType[kind])
@@ -33,7 +34,7 @@ def write(path, architecture, keys, tensors, parts=1):
 
 
 def convert(folder, path, kind_of=lambda name: "F32", parts=1, keys=None):
-    """From a checkpoint that transformers saved. `kind_of` gives each matrix's type."""
+    """Write a GGUF of a checkpoint that transformers saved. `kind_of` gives each matrix's type."""
     config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
     plain = config.model_type.removesuffix("_text")
     architecture = _NAMES.get(plain, plain.replace("_", ""))
@@ -88,7 +89,7 @@ def _keys(architecture, raw, config):
         first_shared = len(kinds) - raw["num_kv_shared_layers"]
         doubled = [raw["use_double_wide_mlp"] and index >= first_shared for index in range(len(kinds))]
         keys |= {
-            ".feed_forward_length": [raw["intermediate_size"] * (1 + wide) for wide in doubled],
+            ".feed_forward_length": [raw["intermediate_size"] * (2 if wide else 1) for wide in doubled],
             ".attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
             ".attention.key_length": layers[-1].head_dim,
             ".attention.key_length_swa": head_dim,
@@ -146,11 +147,13 @@ def _adjusted(architecture, raw, name, values):
         return [(f"{layer}.ffn_{half}_exps{suffix}", rows) for half, rows in halves.items()]
     for ending, own in {"router.scale": "ffn_gate_inp.scale", "per_expert_scale": "ffn_down_exps.scale"}.items():
         name = f"{layer}.{own}" if name.endswith(ending) else name
-    return [(name + ".weight" * name.endswith(("sinks", "layer_scalar", "_proj")), values)]
+    if name.endswith(("sinks", "layer_scalar", "_proj")):
+        name += ".weight"
+    return [(name, values)]
 
 
 def _tiled(raw, name, values):
-    """Value heads, reordered to cycle through the key heads."""
+    """Reorder value heads to cycle through the key heads."""
     if "norm" in name:
         return values
     keys = raw["linear_num_key_heads"]
@@ -172,14 +175,14 @@ LLAMA_KEYS = {
 
 
 def llama_tensors(matrix):
-    """One layer and 64 tokens. `matrix` makes one with that many rows of 256."""
+    """Return the tensors of one layer and 64 tokens. `matrix` makes one with that many rows of 256."""
     layer = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
     norms = {f"{name}_norm.weight": np.ones(256) for name in ("output", "blk.0.attn", "blk.0.ffn")}
     return {"token_embd.weight": matrix(64)} | norms | {f"blk.0.{name}.weight": matrix(256) for name in layer}
 
 
 def random_llama(folder, kind):
-    """A file whose matrices all have this type, and one with the same values in F32."""
+    """Write a file whose matrices all have this type, and one with the same values in F32."""
     random, theirs, ours = np.random.default_rng(0), gguf.GGMLQuantizationType[kind], WEIGHT_TYPES[kind]
 
     def unpack(data):

@@ -74,7 +74,7 @@ def _follow(communicator, runner):
 
 @contextmanager
 def groups(path, shares, cuts=(), weights="Full", links="Full", capacity=CAPACITY, devices=None):
-    """A group for each range, sliced in proportion to `shares`."""
+    """Yield a group for each range, sliced in proportion to `shares`."""
     precision, made = Precision(weights), []
     with ExitStack() as stack:
         checkpoint = open_checkpoint(stack.enter_context(closing(open_source(ModelRef(source=f"file://{path}")))))

@@ -92,7 +92,7 @@ def in_chunks(entries: list[PagedEntry], max_rows: int, exact: bool) -> PaddedBa
     for entry in entries:
         if entry.tokens > 1:
             starts[entry.table] = singles + chunks * chunk_size
-            chunks += -(-entry.tokens // chunk_size)
+            chunks += round_up(entry.tokens, chunk_size) // chunk_size
     layout = RowLayout(singles, chunks if chunks <= 2 else round_up(chunks, 2), chunk_size, long_singles)
     if layout.rows > max_rows:
         layout = layout._replace(chunks=chunks)

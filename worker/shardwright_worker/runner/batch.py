@@ -87,11 +87,9 @@ class BatchRunner:
 
     def _wanted_logits(self, step: Step) -> WantedLogits | None:
         """Return which logits the step wants, if the LM head can run in the layers' graph."""
-        if (
-            not self._runner.is_last
-            or self._runner.slice
-            or sum(entry.wanted for entry in step.entries) > len(self._logits)
-        ):
+        if not self._runner.is_last or self._runner.slice:
+            return None
+        if sum(entry.wanted for entry in step.entries) > len(self._logits):
             return None
         wanted = WantedLogits([], [], self._logits)
         for entry, entry_rows in step.rows():
@@ -137,8 +135,8 @@ class BatchRunner:
         return Step(tuple(entries), step.data[succeeded], step.alone)
 
     def _result(self, step: Step, logits: Iterator[Logits]) -> StepResult:
-        chosen = list[tuple[int, ...]]()
-        logprobs = dict[int, list[TokenLogprobs]]()
+        chosen: list[tuple[int, ...]] = []
+        logprobs: dict[int, list[TokenLogprobs]] = {}
         for index, entry in enumerate(step.entries):
             if entry.logits_params and entry.wanted:
                 self._processors[entry.request].update(entry)
@@ -146,9 +144,8 @@ class BatchRunner:
             end = entry.position + entry.tokens
             for position in range(end - entry.wanted + 1, end + 1):
                 if entry.logits_params:
-                    token, logprob = self._processors[entry.request].choose(
-                        next(logits).values, entry.sampling, position
-                    )
+                    processor = self._processors[entry.request]
+                    token, logprob = processor.choose(next(logits).values, entry.sampling, position)
                     if logprob:
                         logprobs.setdefault(index, []).append(logprob)
                 else:

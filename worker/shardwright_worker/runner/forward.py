@@ -24,7 +24,7 @@ from shardwright_worker.runner.lm_head import TOP_K, build_logits
 
 _END_TENSORS = 96  # that a graph has beside those of its layers
 _KEPT_PADDED, _KEPT_EXACT = 64, 16  # graphs
-_HEAD_UNIT = 16
+_HEAD_UNIT = 16  # the LM head's rows are padded to a multiple of this
 
 
 class ForwardPass:
@@ -48,16 +48,15 @@ class ForwardPass:
             if layers.start == 0 and name in checkpoint.embedding
         ]
         self._layers = {index: weights.tensors(checkpoint.layers[index], precision) for index in layers}
-        self._embedding = (
-            weights.tensors_beside_embeddings(checkpoint.embedding, precision) if layers.start == 0 else None
-        )
+        self._embedding = None
+        if layers.start == 0:
+            self._embedding = weights.tensors_beside_embeddings(checkpoint.embedding, precision)
         self._lm_head = weights.tensors(checkpoint.lm_head, precision) if layers.stop == len(checkpoint.layers) else {}
         self._takes_top_k = model.vocab_size > TOP_K and self._device.has_top_k(model.vocab_size, TOP_K)
         self.kv_storage = KvStorage(self._device, model, layers, capacity)
         max_tensors = _END_TENSORS + sum(max_graph_tensors(model.layers[index]) for index in layers)
-        input_bytes = (
-            capacity.step_tokens * (F32.size(self._input_width) + I32.size(3)) + self.kv_storage.backend.input_bytes
-        )
+        bytes_per_token = F32.size(self._input_width) + I32.size(3)  # with a position, a slot and a row of the LM head
+        input_bytes = capacity.step_tokens * bytes_per_token + self.kv_storage.backend.input_bytes
         kept = _KEPT_PADDED if self.kv_storage.backend.pads or self._device.is_gpu else _KEPT_EXACT
         try:
             self.graphs = GraphCache(self._device, max_tensors, input_bytes, self._tensor_parallel, kept)
@@ -84,7 +83,7 @@ class ForwardPass:
                 raise LinkError(f"a step goes beyond the context of {self._capacity.max_seq_len} tokens")
 
     def input_shapes(self, batch: PaddedBatch) -> ggml.InputShapes:
-        """Those that graphs take views of come first, since only the lengths of the last ones change."""
+        """Return a batch's inputs. Those that graphs take views of come first, since only the last change in length."""
         hidden: ggml.InputShapes = {"hidden": (F32, (self._input_width, batch.layout.rows))}
         return hidden | {"head_rows": (I32, (self._capacity.head_rows,))} | self.kv_storage.input_shapes(batch)
 
@@ -169,9 +168,10 @@ class ForwardPass:
         return batch.layout.rows <= self._capacity.step_tokens and self.graphs.inputs.holds(shapes)
 
     def _head_rows(self, batch: PaddedBatch, wanted: int) -> int:
+        """Return for how many rows the LM head runs, padding included."""
         if not self.kv_storage.backend.pads:
             return wanted
-        if batch.layout.rows <= self._capacity.head_rows and wanted == sum(paged.tokens for paged in batch.entries):
+        if batch.layout.rows <= self._capacity.head_rows and wanted == sum(entry.tokens for entry in batch.entries):
             return batch.layout.rows
         return min(round_up(wanted or 1, _HEAD_UNIT), self._capacity.head_rows)
 
@@ -184,11 +184,8 @@ class ForwardPass:
 
     def _lm_head_graph(self, rows: int) -> CachedGraph:
         def build(graph: ggml.Graph, inputs: ggml.InputTensors) -> GraphOutputs:
-            return {
-                "logits": graph.output(
-                    build_lm_head(ModuleBuilder(graph, self.model, self._lm_head, rows), inputs["hidden"])
-                )
-            }
+            builder = ModuleBuilder(graph, self.model, self._lm_head, rows)
+            return {"logits": graph.output(build_lm_head(builder, inputs["hidden"]))}
 
         return self.graphs.get(("head", rows), {"hidden": (F32, (self.model.hidden_size, rows))}, build)
 
@@ -208,8 +205,7 @@ class ForwardPass:
             return {"hidden": graph.output(hidden)}
         outputs = {"sums": graph.output(graph.sum_rows(hidden))}  # enough to tell which rows are not finite
         if head_rows:
-            chosen = graph.get_rows(
-                hidden, graph.view(inputs["head_rows"], (head_rows, 1, 1), (head_rows,) * 2, kind=I32)
-            )
+            row_numbers = graph.view(inputs["head_rows"], (head_rows, 1, 1), (head_rows, head_rows), kind=I32)
+            chosen = graph.get_rows(hidden, row_numbers)
             outputs |= build_logits(ModuleBuilder(graph, model, self._lm_head, head_rows), chosen, self._takes_top_k)
         return outputs

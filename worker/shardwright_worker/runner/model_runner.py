@@ -69,6 +69,7 @@ class ModelRunner:
 
     @property
     def bytes_per_second(self) -> int | None:
+        """How fast it reads weights and KV cache when it decodes, once enough steps have been timed."""
         return int(median(self._speeds)) if len(self._speeds) == self._speeds.maxlen else None
 
     @property

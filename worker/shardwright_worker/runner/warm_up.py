@@ -21,6 +21,7 @@ _SAMPLING = SamplingParams(temperature=1, top_k=2)
 
 
 def warm_up(runner: ModelRunner) -> None:
+    """Run decode and prefill steps of the usual sizes, and build the graphs that most later steps will use."""
     capacity = runner.capacity
     max_entries = min(runner.pages.slots or capacity.head_rows, capacity.cache_tokens // PAGE_TOKENS)
     longest = min(capacity.step_tokens, capacity.max_seq_len, capacity.cache_tokens)

@@ -104,7 +104,8 @@ class Groups:
 def follow(communicator: Communicator, runner: ModelRunner) -> None:
     """On any rank but 0, run what rank 0 sends until a link closes."""
     while True:
-        match frame := communicator.receive(0, idle=True):
+        frame = communicator.receive(0, idle=True)
+        match frame:
             case RankStep():
                 runner.run_rank_step(frame, communicator)
             case Ping():

@@ -123,7 +123,8 @@ class Sessions:
             inward.send(frames.Welcome())
             threading.Thread(target=_close_together, args=(onward, inward, communicator), daemon=True).start()
             while True:
-                match frame := links.receive():
+                frame = links.receive()
+                match frame:
                     case Step():
                         step = frame
                         began = time.monotonic()
