@@ -47,7 +47,7 @@ async def be_members(keys, sockets):
 
 async def watch(uid, keys, sockets):
     monitor = Monitor(lambda: None)
-    monitor.tls, monitor.hurry = operator_context(uid, keys), False
+    monitor.tls, monitor.fast_checks = operator_context(uid, keys), False
     here = Address(host="127.0.0.1")
     instances = {name: Instance("n", here, sockets[uid, name].getsockname()[1]) for name in MEMBERS}
     while any(seen.contact is not Contact.ANSWERED for seen in (await monitor.track(uid, instances)).values()):  # noqa: ASYNC110

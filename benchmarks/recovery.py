@@ -18,7 +18,7 @@ def measure(name, limit, client, fault, after=100):
     """`after` tokens, the fault comes. A planned change starts early, since it takes a while to reach the switch."""
     resumed = client.resumed()
     (stream,) = client.start_counting(TOKENS)
-    eventually(lambda: len(stream.pieces) >= after, every=0.005)
+    eventually(lambda: len(stream.deltas) >= after, every=0.005)
     fault()
     assert stream.text() == counted_text(TOKENS)
     assert client.resumed() > resumed, f"{name}: the stream ended before it was disturbed"

@@ -52,7 +52,7 @@ def locally():
 
 def cut_power(lab, client, node, streams):
     started, resumed = client.start_counting(200, streams), client.resumed()
-    eventually(lambda: all(len(stream.pieces) >= 50 for stream in started), every=0.01)
+    eventually(lambda: all(len(stream.deltas) >= 50 for stream in started), every=0.01)
     lab.lab("stop", node)
     assert [stream.text() for stream in started] == [counted_text(200)] * streams
     assert client.resumed() > resumed, "the streams ended before they were disturbed"

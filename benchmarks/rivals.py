@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.llama_cpp import LlamaCpp
-from shardwright_cli.commands.bench import Load, drive, summary
+from shardwright_cli.commands.bench import Load, run_load, summarize
 from tests.support.local import serve
 from tests.support.manifests import manifest
 
@@ -28,10 +28,10 @@ class Server:
     def exchanges(self, seconds=None, **load):
         """Raises TimeoutError if they take more than `seconds` in all."""
         load = Load(f"{self.url}/v1", **{"chat": False, "model": "any", **load})
-        return asyncio.run(asyncio.wait_for(drive(load), seconds))
+        return asyncio.run(asyncio.wait_for(run_load(load), seconds))
 
     def bench(self, **load):
-        found = summary(self.exchanges(**load))
+        found = summarize(self.exchanges(**load))
         assert not found["failed"], found["errors"]
         return found
 

@@ -50,8 +50,8 @@ def main():
                 while not done.is_set():
                     stream = Stream(client, TOKENS)
                     stream.join()
-                    whole = "".join(stream.pieces) == counted_text(TOKENS) and not stream.error
-                    outcomes["whole" if whole else repr(stream.error or stream.pieces)] += 1
+                    whole = "".join(stream.deltas) == counted_text(TOKENS) and not stream.error
+                    outcomes["whole" if whole else repr(stream.error or stream.deltas)] += 1
                     done.wait(0 if whole else 1)
 
             threads = [threading.Thread(target=ask, daemon=True) for _ in range(CLIENTS)]

@@ -20,7 +20,7 @@ from benchmarks import network
 from benchmarks.common import finish, report
 from benchmarks.plot import draw
 from benchmarks.rivals import Build, ours
-from shardwright_cli.commands.bench import summary
+from shardwright_cli.commands.bench import summarize
 from tests.support import models
 from tests.support.clients import eventually
 
@@ -108,7 +108,7 @@ def speculation(build, model, gguf):
         asked = {"prompt": f"Copy this text exactly:\n\n{TEXT}", "chat": True, "max_tokens": 100}
         exchanges = server.exchanges(**asked, extra={"ignore_eos": False})
         texts.add(exchanges[0].text)
-        return summary(exchanges)["streamTokensPerSecond"]
+        return summarize(exchanges)["streamTokensPerSecond"]
 
     with ours(file, 2, speculation=True) as guessing, ours(file, 2) as plain:
         ratio, *_ = paired(lambda: one_request(guessing, temperature=1), lambda: one_request(plain, temperature=1))

@@ -24,7 +24,7 @@ from shardwright.protocol.control import (
 )
 from shardwright.quantity import GIB
 from shardwright.runtime.tls import Credentials
-from shardwright_operator.kube.cache.lists import OURS
+from shardwright_operator.kube.cache.lists import MANAGED_SELECTOR
 from shardwright_operator.kube.client.api import OWNED, PODS, SECRETS
 from tests.support.manifests import gpu_node
 from tests.support.planning import profile
@@ -107,7 +107,8 @@ async def run_pods(api, folder, gateway_node):
     try:
         while True:
             wanted = {
-                item["metadata"]["uid"]: item for item in await api.list(OWNED["Deployment"], label_selector=OURS)
+                item["metadata"]["uid"]: item
+                for item in await api.list(OWNED["Deployment"], label_selector=MANAGED_SELECTOR)
             }
             for uid in wanted.keys() - running.keys():
                 running[uid] = await _start(api, wanted[uid], next(numbers), folder, gateway_node)

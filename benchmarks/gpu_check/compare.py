@@ -18,7 +18,7 @@ from benchmarks.gpu_check.models import model_file
 from benchmarks.gpu_check.rows import FIRST_REQUEST, PAIRS, SIDES, context_for, make_rows
 from benchmarks.gpu_check.shapes import SHAPES
 from benchmarks.gpu_check.workspace import CheckError
-from shardwright_cli.commands.bench import summary
+from shardwright_cli.commands.bench import summarize
 
 _GIB = 2**30
 _OVERHEAD_BYTES = 2 * _GIB  # a side's CUDA contexts and compute buffers
@@ -139,7 +139,7 @@ class Comparison:
         before = server.step_totals(kind)
         exchanges = self._ask(server, row, key if row.reuses_prompt else f"{key} {number}")
         server.verify()
-        found = summary(exchanges)
+        found = summarize(exchanges)
         steps = [
             {"seconds": seconds - earlier[0], "count": int(count - earlier[1])}
             for (seconds, count), earlier in zip(server.step_totals(kind), before, strict=True)

@@ -9,7 +9,7 @@ from shardwright.api.spec import KIND
 from shardwright.errors import SpecError
 from shardwright.records import Json
 from shardwright_operator.planner.inventory.claims import read_claims
-from shardwright_operator.planner.inventory.nodes import Inventory, read_fleet
+from shardwright_operator.planner.inventory.nodes import Inventory, read_inventory
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ClusterObjects:
             claims = read_claims(self.pods, self.clusters, self.key(manifest))
         except (AttributeError, KeyError, TypeError):
             raise SpecError("a Pod or InferenceCluster among the nodes is not as kubectl prints them") from None
-        return read_fleet(self.nodes, claims, manifest.spec)
+        return read_inventory(self.nodes, claims, manifest.spec)
 
 
 def read_cluster_objects(path: str) -> ClusterObjects:

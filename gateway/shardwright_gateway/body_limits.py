@@ -22,7 +22,7 @@ _BEGINS_VALUE = np.zeros(256, np.bool_)
 _BEGINS_VALUE[list(b"[{,:")] = True
 
 
-def weigh(text: bytes) -> int:
+def parsed_size(text: bytes) -> int:
     """Estimates how many bytes the JSON takes once parsed, and raises ApiError if it is over a limit.
 
     Keys count as values, and so does the inside of `[]` and `{}`.

@@ -13,7 +13,7 @@ from shardwright_operator.kube.client.api import connect
 from shardwright_operator.kube.installation import Installation
 from shardwright_operator.kube.leader_election import ElectionTiming, LeaderElection
 from shardwright_operator.kube.manager import Manager
-from shardwright_operator.kube.metrics import export
+from shardwright_operator.kube.metrics import serve_metrics
 from shardwright_operator.kube.specs.templates import ChartSettings
 
 
@@ -31,11 +31,11 @@ async def main() -> None:
         manager = Manager(api.writing_while(election.is_leader), settings, installation.namespaces)
         async with (
             serve(health.routes(election, manager, watches), installation.host, health.HEALTH_PORT),
-            export(manager, installation.host),
+            serve_metrics(manager, installation.host),
             asyncio.TaskGroup() as tasks,
         ):
             leading = tasks.create_task(election.run(manager.run, manager.resync))
-            watching = tasks.create_task(watches.run(manager.notice, manager.resync))
+            watching = tasks.create_task(watches.run(manager.on_watch_event, manager.resync))
             await stop.wait()
             leading.cancel()
             watching.cancel()

@@ -21,7 +21,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.tls import AUTHORITY, CERTIFICATE, KEY, OPERATOR, PROBE_KEYS, WORKER, calling_members
+from shardwright.runtime.tls import AUTHORITY, CERTIFICATE, KEY, OPERATOR, PROBE_KEYS, WORKER, operator_client_context
 
 LIFETIME_VARIABLE = "SHARDWRIGHT_CERTIFICATE_SECONDS"
 LIFETIME = 365 * 86400
@@ -134,4 +134,4 @@ def operator_context(cluster_uid: str, keys: SigningKeys) -> ssl.SSLContext:
     with tempfile.TemporaryDirectory() as name:  # ssl reads a key only from a file
         for file, text in issue(cluster_uid, OPERATOR, keys).items():
             Path(name, file).write_text(text)
-        return calling_members(Path(name))
+        return operator_client_context(Path(name))

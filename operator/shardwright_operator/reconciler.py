@@ -11,13 +11,13 @@ from shardwright.api.status import Status
 from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import GATEWAY, Assignment, ShownStatus
 from shardwright_operator.members.monitor import Monitor
-from shardwright_operator.planner.memo import NotAskedYetError, RememberingPlanner
+from shardwright_operator.planner.memo import MemoizedPlanner, NotAskedYetError
 from shardwright_operator.platform import Platform, RefusedError, Snapshot
 from shardwright_operator.policy.causes import PlanCause, causes
 from shardwright_operator.policy.decide import Decision, decide
 from shardwright_operator.policy.gpus import held_back
 from shardwright_operator.policy.observation import Contact, Observation, ProbeResult
-from shardwright_operator.waiting import nap
+from shardwright_operator.waiting import wait_for_event
 
 log = logging.getLogger(__name__)
 _LONGEST_BACK_OFF = 5
@@ -38,7 +38,7 @@ class Reconciler:
         self._platform = platform
         self._restarting = frozenset[str]()
         self._woken = asyncio.Event()
-        self._planner = RememberingPlanner()
+        self._planner = MemoizedPlanner()
 
     def wake(self) -> None:
         self._woken.set()
@@ -59,10 +59,10 @@ class Reconciler:
                     self.failed_reconciles += 1
                     await asyncio.sleep(min(0.05 * 2 ** min(failures_in_a_row, 10), _LONGEST_BACK_OFF))
                     if not isinstance(error, RefusedError):
-                        monitor.forgive()
+                        monitor.reset_misses()
                     continue
                 self.reconciling_since = None
-                await nap(self._woken, monitor.interval)
+                await wait_for_event(self._woken, monitor.interval)
         finally:
             await monitor.close()
 
@@ -72,7 +72,7 @@ class Reconciler:
             await self._platform.record(decision)
         else:
             # A new plan claims memory, so it is decided again, from a fresh snapshot and under the lock.
-            monitor.hurry = False  # many may be queueing, and their probes would starve the one that plans
+            monitor.fast_checks = False  # many may be queueing, and their probes would starve the one that plans
             async with self._platform.planning_lock():
                 snapshot, decision = await self._decide(monitor, fresh=True)
                 await self._platform.record(decision)
@@ -80,7 +80,7 @@ class Reconciler:
         self._restarting = frozenset(decision.restart)
         assignment = _assignment(snapshot, decision.status)
         monitor.assign(assignment)
-        monitor.hurry = decision.status.holds("Reconciling")
+        monitor.fast_checks = decision.status.holds("Reconciling")
         await self._platform.apply(snapshot, decision, assignment)
 
     async def _decide(self, monitor: Monitor, fresh: bool) -> tuple[Snapshot, Decision]:

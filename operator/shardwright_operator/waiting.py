@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 
-async def nap(event: asyncio.Event, seconds: float) -> None:
+async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
     """Sleep until the event is set, or for `seconds` at most."""
     # asyncio.wait_for is not used, because in Python 3.11 it can swallow a cancellation.
     with suppress(TimeoutError):

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from shardwright_cli.commands.bench import Exchange, summary
+from shardwright_cli.commands.bench import Exchange, summarize
 from tests.support.local import shardwright
 
 WORD, END = {"choices": [{"delta": {"content": "a"}}]}, {"choices": [{"delta": {}, "finish_reason": "length"}]}
@@ -61,7 +61,7 @@ def test_bad_input_names_the_cure(endpoint, flags, cure):
 
 
 def test_the_figures():
-    found = summary(
+    found = summarize(
         [Exchange(0, [1, 2, 3]), Exchange(1, [4, 5], usage={"completion_tokens": 7}), Exchange(0, error="x")]
     )
     assert (found["tokensPerSecond"], found["streamTokensPerSecond"], found["failed"]) == (2, 3.5, 1)

@@ -24,7 +24,7 @@ from shardwright.api.plan import ModelRef
 from shardwright.protocol.sampling_params import MAX_TOP_LOGPROBS, LogitsParams
 from shardwright.quantity import MIB
 from shardwright.runtime.http_servers import MAX_OPEN_BYTES, MAX_OPEN_CONNECTIONS
-from shardwright_gateway.api.admission import ROOM_BYTES
+from shardwright_gateway.api.admission import BUDGET_BYTES
 from shardwright_gateway.api.server import MAX_CONNECTIONS, MAX_HEAD_BYTES, MAX_HEADERS
 from shardwright_gateway.api.tokenize import MAX_TOKENS
 from shardwright_gateway.body_limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_OBJECTS, MAX_VALUES
@@ -32,8 +32,9 @@ from shardwright_gateway.dialects.chat_completions import MAX_MESSAGES, MAX_TOOL
 from shardwright_gateway.dialects.openai_options import MAX_BIASES, MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
 from shardwright_gateway.engine.replica import MAX_WAITING
 from shardwright_gateway.model import load_model
-from shardwright_gateway.processing.input import MAX_SCORES
-from shardwright_gateway.structured_output.grammar import MAX_REACH, MAX_SCHEMA_BYTES, OutputConstraint
+from shardwright_gateway.processing.input import MAX_LOGPROBS
+from shardwright_gateway.structured_output.constraint import OutputConstraint
+from shardwright_gateway.structured_output.grammar import MAX_REFERENCE_DEPTH, MAX_SCHEMA_BYTES
 from shardwright_gateway.structured_output.guide import Guide
 from tests.support import tiny
 from tests.support.clients import eventually
@@ -140,8 +141,8 @@ LIMITS = {
     "biases": (TEXT, MAX_BIASES, lambda n: {"logit_bias": {f"{i % 256:0{3 + i // 256}}": 1 for i in range(n)}}, "1024"),
     "top logprobs": (TEXT, MAX_TOP_LOGPROBS, lambda n: {"logprobs": n}, "less than or equal to 20"),
     "schema": (TEXT, MAX_SCHEMA_BYTES, lambda n: schema({"title": "a" * (n - len('[{"title": ""}]'))}), "256.0 KiB"),
-    "references": (TEXT, MAX_REACH, references, "use fewer definitions"),
-    "logprobs": (TEXT, MAX_SCORES // (MAX_TOP_LOGPROBS + 1), echoed, "over 524288 logprobs"),
+    "references": (TEXT, MAX_REFERENCE_DEPTH, references, "use fewer definitions"),
+    "logprobs": (TEXT, MAX_LOGPROBS // (MAX_TOP_LOGPROBS + 1), echoed, "over 524288 logprobs"),
     "tokenize": ("/tokenize", MAX_TOKENS, lambda n: {"prompt": "a" * n}, "limit of 131072 tokens"),
     "detokenize": ("/detokenize", MAX_TOKENS, lambda n: {"tokens": [1] * n}, "limit of 131072 tokens"),
 }
@@ -256,7 +257,7 @@ def test_half_sent_requests_take_bounded_memory_and_shut_nobody_out(served):
     large = beside(b'"%b"' % (b"a" * 2 * MIB))
     with undisturbed(served), ExitStack() as held, capped(served.gateway, seconds=30):
         half = head(length=MAX_BODY_BYTES) + b" " * (MAX_BODY_BYTES - 1)
-        uploads = [held.enter_context(connect(served, half)) for _ in range(ROOM_BYTES // MAX_BODY_BYTES)]
+        uploads = [held.enter_context(connect(served, half)) for _ in range(BUDGET_BYTES // MAX_BODY_BYTES)]
         # These use up the allowance first. Uploads that race for its last part can all be refused, and leave it free.
         eventually(lambda: all(map(is_read, uploads)), every=0.01)
         uploads += [held.enter_context(connect(served, half)) for _ in range(2 * len(uploads))]

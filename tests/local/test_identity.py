@@ -17,7 +17,7 @@ from cryptography import x509
 from shardwright.api.plan import ReplicaPlan
 from shardwright.protocol import frames
 from shardwright.protocol.control import Address, Assignment
-from shardwright.runtime.tls import Credentials, calling_members
+from shardwright.runtime.tls import Credentials, operator_client_context
 from shardwright_operator.certificates import LIFETIME_VARIABLE
 from shardwright_worker.transport.link import Link
 from tests.support import models
@@ -150,7 +150,7 @@ def through_relays(served):
     served.process.send_signal(signal.SIGSTOP)
     try:
         for member in workers + gateways:
-            assert push(member, calling_members(member.keys / "operator"), assignment)[0] == 200
+            assert push(member, operator_client_context(member.keys / "operator"), assignment)[0] == 200
         eventually(lambda: all(gateway.report().get("serving") == assignment.epoch for gateway in gateways))
         yield relays.values()
     finally:

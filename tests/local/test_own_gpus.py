@@ -10,7 +10,7 @@ import pytest
 from shardwright.api.spec import Spec
 from shardwright.protocol.local_gpus import LocalGpu
 from shardwright.quantity import GIB
-from shardwright_operator.local.gpus import card_environment, find_cards, gpu_fleet
+from shardwright_operator.local.gpus import card_environment, find_cards, gpu_inventory
 from tests.support import back_ends, models
 from tests.support.clients import counted_text
 from tests.support.local import serve, shardwright
@@ -110,7 +110,7 @@ def pools(gibs, shared=False, **spec):
         LocalGpu(name=f"Vulkan{number}", description="", free_bytes=size * GIB, shares_host_memory=shared)
         for number, size in enumerate(gibs)
     ]
-    inventory = gpu_fleet(Spec.model_validate(manifest("hf://a/b", **spec)["spec"]), cards, 16 * GIB)
+    inventory = gpu_inventory(Spec.model_validate(manifest("hf://a/b", **spec)["spec"]), cards, 16 * GIB)
     return [(pool.node, pool.resource, pool.units, pool.budget / GIB) for pool in inventory.pools]
 
 

@@ -55,7 +55,7 @@ def shards_of(body):
 def drawn(body, events=(), width=200, encoding="utf-8"):
     output = terminal.console()
     output.file, output.width = io.TextIOWrapper(io.BytesIO(), encoding), width
-    output.print(draw_model(output, ModelView.of_cluster(body, list(events)), Target(context="far"), NOW))
+    output.print(draw_model(output, ModelView.from_cluster(body, list(events)), Target(context="far"), NOW))
     return output.file.buffer.getvalue().decode()
 
 

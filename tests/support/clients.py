@@ -62,7 +62,7 @@ class Client:
     def start_counting(self, tokens=ENDLESS, streams=1):
         """Returns once every stream is under way."""
         started = [Stream(self, tokens) for _ in range(streams)]
-        eventually(lambda: all(len(stream.pieces) >= 3 or stream.error for stream in started), every=0.01)
+        eventually(lambda: all(len(stream.deltas) >= 3 or stream.error for stream in started), every=0.01)
         return started
 
 
@@ -70,17 +70,17 @@ class Stream(threading.Thread):
     def __init__(self, client, tokens):
         super().__init__(daemon=True)
         self.client, self.tokens = client, tokens
-        self.pieces, self.times, self.error, self.finish_reason = [], [], None, None
+        self.deltas, self.times, self.error, self.finish_reason = [], [], None, None
         self.start()
 
     def run(self):
         try:
             with self.client.complete(COUNTING, max_tokens=self.tokens, stream=True) as chunks:
                 for chunk in chunks:
-                    self.pieces.append(chunk.choices[0].text)
+                    self.deltas.append(chunk.choices[0].text)
                     self.times.append(time.monotonic())
                     self.finish_reason = chunk.choices[0].finish_reason
-                    if len(self.pieces) > self.tokens:
+                    if len(self.deltas) > self.tokens:
                         break
         except Exception as error:
             self.error = error
@@ -90,15 +90,15 @@ class Stream(threading.Thread):
         if self.error:
             raise self.error
         assert self.finish_reason == "length"
-        return "".join(self.pieces)
+        return "".join(self.deltas)
 
     def goes_on(self):
         """Whether it gives 20 more tokens, with none lost or repeated so far. Then it hangs up."""
-        self.tokens = len(self.pieces) + 20
+        self.tokens = len(self.deltas) + 20
         self.join()
         if self.error:
             raise self.error
-        return "".join(self.pieces) == counted_text(self.tokens + 1)
+        return "".join(self.deltas) == counted_text(self.tokens + 1)
 
     def longest_pause(self):
         self.text()

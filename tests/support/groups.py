@@ -14,7 +14,7 @@ from shardwright.api.spec import Precision
 from shardwright.model.checkpoint import open_checkpoint
 from shardwright.protocol import frames
 from shardwright.sources import open_source
-from shardwright_operator.planner.tensor_parallel.shares import ShareCounts, for_time
+from shardwright_operator.planner.tensor_parallel.shares import ShareCounts, slices_by_speed
 from shardwright_worker.loading.weights import Weights
 from shardwright_worker.runner.model_runner import ModelRunner
 from shardwright_worker.serving.groups import follow
@@ -80,7 +80,7 @@ def groups(path, shares, cuts=(), weights="Full", links="Full", capacity=CAPACIT
         checkpoint = open_checkpoint(stack.enter_context(closing(open_source(ModelRef(source=f"file://{path}")))))
         parts = ShareCounts.of(checkpoint.profile())
         parts.check(len(shares))
-        slices = for_time(parts, shares)
+        slices = slices_by_speed(parts, shares)
         for layers in map(range, (0, *cuts), (*cuts, len(checkpoint.layers))):
             held, runners = [Weights(checkpoint, device) for device in devices or [engine.device()] * len(slices)], []
             for loaded, own in zip(held, slices, strict=True):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from shardwright.runtime.tls import calling_members
+from shardwright.runtime.tls import operator_client_context
 from tests.support.clients import Client, eventually
 from tests.support.manifests import save
 
@@ -59,7 +59,7 @@ class Member:
             return answer.status, answer.read()
 
     def report(self):
-        return json.loads(self.call(calling_members((self.keys / "operator").resolve()))[1])
+        return json.loads(self.call(operator_client_context((self.keys / "operator").resolve()))[1])
 
 
 class Served(Client):

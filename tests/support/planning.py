@@ -5,7 +5,7 @@ from shardwright.api.plan import ModelRef
 from shardwright.api.spec import Precision
 from shardwright.model.profile import Divisible, LayerProfile, ModelProfile
 from shardwright_operator.planner.inventory.claims import read_claims
-from shardwright_operator.planner.inventory.nodes import read_fleet
+from shardwright_operator.planner.inventory.nodes import read_inventory
 from shardwright_operator.planner.request import PlanRequest
 
 MODEL = ModelRef(source="hf://owner/model", commit="c0ffee")
@@ -44,7 +44,7 @@ def make_spec(model=None, minimum="Full", **fields):
 
 
 def inventory(nodes, spec=None, pods=(), clusters=()):
-    return read_fleet(nodes, read_claims(pods, clusters, ("default", "test")), spec or make_spec())
+    return read_inventory(nodes, read_claims(pods, clusters, ("default", "test")), spec or make_spec())
 
 
 def request(model_profile, nodes, spec=None, overhead=0, **more):

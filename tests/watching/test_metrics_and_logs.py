@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from shardwright_operator.kube.client.api import CLUSTERS
 from shardwright_operator.kube.manager import Manager
-from shardwright_operator.kube.metrics import export
+from shardwright_operator.kube.metrics import serve_metrics
 from shardwright_operator.kube.specs.templates import ChartSettings
 from tests.support.clients import eventually
 from tests.support.local import Member
@@ -70,10 +70,10 @@ class Operator:
 
     async def replace_status(self, kind, body):
         self.clusters[body["metadata"]["name"]] = body
-        self._manager.notice(body, False)
+        self._manager.on_watch_event(body, False)
 
     def delete(self, name):
-        self._loop.call_soon_threadsafe(lambda: self._manager.notice(self.clusters.pop(name), True))
+        self._loop.call_soon_threadsafe(lambda: self._manager.on_watch_event(self.clusters.pop(name), True))
 
     def scrape(self):
         return httpx2.get(f"http://127.0.0.1:{self._port.result(60)}/metrics", trust_env=False).raise_for_status().text
@@ -81,7 +81,7 @@ class Operator:
     async def _run(self):
         self._loop, self._manager = asyncio.get_running_loop(), Manager(self, ChartSettings("image"))
         managing = asyncio.create_task(self._manager.run())
-        async with export(self._manager, "127.0.0.1", 0) as port:
+        async with serve_metrics(self._manager, "127.0.0.1", 0) as port:
             self._port.set_result(port)
             await asyncio.to_thread(self._stop.wait)
         managing.cancel()

@@ -131,7 +131,7 @@ def test_pages_that_are_shared_kept_and_moved_hold_the_same(saved, backend):
         ahead, anew = run(runner, (second, PAGE_TOKENS, IDS[PAGE_TOKENS:128]), (first, 100, IDS[100:128]))
         assert_matches(expected[PAGE_TOKENS:128], ahead, (0.00058, 0.0012))
         assert_matches(expected[100:128], anew, (0.00058, 0.0012))
-        assert runner.pages.lent == 2 * 13 + 1
+        assert runner.pages.used_pages == 2 * 13 + 1
 
 
 def test_a_request_that_overflows_fails_alone_and_spoils_no_page(saved, backend):

@@ -10,7 +10,8 @@ import pytest
 from shardwright.api.capacity import SPAN_CELLS, ShardCapacity
 from shardwright.protocol.frames import BatchEntry, Release, Step
 from shardwright.protocol.sampling_params import SamplingParams
-from shardwright_gateway.engine.scheduler import Scheduler, Sequence
+from shardwright_gateway.engine.scheduler import Scheduler
+from shardwright_gateway.engine.sequence import Sequence
 from shardwright_worker.ggml.library import api
 from shardwright_worker.kv_cache.backends.base import VISIBLE
 from shardwright_worker.runner import batch, model_runner
@@ -77,17 +78,17 @@ def serve(runner, counts, prompts):
             sampling = SamplingParams(1, 0.95, len(sent), 0 if len(sent) % 5 == 0 else 20)
             sent.append(Sequence(tokens, len(tokens) + draw.randint(100, 300), sampling, frozenset()))
             scheduler.waiting.append(sent[-1])
-        for frame in scheduler.frames():
+        for frame in scheduler.schedule():
             if isinstance(frame, Step):
                 before = counts.copies
-                scheduler.take(requests.run(frame))
+                scheduler.update_from_result(requests.run(frame))
                 counts.steps += 1
                 if len(frame.data) == (streams := len(frame.entries)):
                     counts.decodes[streams] = max(counts.decodes[streams], counts.copies - before)
             else:
                 (requests.release if isinstance(frame, Release) else requests.share)(frame)
     assert all(len(each.tokens) == each.max_length for each in sent)
-    assert scheduler.reused > 2000
+    assert scheduler.prefix_cache_tokens > 2000
 
 
 @pytest.fixture
@@ -96,7 +97,7 @@ def runner(tmp_path, monkeypatch, request):
     monkeypatch.setattr(engine.device(), "has_top_k", lambda *_: True)
     with pipeline(models.write_checkpoint(tmp_path, CONFIG), capacity=CAPACITY) as ((loaded,), _):
         warm_up(loaded)
-        assert not loaded.pages.lent
+        assert not loaded.pages.used_pages
         yield loaded
 
 

@@ -151,7 +151,7 @@ void attend_group(Tensor *out, const Settings &s, const PageTable &table, const 
 EXPORT void *data_of(const Tensor *tensor) { return tensor->data; }
 
 // Writes to the KV cache. Inputs: the table, the step's keys and values, and the two caches.
-EXPORT void remember(Tensor *out, int thread, int threads, const Settings *s) {
+EXPORT void write_kv_cache(Tensor *out, int thread, int threads, const Settings *s) {
     const PageTable table = {(const int32_t *)out->inputs[0]->data, s->window_cells};
     const Tensor *new_keys = out->inputs[1], *new_values = out->inputs[2];
     int task = 0;

@@ -1,6 +1,5 @@
 """A worker's process."""
 
-import asyncio
 import logging
 import os
 import signal
@@ -12,6 +11,7 @@ from prometheus_client import CollectorRegistry, Gauge
 
 from shardwright.protocol.control import LINK_PORT
 from shardwright.runtime import logs
+from shardwright.runtime.lifetime import run_until_one_ends
 from shardwright.runtime.member import Member
 from shardwright_worker import ggml
 from shardwright_worker.ggml.threads import Threads
@@ -38,14 +38,14 @@ async def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     ggml.return_freed_memory()
     member = Member(LINK_PORT)
-    manager = ShardManager(member.name, Threads(member.prober.workers_here))
+    manager = ShardManager(member.name, Threads(member.prober.colocated_workers))
     registry = CollectorRegistry()
-    pages = "Pages of the cache that are lent to requests or kept for reuse."
+    pages = "Pages of the KV cache that requests use, or that are kept for prefix caching."
     Gauge("shardwright_cache_pages", pages, registry=registry).set_function(lambda: manager.report().cache_pages)
     sessions = Sessions(member.cluster_uid, manager, member.credentials, StepTimes(registry))
     _start_vital(manager.run)
     _start_vital(lambda: sessions.run(member.socket))
-    await asyncio.gather(member.serve(manager.assign, manager.report, registry), member.prober.run())
+    await run_until_one_ends(member.serve(manager.assign, manager.report, registry), member.prober.run())
 
 
 if __name__ == "__main__":

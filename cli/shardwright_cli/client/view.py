@@ -53,7 +53,7 @@ class ModelView(Record):
     tokens_per_second: float | None = None
 
     @classmethod
-    def of_cluster(cls, model: Json, events: list[Json] | None = None) -> "ModelView":
+    def from_cluster(cls, model: Json, events: list[Json] | None = None) -> "ModelView":
         """Build the view from an InferenceCluster and its Events."""
         metadata = model["metadata"]
         known = {"name": metadata["name"], "namespace": metadata["namespace"], "events": _latest_events(events or [])}

@@ -142,7 +142,7 @@ async def _first_model(http: aiohttp.ClientSession, url: str) -> str:
         raise ShardwrightError(f"{url}/models names no model ({str(error) or 'no answer'}); {advice}") from None
 
 
-async def drive(load: Load) -> list[Exchange]:
+async def run_load(load: Load) -> list[Exchange]:
     """Send the load. Each client sends its next request when its last has ended."""
     url = load.url.rstrip("/")
     async with aiohttp.ClientSession(
@@ -168,7 +168,7 @@ def _percentiles_ms(seconds: list[float]) -> Json | None:
     return dict(zip(("median", "p99", "max"), figures, strict=True))
 
 
-def summary(exchanges: list[Exchange]) -> Json:
+def summarize(exchanges: list[Exchange]) -> Json:
     """Compute the throughput, the time to first token and the inter-token latency of the requests that succeeded."""
     succeeded = [exchange for exchange in exchanges if not exchange.error]
     began = min(exchange.began for exchange in exchanges)
@@ -205,7 +205,7 @@ def read_extra(text: str) -> Json:
 
 
 def show_load(load: Load, output_format: Output) -> None:
-    results = summary(asyncio.run(drive(load)))
+    results = summarize(asyncio.run(run_load(load)))
     if output_format is Output.TABLE:
         tables.print_load(terminal.console(), results)
     else:

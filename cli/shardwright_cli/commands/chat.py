@@ -125,7 +125,7 @@ async def _find_in_cluster(asked: str | None, target: Target, api_key: str | Non
     from shardwright_cli.client.forwarding import forward
 
     async with open_cluster(target) as cluster:
-        view = ModelView.of_cluster(await cluster.model(asked))
+        view = ModelView.from_cluster(await cluster.model(asked))
     target = target.in_namespace(view.namespace)
     advice = f"see {PROGRAM} status {view.name}{target.flags()}"
     if not view.ready:

@@ -14,7 +14,7 @@ from shardwright_cli.inputs import ClusterObjects, read_cluster_objects, read_lo
 from shardwright_cli.render import tables, terminal
 from shardwright_operator.planner.explain.warnings import warnings_about
 from shardwright_operator.planner.planner import left_out
-from shardwright_operator.planner.replicas import arrange, combined
+from shardwright_operator.planner.replicas import arrange, join_plans
 from shardwright_operator.planner.request import PlanRequest
 
 
@@ -69,7 +69,7 @@ def _plan_all(request: PlanRequest, status: Status) -> tuple[Plan, list[str]]:
             epoch += 1
             replica_plan = replica_plan.model_copy(update={"epoch": epoch})
         replica_plans.append(replica_plan)
-    plan = combined(replica_plans, replica_plans[-1] if replica_plans else None)
+    plan = join_plans(replica_plans, replica_plans[-1] if replica_plans else None)
     if not plan:
         raise arrangement.error or NoFitError("the model does not fit")
     warnings = list(dict.fromkeys(text for each in replica_plans for text in warnings_about(request, each)))

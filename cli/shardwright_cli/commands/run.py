@@ -21,7 +21,7 @@ from shardwright_cli.client.endpoint import Endpoint, read_url
 from shardwright_cli.inputs import ClusterObjects, read_cluster_objects, read_local_manifest
 from shardwright_cli.render import tables, terminal
 from shardwright_cli.render.answers import PrintedAnswer
-from shardwright_operator.local.gpus import find_cards, gpu_fleet
+from shardwright_operator.local.gpus import find_cards, gpu_inventory
 from shardwright_operator.local.machine import free_memory, local_nodes, member_environment
 from shardwright_operator.local.platform import LocalPlatform
 from shardwright_operator.planner.inventory.nodes import Inventory
@@ -68,7 +68,7 @@ def _run_on_this_machine(manifest: Manifest, run_on: Callable[[_Devices], None])
     if not cards.found:
         run_on(cpu(cards.why_none))
         return
-    inventory = gpu_fleet(spec, cards.found, free_memory())
+    inventory = gpu_inventory(spec, cards.found, free_memory())
     notes = [
         f"Using {card.name}: {card.description}, with {format_bytes(card.free_bytes)} free" for card in cards.found
     ]

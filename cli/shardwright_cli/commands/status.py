@@ -97,7 +97,7 @@ async def _poll_cluster(query: StatusQuery) -> AsyncGenerator[StatusResult]:
         while True:
             models = [await cluster.model(query.name)] if query.name else await cluster.models(query.all_namespaces)
             events = await cluster.events(models[0]) if len(models) == 1 and not query.all_namespaces else None
-            yield StatusResult([ModelView.of_cluster(model, events) for model in models], namespace)
+            yield StatusResult([ModelView.from_cluster(model, events) for model in models], namespace)
 
 
 def _draw(console: Console, query: StatusQuery, result: StatusResult) -> RenderableType:

@@ -76,7 +76,7 @@ def configure(options: LogOptions, sees_prompts: bool) -> None:
     threading.excepthook = lambda failure: log.error("a thread failed", exc_info=failure.exc_value)
 
 
-def last_words(tail: str) -> str:
+def last_line(tail: str) -> str:
     """Return the last line of text from the tail of a log in either format. The tail may begin in mid-line."""
     line = tail.strip().rpartition("\n")[2]
     if not line.endswith('"}'):

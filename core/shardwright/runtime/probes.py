@@ -209,7 +209,7 @@ class Prober:
         window = self._windows().get(member)
         return time.monotonic() - window.last_heard if window else 0
 
-    def workers_here(self) -> int:
+    def colocated_workers(self) -> int:
         """Count the workers that share this machine's cores, this one included. Nodes of kind do, for instance."""
         others = [name for name, window in self._windows().items() if window.same_machine and name != GATEWAY]
         return 1 + len(others)

@@ -41,7 +41,7 @@ def _load(context: ssl.SSLContext, folder: Path) -> ssl.SSLContext:
     return context
 
 
-def calling_members(folder: Path) -> ssl.SSLContext:
+def operator_client_context(folder: Path) -> ssl.SSLContext:
     """Return the operator's client context. The operator passes the role that it expects as the server's host name."""
     return _load(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), folder)
 

@@ -12,12 +12,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardwright.quantity import KIB, MIB, format_bytes
 from shardwright_gateway import tasks
-from shardwright_gateway.body_limits import MAX_BODY_BYTES, weigh
+from shardwright_gateway.body_limits import MAX_BODY_BYTES, parsed_size
 from shardwright_gateway.dialects.base import RequestBody
 from shardwright_gateway.errors import ApiError
 
 CLIENT_GONE = 499  # nginx's status for a client that hung up
-ROOM_BYTES: int = 64 * MIB  # the budget of all requests together, from their first byte until they are answered
+BUDGET_BYTES: int = 64 * MIB  # the budget of all requests together, from their first byte until they are answered
 SMALL_BYTES = 32 * KIB  # so much of each request does not count, so that a small one always gets in
 _SLOW_UPLOAD_SECONDS = 2  # after this, a body that is still arriving may be dropped for another
 BodyT = TypeVar("BodyT", bound=RequestBody)
@@ -66,13 +66,13 @@ class Admission:
     def try_to_fit(self, size: int, requester: "AdmissionTicket") -> bool:
         """Returns whether `size` more bytes fit the budget, after dropping large slow uploads if that is needed."""
         for ticket, upload in list(self.uploads.items()):
-            if self.reserved_bytes + size <= ROOM_BYTES or time.monotonic() - upload.began < _SLOW_UPLOAD_SECONDS:
+            if self.reserved_bytes + size <= BUDGET_BYTES or time.monotonic() - upload.began < _SLOW_UPLOAD_SECONDS:
                 break
             if ticket is not requester and ticket.is_large:
                 del self.uploads[ticket]
                 ticket.reserve(0)
                 upload.timeout.reschedule(0)
-        return self.reserved_bytes + size <= ROOM_BYTES
+        return self.reserved_bytes + size <= BUDGET_BYTES
 
 
 class AdmissionTicket:
@@ -101,7 +101,7 @@ class AdmissionTicket:
 
     async def read_body(self, request: Request, body_type: type[BodyT]) -> BodyT:
         data = await self._receive(request)
-        self.reserve(weigh(data))
+        self.reserve(parsed_size(data))
         if self.is_large:
             return await self.run_in_thread(lambda: body_type.parse(data))
         return body_type.parse(data)
@@ -137,7 +137,7 @@ def _check_size(size: int) -> None:
 
 
 def _over_budget() -> ApiError:
-    message = f"large requests already take the {format_bytes(ROOM_BYTES)} that they may; try again shortly"
+    message = f"large requests already take the {format_bytes(BUDGET_BYTES)} that they may; try again shortly"
     return ApiError(429, message, retry_after=1)
 
 

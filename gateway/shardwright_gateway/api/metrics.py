@@ -93,7 +93,7 @@ def _counts(replica: Replica) -> Counter[str]:
     scheduler = replica.scheduler
     return Counter(
         requests_resumed=replica.resumed,
-        tokens_reused=scheduler.reused,
-        tokens_guessed=scheduler.guessed,
-        tokens_accepted=scheduler.accepted,
+        tokens_reused=scheduler.prefix_cache_tokens,
+        tokens_guessed=scheduler.proposed_draft_tokens,
+        tokens_accepted=scheduler.accepted_draft_tokens,
     )

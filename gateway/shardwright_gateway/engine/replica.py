@@ -239,7 +239,7 @@ class Replica:
             while True:
                 frame = await session.receive()
                 if isinstance(frame, StepResult):
-                    self.scheduler.take(frame)
+                    self.scheduler.update_from_result(frame)
                     self._send_steps()
                 else:
                     self._awaits_ping = False
@@ -254,7 +254,7 @@ class Replica:
 
     def _send_steps(self) -> None:
         if self.session:
-            self.session.send(*self.scheduler.frames())
+            self.session.send(*self.scheduler.schedule())
 
     def _close_session(self) -> None:
         if self.session:

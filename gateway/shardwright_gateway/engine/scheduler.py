@@ -47,9 +47,9 @@ class Scheduler:
         self.awaits_prefix = False
 
         # Totals of tokens, for the metrics.
-        self.reused = 0  # found in the prefix cache
-        self.guessed = 0  # draft tokens that were proposed
-        self.accepted = 0  # draft tokens that were right
+        self.prefix_cache_tokens = 0  # found in the prefix cache
+        self.proposed_draft_tokens = 0  # draft tokens that were proposed
+        self.accepted_draft_tokens = 0  # draft tokens that were right
 
         self._clock = clock
         self._in_flight: deque[ScheduledBatch] = deque()
@@ -95,7 +95,7 @@ class Scheduler:
         self.block_manager = BlockManager()
         return sequences
 
-    def frames(self) -> list[Step | Release | SharePrefix]:
+    def schedule(self) -> list[Step | Release | SharePrefix]:
         """Schedules all that can be sent now. Links keep order, so a page is released before it is used again."""
         if not self.prefix_reuse:
             self.block_manager.evict_all()
@@ -107,7 +107,7 @@ class Scheduler:
         alone = len(self._in_flight) == 1 and not any(running.unsent for running in self.running.values())
         return [*self.block_manager.take_frames(), *(batch.to_step(alone) for batch in batches)]
 
-    def take(self, result: StepResult) -> None:
+    def update_from_result(self, result: StepResult) -> None:
         """Applies the result of the oldest step in flight, since results come in the order of their steps."""
         if not self._in_flight or len(result.tokens) != len(self._in_flight[0].entries):
             raise LinkError("a result does not match its step")
@@ -168,7 +168,7 @@ class Scheduler:
             if index >= len(draft_tokens) or draft_tokens[index] != token:
                 return
             running.blocks.sent += 1
-            self.accepted += 1
+            self.accepted_draft_tokens += 1
 
     def _grow_or_preempt(self) -> None:
         """Gives each running sequence pages for its tokens. The youngest are preempted, so the oldest always ends."""
@@ -202,7 +202,7 @@ class Scheduler:
             sequence.is_adopted = False
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = prefix.length
-            self.reused += prefix.length
+            self.prefix_cache_tokens += prefix.length
 
     def _find_prefix(self, sequence: Sequence) -> CachedPrefix:
         if not self.prefix_reuse:
@@ -277,7 +277,7 @@ class Scheduler:
         count = min(self._draft_policy.best_length(running.proposer.matched), tokens_left, max_count)
         if count <= 0 or not self.block_manager.grow(running.blocks, len(sequence.tokens) + count):
             return []
-        self.guessed += count
+        self.proposed_draft_tokens += count
         return running.proposer.propose(sequence.tokens, count)
 
     def _preempt(self, sequence: Sequence, keep_cache: bool) -> None:

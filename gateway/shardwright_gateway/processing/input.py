@@ -13,7 +13,7 @@ from shardwright_gateway.processing.request import GenerationRequest
 from shardwright_gateway.structured_output.constraint import OutputConstraint
 from shardwright_gateway.structured_output.guide import Guide
 
-MAX_SCORES = 2**19  # logprobs in one reply, top logprobs included
+MAX_LOGPROBS = 2**19  # logprobs in one reply, top logprobs included
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of seed 1 is not the first of seed 2
 _NO_LOGITS_PROCESSING = LogitsParams(prompt=0)
 
@@ -83,14 +83,14 @@ def _max_tokens(request: GenerationRequest, prompts: list[Prompt], context: int)
     wanted = context if request.max_tokens is None else max(min(request.max_tokens, context), 1)
     if request.top_logprobs is None:
         return wanted
-    positions = MAX_SCORES // (request.n * (request.top_logprobs + 1))
+    positions = MAX_LOGPROBS // (request.n * (request.top_logprobs + 1))
     if request.wants_prompt_logprobs:
         positions -= sum(len(prompt.ids) for prompt in prompts)
     allowed = positions // len(prompts)
     # A request that named no length is cut short at the limit, and one that did is refused.
     required = 1 if request.max_tokens is None else wanted
     if allowed < required:
-        message = f"it could give over {MAX_SCORES} logprobs; ask for fewer tokens, choices, prompts or alternatives"
+        message = f"it could give over {MAX_LOGPROBS} logprobs; ask for fewer tokens, choices, prompts or alternatives"
         raise ApiError(400, message, "logprobs")
     return min(wanted, allowed)
 

@@ -115,7 +115,7 @@ class Choice:
     def _echo(self) -> ChoiceDelta:
         delta = ChoiceDelta(self.index, self.prompt.text)
         if self._logprobs_source:
-            logprobs = [None, *self._logprobs_source.scores]
+            logprobs = [None, *self._logprobs_source.logprobs]
             delta.logprobs = list(map(TokenWithLogprobs, self.prompt.ids, logprobs, self._prompt_offsets()))
         return delta
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from shardwright.records import Json
-from shardwright_gateway.body_limits import weigh
+from shardwright_gateway.body_limits import parsed_size
 from shardwright_gateway.chat.messages import ChatPrompt
 from shardwright_gateway.chat.template import ChatTemplate
 from shardwright_gateway.chat.tool_formats import inline_tools
@@ -45,7 +45,7 @@ def render(model: Model, chat: ChatPrompt) -> str:
         raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
     # JSON inside strings is about to be parsed, so it has the same limits as the body.
     arguments = [call.function.arguments for message in chat.messages for call in message.tool_calls]
-    weigh(",".join(text for text in arguments if isinstance(text, str)).encode())
+    parsed_size(",".join(text for text in arguments if isinstance(text, str)).encode())
     messages = [message.for_template() for message in chat.messages]
     tools = [tool.model_dump() for tool in chat.tools] if chat.callable_functions else []
     if template.tool_format is None and tools:

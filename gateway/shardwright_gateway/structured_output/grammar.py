@@ -16,7 +16,8 @@ from shardwright_gateway.structured_output.lark import LarkWriter
 from shardwright_gateway.structured_output.schema import reference_depth
 
 MAX_SCHEMA_BYTES = 256 * KIB
-MAX_REACH = 1000  # of references: llguidance recurses, and at twice this depth its stack overflows and ends the process
+# of references: llguidance recurses, and at twice this depth its stack overflows and ends the process
+MAX_REFERENCE_DEPTH = 1000
 COMPILE_SECONDS = 1
 COMPILE_BYTES = 128 * MIB
 _MAX_CAUSE_CHARACTERS = 300
@@ -69,8 +70,8 @@ def _check_size(constraint: OutputConstraint, param: str) -> None:
     schemas = [constraint.schema or {}, *(function.parameters for function in constraint.functions)]
     if len(json.dumps(schemas)) > MAX_SCHEMA_BYTES:
         raise ApiError(400, f"the schemas are larger than the limit of {format_bytes(MAX_SCHEMA_BYTES)}", param)
-    if max(map(reference_depth, schemas)) > MAX_REACH:
-        message = f"the depths of a schema's references add up to over {MAX_REACH}; use fewer definitions"
+    if max(map(reference_depth, schemas)) > MAX_REFERENCE_DEPTH:
+        message = f"the depths of a schema's references add up to over {MAX_REFERENCE_DEPTH}; use fewer definitions"
         raise ApiError(400, message, param)
 
 

@@ -19,13 +19,13 @@ class Guide:
     first_logprob_position: int  # the position in the sequence that `scores` begins at
     matcher: LLMatcher | None = None  # shared by a request's choices until each has its first token
     token_mask: bytes = b""  # a bit for each token that the grammar allows next
-    scores: list[TokenLogprobs] = field(default_factory=list)  # the logprobs so far
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # the logprobs so far
     _owns_matcher: bool = False
 
     @property
     def next_prompt_logprob(self) -> int | None:
         """This is the first position of the prompt that still needs its logprob, if any does."""
-        position = self.first_logprob_position + len(self.scores)
+        position = self.first_logprob_position + len(self.logprobs)
         return position if position < self.params.prompt else None
 
     def pack_logits_params(self, start: int, tokens: list[int]) -> bytes:
@@ -33,11 +33,11 @@ class Guide:
         return replace(self.params, start=start, tokens=tuple(tokens), allowed=self.token_mask).pack()
 
     def record_logprobs(self, position: int, logprobs: TokenLogprobs) -> None:
-        if position == self.first_logprob_position + len(self.scores):  # or else a replay has brought them again
-            self.scores.append(logprobs)
+        if position == self.first_logprob_position + len(self.logprobs):  # or else a replay has brought them again
+            self.logprobs.append(logprobs)
 
     def logprobs_at(self, position: int) -> TokenLogprobs:
-        return self.scores[position - self.first_logprob_position]
+        return self.logprobs[position - self.first_logprob_position]
 
     def accept(self, token: int) -> ApiError | None:
         """Advances the grammar by a sampled token, and returns an error if it cannot go on."""

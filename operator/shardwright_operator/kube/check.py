@@ -5,7 +5,7 @@ import sys
 
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json
-from shardwright_operator.kube.cache.lists import OURS
+from shardwright_operator.kube.cache.lists import MANAGED_SELECTOR
 from shardwright_operator.kube.client.api import CLUSTERS, LEASES, NODES, OWNED, PODS, KubeApi, connect
 from shardwright_operator.kube.installation import Installation
 from shardwright_operator.kube.leader_election import ElectionTiming
@@ -15,12 +15,12 @@ _POLL_SECONDS = 0.5
 
 async def check(api: KubeApi, installation: Installation) -> str:
     """List all that the operator must be able to list, and wait to see the leader renew its Lease."""
-    await api.list(NODES, label_selector=OURS)
+    await api.list(NODES, label_selector=MANAGED_SELECTOR)
     clusters: list[Json] = []
     for namespace in installation.namespaces or [None]:
         clusters += await api.list(CLUSTERS, namespace)
         for kind in (PODS, *OWNED.values()):
-            await api.list(kind, namespace, label_selector=OURS)
+            await api.list(kind, namespace, label_selector=MANAGED_SELECTOR)
     previous = None
     for _ in range(round(2 * ElectionTiming.lease_duration / _POLL_SECONDS)):
         lease = (await api.get(LEASES, *installation.lease) or {}).get("spec", {})

@@ -17,7 +17,7 @@ from shardwright_operator.kube.client.api import KubeApi, KubeApiError
 from shardwright_operator.kube.platform import KubePlatform
 from shardwright_operator.kube.specs.templates import ChartSettings
 from shardwright_operator.reconciler import Reconciler
-from shardwright_operator.waiting import nap
+from shardwright_operator.waiting import wait_for_event
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 2
@@ -80,7 +80,7 @@ class Manager:
                     self._sync_reconcilers(await self.lists.clusters.items(), keys)
                 except KubeApiError as error:
                     log.warning("cannot list InferenceClusters: %s", error)
-                await nap(self._clusters_changed, _RETRY_SECONDS)
+                await wait_for_event(self._clusters_changed, _RETRY_SECONDS)
         finally:
             self.is_running = False
             tasks = [running.task for running in self._running.values()]
@@ -100,7 +100,7 @@ class Manager:
                 task = asyncio.create_task(reconciler.run())
             self._running[uid] = _RunningReconciler((namespace, name), reconciler, task)
 
-    def notice(self, body: Json, deleted: bool, relisted: bool = False) -> None:
+    def on_watch_event(self, body: Json, deleted: bool, relisted: bool = False) -> None:
         """Handle a watch event: mark the lists that it makes stale, and wake the reconcilers that it concerns.
 
         A watch that expired lists its objects again, and says nothing of those that were deleted meanwhile. If none is

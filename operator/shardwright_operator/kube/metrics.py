@@ -52,7 +52,7 @@ class OperatorMetrics(Collector):
 
 
 @asynccontextmanager
-async def export(manager: Manager, host: str | None = None, port: int = METRICS_PORT) -> AsyncIterator[int]:
+async def serve_metrics(manager: Manager, host: str | None = None, port: int = METRICS_PORT) -> AsyncIterator[int]:
     """Serve /metrics for the length of the block, and yield its port."""
     registry = CollectorRegistry()
     registry.register(OperatorMetrics(manager))

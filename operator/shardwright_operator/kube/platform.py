@@ -26,7 +26,7 @@ from shardwright_operator.planner.cost.memory import RUNTIME_BYTES
 from shardwright_operator.planner.inventory.claims import GPU_WORKER_HOST_BYTES, amounts
 from shardwright_operator.planner.inventory.nodes import Inventory
 from shardwright_operator.platform import Instance, RefusedError, Snapshot
-from shardwright_operator.policy.conditions import MAX_MESSAGE, stalled
+from shardwright_operator.policy.conditions import MAX_MESSAGE, mark_stalled
 from shardwright_operator.policy.decide import Decision
 from shardwright_operator.policy.observation import Event
 
@@ -97,7 +97,7 @@ class KubePlatform:
             if one_node:
                 volumes.check_one_node(spec, inventory, self._status.plan)
         except (SpecError, KeysError, volumes.VolumeError) as error:
-            status, events = stalled(self._status, self._status, error, metadata["generation"], time.time())
+            status, events = mark_stalled(self._status, self._status, error, metadata["generation"], time.time())
             await self._write_status(status, events)
             raise
 
@@ -158,7 +158,7 @@ class KubePlatform:
     async def record(self, decision: Decision) -> None:
         status, events = decision.status, decision.events
         if self._refusal:
-            status, events = stalled(status, self._status, self._refusal, status.observed_generation, time.time())
+            status, events = mark_stalled(status, self._status, self._refusal, status.observed_generation, time.time())
         await self._write_status(status, events)
 
     async def _write_status(self, status: Status, events: list[Event]) -> None:

@@ -93,7 +93,7 @@ def _problem(pod: Json, container: Json) -> Problem | None:
         return Problem(reason=waiting["reason"], message=waiting.get("message", waiting["reason"]))
     ended = container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated")
     if ended:
-        last_words = logs.last_words(ended.get("message", ""))[-300:]
+        last_words = logs.last_line(ended.get("message", ""))[-300:]
         return Problem(
             reason="Crashing", message=f"{ended.get('reason')} with exit code {ended['exitCode']} {last_words}"
         )

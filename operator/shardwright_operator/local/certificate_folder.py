@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from shardwright.protocol.control import GATEWAY
-from shardwright.runtime.tls import OPERATOR, WORKER, calling_members
+from shardwright.runtime.tls import OPERATOR, WORKER, operator_client_context
 from shardwright_operator.certificates import SigningKeys, issue, read_lifetime
 
 _SHORTEST_LIFETIME = 8
@@ -61,7 +61,7 @@ class CertificateFolder:
         self._keys = keys
         self._published_at = time.monotonic()
         self._files = files
-        self._context = calling_members(folder / OPERATOR)
+        self._context = operator_client_context(folder / OPERATOR)
 
     def close(self) -> None:
         self._temporary.cleanup()

@@ -33,11 +33,11 @@ def find_cards(environment: Mapping[str, str]) -> LocalGpus:
     # A driver may print lines of its own.
     if reports := [line for line in listing.stdout.splitlines() if line.startswith('{"found"')]:
         return LocalGpus.model_validate_json(reports[-1])
-    failure = f"exit code {listing.returncode} {logs.last_words(listing.stderr)}".strip()
+    failure = f"exit code {listing.returncode} {logs.last_line(listing.stderr)}".strip()
     return LocalGpus(why_none=f"listing the GPUs failed ({failure}); check the driver")
 
 
-def gpu_fleet(spec: Spec, cards: list[LocalGpu], host_bytes: int) -> Inventory:
+def gpu_inventory(spec: Spec, cards: list[LocalGpu], host_bytes: int) -> Inventory:
     """Build an inventory with one worker for each card.
 
     If the manifest asks for more workers than that, they divide the memory of the cards that have most.

@@ -74,7 +74,7 @@ class MemberProcess:
                 await asyncio.sleep(0.1)
             size = self._stderr.seek(0, os.SEEK_END)
             self._stderr.seek(max(size - _STDERR_TAIL_BYTES, 0))
-            last_words = logs.last_words(self._stderr.read().decode(errors="replace"))
+            last_words = logs.last_line(self._stderr.read().decode(errors="replace"))
             self._problem = Problem(reason="Crashing", message=f"exit code {self._process.returncode} {last_words}")
             self._restarts += 1
             self._reap()

@@ -26,7 +26,7 @@ from shardwright.runtime.tls import WORKER
 from shardwright_operator.members.connection import MemberConnection, UnreachableError
 from shardwright_operator.platform import Instance
 from shardwright_operator.policy.observation import Contact, ProbeResult
-from shardwright_operator.waiting import nap
+from shardwright_operator.waiting import wait_for_event
 
 log = logging.getLogger(__name__)
 _HURRIED_SECONDS = 0.2
@@ -116,7 +116,7 @@ class _HealthChecker:
                 if self.misses or self.is_broken:  # however fast checks fail, they keep the pace that the spec sets
                     await asyncio.sleep(began + interval - time.monotonic())
                 else:
-                    await nap(self.wake, _HURRIED_SECONDS if self._monitor.hurry else interval)
+                    await wait_for_event(self.wake, _HURRIED_SECONDS if self._monitor.fast_checks else interval)
 
     async def _check(self, connection: MemberConnection, is_retry: bool = False) -> tuple[Contact, MemberReport | None]:
         """Call the member, and classify the outcome. One that is merely silent keeps its last report."""
@@ -204,7 +204,7 @@ class Monitor:
         self.uid = ""
         self.assignment: Assignment | None = None
         self.digest: str | None = None
-        self.hurry = True  # whether to check more often than the spec asks, as while a plan is being prepared
+        self.fast_checks = True  # whether to check more often than the spec asks, as while a plan is being prepared
         self._checkers: dict[str, _HealthChecker] = {}
 
     @property
@@ -248,7 +248,7 @@ class Monitor:
             for checker in self._checkers.values():
                 checker.wake.set()
 
-    def forgive(self) -> None:
+    def reset_misses(self) -> None:
         """Forget the misses so far, because they may have been the operator's own fault."""
         for checker in self._checkers.values():
             checker.misses = 0

@@ -15,7 +15,7 @@ class NotAskedYetError(Exception):
     """The memo has no result for a request, so it would have to be planned."""
 
 
-class RememberingPlanner:
+class MemoizedPlanner:
     """A planner that keeps its most recent plans and refusals. Its plans name only a shortlist of unused nodes."""
 
     def __init__(self) -> None:

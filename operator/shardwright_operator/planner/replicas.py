@@ -81,7 +81,7 @@ def request_for(
     return replace(base, inventory=inventory, current=current)
 
 
-def combined(plans: Iterable[ReplicaPlan], latest: Plan | ReplicaPlan | None = None) -> Plan | None:
+def join_plans(plans: Iterable[ReplicaPlan], latest: Plan | ReplicaPlan | None = None) -> Plan | None:
     """Joins the replicas' plans. The nodes left out are those of the `latest` to be planned, less those in use."""
     whole = Plan.joined(plans)
     if whole is None:

@@ -102,7 +102,7 @@ def judge_conditions(
     return _conditions_and_events(values, observation.status, observation.generation, observation.now)
 
 
-def stalled(
+def mark_stalled(
     status: Status, before: Status, error: ShardwrightError, generation: int, now: float
 ) -> tuple[Status, list[Event]]:
     """Marks `status` as Stalled by an error that comes from outside a decision."""

@@ -8,7 +8,7 @@ from shardwright.api.status import Measurements, Status
 from shardwright.protocol.control import GatewayReport
 from shardwright_operator.planner.cost import timing
 from shardwright_operator.planner.planner import make_plan
-from shardwright_operator.planner.replicas import Planner, combined
+from shardwright_operator.planner.replicas import Planner, join_plans
 from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.policy import gateways, gpus, link_quality, quarantine
 from shardwright_operator.policy.conditions import judge_conditions, serving_plans
@@ -64,7 +64,7 @@ def decide(observation: Observation, planner: Planner = make_plan) -> Decision:
     health |= {worker: worker_health(observation, worker) for worker in new_workers}
 
     current = [with_shard_status(observation, each, health, links) for each in outcome.current_plans.values()]
-    plan = combined(current, outcome.last_planned or before.plan)
+    plan = join_plans(current, outcome.last_planned or before.plan)
     previous = Plan.joined(with_shard_status(observation, each, health, links) for each in outcome.previous_plans)
     newest_epoch = plan.epoch if plan else 0
     status = Status(

@@ -52,7 +52,7 @@ def test_errors_keep_their_place_and_lose_their_text(form):
     assert done.stdout == "500 r1\n"
     assert "swordfish" not in done.stderr
     assert [done.stderr.count(word) for word in ("KeyError", "ValueError", "ExceptionGroup")] == [3, 3, 3]
-    assert logs.last_words(done.stderr[-200:]) == 'OSError: the port "control" is taken'
+    assert logs.last_line(done.stderr[-200:]) == 'OSError: the port "control" is taken'
     if form == "text":
         assert "the request failed request_id=r1\n" in done.stderr
         return

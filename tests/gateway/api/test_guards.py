@@ -101,7 +101,7 @@ def test_brackets_in_strings_weigh_nothing(value):
     text = json.dumps(value).encode()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(body_limits, "_SLICE", 5)
-        assert body_limits.weigh(text) == len(text) + weight(value)
+        assert body_limits.parsed_size(text) == len(text) + weight(value)
 
 
 def test_a_text_of_few_tokens_has_a_limit_too():

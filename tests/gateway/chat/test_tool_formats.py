@@ -11,8 +11,8 @@ from shardwright_gateway.chat.messages import Function
 from shardwright_gateway.chat.tool_formats import QWEN
 from shardwright_gateway.chat.tool_parser import ToolParser
 from shardwright_gateway.dialects.chat_completions import MAX_MESSAGES, ChatRequest
-from shardwright_gateway.processing.input import MAX_SCORES, prepare
-from shardwright_gateway.structured_output.grammar import MAX_REACH, MAX_SCHEMA_BYTES
+from shardwright_gateway.processing.input import MAX_LOGPROBS, prepare
+from shardwright_gateway.structured_output.grammar import MAX_REFERENCE_DEPTH, MAX_SCHEMA_BYTES
 from tests.support.scripted import Scripted
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
@@ -234,7 +234,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused(qwen, schema, cause):
     assert refusal.value.param == "response_format"
 
 
-@pytest.mark.parametrize("schema", [chain(MAX_REACH // 2), chain(MAX_REACH // 52, depth=50)])
+@pytest.mark.parametrize("schema", [chain(MAX_REFERENCE_DEPTH // 2), chain(MAX_REFERENCE_DEPTH // 52, depth=50)])
 def test_references_may_lead_as_deep_as_the_limit(qwen, schema):
     assert qwen.allows('"a"', response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
 
@@ -257,7 +257,7 @@ def test_what_is_too_much_or_cannot_be_honoured_is_refused(qwen, path, body, par
 def test_without_max_tokens_a_chat_ends_at_the_limit_of_logprobs(qwen):
     request = ChatRequest(messages=HELLO, n=128, logprobs=True, top_logprobs=20)
     choices = prepare(qwen.model, request.to_generation_request(), 4096, b"")
-    assert {choice.sequence.max_length - len(choice.prompt.ids) for choice in choices} == {MAX_SCORES // (128 * 21)}
+    assert {choice.sequence.max_length - len(choice.prompt.ids) for choice in choices} == {MAX_LOGPROBS // (128 * 21)}
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)

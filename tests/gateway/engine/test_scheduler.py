@@ -61,7 +61,7 @@ class Rig:
 
     def deliver(self):
         """Gives the worker its next frame, and returns whether there was one."""
-        self.link.extend(self.scheduler.frames())
+        self.link.extend(self.scheduler.schedule())
         if not self.link:
             return False
         match frame := self.link.popleft():
@@ -77,7 +77,7 @@ class Rig:
                 assert len(frame.data) <= CPU_STEP_TOKENS
                 self.steps.append(frame)
                 self.now += 1 + self._row_cost * len(frame.data)
-                self.scheduler.take(
+                self.scheduler.update_from_result(
                     StepResult(tuple(self._run(entry, frame.data[rows, 0]) for entry, rows in frame.rows()))
                 )
                 self.scheduler.is_cache_full = False
@@ -95,8 +95,8 @@ class Rig:
         if table.fault or self.refusing():  # another gateway has the pages
             table.fault = NO_ROOM
             return (NO_ROOM,)
-        assert not self._shape[2] or table.reach - entry.position <= (CPU_STEP_TOKENS if self._can_rewind else 0)
-        self.pages.seat(table, entry.position, entry.tokens)
+        assert not self._shape[2] or table.max_length - entry.position <= (CPU_STEP_TOKENS if self._can_rewind else 0)
+        self.pages.allocate(table, entry.position, entry.tokens)
         cells = self.pages.cells(table)[: table.length]
         self.cells[cells[entry.position :]] = ids
         seen = self.cells[cells].tolist()
@@ -133,7 +133,7 @@ def test_every_answer_is_whole_through_a_full_cache_faults_and_hang_ups(seed):
     assert rig.ended.count(None) == len(wanted)
     scheduler.prefix_reuse = False
     rig.finish()
-    assert rig.pages.lent == scheduler.block_manager.used_pages == 0
+    assert rig.pages.used_pages == scheduler.block_manager.used_pages == 0
 
 
 def test_decode_is_spread_over_a_step_for_each_shard():
@@ -142,7 +142,7 @@ def test_decode_is_spread_over_a_step_for_each_shard():
         rig.ask(words(4, seed), 50)
     for _ in range(20):
         rig.deliver()
-    rig.link.extend(rig.scheduler.frames())
+    rig.link.extend(rig.scheduler.schedule())
     assert [len(step.entries) for step in rig.link] == [4, 4]
 
 

@@ -49,11 +49,11 @@ class TimedPipeline:
         return times
 
     def advance(self):
-        for step in self.scheduler.frames():
+        for step in self.scheduler.schedule():
             if isinstance(step, Step):
                 self._send(step)
         self.now, step = self._results.popleft()
-        self.scheduler.take(StepResult(tuple((7,) * entry.wanted for entry in step.entries)))
+        self.scheduler.update_from_result(StepResult(tuple((7,) * entry.wanted for entry in step.entries)))
 
     def first_token(self, prompt):
         """Returns the time to the first token, in seconds."""
@@ -145,8 +145,8 @@ def test_steps_shrink_as_the_context_grows_and_at_once_after_a_cached_prefix():
 def test_a_step_that_was_refused_says_nothing_of_speed():
     pipeline = TimedPipeline(cpu(2))
     times = pipeline.ask(500)
-    pipeline.scheduler.frames()
-    pipeline.scheduler.take(StepResult(((NO_ROOM,),)))
+    pipeline.scheduler.schedule()
+    pipeline.scheduler.update_from_result(StepResult(((NO_ROOM,),)))
     pipeline.scheduler.is_cache_full = False
     while not times:
         pipeline.advance()

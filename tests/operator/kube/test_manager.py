@@ -23,7 +23,7 @@ from shardwright_operator.kube.leader_election import ElectionTiming, LeaderElec
 from shardwright_operator.kube.manager import Manager
 from shardwright_operator.kube.specs.templates import ChartSettings
 from shardwright_operator.planner.inventory.claims import read_claims
-from shardwright_operator.planner.inventory.nodes import read_fleet
+from shardwright_operator.planner.inventory.nodes import read_inventory
 from shardwright_operator.planner.planner import make_plan
 from tests.support.manifests import gpu_node, manifest, node, pod
 from tests.support.planning import make_spec, profile, request
@@ -222,7 +222,7 @@ def test_an_inventory_that_is_read_node_by_node_is_the_one_read_whole(monkeypatc
             nodes, pods, clusters = server.objects.values()
             for own, reader in readers.items():
                 inventory = await reader.read(own, spec, await lists.clusters.items(), fresh=False)
-                assert inventory == read_fleet(nodes, read_claims(pods, clusters, own), spec)
+                assert inventory == read_inventory(nodes, read_claims(pods, clusters, own), spec)
 
     asyncio.run(scenario())
 
@@ -255,7 +255,7 @@ def test_reconcilers_that_queue_to_plan_share_one_fresh_read_and_a_heartbeat_cau
         server = Server(nodes=[node("a")])
         manager = Manager(server, ChartSettings("image"))
         readers = [InventoryReader(manager.lists) for _ in range(3)]
-        manager.notice(node("a"), False)
+        manager.on_watch_event(node("a"), False)
 
         async def reads(fresh=False):
             server.reads.clear()
@@ -267,11 +267,11 @@ def test_reconcilers_that_queue_to_plan_share_one_fresh_read_and_a_heartbeat_cau
         assert await reads(fresh=True) == {NODES: 1, PODS: 1}
         beat = node("a")
         beat["status"]["conditions"][0]["lastHeartbeatTime"] = "now"
-        manager.notice(beat, False)
+        manager.on_watch_event(beat, False)
         assert not await reads()
-        manager.notice(beat, False, relisted=True)  # others may have gone meanwhile
+        manager.on_watch_event(beat, False, relisted=True)  # others may have gone meanwhile
         assert await reads() == {NODES: 1}
-        manager.notice(node("a", ready=False), False)
+        manager.on_watch_event(node("a", ready=False), False)
         assert await reads() == {NODES: 1}
 
     asyncio.run(scenario())
@@ -285,7 +285,7 @@ def test_it_notices_that_the_last_of_a_kind_went_during_a_gap_in_the_watches(mon
         manager = Manager(server, ChartSettings("image"))
         assert await manager.lists.owned["Deployment"].items()
         server.objects.clear()
-        manager.notice(node("a"), False, relisted=True)
+        manager.on_watch_event(node("a"), False, relisted=True)
         await asyncio.sleep(0.01)
         assert not await manager.lists.owned["Deployment"].items()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from shardwright.api.status import Status
 from shardwright.protocol.control import GATEWAY, GatewayReport, LinkReport, Problem, WorkerReport
 from shardwright.quantity import GIB
-from shardwright_operator.planner.memo import RememberingPlanner
+from shardwright_operator.planner.memo import MemoizedPlanner
 from shardwright_operator.policy.decide import decide
 from shardwright_operator.policy.gpus import held_back
 from shardwright_operator.policy.observation import Contact, Observation, ProbeResult
@@ -78,7 +78,7 @@ class World:
 
     def restart_operator(self):
         self.status = Status.read(self.status.to_json())
-        self._planner = RememberingPlanner()
+        self._planner = MemoizedPlanner()
         self._since = {}  # by member: whether it answers, and since when
         self._reports = {}
         self._inventories = {}

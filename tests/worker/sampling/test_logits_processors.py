@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from shardwright.protocol.frames import BatchEntry, LinkError, Step, StepResult
 from shardwright.protocol.sampling_params import LogitsParams, Penalties, SamplingParams
-from shardwright_gateway.engine.scheduler import Scheduler, Sequence
+from shardwright_gateway.engine.scheduler import Scheduler
+from shardwright_gateway.engine.sequence import Sequence
 from shardwright_gateway.structured_output.guide import Guide
 from shardwright_worker.sampling.logits_processors import LogitsProcessor
 from tests.support.engine import through_link
@@ -75,10 +76,10 @@ def generate(draw, faults):
     while scheduler.sequences:
         scheduler.restart(768, 3)
         processors, link = defaultdict(lambda: LogitsProcessor(8)), []
-        while (link := link + scheduler.frames()) and not (faults and draw.random() < 0.03):
+        while (link := link + scheduler.schedule()) and not (faults and draw.random() < 0.03):
             if isinstance(step := through_link(link.pop(0)), Step):
-                scheduler.take(through_link(run(step, processors)))
-    return [(sequence.tokens, sequence.guide.scores) for sequence in asked], scheduler.guessed
+                scheduler.update_from_result(through_link(run(step, processors)))
+    return [(sequence.tokens, sequence.guide.logprobs) for sequence in asked], scheduler.proposed_draft_tokens
 
 
 def run(step, processors):
@@ -98,7 +99,7 @@ def run(step, processors):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_faults_draft_tokens_reuse_and_a_full_cache_change_no_token_and_no_logprob(seed):
-    (expected, _), (found, guessed) = generate(None, False), generate(random.Random(seed), True)
+    (expected, _), (found, proposed_draft_tokens) = generate(None, False), generate(random.Random(seed), True)
     assert [len(scores) for _, scores in expected] == [399, 100, 399]
     assert found == expected
-    assert guessed
+    assert proposed_draft_tokens

@@ -28,7 +28,7 @@ from shardwright.protocol.frames import (
     Step,
 )
 from shardwright.protocol.sampling_params import LogitsParams, SamplingParams
-from shardwright_operator.planner.tensor_parallel.shares import ShareCounts, for_time
+from shardwright_operator.planner.tensor_parallel.shares import ShareCounts, slices_by_speed
 from shardwright_worker.ggml.threads import Threads
 from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.serving import groups
@@ -72,7 +72,7 @@ class Gateway:
 class Workers:
     def __init__(self, folder):
         self.folder, self.credentials = write_checkpoint(folder, CONFIG), credentials_in(folder / "tls")
-        self.slices = for_time(ShareCounts.of(engine.describe(folder)), (1, 1, 1))
+        self.slices = slices_by_speed(ShareCounts.of(engine.describe(folder)), (1, 1, 1))
         self.managers, self.addresses, self.epoch = {}, {}, 0
         for name in ("r0", "r1", "r2"):
             manager, listener = ShardManager(name, Threads(lambda: 64)), socket.create_server(("127.0.0.1", 0))

@@ -12,7 +12,7 @@ from shardwright.errors import SpecError
 from shardwright.model.checkpoint import open_checkpoint
 from shardwright.model.tensor_parallel import cropping
 from shardwright_operator.planner.cost.memory import footprint
-from shardwright_operator.planner.tensor_parallel.shares import ShareCounts, for_time
+from shardwright_operator.planner.tensor_parallel.shares import ShareCounts, slices_by_speed
 from shardwright_worker import ggml
 from shardwright_worker.ggml.threads import Threads
 from shardwright_worker.kv_cache.allocator import BlockTable
@@ -152,7 +152,7 @@ def test_a_shard_fetches_its_own_rows_and_whole_rows_for_its_columns(hub, files,
     models.write_checkpoint(files, models.TINY | {"intermediate_size": 128})
     with opened() as source:
         weights = Weights(open_checkpoint(source), engine.device())
-        own = for_time(ShareCounts.of(weights.checkpoint.profile()), (1, 1))[1]
+        own = slices_by_speed(ShareCounts.of(weights.checkpoint.profile()), (1, 1))[1]
         hub.reset()
         weights.load(weights.keys(range(4), Precision.FULL, own))
         weights.keep_only(set())

@@ -44,7 +44,7 @@ class Kernels:
         sample.free()
         if not layouts_agree:
             raise EngineError("this ggml is another version than the kernels are for; set SHARDWRIGHT_KERNELS=off")
-        self._write_kv_cache = self._library["remember"]
+        self._write_kv_cache = self._library["write_kv_cache"]
         self._attend = self._library["attend"]
 
     def tile(self, matrix: Tensor, kind: TensorType, shape: TensorShape) -> Tiles:

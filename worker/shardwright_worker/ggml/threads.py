@@ -13,8 +13,8 @@ _MAX_THREADS = 16  # decoding is bound by memory, and more threads only wait for
 class Threads:
     """The number of threads to compute with, from the cores, the cgroup's quota and SHARDWRIGHT_THREADS."""
 
-    def __init__(self, workers_here: Callable[[], int] = lambda: 1) -> None:
-        self._workers_here = workers_here
+    def __init__(self, colocated_workers: Callable[[], int] = lambda: 1) -> None:
+        self._workers_here = colocated_workers
         self._cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
         if hasattr(os, "sched_getaffinity"):
             self._cores = min(self._cores, len(os.sched_getaffinity(0)))

@@ -29,7 +29,7 @@ class BlockTable:
     """One request's part of the KV cache."""
 
     length: int = 0
-    reach: int = 0  # the longest that it has been
+    max_length: int = 0  # the longest that it has been
     slot: int = 0  # its sliding-window cache and its recurrent state, while it has pages
     pages: list[Page] = field(default_factory=list)
     fault: int = 0  # why it can take no more tokens
@@ -63,7 +63,7 @@ class PageAllocator:
         self._lock = threading.RLock()
 
     @property
-    def lent(self) -> int:
+    def used_pages(self) -> int:
         """The number of pages that are in use or kept."""
         return int(np.count_nonzero(self._ref_counts))
 
@@ -76,7 +76,7 @@ class PageAllocator:
             table.cached_cells = version, cells.reshape(-1)
         return table.cached_cells[1]
 
-    def seat(self, table: BlockTable, position: int, tokens: int) -> PagedEntry:
+    def allocate(self, table: BlockTable, position: int, tokens: int) -> PagedEntry:
         """Allocate pages for a request's next tokens. Whatever the table held from `position` on is forgotten."""
         with self._lock:
             if table.fault:
@@ -95,7 +95,7 @@ class PageAllocator:
                     self._used_slots.add(table.slot)
                 self._append_pages(table, [self._pages[index] for index in free])
         table.length = position + tokens
-        table.reach = max(table.reach, table.length)
+        table.max_length = max(table.max_length, table.length)
         return PagedEntry(table, position, tokens)
 
     def share(self, table: BlockTable, source: BlockTable, pages: int) -> None:
@@ -106,7 +106,7 @@ class PageAllocator:
             if source.fault or source.length < pages * PAGE_TOKENS:
                 raise CacheFullError
             self._append_pages(table, source.pages[:pages])
-        table.length = table.reach = pages * PAGE_TOKENS
+        table.length = table.max_length = pages * PAGE_TOKENS
 
     def keep(self, table: BlockTable) -> None:
         """Keep a finished request's pages for a later one with the same prefix, unless they are needed first."""
@@ -123,7 +123,7 @@ class PageAllocator:
                 self._active_counts[table.indices()] -= 1
             table.pages = []
             table.length = 0
-            table.reach = 0
+            table.max_length = 0
             table.cached_cells = None
 
     def compact(self, table: BlockTable) -> list[tuple[int, int]]:
@@ -145,7 +145,7 @@ class PageAllocator:
 
     def _evict_until_free(self, pages: int, needs_slot: bool) -> None:
         """What another gateway only keeps must not stop a request. It hears of the loss if it tries to use it."""
-        while self.total - self.lent < pages or (needs_slot and len(self._used_slots) == self.slots):
+        while self.total - self.used_pages < pages or (needs_slot and len(self._used_slots) == self.slots):
             if not self._kept:
                 raise CacheFullError
             evicted = next(iter(self._kept))

@@ -48,9 +48,9 @@ class KvStorage:
 
     def allocate(self, table: BlockTable, position: int, tokens: int) -> PagedEntry:
         """Find cells for a request's next tokens. Raises CacheFullError."""
-        if table.reach - position > self._max_rewind:
-            raise LinkError(f"these layers cannot go back from position {table.reach} to {position}")
-        return self.pages.seat(table, position, tokens)
+        if table.max_length - position > self._max_rewind:
+            raise LinkError(f"these layers cannot go back from position {table.max_length} to {position}")
+        return self.pages.allocate(table, position, tokens)
 
     def batches(self, entries: list[PagedEntry]) -> Iterator[list[PagedEntry]]:
         """Split a step for recurrent layers, which take one request's tokens, or one token each of several."""
@@ -134,7 +134,7 @@ class KvStorage:
         highest_page = max(map(max, page_lists))
         highest_slot = max(entry.slot for entry in step.entries)
         if highest_page >= self.pages.total or highest_slot >= self._capacity.slots:
-            raise LinkError("an order does not suit this shard's cache")
+            raise LinkError("a RankStep frame does not suit this shard's KV cache")
         return entries
 
     def swap_inputs(self, swaps: PageSwaps) -> Iterator[tuple[ggml.InputShapes, dict[str, NDArray[np.int64]]]]:

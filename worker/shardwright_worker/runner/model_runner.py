@@ -131,7 +131,7 @@ class ModelRunner:
                 self.forward_pass.swap(step.swaps)
                 (batch, shapes), *more = self.forward_pass.batches(entries)
                 if more:
-                    raise LinkError("an order does not suit this shard's cache")
+                    raise LinkError("a RankStep frame does not suit this shard's KV cache")
                 self._run_batch(batch, shapes, range(len(data)), data, output, step.alone, communicator, None)
             return
         is_hidden = (data.dtype.name, data.shape[1]) == ("float32", self.model.hidden_size)

@@ -23,13 +23,13 @@ class LogitsProcessor:
         try:
             self._params = params = LogitsParams.unpack(entry.logits_params)
         except ValueError:
-            raise LinkError("a step's steering is damaged") from None
+            raise LinkError("a step's logits parameters are damaged") from None
         ids = [*params.tokens, *(token for token, _ in params.bias)]
         end = entry.position + entry.tokens
         has_gap = params.start > len(self._tokens) or params.start + len(params.tokens) < end
         self._tokens = np.concatenate([self._tokens[: params.start], np.array(params.tokens, np.int64)])
         if has_gap or len(self._tokens) < params.prompt or max(ids, default=0) >= self._vocab_size:
-            raise LinkError("a step's steering does not suit its request")
+            raise LinkError("a step's logits parameters do not suit their request")
 
     def choose(self, logits: LogitsRow, sampling: SamplingParams, position: int) -> tuple[int, TokenLogprobs | None]:
         """Return a token, and its logprobs if they are wanted. Those are from before any processing or temperature."""

@@ -101,7 +101,7 @@ class ShardManager:
             gpu_bytes=self._gpu_bytes,
             bytes_per_second=ready[max(ready)].bytes_per_second if ready else None,
             step_seconds=max((now - (runner.forward_pass.busy_since or now) for runner in runners), default=0),
-            cache_pages=sum(runner.pages.lent for runner in runners),
+            cache_pages=sum(runner.pages.used_pages for runner in runners),
         )
 
     def _seconds_to_wait(self) -> float | None:

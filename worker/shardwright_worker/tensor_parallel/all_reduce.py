@@ -32,7 +32,7 @@ class _PartialSumBuffer:
         try:
             return self.values if self.is_exact else codecs.unpack(self._payload, *self._encoding)
         except (ValueError, IndexError):
-            raise LinkError("a Summand frame is damaged") from None
+            raise LinkError("a PartialSum frame is damaged") from None
 
 
 class AllReduce:
@@ -94,6 +94,6 @@ def _spread(maxima: Floats, width: int) -> Floats:
     logits = np.full((len(maxima), width), -np.inf, np.float32)
     for row, (value, index) in zip(logits, maxima.tolist(), strict=True):
         if not 0 <= index < width:
-            raise LinkError("a Summand frame is damaged")
+            raise LinkError("a PartialSum frame is damaged")
         row[int(index)] = value
     return logits

@@ -6,7 +6,7 @@ from shardwright.api.spec import Spec
 from shardwright.records import Json
 from shardwright_operator.kube.cache.lists import Lists
 from shardwright_operator.kube.cache.nodes import NamespacedName, NodeState
-from shardwright_operator.planner.inventory.nodes import Inventory, read_fleet
+from shardwright_operator.planner.inventory.nodes import Inventory, read_inventory
 
 # Any change to its inventory makes an InferenceCluster plan again, and every new plan changes the others' inventories.
 # So a change to nodes that it does not use waits this long for each node and InferenceCluster: 25 s with 500 and 50.
@@ -51,7 +51,7 @@ class InventoryReader:
             if state is self._nodes.get(name):
                 by_node[name] = self._by_node[name]
             else:
-                by_node[name] = read_fleet([state.node], state.claims(own), spec)
+                by_node[name] = read_inventory([state.node], state.claims(own), spec)
         pools = tuple(pool for inventory in by_node.values() for pool in inventory.pools)
         excluded = tuple(item for inventory in by_node.values() for item in inventory.excluded)
         self._nodes = nodes

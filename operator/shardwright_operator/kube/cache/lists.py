@@ -28,7 +28,7 @@ from shardwright_operator.kube.client.api import (
 )
 
 log = logging.getLogger(__name__)
-OURS = f"{labels.MANAGED_BY}={FIELD_MANAGER}"  # the label selector for what the operator made
+MANAGED_SELECTOR = f"{labels.MANAGED_BY}={FIELD_MANAGER}"  # the label selector for what the operator made
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _RESYNC_SECONDS = 300
 _UNWATCHED_SECONDS = 20
@@ -131,11 +131,13 @@ class Lists:
     def __init__(self, api: KubeApi, namespaces: Sequence[str] = ()) -> None:
         self.clusters = Listing(api, CLUSTERS, namespaces)
         self.nodes = Listing(api, NODES, trim=trimming.node)
-        self.our_pods = Listing(api, PODS, namespaces, label_selector=OURS, field_selector=UNFINISHED)
+        self.our_pods = Listing(api, PODS, namespaces, label_selector=MANAGED_SELECTOR, field_selector=UNFINISHED)
         # Watching every pod would cost more than it gives: a new plan lists them afresh anyway.
         scheduled = f"spec.nodeName!=,{UNFINISHED}"
         self.all_pods = Listing(api, PODS, namespaces, trimming.pod, _UNWATCHED_SECONDS, field_selector=scheduled)
-        self.owned = {name: Listing(api, kind, namespaces, label_selector=OURS) for name, kind in OWNED.items()}
+        self.owned = {
+            name: Listing(api, kind, namespaces, label_selector=MANAGED_SELECTOR) for name, kind in OWNED.items()
+        }
         self.node_states = NodeStates()
 
     def expire(self) -> None:

@@ -16,7 +16,7 @@ import kopf
 
 from shardwright.api.spec import GROUP
 from shardwright.records import Json
-from shardwright_operator.kube.cache.lists import OURS, Listing
+from shardwright_operator.kube.cache.lists import MANAGED_SELECTOR, Listing
 from shardwright_operator.kube.client.api import CLUSTERS, NODES, OWNED, PODS, KubeApi, KubeApiError
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ async def _watch(handler: WatchHandler, namespaces: Sequence[str]) -> None:
         group, _, version = kind.api_version.rpartition("/")
         kopf.on.event(group, version, kind.plural, id=kind.plural, registry=registry)(on_event)
         if kind not in (CLUSTERS, NODES):
-            settings.watching.label_selectors[group, version, kind.plural] = OURS
+            settings.watching.label_selectors[group, version, kind.plural] = MANAGED_SELECTOR
 
     @kopf.on.login(registry=registry)
     async def login(**options: Any) -> kopf.ConnectionInfo | None:

@@ -123,7 +123,7 @@ class Inventory:
         return next((item.reason for item in self.excluded if item.node == node), None)
 
 
-def read_fleet(nodes: Iterable[Json], claims: Mapping[str, Claims], spec: Spec) -> Inventory:
+def read_inventory(nodes: Iterable[Json], claims: Mapping[str, Claims], spec: Spec) -> Inventory:
     """Builds the inventory from Node objects, less what others have claimed on them."""
     pools: list[DevicePool] = []
     excluded = []

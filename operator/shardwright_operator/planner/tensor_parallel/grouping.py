@@ -197,9 +197,9 @@ class GroupPlanner:
             speeds = np.array([self.task.timing.speed(device.pool) for device in group])
             for blend in _MEMORY_BLENDS:
                 blended = (1 - blend) * speeds / speeds.sum() + blend * memory / memory.sum()
-                yield shares.for_time(counts, list(blended))
+                yield shares.slices_by_speed(counts, list(blended))
         proportions = [1.0] * len(group) if self.strategy is Strategy.EVEN else list(memory)
-        yield shares.for_memory(counts, self.profile, precision, limits.footprint_on(group[0].pool), proportions)
+        yield shares.slices_by_memory(counts, self.profile, precision, limits.footprint_on(group[0].pool), proportions)
 
     def _inherited_slices(self, group: DeviceGroup) -> SlicesByRank | None:
         """Where spares take lost ranks, the others keep their slices. Any gain in speed is a later plan's."""

@@ -61,7 +61,7 @@ class ShareCounts:
         )
 
 
-def for_time(counts: ShareCounts, speeds: Sequence[float]) -> tuple[Slice, ...]:
+def slices_by_speed(counts: ShareCounts, speeds: Sequence[float]) -> tuple[Slice, ...]:
     """Returns slices in proportion to the ranks' speeds.
 
     All wait for the slowest at every all-reduce, so a rank with more heads gains nothing by having less of the MLP.
@@ -73,7 +73,7 @@ def for_time(counts: ShareCounts, speeds: Sequence[float]) -> tuple[Slice, ...]:
     return _slices(divide(counts.heads), divide(counts.mlp), divide(counts.vocabulary))
 
 
-def for_memory(
+def slices_by_memory(
     counts: ShareCounts, profile: ModelProfile, precision: Precision, whole: Footprint, proportions: Sequence[float]
 ) -> tuple[Slice, ...]:
     """Returns slices whose bytes are in these proportions. The MLP evens out what the few heads leave uneven."""
