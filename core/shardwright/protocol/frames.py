@@ -1,4 +1,4 @@
-"""The binary frames on links. docs/architecture.md describes the protocol.
+"""The binary frames on links. docs/protocol.md describes the protocol.
 
 Every frame is a fixed header and a body. The header's layout never changes, so any two versions can refuse each other.
 """
