@@ -1,4 +1,4 @@
-# A split by hand, on the nodes of kind-config.yaml. layerEnd is exclusive.
+# Splits the layers by hand over the nodes of kind-config.yaml. layerEnd is exclusive.
 apiVersion: shardwright.dev/v1alpha1
 kind: InferenceCluster
 metadata:

@@ -1,4 +1,4 @@
-# A 70B model on four unequal GPUs. It is gated, so it needs a token:
+# Serves a 70B model on four unequal GPUs. The model is gated, so first store a Hugging Face token:
 #   kubectl create secret generic hf-token --from-literal=token=...
 # To see the split without a cluster:
 #   HF_TOKEN=... shardwright plan examples/llama-70b.yaml --nodes examples/nodes/four-gpus.yaml

@@ -1,4 +1,4 @@
-# Two pipelines behind two gateways, so that a node's loss or an update never leaves the model without one.
+# Runs two replicas behind two gateways, so that the model keeps serving through an update or the loss of a node.
 apiVersion: shardwright.dev/v1alpha1
 kind: InferenceCluster
 metadata:

@@ -1,4 +1,4 @@
-# A small model on three shards. It runs anywhere, with or without a cluster.
+# Serves a small model on three shards. It runs anywhere, with or without a cluster.
 apiVersion: shardwright.dev/v1alpha1
 kind: InferenceCluster
 metadata:

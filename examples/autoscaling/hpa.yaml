@@ -1,4 +1,4 @@
-# More replicas while requests queue, and enough for those that run.
+# Adds replicas while requests are queueing, and keeps enough of them for the requests that are running.
 # It needs an adapter that serves these two gauges as external metrics, such as prometheus-adapter.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler

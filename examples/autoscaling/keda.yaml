@@ -1,4 +1,4 @@
-# A replica for every eight requests that run or wait, and none after 15 quiet minutes.
+# Runs one replica for every eight running or waiting requests, and scales to zero after 15 minutes without any.
 # It needs KEDA, and a Prometheus that scrapes the chart's PodMonitors.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -14,8 +14,8 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
-        # The queue alone would empty as soon as there were enough replicas, and then ask for fewer.
+        # Running requests count too. Otherwise KEDA would scale in as soon as enough replicas had emptied the queue.
         query: >-
           sum(max_over_time(shardwright_requests_waiting{namespace="default", model="smollm"}[1m]))
           + sum(max_over_time(shardwright_requests_running{namespace="default", model="smollm"}[1m]))
-        threshold: "8" # spec.maxConcurrency
+        threshold: "8" # Keep this equal to spec.maxConcurrency.

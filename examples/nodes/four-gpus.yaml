@@ -1,4 +1,5 @@
-# Four unequal GPUs, as `kubectl get nodes -o yaml` shows them, cut down to what the planner reads.
+# Four nodes with unequal GPUs, for the --nodes flag. This is the format of `kubectl get nodes -o yaml`, reduced to the
+# fields that the planner reads.
 apiVersion: v1
 kind: List
 items:

@@ -1,70 +1,71 @@
 # The image of the operator, gateways and CPU workers. Build it from the Dockerfile.
 image:
   repository: localhost/shardwright
-  # Empty: the chart's appVersion.
+  # If empty, the chart's appVersion is used.
   tag: ""
   pullPolicy: IfNotPresent
 
-# Whole references, such as registry.example/shardwright:0.1.0-cuda, built from the same commit as the image above.
-# Empty: those workers run that image too, and compute on the CPU unless it is itself built for their GPU.
+# The images of GPU workers, as full references such as registry.example/shardwright:0.1.0-cuda. Build them from the same
+# commit as the image above. If one is empty, those workers run the image above, and compute on the CPU unless that image
+# was itself built for their GPU.
 gpuImages:
-  # For NVIDIA.
+  # The image for NVIDIA GPUs.
   cuda: ""
-  # For AMD and Intel.
+  # The image for AMD and Intel GPUs.
   vulkan: ""
 
-# Where workers keep the weights that they fetched.
+# The cache in which workers keep the weights that they download. A change replaces all workers.
 cache:
   enabled: true
-  # The most that one cache holds.
+  # The maximum size of each cache.
   size: 100Gi
-  # A pod's volume without its name, such as {hostPath: {path: /var/cache/shardwright}}; see docs/installing.md.
-  # Empty: an emptyDir, which outlives a worker's restart but not its pod.
+  # A pod volume without its name, such as {hostPath: {path: /var/cache/shardwright}}. See docs/installing.md.
+  # If empty, each worker gets an emptyDir, which survives the worker's restart but not its pod's deletion.
   volume: {}
 
-# Such as [{name: registry}]. A Secret of that name must also be in each InferenceCluster's namespace.
+# Secrets for pulling the images, such as [{name: registry}]. Each must also exist in every InferenceCluster's namespace.
 imagePullSecrets: []
 
-# A mirror of the Hugging Face hub for all models. Empty: huggingface.co.
+# The URL of a Hugging Face Hub mirror for all models. If empty, the Hub itself is used.
 hfEndpoint: ""
 
-# For the operator, gateways and workers. A change replaces all their pods.
+# The log settings of the operator, gateways and workers. A change replaces all their pods.
 logs:
-  # Or json.
+  # Either text or json.
   format: text
-  # Or debug, warning, error.
+  # One of debug, info, warning and error.
   level: info
 
-# See docs/operating.md. The labels are those that your Prometheus or Grafana selects by.
+# See docs/operating.md. Set each `labels` to the labels that your Prometheus or Grafana selects by.
 monitoring:
-  # These two need the Prometheus Operator's CRDs.
+  # podMonitors and rules need the Prometheus Operator's CRDs.
   podMonitors:
     enabled: false
-    # Such as 15s. Empty: Prometheus' own.
+    # The scrape interval, such as 15s. If empty, Prometheus uses its own.
     interval: ""
     labels: {}
   rules:
     enabled: false
     labels: {}
-  # A ConfigMap for Grafana's sidecar.
+  # A ConfigMap with the dashboard, for Grafana's sidecar to load.
   dashboard:
     enabled: false
-    # Empty: the release's.
+    # If empty, the release's namespace is used.
     namespace: ""
-    # Empty: {grafana_dashboard: "1"}.
+    # If empty, {grafana_dashboard: "1"} is used.
     labels: {}
 
-# The namespaces whose InferenceClusters the operator looks after, and outside which it has no rights but to read Nodes.
-# They must exist. Empty: all.
+# The namespaces whose InferenceClusters the operator manages. They must already exist. Outside them, the operator may only
+# read Nodes. If empty, it manages all namespaces.
 namespaces: []
 
-# What an InferenceCluster may ask for; see docs/installing.md. An empty list allows nothing.
+# What an InferenceCluster may ask for. See docs/installing.md. An empty list allows nothing.
 policy:
-  # Prefixes of spec.model.source, such as hf://my-org, https://models.example/approved or pvc://.
+  # The allowed prefixes of spec.model.source, such as hf://my-org, https://models.example/approved or pvc://.
   sources: ["*"]
-  # Prefixes of the images in models' pods, those that a webhook adds too, such as registry.example/ai.
+  # The allowed prefixes of images in models' pods, such as registry.example/ai. This covers images that a webhook adds.
   images: ["*"]
-  # The rest are patterns of names or keys. "*" alone does not cover the dangerous ones, such as LD_PRELOAD.
+  # The rest are patterns of names or keys. "*" alone does not allow the dangerous ones, such as LD_PRELOAD.
   env: ["*"]
   secrets: ["*"]
   configMaps: ["*"]
@@ -75,29 +76,29 @@ policy:
   annotations: ["*"]
 
 rbac:
-  # Lets those with the role view, edit or admin read InferenceClusters, whose status names the cluster's nodes.
+  # Lets the roles view, edit and admin read InferenceClusters, whose status names the cluster's nodes.
   aggregateToView: true
-  # Lets those with edit or admin write them. A plan holds memory against other models, outside any quota.
+  # Lets the roles edit and admin write them. A plan reserves memory against other models, outside any quota.
   aggregateToEdit: false
-  # An admission policy that keeps the operator to its own objects, which RBAC cannot say. From Kubernetes 1.30.
+  # Confines the operator to its own objects with an admission policy, since RBAC cannot. This needs Kubernetes 1.30.
   admissionPolicy: true
 
-# One for each model's pods.
+# The ingress NetworkPolicy that the operator creates for each model's pods.
 networkPolicy:
   enabled: true
-  # NetworkPolicy peers that may reach the API, and the metrics. Empty: all.
+  # The NetworkPolicy peers that may reach the API, and those that may reach the metrics. An empty list admits everyone.
   apiFrom: []
   metricsFrom: []
 
 certificates:
-  # They are renewed after a quarter of it.
+  # How long the certificates for mutual TLS are valid. They are renewed after a quarter of this time.
   lifetimeSeconds: 31536000
 
 crd:
-  # Install and upgrade the CRD with the chart. It stays after an uninstall either way.
+  # Whether the chart installs and upgrades the CRD. The CRD stays after an uninstall either way.
   install: true
 
-# The rest is for the operator's own pods. One acts, and the others stand by.
+# The remaining values are for the operator's own pods. One replica is the leader, and the others stand by.
 replicas: 2
 resources:
   requests:

@@ -21,8 +21,8 @@ T = TypeVar("T", bound="PlanTerms")
 class ModelRef(Record):
     """A model's source and revision, with the commit once that is known."""
 
-    source: str = Field(description="spec.model.source.")
-    revision: str = Field("main", description="spec.model.revision.")
+    source: str = Field(description="The value of spec.model.source.")
+    revision: str = Field("main", description="The value of spec.model.revision.")
     commit: str | None = Field(None, description="The commit that the revision was resolved to.")
 
 
@@ -38,9 +38,11 @@ class ShardState(StrEnum):
 class LoadProgress(Record):
     """How far a worker has come with loading its weights."""
 
-    loaded_bytes: int = Field(description="How much of the checkpoint it has read, from the source or the cache.")
-    total_bytes: int = Field(description="How much it has to read for this plan.")
-    at: int = Field(description="When (Unix time) this was seen.")
+    loaded_bytes: int = Field(
+        description="How many bytes of the checkpoint the worker has read, from the source or the weight cache."
+    )
+    total_bytes: int = Field(description="How many bytes it has to read for this plan.")
+    at: int = Field(description="The Unix time of this measurement.")
 
     @property
     def percent(self) -> int:
@@ -50,26 +52,45 @@ class LoadProgress(Record):
 class Shard(Record):
     """A range of layers on one device."""
 
-    name: str = Field(description="Its name in spec.shards, or one made from its node's.")
-    worker: str = Field(description="Names its worker, which stays the same while its range changes.")
-    node: str = Field(description="The node that it runs on.")
-    resource: str = Field(CPU, description="What its device is requested as, such as nvidia.com/gpu; memory for a CPU.")
-    layer_start: int = Field(description="Its first layer.")
-    layer_end: int = Field(description="The layer after its last.")
-    rank: int | None = Field(None, description="Its place in a tensor-parallel group, whose shards share a range.")
-    slice: Slice | None = Field(None, description="In such a group: its part of each layer.")
-    weights: Precision = Field(description="The precision of its weights.")
-    link: Precision = Field(Precision.FULL, description="The precision of the activations that it sends on.")
-    sums: Precision | None = Field(None, description="That of what it sends within its group, if better than link.")
-    memory_bytes: int = Field(description="The most of its device's memory that its worker takes.")
-    host_memory_bytes: int | None = Field(None, description="On a GPU: the most host RAM that its worker may take.")
-    budget_bytes: int = Field(description="What its device offered when the plan was made, before headroom.")
-    shared_bytes: int | None = Field(None, description="In a previous plan: what it shares with the newest.")
-    state: ShardState | None = Field(None, description="How its running worker is.")
-    delivery_ratio: float | None = Field(None, description="The share of packets that the link it sends on delivers.")
-    device: str | None = Field(None, description="The device that its running worker computes on.")
-    progress: LoadProgress | None = Field(None, description="While its worker loads: how far it is, renewed every 3 s.")
-    pid: int | None = Field(None, description="Its worker's process, under shardwright run.")
+    name: str = Field(description="The shard's name in spec.shards, or a name made from its node's.")
+    worker: str = Field(description="The name of the shard's worker, which stays the same when its layers change.")
+    node: str = Field(description="The node that the shard runs on.")
+    resource: str = Field(
+        CPU, description="The resource name of the shard's device, such as nvidia.com/gpu, or memory for a CPU."
+    )
+    layer_start: int = Field(description="The shard's first layer, counted from 0.")
+    layer_end: int = Field(description="The end of the shard's layer range, which is exclusive.")
+    rank: int | None = Field(
+        None, description="The shard's rank in its tensor-parallel group, whose shards have the same layers."
+    )
+    slice: Slice | None = Field(
+        None, description="The shard's part of each layer, if it is in a tensor-parallel group."
+    )
+    weights: Precision = Field(description="The precision of the shard's weights.")
+    link: Precision = Field(
+        Precision.FULL, description="The precision of the activations that the shard sends onwards."
+    )
+    sums: Precision | None = Field(
+        None,
+        description="The precision of the shard's all-reduce traffic within its group, if that is higher than link.",
+    )
+    memory_bytes: int = Field(description="The most device memory that the shard's worker uses.")
+    host_memory_bytes: int | None = Field(
+        None, description="The most host RAM that the worker may use. Only GPU shards have this."
+    )
+    budget_bytes: int = Field(description="The memory that the device offered when the plan was made, before headroom.")
+    shared_bytes: int | None = Field(
+        None, description="In a previous plan, the memory that this shard has in common with the newest plan."
+    )
+    state: ShardState | None = Field(None, description="The health of the shard's running worker.")
+    delivery_ratio: float | None = Field(
+        None, description="The fraction of packets that arrive on the link that the shard sends on."
+    )
+    device: str | None = Field(None, description="The device that the shard's running worker computes on.")
+    progress: LoadProgress | None = Field(
+        None, description="How far the worker has got with loading. It is updated every 3 s during a load."
+    )
+    pid: int | None = Field(None, description="The worker's process id. Only shardwright run sets it.")
 
     @property
     def layers(self) -> range:
@@ -92,19 +113,23 @@ class Shard(Record):
 class PlanTerms(Record):
     """The model, the limits and the settings that a pipeline was planned for."""
 
-    epoch: int = Field(description="Counts the plans, from 1.")
+    epoch: int = Field(description="The plan's number. Epochs count up from 1.")
     reason: str = Field("", description="Why this plan was made.")
-    model: ModelRef = Field(description="The model that it splits.")
-    max_seq_len: int = Field(description="Longest prompt plus answer, in tokens.")
-    cache_tokens: int = Field(description="Tokens that each shard's KV cache holds.")
-    slots: int | None = Field(None, description="With windows or recurrent layers: how many requests can run at once.")
+    model: ModelRef = Field(description="The model that the plan serves.")
+    max_seq_len: int = Field(description="The context length: the most tokens in a prompt and its answer together.")
+    cache_tokens: int = Field(description="The size of each shard's KV cache, in tokens.")
+    slots: int | None = Field(
+        None,
+        description="How many requests can run at once. It is set only for a model with sliding-window or recurrent "
+        "layers.",
+    )
     step_tokens: int = Field(
         CPU_STEP_TOKENS,
         exclude_if=lambda tokens: tokens == CPU_STEP_TOKENS,
-        description="The most tokens that its shards run in one step.",
+        description="The most tokens that the shards process in one batch.",
     )
-    spec_digest: str = Field("", description="A fingerprint of the parts of the spec that shaped it.")
-    pods_digest: str = Field("", description="A fingerprint of the image and settings that its workers start with.")
+    spec_digest: str = Field("", description="A hash of the parts of the spec that the plan depends on.")
+    pods_digest: str = Field("", description="A hash of the image and settings that the plan's workers start with.")
 
     @property
     def capacity(self) -> ShardCapacity:
@@ -114,26 +139,38 @@ class PlanTerms(Record):
 class Pipeline(Record):
     """The shards that together hold the whole model once."""
 
-    replica: int = Field(0, exclude_if=lambda number: not number, description="Its number, which later plans keep.")
-    shards: list[Shard] = Field(description="In the order that a token passes through them.")
-    terms: PlanTerms | None = Field(None, description="Its own, if it was planned before the plan's newest pipeline.")
-    draining_since: int | None = Field(None, description="Since when (Unix time) it only lets its answers end.")
+    replica: int = Field(
+        0,
+        exclude_if=lambda number: not number,
+        description="The replica's number, which stays the same in later plans.",
+    )
+    shards: list[Shard] = Field(description="The shards, in the order that a token passes through them.")
+    terms: PlanTerms | None = Field(
+        None,
+        description="This pipeline's own epoch, model and limits, if it was planned before the plan's newest pipeline.",
+    )
+    draining_since: int | None = Field(
+        None,
+        description="The Unix time since which the pipeline has taken no new requests and only finished its answers.",
+    )
 
 
 class Exclusion(Record):
     """A node that a plan does not use, with the reason."""
 
     node: str = Field(description="The node's name.")
-    reason: str = Field(description="Why it has no shard.")
+    reason: str = Field(description="Why the node has no shard.")
 
 
 class _PlanDocument(PlanTerms):
     """The JSON that a whole plan and one replica's plan have in common."""
 
     format_version: int = Field(FORMAT_VERSION, description="The version of this structure.")
-    pipelines: list[Pipeline] = Field(description="Each holds the whole model once.")
+    pipelines: list[Pipeline] = Field(description="One pipeline for each replica. Each holds the whole model.")
     excluded: list[Exclusion] = Field(
-        [], description="The nodes that were left out. In status up to 32, and a count of the rest."
+        [],
+        description="The nodes that the plan does not use, with the reasons. Status lists up to 32 and counts the "
+        "rest.",
     )
 
     @property

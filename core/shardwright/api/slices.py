@@ -8,9 +8,9 @@ from shardwright.records import Record
 class Share(Record):
     """A run of equal parts, out of those that a tensor-parallel group divides among its ranks."""
 
-    start: int = Field(description="Its first part.")
-    end: int = Field(description="The part after its last.")
-    of: int = Field(description="How many parts the group shares.")
+    start: int = Field(description="The first part that this rank has.")
+    end: int = Field(description="The end of this rank's range of parts, which is exclusive.")
+    of: int = Field(description="How many parts the group divides among its ranks.")
 
     def among(self, units: int) -> range:
         """This share of a layer that has `units` units, which may be more than there are parts."""
@@ -26,9 +26,14 @@ class Share(Record):
 class Slice(Record):
     """One rank's shares of the heads, the MLP and the vocabulary."""
 
-    heads: Share = Field(description="Of the attention or recurrent heads, in whole key-value groups.")
-    feed: Share = Field(description="Of the width of the MLP and of each expert, in whole quantization blocks.")
-    vocabulary: Share = Field(description="Of the rows of the embeddings and the output head.")
+    heads: Share = Field(
+        description="The rank's share of the attention or recurrent heads, in whole groups that share a KV head."
+    )
+    feed: Share = Field(
+        description="The rank's share of the intermediate size of the MLP and of each expert, in whole quantization "
+        "blocks."
+    )
+    vocabulary: Share = Field(description="The rank's share of the rows of the embedding and the LM head.")
 
     def __str__(self) -> str:
         return f"{self.heads} of the heads, {self.feed} of the width"

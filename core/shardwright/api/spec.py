@@ -109,20 +109,23 @@ class Section(Record):
 class Reference(Section):
     """The name of another object in the same namespace."""
 
-    name: ObjectName = Field(description="Its name, in the InferenceCluster's namespace.")
+    name: ObjectName = Field(description="The object's name. It must be in the InferenceCluster's namespace.")
 
 
 class TokenSecretRef(Reference):
     """The Secret that holds the token for a model's source."""
 
-    key: str = Field("token", max_length=253, description="The key that holds the token.")
+    key: str = Field("token", max_length=253, description="The key in the Secret that holds the token.")
 
 
 class ApiKeySecretRef(Reference):
     """The Secret that holds the keys which clients must send."""
 
     key: str | None = Field(
-        None, max_length=253, pattern="^[-._A-Za-z0-9]+$", description="The one entry to read. Unset: all of them."
+        None,
+        max_length=253,
+        pattern="^[-._A-Za-z0-9]+$",
+        description="The one entry of the Secret to read. If unset, all entries are read.",
     )
 
 
@@ -131,10 +134,10 @@ class ModelSpec(Section):
 
     source: str = Field(
         max_length=4096,  # signed URLs are long
-        description="A folder with a safetensors checkpoint, or a .gguf file (the first, if it is in parts): "
-        "hf://owner/repo[/file.gguf], https://host/path, pvc://claim/path or, outside a cluster, file:///path. "
-        "A URL's query, such as a signature, is kept from API clients, "
-        "but not from those who can read the InferenceCluster or its ConfigMap.",
+        description="Where the model is: a folder with a safetensors checkpoint, or a .gguf file (the first one, if "
+        "it is split). The forms are hf://owner/repo[/file.gguf], https://host/path, pvc://claim/path "
+        "and, outside a cluster, file:///path. A URL's query, such as a signature, is hidden from API "
+        "clients, but not from those who can read the InferenceCluster or its ConfigMap.",
         json_schema_extra=_cel(
             (f"!self.matches('{_PASSWORD_PATTERN}')", _NO_PASSWORD),
             (f"!self.matches(r'{_CONTROL_PATTERN}')", _NO_CONTROLS),
@@ -146,8 +149,8 @@ class ModelSpec(Section):
         "main",
         min_length=1,
         max_length=255,
-        description="Branch, tag or commit of an hf:// source. Resolved once to a commit, which all pods then use. "
-        "To follow a branch that moved, set its new commit.",
+        description="The branch, tag or commit of an hf:// source. It is resolved to a commit once, and all pods use "
+        "that commit. To follow a branch that has moved, set its new commit here.",
     )
     token_secret_ref: TokenSecretRef | None = Field(
         None, description="A Secret with a Hugging Face token, for gated and private models."
@@ -156,7 +159,8 @@ class ModelSpec(Section):
         0,
         ge=0,
         le=MAX_TOKENS,
-        description="Longest prompt plus answer, in tokens. 0: the model's own limit, or cacheTokens if that is lower.",
+        description="The context length: the most tokens that a prompt and its answer may have together. 0 means the "
+        "model's own limit, or cacheTokens if that is lower.",
     )
 
     @model_validator(mode="after")
@@ -177,11 +181,15 @@ class ModelSpec(Section):
 class Toleration(Section):
     """A taint that workers may run under."""
 
-    key: str = Field("", max_length=317, description="The taint's key. Empty, with Exists, matches every taint.")
-    operator: Literal["Equal", "Exists"] = Field("Equal", description="Whether the value must match too.")
-    value: LabelValue = Field("", description="The taint's value, for Equal.")
+    key: str = Field(
+        "", max_length=317, description="The taint's key. An empty key with the operator Exists matches every taint."
+    )
+    operator: Literal["Equal", "Exists"] = Field(
+        "Equal", description="Equal requires the taint's value to match too, and Exists does not."
+    )
+    value: LabelValue = Field("", description="The taint's value, if the operator is Equal.")
     effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] = Field(
-        "", description="The taint's effect. Empty matches all."
+        "", description="The taint's effect. An empty one matches all effects."
     )
     toleration_seconds: int | None = Field(None, description="How long a pod stays after a NoExecute taint appears.")
 
@@ -191,13 +199,20 @@ class Placement(Section):
 
     strategy: Strategy = Field(
         Strategy.FASTEST,
-        description="Fastest minimises the time per token. Pack fills the largest devices in turn. "
-        "Even gives each shard as many layers. Proportional gives layers in proportion to free memory.",
+        description="How layers are divided among devices. Fastest minimizes the time per token. Pack fills the "
+        "largest devices first. Even gives each shard the same number of layers. Proportional assigns "
+        "layers in proportion to free memory.",
     )
     shard_count: int | None = Field(
-        None, ge=1, le=MAX_SHARDS, description="This many shards, or fewer while nodes are lost. Unset: as needed."
+        None,
+        ge=1,
+        le=MAX_SHARDS,
+        description="The number of shards in each replica. There may be fewer while nodes are lost. If unset, the "
+        "planner uses as many as it needs.",
     )
-    headroom_percent: int = Field(10, ge=0, le=90, description="The share of each device's memory to leave unplanned.")
+    headroom_percent: int = Field(
+        10, ge=0, le=90, description="The percentage of each device's memory that plans leave unused."
+    )
     node_selector: dict[str, LabelValue] = Field({}, description="Labels that a worker's node must have.")
     tolerations: list[Toleration] = Field([], max_length=64, description="Taints that workers tolerate.")
 
@@ -209,14 +224,15 @@ class Parallelism(Section):
 
     mode: Mode = Field(
         Mode.PIPELINE,
-        description="Pipeline gives each shard whole layers. Tensor gives each a slice of every layer. "
-        "Hybrid makes a pipeline of such groups.",
+        description="Pipeline gives each shard whole layers. Tensor gives each shard a slice of every layer. Hybrid "
+        "builds a pipeline of tensor-parallel groups.",
     )
     group_size: int | None = Field(
         None,
         ge=2,
         le=MAX_SHARDS,
-        description="How many shards share the same layers. Unset: 2 in Hybrid, and all shards in Tensor.",
+        description="The number of shards in a tensor-parallel group. If unset, it is 2 in Hybrid mode and all "
+        "shards in Tensor mode.",
     )
 
     @model_validator(mode="after")
@@ -239,13 +255,14 @@ class ShardSpec(Section):
         None,
         max_length=63,
         pattern="^[a-z0-9]([-a-z0-9]*[a-z0-9])?$",
-        description="Names the shard in the plan and in its Deployment's labels. Unset: after its node.",
+        description="The shard's name in the plan and in its Deployment's labels. If unset, it is named after its "
+        "node.",
     )
     node: ObjectName | None = Field(
-        None, description="The node to run it on, which it never leaves. Unset: the planner chooses."
+        None, description="The node to run the shard on. It is never moved elsewhere. If unset, the planner chooses."
     )
-    layer_start: int | None = Field(None, ge=0, description="Its first layer, counted from 0.")
-    layer_end: int | None = Field(None, ge=0, description="The layer after its last.")
+    layer_start: int | None = Field(None, ge=0, description="The shard's first layer, counted from 0.")
+    layer_end: int | None = Field(None, ge=0, description="The end of the shard's layer range, which is exclusive.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -266,13 +283,27 @@ class Quantization(Section):
     )
 
     preferred: Precision = Field(
-        Precision.FULL, description="The best precision of weights, used where it fits. Full: as stored."
+        Precision.FULL,
+        description="The highest precision for weights, which is used wherever it fits. Full leaves the weights as "
+        "they are stored.",
     )
-    minimum: Precision = Field(Precision.INT4, description="The worst precision allowed, for weights and for links.")
+    minimum: Precision = Field(
+        Precision.INT4, description="The lowest precision allowed, for both weights and the activations on links."
+    )
     int8_below: float = Field(
-        0.95, ge=0, le=1, description="Below this delivery ratio a link is routed around or, if it must stay, is Int8."
+        0.95,
+        ge=0,
+        le=1,
+        description="If a link delivers less than this fraction of its packets, the plan avoids it. If it cannot be "
+        "avoided, its activations are sent as Int8.",
     )
-    int4_below: float = Field(0.8, ge=0, le=1, description="Below this delivery ratio a link that must stay is Int4.")
+    int4_below: float = Field(
+        0.8,
+        ge=0,
+        le=1,
+        description="If a link that cannot be avoided delivers less than this fraction of its packets, its "
+        "activations are sent as Int4.",
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -290,32 +321,39 @@ class Timeouts(Section):
     """How long members wait for each other."""
 
     connect_seconds: int = Field(
-        10, ge=1, le=3600, description="How long to wait to reach a shard, and for a worker to restart."
+        10,
+        ge=1,
+        le=3600,
+        description="How long to wait for a connection to a shard, and for a crashed worker to restart.",
     )
     request_seconds: int = Field(
         30,
         ge=1,
         le=3600,
-        description="How long one step may take on one shard before its worker counts as frozen. "
-        "Steps are sized to take a third of it at most.",
+        description="How long one step (a batch's forward pass) may take on one shard before its worker is restarted "
+        "as frozen. Steps are sized to take at most a third of this. It does not limit a whole request.",
     )
 
 
 class FaultTolerance(Section):
     """When a worker counts as failed, and how long requests are held meanwhile."""
 
-    health_interval_seconds: int = Field(1, ge=1, le=300, description="The time between health checks, and for each.")
+    health_interval_seconds: int = Field(
+        1, ge=1, le=300, description="The time between health checks, which is also each check's timeout."
+    )
     failure_threshold: int = Field(
-        3, ge=1, le=100, description="After this many missed checks or crashes in a row, a worker has failed."
+        3, ge=1, le=100, description="A worker has failed after this many missed health checks or crashes in a row."
     )
     max_retries: int = Field(
         10,
         ge=0,
         le=1000,
-        description="How often a request is replayed without gaining a token, "
-        "and how often a failed load is tried again before its node is left out.",
+        description="How many times a request may be replayed without producing a new token, and how many times a "
+        "failed load is retried before its node is quarantined.",
     )
-    hold_seconds: int = Field(60, ge=0, le=3600, description="How long a request waits while no plan can serve it.")
+    hold_seconds: int = Field(
+        60, ge=0, le=3600, description="How long a request waits while no plan can serve it, before it fails."
+    )
 
     @property
     def patience(self) -> int:
@@ -342,8 +380,8 @@ class EnvVar(Section):
     model_config = ConfigDict(json_schema_extra=_cel(("!has(self.value) || !has(self.valueFrom)", _ONE_VALUE)))
 
     name: str = Field(max_length=253, pattern="^[A-Za-z_][-_.A-Za-z0-9]*$", description="The variable's name.")
-    value: str | None = Field(None, max_length=32768, description="Its value.")
-    value_from: EnvSource | None = Field(None, description="Where to read its value.")
+    value: str | None = Field(None, max_length=32768, description="The variable's value.")
+    value_from: EnvSource | None = Field(None, description="The Secret or ConfigMap to read the value from.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -354,12 +392,14 @@ class EnvVar(Section):
 class Pods(Section):
     """Settings for the pods of workers and gateways."""
 
-    runtime_class_name: ObjectName | None = Field(None, description="Runtime class of workers. k3s needs nvidia.")
-    priority_class_name: ObjectName | None = Field(None, description="Priority class of workers and the gateway.")
+    runtime_class_name: ObjectName | None = Field(
+        None, description="The workers' RuntimeClass. For NVIDIA GPUs on k3s, set it to nvidia."
+    )
+    priority_class_name: ObjectName | None = Field(None, description="The PriorityClass of workers and gateways.")
     cpu: Cores | None = Field(None, description="Each worker's CPU request, such as 4 or 500m.")
-    env: list[EnvVar] = Field([], max_length=128, description="Environment of workers and the gateway.")
-    labels: dict[str, LabelValue] = Field({}, description="More labels for workers and the gateway.")
-    annotations: dict[str, str] = Field({}, description="Annotations for workers and the gateway.")
+    env: list[EnvVar] = Field([], max_length=128, description="Environment variables for workers and gateways.")
+    labels: dict[str, LabelValue] = Field({}, description="Extra labels for the pods of workers and gateways.")
+    annotations: dict[str, str] = Field({}, description="Annotations for the pods of workers and gateways.")
     image_pull_secrets: list[Reference] = Field([], max_length=16, description="Secrets to pull the image with.")
 
 
@@ -394,54 +434,65 @@ class Spec(Section):
         1,
         ge=0,
         le=MAX_REPLICAS,
-        description="Whole pipelines, each on nodes of its own. kubectl scale and autoscalers set it. "
-        "0 removes every worker.",
+        description="The number of pipelines, each of which holds the whole model on its own nodes. kubectl scale "
+        "and autoscalers set this field. 0 removes every worker.",
     )
     idle_seconds: int = Field(
         0,
         ge=0,
         le=30 * 86400,
-        description="After this long without a request the workers are removed, and the next request brings them "
-        "back (one pipeline, if replicas is 0). 0: never.",
+        description="After this long without a request, the workers are removed. The next request brings them back "
+        "(one replica, if replicas is 0). 0 turns this off.",
     )
-    gateways: int = Field(1, ge=1, le=16, description="How many gateways are behind the Service, spread over nodes.")
+    gateways: int = Field(
+        1, ge=1, le=16, description="The number of gateways behind the Service. They are spread over nodes."
+    )
     cache_tokens: int = Field(
-        0, ge=0, le=MAX_TOKENS, description="Tokens in the KV cache that requests share. 0: one longest request."
+        0,
+        ge=0,
+        le=MAX_TOKENS,
+        description="The size of the KV cache in tokens, which all requests on a replica share. 0 means enough for "
+        "one request of the full context length.",
     )
     max_concurrency: int = Field(
         8,
         ge=1,
         le=1024,
-        description="How many requests a gateway runs at once on a pipeline. The others queue. "
-        "With windows or recurrent layers each takes memory, so a change makes a new plan.",
+        description="How many requests a gateway runs at once on one replica. The rest wait in a queue. In a model "
+        "with sliding-window or recurrent layers each of them needs its own memory, so changing this "
+        "makes a new plan.",
     )
     prefix_reuse: bool = Field(
         True,
-        description="Keep what was computed for a prompt, for later ones that begin the same and have its API key.",
+        description="Turns on prefix caching: a request's KV cache is kept for later requests that have the same "
+        "prefix, API key and cache_salt.",
     )
     speculation: bool = Field(
         True,
-        description="Speculative decoding: draft tokens from the text so far, and check them in one step if it pays.",
+        description="Turns on speculative decoding. Draft tokens are looked up in the request's own text and "
+        "verified in one step, when that saves time.",
     )
     encryption: bool = Field(
         True,
-        description="Mutual TLS on the links between pods; plans, reports and probes are authenticated either way. "
-        "Changing it replaces the pods, and nothing serves until the new ones have loaded.",
+        description="Turns on mutual TLS for the links between pods. Plans, reports and probes are authenticated "
+        "either way. Changing this replaces the pods, and nothing serves until the new ones have loaded.",
     )
     api_key_secret_ref: ApiKeySecretRef | None = Field(
         None,
-        description="A Secret with the bearer keys that the API accepts, one on each line. "
-        "Changing the Secret needs no restart. Unset: anyone who can reach the Service may use it.",
+        description="A Secret with the API keys that the gateway accepts, one per line. Editing the Secret needs no "
+        "restart. If unset, anyone who can reach the Service can use the model.",
     )
     parallelism: Parallelism = Field(Parallelism(), description="How the shards of a pipeline divide the model.")
     placement: Placement = Field(
         Placement(),
-        description="How the planner chooses workers' nodes and ranges. The gateway is scheduled like any pod.",
+        description="How the planner chooses the workers' nodes and layer ranges. Gateways are scheduled like any "
+        "other pod.",
     )
     shards: list[ShardSpec] = Field(
         [],
         max_length=MAX_SHARDS,
-        description="The shards by hand, in order. What is left unset, the strategy decides.",
+        description="Shards that you place by hand, in pipeline order. placement.strategy decides whatever you leave "
+        "unset.",
         json_schema_extra=_cel(
             ("self.all(s, has(s.layerStart)) || self.all(s, !has(s.layerStart))", _ALL_OR_NONE),
             (
@@ -452,13 +503,17 @@ class Spec(Section):
             ("self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))", _UNIQUE_NAMES),
         ),
     )
-    use_gpu: bool = Field(True, description="Use GPUs where nodes have them. If false, only free allocatable memory.")
-    quantization: Quantization = Field(Quantization(), description="Which precisions the planner may choose.")
-    timeouts: Timeouts = Field(Timeouts(), description="When to give up on a shard.")
-    fault_tolerance: FaultTolerance = Field(
-        FaultTolerance(), description="How failures are found, and what requests do meanwhile."
+    use_gpu: bool = Field(
+        True,
+        description="Whether to use GPUs on nodes that have them. If false, workers use only the CPU and the nodes' "
+        "free allocatable memory.",
     )
-    pods: Pods = Field(Pods(), description="Settings passed on to the pods. Changing them replaces the pods.")
+    quantization: Quantization = Field(Quantization(), description="Which precisions the planner may choose.")
+    timeouts: Timeouts = Field(Timeouts(), description="How long to wait for a shard before giving up on it.")
+    fault_tolerance: FaultTolerance = Field(
+        FaultTolerance(), description="How failures are detected, and how long requests wait for recovery."
+    )
+    pods: Pods = Field(Pods(), description="Settings that are passed on to the pods. Changing them replaces the pods.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

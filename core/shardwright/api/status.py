@@ -16,72 +16,85 @@ class Condition(Record):
     """One aspect of how the InferenceCluster stands, in Kubernetes' usual form."""
 
     type: str = Field(description="Ready, Reconciling, Stalled or Degraded.")
-    status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
-    reason: str = Field(description="Why, in one word.")
-    message: str = Field("", description="Why, for a person.")
-    observed_generation: int = Field(0, description="The generation that it was judged on.")
-    last_transition_time: str = Field(description="When it last began or ceased to hold.")
+    status: Literal["True", "False", "Unknown"] = Field(description="Whether the condition holds.")
+    reason: str = Field(description="The cause, as one CamelCase word.")
+    message: str = Field("", description="The cause, as a sentence for people to read.")
+    observed_generation: int = Field(0, description="The metadata.generation that the condition was computed for.")
+    last_transition_time: str = Field(description="When the condition's status last changed.")
 
 
 class DeviceSpeed(Record):
     """The measured speed of one device."""
 
     node: str = Field(description="The node's name.")
-    resource: str = Field(description="The kind of device on it.")
-    bytes_per_second: int = Field(description="How fast it goes through its layers for one token.")
+    resource: str = Field(description="The device's resource name, such as nvidia.com/gpu, or memory for a CPU.")
+    bytes_per_second: int = Field(
+        description="How many bytes of its layers the device gets through per second in decode."
+    )
 
 
 class RoundTrip(Record):
     """The measured delay between two nodes."""
 
-    nodes: list[str] = Field(description="The two ends, in alphabetical order.")
-    microseconds: int = Field(description="The time there and back.")
+    nodes: list[str] = Field(description="The two nodes, in alphabetical order.")
+    microseconds: int = Field(description="The round-trip time.")
 
 
 class Measurements(Record):
     """What workers have measured, for the planner to use in place of its estimates."""
 
     speeds: list[DeviceSpeed] = Field([], description="The speed of each device that has held a shard.")
-    round_trips: list[RoundTrip] = Field([], description="The delay between nodes that have shared a plan.")
+    round_trips: list[RoundTrip] = Field(
+        [], description="The round-trip times between nodes that have been in the same plan."
+    )
 
 
 class LossyLink(Record):
     """A pair of nodes that lose enough packets for their link to be quantized."""
 
-    nodes: list[str] = Field(description="The two ends, in alphabetical order.")
-    precision: Precision = Field(description="What its delivery ratio calls for.")
-    good_since: int | None = Field(None, description="Since when (Unix time) its ratio has called for better.")
+    nodes: list[str] = Field(description="The two nodes, in alphabetical order.")
+    precision: Precision = Field(description="The precision that the link's delivery ratio calls for.")
+    good_since: int | None = Field(
+        None, description="The Unix time since which the ratio has allowed a higher precision."
+    )
 
 
 class QuarantinedNode(Record):
     """A node that failed or lost packets lately, and that plans avoid until it has been well for a while."""
 
     node: str = Field(description="The node's name.")
-    worker: str = Field(description="The worker that stays there, to show when the node is well again.")
-    resource: str = Field(description="What that worker's device is requested as.")
-    pods_digest: str = Field("", description="A fingerprint of the image and settings that it started with.")
-    lossy: bool = Field(False, description="Whether it loses packets. Otherwise its worker failed.")
-    reason: str = Field(description="What was seen.")
-    left_out: bool = Field(True, description="Whether plans still avoid it.")
-    strikes: int = Field(1, description="How often this has happened lately. Each time doubles the wait.")
-    good_since: int | None = Field(None, description="Since when (Unix time) it has been well.")
+    worker: str = Field(description="The idle worker that stays on the node to show when it is healthy again.")
+    resource: str = Field(description="The resource name of that worker's device.")
+    pods_digest: str = Field("", description="A hash of the image and settings that the worker started with.")
+    lossy: bool = Field(False, description="True if the node loses packets, and false if its worker failed.")
+    reason: str = Field(description="Why the node was quarantined.")
+    left_out: bool = Field(True, description="Whether plans still avoid the node.")
+    strikes: int = Field(1, description="How many times it was quarantined recently. Each time doubles the wait.")
+    good_since: int | None = Field(None, description="The Unix time since which the node has been healthy.")
 
 
 class GpuFinding(Record):
     """What a worker found of the GPU that its node's labels promised."""
 
-    worker: str = Field(description="The worker that was promised it.")
+    worker: str = Field(description="The worker that the GPU was planned for.")
     node: str = Field(description="The node's name.")
-    resource: str = Field(description="What it is requested as.")
-    pods_digest: str = Field("", description="A fingerprint of the image and settings that the worker started with.")
-    found: bool = Field(description="Whether the worker found it. Otherwise the worker has the CPU.")
-    why_not_found: str | None = Field(None, description="The cause, as the worker tells it.")
+    resource: str = Field(description="The GPU's resource name, such as nvidia.com/gpu.")
+    pods_digest: str = Field("", description="A hash of the image and settings that the worker started with.")
+    found: bool = Field(description="Whether the worker found the GPU. If it did not, it computes on the CPU.")
+    why_not_found: str | None = Field(None, description="The worker's explanation of why it found no GPU.")
     memory_bytes: int | None = Field(
-        None, description="What is free on it, with what the worker holds; if not found, its share of the node's."
+        None,
+        description="The GPU's free memory plus what the worker already holds. If no GPU was found, this is the "
+        "worker's share of the node's RAM.",
     )
-    rises: int = Field(0, description="How often that has grown. Each time doubles the wait before the next.")
-    larger_since: int | None = Field(None, description="Since when (Unix time) the worker has reported more.")
-    idle_since: int | None = Field(None, description="Since when (Unix time) no plan has had that worker.")
+    rises: int = Field(
+        0,
+        description="How many times memoryBytes has been raised. Each time doubles the wait before it is raised again.",
+    )
+    larger_since: int | None = Field(
+        None, description="The Unix time since which the worker has reported more than memoryBytes."
+    )
+    idle_since: int | None = Field(None, description="The Unix time since which no plan has included the worker.")
 
 
 class Status(Record):
@@ -89,32 +102,48 @@ class Status(Record):
 
     format_version: int = Field(FORMAT_VERSION, description="The version of this structure.")
     # -1, so that tools which wait for a new object do not take it for ready.
-    observed_generation: int = Field(-1, description="The generation that this status describes.")
+    observed_generation: int = Field(-1, description="The metadata.generation that this status describes.")
     conditions: list[Condition] = Field(
         [],
-        description="Ready, Reconciling, Stalled and Degraded.",
+        description="The conditions Ready, Reconciling, Stalled and Degraded.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     endpoint: str | None = Field(None, description="The base URL for OpenAI clients.")
-    model: ModelRef | None = Field(None, description="The model that the spec asks for, once resolved.")
-    replicas: int | None = Field(None, description="How many pipelines the plan has.")
-    ready_replicas: int | None = Field(None, description="How many of them serve.")
-    selector: str | None = Field(None, description="Selects one pod of each pipeline, for autoscalers.")
+    model: ModelRef | None = Field(
+        None, description="The model that the spec asks for, with its commit once that is resolved."
+    )
+    replicas: int | None = Field(None, description="How many replicas the plan has.")
+    ready_replicas: int | None = Field(None, description="How many replicas are serving.")
+    selector: str | None = Field(
+        None, description="A label selector for one pod of each replica, which autoscalers use."
+    )
     asleep: bool | None = Field(None, description="Whether spec.idleSeconds has removed the workers.")
-    last_epoch: int | None = Field(None, description="The highest epoch so far, if no plan has it any more.")
+    last_epoch: int | None = Field(
+        None, description="The highest epoch so far. It is set only if no current plan has that epoch."
+    )
     shards: int | None = Field(None, description="How many shards the plan has.")
-    precision: Precision | None = Field(None, description="The worst precision in the plan.")
+    precision: Precision | None = Field(None, description="The lowest precision of any weights in the plan.")
     plan: Plan | None = Field(None, description="The newest plan.")
     previous_plan: Plan | None = Field(
-        None, description="The pipelines that serve until their successors are loaded, or that drain."
+        None, description="The older pipelines that still serve while their successors load, or that are draining."
     )
     excluded: list[Exclusion] | None = Field(
-        None, description="While nothing fits: the nodes that cannot be used, likewise."
+        None,
+        description="The nodes that cannot be used, with the reasons. It is set only while no plan fits. It lists up "
+        "to 32 nodes and counts the rest.",
     )
-    measurements: Measurements = Field(Measurements(), description="What workers measured, for Fastest.")
-    lossy_links: list[LossyLink] = Field([], description="Pairs of nodes with a delivery ratio below a threshold.")
-    suspects: list[QuarantinedNode] = Field([], description="Nodes that failed or lost packets lately.")
-    gpus: list[GpuFinding] | None = Field(None, description="What workers found of the GPUs that they were promised.")
+    measurements: Measurements = Field(
+        Measurements(), description="The speeds and delays that workers have measured, which the Fastest strategy uses."
+    )
+    lossy_links: list[LossyLink] = Field(
+        [], description="The pairs of nodes whose delivery ratio is below one of the thresholds in spec.quantization."
+    )
+    suspects: list[QuarantinedNode] = Field(
+        [], description="The quarantined nodes, which recently failed or lost packets."
+    )
+    gpus: list[GpuFinding] | None = Field(
+        None, description="What workers found when they opened the GPUs that their nodes advertise."
+    )
 
     @classmethod
     def read(cls, stored: Json) -> "Status":

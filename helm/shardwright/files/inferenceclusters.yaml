@@ -58,10 +58,10 @@ spec:
                 description: The model to serve.
                 properties:
                   source:
-                    description: 'A folder with a safetensors checkpoint, or a .gguf file (the first, if it is in parts):
-                      hf://owner/repo[/file.gguf], https://host/path, pvc://claim/path or, outside a cluster, file:///path.
-                      A URL''s query, such as a signature, is kept from API clients, but not from those who can read the InferenceCluster
-                      or its ConfigMap.'
+                    description: 'Where the model is: a folder with a safetensors checkpoint, or a .gguf file (the first one,
+                      if it is split). The forms are hf://owner/repo[/file.gguf], https://host/path, pvc://claim/path and,
+                      outside a cluster, file:///path. A URL''s query, such as a signature, is hidden from API clients, but
+                      not from those who can read the InferenceCluster or its ConfigMap.'
                     maxLength: 4096
                     type: string
                     x-kubernetes-validations:
@@ -77,8 +77,8 @@ spec:
                       rule: '!(self + ''/'').contains(''/../'')'
                   revision:
                     default: main
-                    description: Branch, tag or commit of an hf:// source. Resolved once to a commit, which all pods then
-                      use. To follow a branch that moved, set its new commit.
+                    description: The branch, tag or commit of an hf:// source. It is resolved to a commit once, and all pods
+                      use that commit. To follow a branch that has moved, set its new commit here.
                     maxLength: 255
                     minLength: 1
                     type: string
@@ -86,13 +86,13 @@ spec:
                     description: A Secret with a Hugging Face token, for gated and private models.
                     properties:
                       name:
-                        description: Its name, in the InferenceCluster's namespace.
+                        description: The object's name. It must be in the InferenceCluster's namespace.
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
                       key:
                         default: token
-                        description: The key that holds the token.
+                        description: The key in the Secret that holds the token.
                         maxLength: 253
                         type: string
                     required:
@@ -100,8 +100,8 @@ spec:
                     type: object
                   maxSeqLen:
                     default: 0
-                    description: 'Longest prompt plus answer, in tokens. 0: the model''s own limit, or cacheTokens if that
-                      is lower.'
+                    description: 'The context length: the most tokens that a prompt and its answer may have together. 0 means
+                      the model''s own limit, or cacheTokens if that is lower.'
                     maximum: 16777216
                     minimum: 0
                     type: integer
@@ -110,56 +110,60 @@ spec:
                 type: object
               replicas:
                 default: 1
-                description: Whole pipelines, each on nodes of its own. kubectl scale and autoscalers set it. 0 removes every
-                  worker.
+                description: The number of pipelines, each of which holds the whole model on its own nodes. kubectl scale
+                  and autoscalers set this field. 0 removes every worker.
                 maximum: 64
                 minimum: 0
                 type: integer
               idleSeconds:
                 default: 0
-                description: 'After this long without a request the workers are removed, and the next request brings them
-                  back (one pipeline, if replicas is 0). 0: never.'
+                description: After this long without a request, the workers are removed. The next request brings them back
+                  (one replica, if replicas is 0). 0 turns this off.
                 maximum: 2592000
                 minimum: 0
                 type: integer
               gateways:
                 default: 1
-                description: How many gateways are behind the Service, spread over nodes.
+                description: The number of gateways behind the Service. They are spread over nodes.
                 maximum: 16
                 minimum: 1
                 type: integer
               cacheTokens:
                 default: 0
-                description: 'Tokens in the KV cache that requests share. 0: one longest request.'
+                description: The size of the KV cache in tokens, which all requests on a replica share. 0 means enough for
+                  one request of the full context length.
                 maximum: 16777216
                 minimum: 0
                 type: integer
               maxConcurrency:
                 default: 8
-                description: How many requests a gateway runs at once on a pipeline. The others queue. With windows or recurrent
-                  layers each takes memory, so a change makes a new plan.
+                description: How many requests a gateway runs at once on one replica. The rest wait in a queue. In a model
+                  with sliding-window or recurrent layers each of them needs its own memory, so changing this makes a new
+                  plan.
                 maximum: 1024
                 minimum: 1
                 type: integer
               prefixReuse:
                 default: true
-                description: Keep what was computed for a prompt, for later ones that begin the same and have its API key.
+                description: 'Turns on prefix caching: a request''s KV cache is kept for later requests that have the same
+                  prefix, API key and cache_salt.'
                 type: boolean
               speculation:
                 default: true
-                description: 'Speculative decoding: draft tokens from the text so far, and check them in one step if it pays.'
+                description: Turns on speculative decoding. Draft tokens are looked up in the request's own text and verified
+                  in one step, when that saves time.
                 type: boolean
               encryption:
                 default: true
-                description: Mutual TLS on the links between pods; plans, reports and probes are authenticated either way.
-                  Changing it replaces the pods, and nothing serves until the new ones have loaded.
+                description: Turns on mutual TLS for the links between pods. Plans, reports and probes are authenticated either
+                  way. Changing this replaces the pods, and nothing serves until the new ones have loaded.
                 type: boolean
               apiKeySecretRef:
-                description: 'A Secret with the bearer keys that the API accepts, one on each line. Changing the Secret needs
-                  no restart. Unset: anyone who can reach the Service may use it.'
+                description: A Secret with the API keys that the gateway accepts, one per line. Editing the Secret needs no
+                  restart. If unset, anyone who can reach the Service can use the model.
                 properties:
                   name:
-                    description: Its name, in the InferenceCluster's namespace.
+                    description: The object's name. It must be in the InferenceCluster's namespace.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
@@ -167,7 +171,7 @@ spec:
                     maxLength: 253
                     pattern: ^[-._A-Za-z0-9]+$
                     type: string
-                    description: 'The one entry to read. Unset: all of them.'
+                    description: The one entry of the Secret to read. If unset, all entries are read.
                 required:
                 - name
                 type: object
@@ -175,8 +179,8 @@ spec:
                 description: How the shards of a pipeline divide the model.
                 properties:
                   mode:
-                    description: Pipeline gives each shard whole layers. Tensor gives each a slice of every layer. Hybrid
-                      makes a pipeline of such groups.
+                    description: Pipeline gives each shard whole layers. Tensor gives each shard a slice of every layer. Hybrid
+                      builds a pipeline of tensor-parallel groups.
                     enum:
                     - Pipeline
                     - Tensor
@@ -187,7 +191,8 @@ spec:
                     maximum: 64
                     minimum: 2
                     type: integer
-                    description: 'How many shards share the same layers. Unset: 2 in Hybrid, and all shards in Tensor.'
+                    description: The number of shards in a tensor-parallel group. If unset, it is 2 in Hybrid mode and all
+                      shards in Tensor mode.
                 type: object
                 x-kubernetes-validations:
                 - message: groupSize is for the modes Tensor and Hybrid; set one, or remove it
@@ -195,11 +200,13 @@ spec:
                 default:
                   mode: Pipeline
               placement:
-                description: How the planner chooses workers' nodes and ranges. The gateway is scheduled like any pod.
+                description: How the planner chooses the workers' nodes and layer ranges. Gateways are scheduled like any
+                  other pod.
                 properties:
                   strategy:
-                    description: Fastest minimises the time per token. Pack fills the largest devices in turn. Even gives
-                      each shard as many layers. Proportional gives layers in proportion to free memory.
+                    description: How layers are divided among devices. Fastest minimizes the time per token. Pack fills the
+                      largest devices first. Even gives each shard the same number of layers. Proportional assigns layers
+                      in proportion to free memory.
                     enum:
                     - Fastest
                     - Pack
@@ -211,10 +218,11 @@ spec:
                     maximum: 64
                     minimum: 1
                     type: integer
-                    description: 'This many shards, or fewer while nodes are lost. Unset: as needed.'
+                    description: The number of shards in each replica. There may be fewer while nodes are lost. If unset,
+                      the planner uses as many as it needs.
                   headroomPercent:
                     default: 10
-                    description: The share of each device's memory to leave unplanned.
+                    description: The percentage of each device's memory that plans leave unused.
                     maximum: 90
                     minimum: 0
                     type: integer
@@ -234,25 +242,25 @@ spec:
                       properties:
                         key:
                           default: ''
-                          description: The taint's key. Empty, with Exists, matches every taint.
+                          description: The taint's key. An empty key with the operator Exists matches every taint.
                           maxLength: 317
                           type: string
                         operator:
                           default: Equal
-                          description: Whether the value must match too.
+                          description: Equal requires the taint's value to match too, and Exists does not.
                           enum:
                           - Equal
                           - Exists
                           type: string
                         value:
                           default: ''
-                          description: The taint's value, for Equal.
+                          description: The taint's value, if the operator is Equal.
                           maxLength: 63
                           pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$
                           type: string
                         effect:
                           default: ''
-                          description: The taint's effect. Empty matches all.
+                          description: The taint's effect. An empty one matches all effects.
                           enum:
                           - ''
                           - NoSchedule
@@ -273,7 +281,8 @@ spec:
                   tolerations: []
               shards:
                 default: []
-                description: The shards by hand, in order. What is left unset, the strategy decides.
+                description: Shards that you place by hand, in pipeline order. placement.strategy decides whatever you leave
+                  unset.
                 items:
                   description: One shard that the user places by hand.
                   properties:
@@ -281,20 +290,21 @@ spec:
                       maxLength: 63
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                       type: string
-                      description: 'Names the shard in the plan and in its Deployment''s labels. Unset: after its node.'
+                      description: The shard's name in the plan and in its Deployment's labels. If unset, it is named after
+                        its node.
                     node:
                       maxLength: 253
                       pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                       type: string
-                      description: 'The node to run it on, which it never leaves. Unset: the planner chooses.'
+                      description: The node to run the shard on. It is never moved elsewhere. If unset, the planner chooses.
                     layerStart:
                       minimum: 0
                       type: integer
-                      description: Its first layer, counted from 0.
+                      description: The shard's first layer, counted from 0.
                     layerEnd:
                       minimum: 0
                       type: integer
-                      description: The layer after its last.
+                      description: The end of the shard's layer range, which is exclusive.
                   type: object
                   x-kubernetes-validations:
                   - message: layerStart and layerEnd come together; give both or neither
@@ -314,13 +324,15 @@ spec:
                   rule: self.all(a, !has(a.name) || self.exists_one(b, has(b.name) && a.name == b.name))
               useGpu:
                 default: true
-                description: Use GPUs where nodes have them. If false, only free allocatable memory.
+                description: Whether to use GPUs on nodes that have them. If false, workers use only the CPU and the nodes'
+                  free allocatable memory.
                 type: boolean
               quantization:
                 description: Which precisions the planner may choose.
                 properties:
                   preferred:
-                    description: 'The best precision of weights, used where it fits. Full: as stored.'
+                    description: The highest precision for weights, which is used wherever it fits. Full leaves the weights
+                      as they are stored.
                     enum:
                     - Full
                     - Int8
@@ -328,7 +340,7 @@ spec:
                     type: string
                     default: Full
                   minimum:
-                    description: The worst precision allowed, for weights and for links.
+                    description: The lowest precision allowed, for both weights and the activations on links.
                     enum:
                     - Full
                     - Int8
@@ -337,13 +349,15 @@ spec:
                     default: Int4
                   int8Below:
                     default: 0.95
-                    description: Below this delivery ratio a link is routed around or, if it must stay, is Int8.
+                    description: If a link delivers less than this fraction of its packets, the plan avoids it. If it cannot
+                      be avoided, its activations are sent as Int8.
                     maximum: 1
                     minimum: 0
                     type: number
                   int4Below:
                     default: 0.8
-                    description: Below this delivery ratio a link that must stay is Int4.
+                    description: If a link that cannot be avoided delivers less than this fraction of its packets, its activations
+                      are sent as Int4.
                     maximum: 1
                     minimum: 0
                     type: number
@@ -359,18 +373,18 @@ spec:
                   int8Below: 0.95
                   int4Below: 0.8
               timeouts:
-                description: When to give up on a shard.
+                description: How long to wait for a shard before giving up on it.
                 properties:
                   connectSeconds:
                     default: 10
-                    description: How long to wait to reach a shard, and for a worker to restart.
+                    description: How long to wait for a connection to a shard, and for a crashed worker to restart.
                     maximum: 3600
                     minimum: 1
                     type: integer
                   requestSeconds:
                     default: 30
-                    description: How long one step may take on one shard before its worker counts as frozen. Steps are sized
-                      to take a third of it at most.
+                    description: How long one step (a batch's forward pass) may take on one shard before its worker is restarted
+                      as frozen. Steps are sized to take at most a third of this. It does not limit a whole request.
                     maximum: 3600
                     minimum: 1
                     type: integer
@@ -379,30 +393,30 @@ spec:
                   connectSeconds: 10
                   requestSeconds: 30
               faultTolerance:
-                description: How failures are found, and what requests do meanwhile.
+                description: How failures are detected, and how long requests wait for recovery.
                 properties:
                   healthIntervalSeconds:
                     default: 1
-                    description: The time between health checks, and for each.
+                    description: The time between health checks, which is also each check's timeout.
                     maximum: 300
                     minimum: 1
                     type: integer
                   failureThreshold:
                     default: 3
-                    description: After this many missed checks or crashes in a row, a worker has failed.
+                    description: A worker has failed after this many missed health checks or crashes in a row.
                     maximum: 100
                     minimum: 1
                     type: integer
                   maxRetries:
                     default: 10
-                    description: How often a request is replayed without gaining a token, and how often a failed load is tried
-                      again before its node is left out.
+                    description: How many times a request may be replayed without producing a new token, and how many times
+                      a failed load is retried before its node is quarantined.
                     maximum: 1000
                     minimum: 0
                     type: integer
                   holdSeconds:
                     default: 60
-                    description: How long a request waits while no plan can serve it.
+                    description: How long a request waits while no plan can serve it, before it fails.
                     maximum: 3600
                     minimum: 0
                     type: integer
@@ -413,18 +427,18 @@ spec:
                   maxRetries: 10
                   holdSeconds: 60
               pods:
-                description: Settings passed on to the pods. Changing them replaces the pods.
+                description: Settings that are passed on to the pods. Changing them replaces the pods.
                 properties:
                   runtimeClassName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: Runtime class of workers. k3s needs nvidia.
+                    description: The workers' RuntimeClass. For NVIDIA GPUs on k3s, set it to nvidia.
                   priorityClassName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: Priority class of workers and the gateway.
+                    description: The PriorityClass of workers and gateways.
                   cpu:
                     description: Each worker's CPU request, such as 4 or 500m.
                     minimum: 0
@@ -433,7 +447,7 @@ spec:
                     x-kubernetes-int-or-string: true
                   env:
                     default: []
-                    description: Environment of workers and the gateway.
+                    description: Environment variables for workers and gateways.
                     items:
                       description: An environment variable of the pods.
                       properties:
@@ -445,15 +459,15 @@ spec:
                         value:
                           maxLength: 32768
                           type: string
-                          description: Its value.
+                          description: The variable's value.
                         valueFrom:
-                          description: Where to read its value.
+                          description: The Secret or ConfigMap to read the value from.
                           properties:
                             secretKeyRef:
                               description: A key of a Secret.
                               properties:
                                 name:
-                                  description: Its name, in the InferenceCluster's namespace.
+                                  description: The object's name. It must be in the InferenceCluster's namespace.
                                   maxLength: 253
                                   pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                                   type: string
@@ -469,7 +483,7 @@ spec:
                               description: A key of a ConfigMap.
                               properties:
                                 name:
-                                  description: Its name, in the InferenceCluster's namespace.
+                                  description: The object's name. It must be in the InferenceCluster's namespace.
                                   maxLength: 253
                                   pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                                   type: string
@@ -496,13 +510,13 @@ spec:
                       pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$
                       type: string
                     default: {}
-                    description: More labels for workers and the gateway.
+                    description: Extra labels for the pods of workers and gateways.
                     type: object
                   annotations:
                     additionalProperties:
                       type: string
                     default: {}
-                    description: Annotations for workers and the gateway.
+                    description: Annotations for the pods of workers and gateways.
                     type: object
                   imagePullSecrets:
                     default: []
@@ -511,7 +525,7 @@ spec:
                       description: The name of another object in the same namespace.
                       properties:
                         name:
-                          description: Its name, in the InferenceCluster's namespace.
+                          description: The object's name. It must be in the InferenceCluster's namespace.
                           maxLength: 253
                           pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                           type: string
@@ -551,11 +565,11 @@ spec:
                 type: integer
               observedGeneration:
                 default: -1
-                description: The generation that this status describes.
+                description: The metadata.generation that this status describes.
                 type: integer
               conditions:
                 default: []
-                description: Ready, Reconciling, Stalled and Degraded.
+                description: The conditions Ready, Reconciling, Stalled and Degraded.
                 items:
                   description: One aspect of how the InferenceCluster stands, in Kubernetes' usual form.
                   properties:
@@ -563,25 +577,25 @@ spec:
                       description: Ready, Reconciling, Stalled or Degraded.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: The cause, as one CamelCase word.
                       type: string
                     message:
                       default: ''
-                      description: Why, for a person.
+                      description: The cause, as a sentence for people to read.
                       type: string
                     observedGeneration:
                       default: 0
-                      description: The generation that it was judged on.
+                      description: The metadata.generation that the condition was computed for.
                       type: integer
                     lastTransitionTime:
-                      description: When it last began or ceased to hold.
+                      description: When the condition's status last changed.
                       type: string
                   required:
                   - type
@@ -597,14 +611,14 @@ spec:
                 type: string
                 description: The base URL for OpenAI clients.
               model:
-                description: The model that the spec asks for, once resolved.
+                description: The model that the spec asks for, with its commit once that is resolved.
                 properties:
                   source:
-                    description: spec.model.source.
+                    description: The value of spec.model.source.
                     type: string
                   revision:
                     default: main
-                    description: spec.model.revision.
+                    description: The value of spec.model.revision.
                     type: string
                   commit:
                     type: string
@@ -614,24 +628,24 @@ spec:
                 type: object
               replicas:
                 type: integer
-                description: How many pipelines the plan has.
+                description: How many replicas the plan has.
               readyReplicas:
                 type: integer
-                description: How many of them serve.
+                description: How many replicas are serving.
               selector:
                 type: string
-                description: Selects one pod of each pipeline, for autoscalers.
+                description: A label selector for one pod of each replica, which autoscalers use.
               asleep:
                 type: boolean
                 description: Whether spec.idleSeconds has removed the workers.
               lastEpoch:
                 type: integer
-                description: The highest epoch so far, if no plan has it any more.
+                description: The highest epoch so far. It is set only if no current plan has that epoch.
               shards:
                 type: integer
                 description: How many shards the plan has.
               precision:
-                description: The worst precision in the plan.
+                description: The lowest precision of any weights in the plan.
                 enum:
                 - Full
                 - Int8
@@ -641,21 +655,21 @@ spec:
                 description: The newest plan.
                 properties:
                   epoch:
-                    description: Counts the plans, from 1.
+                    description: The plan's number. Epochs count up from 1.
                     type: integer
                   reason:
                     default: ''
                     description: Why this plan was made.
                     type: string
                   model:
-                    description: The model that it splits.
+                    description: The model that the plan serves.
                     properties:
                       source:
-                        description: spec.model.source.
+                        description: The value of spec.model.source.
                         type: string
                       revision:
                         default: main
-                        description: spec.model.revision.
+                        description: The value of spec.model.revision.
                         type: string
                       commit:
                         type: string
@@ -664,80 +678,83 @@ spec:
                     - source
                     type: object
                   maxSeqLen:
-                    description: Longest prompt plus answer, in tokens.
+                    description: 'The context length: the most tokens in a prompt and its answer together.'
                     type: integer
                   cacheTokens:
-                    description: Tokens that each shard's KV cache holds.
+                    description: The size of each shard's KV cache, in tokens.
                     type: integer
                   slots:
                     type: integer
-                    description: 'With windows or recurrent layers: how many requests can run at once.'
+                    description: How many requests can run at once. It is set only for a model with sliding-window or recurrent
+                      layers.
                   stepTokens:
                     default: 128
-                    description: The most tokens that its shards run in one step.
+                    description: The most tokens that the shards process in one batch.
                     type: integer
                   specDigest:
                     default: ''
-                    description: A fingerprint of the parts of the spec that shaped it.
+                    description: A hash of the parts of the spec that the plan depends on.
                     type: string
                   podsDigest:
                     default: ''
-                    description: A fingerprint of the image and settings that its workers start with.
+                    description: A hash of the image and settings that the plan's workers start with.
                     type: string
                   formatVersion:
                     default: 1
                     description: The version of this structure.
                     type: integer
                   pipelines:
-                    description: Each holds the whole model once.
+                    description: One pipeline for each replica. Each holds the whole model.
                     items:
                       description: The shards that together hold the whole model once.
                       properties:
                         replica:
                           default: 0
-                          description: Its number, which later plans keep.
+                          description: The replica's number, which stays the same in later plans.
                           type: integer
                         shards:
-                          description: In the order that a token passes through them.
+                          description: The shards, in the order that a token passes through them.
                           items:
                             description: A range of layers on one device.
                             properties:
                               name:
-                                description: Its name in spec.shards, or one made from its node's.
+                                description: The shard's name in spec.shards, or a name made from its node's.
                                 type: string
                               worker:
-                                description: Names its worker, which stays the same while its range changes.
+                                description: The name of the shard's worker, which stays the same when its layers change.
                                 type: string
                               node:
-                                description: The node that it runs on.
+                                description: The node that the shard runs on.
                                 type: string
                               resource:
                                 default: memory
-                                description: What its device is requested as, such as nvidia.com/gpu; memory for a CPU.
+                                description: The resource name of the shard's device, such as nvidia.com/gpu, or memory for
+                                  a CPU.
                                 type: string
                               layerStart:
-                                description: Its first layer.
+                                description: The shard's first layer, counted from 0.
                                 type: integer
                               layerEnd:
-                                description: The layer after its last.
+                                description: The end of the shard's layer range, which is exclusive.
                                 type: integer
                               rank:
                                 type: integer
-                                description: Its place in a tensor-parallel group, whose shards share a range.
+                                description: The shard's rank in its tensor-parallel group, whose shards have the same layers.
                               slice:
-                                description: 'In such a group: its part of each layer.'
+                                description: The shard's part of each layer, if it is in a tensor-parallel group.
                                 properties:
                                   heads:
-                                    description: Of the attention or recurrent heads, in whole key-value groups.
+                                    description: The rank's share of the attention or recurrent heads, in whole groups that
+                                      share a KV head.
                                     properties:
                                       start:
-                                        description: Its first part.
+                                        description: The first part that this rank has.
                                         type: integer
                                       end:
-                                        description: The part after its last.
+                                        description: The end of this rank's range of parts, which is exclusive.
                                         type: integer
                                       of:
-                                        description: How many parts the group shares.
+                                        description: How many parts the group divides among its ranks.
                                         type: integer
                                     required:
                                     - start
@@ -745,16 +762,17 @@ spec:
                                     - of
                                     type: object
                                   feed:
-                                    description: Of the width of the MLP and of each expert, in whole quantization blocks.
+                                    description: The rank's share of the intermediate size of the MLP and of each expert,
+                                      in whole quantization blocks.
                                     properties:
                                       start:
-                                        description: Its first part.
+                                        description: The first part that this rank has.
                                         type: integer
                                       end:
-                                        description: The part after its last.
+                                        description: The end of this rank's range of parts, which is exclusive.
                                         type: integer
                                       of:
-                                        description: How many parts the group shares.
+                                        description: How many parts the group divides among its ranks.
                                         type: integer
                                     required:
                                     - start
@@ -762,16 +780,16 @@ spec:
                                     - of
                                     type: object
                                   vocabulary:
-                                    description: Of the rows of the embeddings and the output head.
+                                    description: The rank's share of the rows of the embedding and the LM head.
                                     properties:
                                       start:
-                                        description: Its first part.
+                                        description: The first part that this rank has.
                                         type: integer
                                       end:
-                                        description: The part after its last.
+                                        description: The end of this rank's range of parts, which is exclusive.
                                         type: integer
                                       of:
-                                        description: How many parts the group shares.
+                                        description: How many parts the group divides among its ranks.
                                         type: integer
                                     required:
                                     - start
@@ -784,14 +802,14 @@ spec:
                                 - vocabulary
                                 type: object
                               weights:
-                                description: The precision of its weights.
+                                description: The precision of the shard's weights.
                                 enum:
                                 - Full
                                 - Int8
                                 - Int4
                                 type: string
                               link:
-                                description: The precision of the activations that it sends on.
+                                description: The precision of the activations that the shard sends onwards.
                                 enum:
                                 - Full
                                 - Int8
@@ -799,26 +817,28 @@ spec:
                                 type: string
                                 default: Full
                               sums:
-                                description: That of what it sends within its group, if better than link.
+                                description: The precision of the shard's all-reduce traffic within its group, if that is
+                                  higher than link.
                                 enum:
                                 - Full
                                 - Int8
                                 - Int4
                                 type: string
                               memoryBytes:
-                                description: The most of its device's memory that its worker takes.
+                                description: The most device memory that the shard's worker uses.
                                 type: integer
                               hostMemoryBytes:
                                 type: integer
-                                description: 'On a GPU: the most host RAM that its worker may take.'
+                                description: The most host RAM that the worker may use. Only GPU shards have this.
                               budgetBytes:
-                                description: What its device offered when the plan was made, before headroom.
+                                description: The memory that the device offered when the plan was made, before headroom.
                                 type: integer
                               sharedBytes:
                                 type: integer
-                                description: 'In a previous plan: what it shares with the newest.'
+                                description: In a previous plan, the memory that this shard has in common with the newest
+                                  plan.
                               state:
-                                description: How its running worker is.
+                                description: The health of the shard's running worker.
                                 enum:
                                 - Healthy
                                 - Degraded
@@ -827,21 +847,22 @@ spec:
                                 type: string
                               deliveryRatio:
                                 type: number
-                                description: The share of packets that the link it sends on delivers.
+                                description: The fraction of packets that arrive on the link that the shard sends on.
                               device:
                                 type: string
-                                description: The device that its running worker computes on.
+                                description: The device that the shard's running worker computes on.
                               progress:
-                                description: 'While its worker loads: how far it is, renewed every 3 s.'
+                                description: How far the worker has got with loading. It is updated every 3 s during a load.
                                 properties:
                                   loadedBytes:
-                                    description: How much of the checkpoint it has read, from the source or the cache.
+                                    description: How many bytes of the checkpoint the worker has read, from the source or
+                                      the weight cache.
                                     type: integer
                                   totalBytes:
-                                    description: How much it has to read for this plan.
+                                    description: How many bytes it has to read for this plan.
                                     type: integer
                                   at:
-                                    description: When (Unix time) this was seen.
+                                    description: The Unix time of this measurement.
                                     type: integer
                                 required:
                                 - loadedBytes
@@ -850,7 +871,7 @@ spec:
                                 type: object
                               pid:
                                 type: integer
-                                description: Its worker's process, under shardwright run.
+                                description: The worker's process id. Only shardwright run sets it.
                             required:
                             - name
                             - worker
@@ -863,24 +884,25 @@ spec:
                             type: object
                           type: array
                         terms:
-                          description: Its own, if it was planned before the plan's newest pipeline.
+                          description: This pipeline's own epoch, model and limits, if it was planned before the plan's newest
+                            pipeline.
                           properties:
                             epoch:
-                              description: Counts the plans, from 1.
+                              description: The plan's number. Epochs count up from 1.
                               type: integer
                             reason:
                               default: ''
                               description: Why this plan was made.
                               type: string
                             model:
-                              description: The model that it splits.
+                              description: The model that the plan serves.
                               properties:
                                 source:
-                                  description: spec.model.source.
+                                  description: The value of spec.model.source.
                                   type: string
                                 revision:
                                   default: main
-                                  description: spec.model.revision.
+                                  description: The value of spec.model.revision.
                                   type: string
                                 commit:
                                   type: string
@@ -889,25 +911,26 @@ spec:
                               - source
                               type: object
                             maxSeqLen:
-                              description: Longest prompt plus answer, in tokens.
+                              description: 'The context length: the most tokens in a prompt and its answer together.'
                               type: integer
                             cacheTokens:
-                              description: Tokens that each shard's KV cache holds.
+                              description: The size of each shard's KV cache, in tokens.
                               type: integer
                             slots:
                               type: integer
-                              description: 'With windows or recurrent layers: how many requests can run at once.'
+                              description: How many requests can run at once. It is set only for a model with sliding-window
+                                or recurrent layers.
                             stepTokens:
                               default: 128
-                              description: The most tokens that its shards run in one step.
+                              description: The most tokens that the shards process in one batch.
                               type: integer
                             specDigest:
                               default: ''
-                              description: A fingerprint of the parts of the spec that shaped it.
+                              description: A hash of the parts of the spec that the plan depends on.
                               type: string
                             podsDigest:
                               default: ''
-                              description: A fingerprint of the image and settings that its workers start with.
+                              description: A hash of the image and settings that the plan's workers start with.
                               type: string
                           required:
                           - epoch
@@ -917,14 +940,16 @@ spec:
                           type: object
                         drainingSince:
                           type: integer
-                          description: Since when (Unix time) it only lets its answers end.
+                          description: The Unix time since which the pipeline has taken no new requests and only finished
+                            its answers.
                       required:
                       - shards
                       type: object
                     type: array
                   excluded:
                     default: []
-                    description: The nodes that were left out. In status up to 32, and a count of the rest.
+                    description: The nodes that the plan does not use, with the reasons. Status lists up to 32 and counts
+                      the rest.
                     items:
                       description: A node that a plan does not use, with the reason.
                       properties:
@@ -932,7 +957,7 @@ spec:
                           description: The node's name.
                           type: string
                         reason:
-                          description: Why it has no shard.
+                          description: Why the node has no shard.
                           type: string
                       required:
                       - node
@@ -947,24 +972,24 @@ spec:
                 - pipelines
                 type: object
               previousPlan:
-                description: The pipelines that serve until their successors are loaded, or that drain.
+                description: The older pipelines that still serve while their successors load, or that are draining.
                 properties:
                   epoch:
-                    description: Counts the plans, from 1.
+                    description: The plan's number. Epochs count up from 1.
                     type: integer
                   reason:
                     default: ''
                     description: Why this plan was made.
                     type: string
                   model:
-                    description: The model that it splits.
+                    description: The model that the plan serves.
                     properties:
                       source:
-                        description: spec.model.source.
+                        description: The value of spec.model.source.
                         type: string
                       revision:
                         default: main
-                        description: spec.model.revision.
+                        description: The value of spec.model.revision.
                         type: string
                       commit:
                         type: string
@@ -973,80 +998,83 @@ spec:
                     - source
                     type: object
                   maxSeqLen:
-                    description: Longest prompt plus answer, in tokens.
+                    description: 'The context length: the most tokens in a prompt and its answer together.'
                     type: integer
                   cacheTokens:
-                    description: Tokens that each shard's KV cache holds.
+                    description: The size of each shard's KV cache, in tokens.
                     type: integer
                   slots:
                     type: integer
-                    description: 'With windows or recurrent layers: how many requests can run at once.'
+                    description: How many requests can run at once. It is set only for a model with sliding-window or recurrent
+                      layers.
                   stepTokens:
                     default: 128
-                    description: The most tokens that its shards run in one step.
+                    description: The most tokens that the shards process in one batch.
                     type: integer
                   specDigest:
                     default: ''
-                    description: A fingerprint of the parts of the spec that shaped it.
+                    description: A hash of the parts of the spec that the plan depends on.
                     type: string
                   podsDigest:
                     default: ''
-                    description: A fingerprint of the image and settings that its workers start with.
+                    description: A hash of the image and settings that the plan's workers start with.
                     type: string
                   formatVersion:
                     default: 1
                     description: The version of this structure.
                     type: integer
                   pipelines:
-                    description: Each holds the whole model once.
+                    description: One pipeline for each replica. Each holds the whole model.
                     items:
                       description: The shards that together hold the whole model once.
                       properties:
                         replica:
                           default: 0
-                          description: Its number, which later plans keep.
+                          description: The replica's number, which stays the same in later plans.
                           type: integer
                         shards:
-                          description: In the order that a token passes through them.
+                          description: The shards, in the order that a token passes through them.
                           items:
                             description: A range of layers on one device.
                             properties:
                               name:
-                                description: Its name in spec.shards, or one made from its node's.
+                                description: The shard's name in spec.shards, or a name made from its node's.
                                 type: string
                               worker:
-                                description: Names its worker, which stays the same while its range changes.
+                                description: The name of the shard's worker, which stays the same when its layers change.
                                 type: string
                               node:
-                                description: The node that it runs on.
+                                description: The node that the shard runs on.
                                 type: string
                               resource:
                                 default: memory
-                                description: What its device is requested as, such as nvidia.com/gpu; memory for a CPU.
+                                description: The resource name of the shard's device, such as nvidia.com/gpu, or memory for
+                                  a CPU.
                                 type: string
                               layerStart:
-                                description: Its first layer.
+                                description: The shard's first layer, counted from 0.
                                 type: integer
                               layerEnd:
-                                description: The layer after its last.
+                                description: The end of the shard's layer range, which is exclusive.
                                 type: integer
                               rank:
                                 type: integer
-                                description: Its place in a tensor-parallel group, whose shards share a range.
+                                description: The shard's rank in its tensor-parallel group, whose shards have the same layers.
                               slice:
-                                description: 'In such a group: its part of each layer.'
+                                description: The shard's part of each layer, if it is in a tensor-parallel group.
                                 properties:
                                   heads:
-                                    description: Of the attention or recurrent heads, in whole key-value groups.
+                                    description: The rank's share of the attention or recurrent heads, in whole groups that
+                                      share a KV head.
                                     properties:
                                       start:
-                                        description: Its first part.
+                                        description: The first part that this rank has.
                                         type: integer
                                       end:
-                                        description: The part after its last.
+                                        description: The end of this rank's range of parts, which is exclusive.
                                         type: integer
                                       of:
-                                        description: How many parts the group shares.
+                                        description: How many parts the group divides among its ranks.
                                         type: integer
                                     required:
                                     - start
@@ -1054,16 +1082,17 @@ spec:
                                     - of
                                     type: object
                                   feed:
-                                    description: Of the width of the MLP and of each expert, in whole quantization blocks.
+                                    description: The rank's share of the intermediate size of the MLP and of each expert,
+                                      in whole quantization blocks.
                                     properties:
                                       start:
-                                        description: Its first part.
+                                        description: The first part that this rank has.
                                         type: integer
                                       end:
-                                        description: The part after its last.
+                                        description: The end of this rank's range of parts, which is exclusive.
                                         type: integer
                                       of:
-                                        description: How many parts the group shares.
+                                        description: How many parts the group divides among its ranks.
                                         type: integer
                                     required:
                                     - start
@@ -1071,16 +1100,16 @@ spec:
                                     - of
                                     type: object
                                   vocabulary:
-                                    description: Of the rows of the embeddings and the output head.
+                                    description: The rank's share of the rows of the embedding and the LM head.
                                     properties:
                                       start:
-                                        description: Its first part.
+                                        description: The first part that this rank has.
                                         type: integer
                                       end:
-                                        description: The part after its last.
+                                        description: The end of this rank's range of parts, which is exclusive.
                                         type: integer
                                       of:
-                                        description: How many parts the group shares.
+                                        description: How many parts the group divides among its ranks.
                                         type: integer
                                     required:
                                     - start
@@ -1093,14 +1122,14 @@ spec:
                                 - vocabulary
                                 type: object
                               weights:
-                                description: The precision of its weights.
+                                description: The precision of the shard's weights.
                                 enum:
                                 - Full
                                 - Int8
                                 - Int4
                                 type: string
                               link:
-                                description: The precision of the activations that it sends on.
+                                description: The precision of the activations that the shard sends onwards.
                                 enum:
                                 - Full
                                 - Int8
@@ -1108,26 +1137,28 @@ spec:
                                 type: string
                                 default: Full
                               sums:
-                                description: That of what it sends within its group, if better than link.
+                                description: The precision of the shard's all-reduce traffic within its group, if that is
+                                  higher than link.
                                 enum:
                                 - Full
                                 - Int8
                                 - Int4
                                 type: string
                               memoryBytes:
-                                description: The most of its device's memory that its worker takes.
+                                description: The most device memory that the shard's worker uses.
                                 type: integer
                               hostMemoryBytes:
                                 type: integer
-                                description: 'On a GPU: the most host RAM that its worker may take.'
+                                description: The most host RAM that the worker may use. Only GPU shards have this.
                               budgetBytes:
-                                description: What its device offered when the plan was made, before headroom.
+                                description: The memory that the device offered when the plan was made, before headroom.
                                 type: integer
                               sharedBytes:
                                 type: integer
-                                description: 'In a previous plan: what it shares with the newest.'
+                                description: In a previous plan, the memory that this shard has in common with the newest
+                                  plan.
                               state:
-                                description: How its running worker is.
+                                description: The health of the shard's running worker.
                                 enum:
                                 - Healthy
                                 - Degraded
@@ -1136,21 +1167,22 @@ spec:
                                 type: string
                               deliveryRatio:
                                 type: number
-                                description: The share of packets that the link it sends on delivers.
+                                description: The fraction of packets that arrive on the link that the shard sends on.
                               device:
                                 type: string
-                                description: The device that its running worker computes on.
+                                description: The device that the shard's running worker computes on.
                               progress:
-                                description: 'While its worker loads: how far it is, renewed every 3 s.'
+                                description: How far the worker has got with loading. It is updated every 3 s during a load.
                                 properties:
                                   loadedBytes:
-                                    description: How much of the checkpoint it has read, from the source or the cache.
+                                    description: How many bytes of the checkpoint the worker has read, from the source or
+                                      the weight cache.
                                     type: integer
                                   totalBytes:
-                                    description: How much it has to read for this plan.
+                                    description: How many bytes it has to read for this plan.
                                     type: integer
                                   at:
-                                    description: When (Unix time) this was seen.
+                                    description: The Unix time of this measurement.
                                     type: integer
                                 required:
                                 - loadedBytes
@@ -1159,7 +1191,7 @@ spec:
                                 type: object
                               pid:
                                 type: integer
-                                description: Its worker's process, under shardwright run.
+                                description: The worker's process id. Only shardwright run sets it.
                             required:
                             - name
                             - worker
@@ -1172,24 +1204,25 @@ spec:
                             type: object
                           type: array
                         terms:
-                          description: Its own, if it was planned before the plan's newest pipeline.
+                          description: This pipeline's own epoch, model and limits, if it was planned before the plan's newest
+                            pipeline.
                           properties:
                             epoch:
-                              description: Counts the plans, from 1.
+                              description: The plan's number. Epochs count up from 1.
                               type: integer
                             reason:
                               default: ''
                               description: Why this plan was made.
                               type: string
                             model:
-                              description: The model that it splits.
+                              description: The model that the plan serves.
                               properties:
                                 source:
-                                  description: spec.model.source.
+                                  description: The value of spec.model.source.
                                   type: string
                                 revision:
                                   default: main
-                                  description: spec.model.revision.
+                                  description: The value of spec.model.revision.
                                   type: string
                                 commit:
                                   type: string
@@ -1198,25 +1231,26 @@ spec:
                               - source
                               type: object
                             maxSeqLen:
-                              description: Longest prompt plus answer, in tokens.
+                              description: 'The context length: the most tokens in a prompt and its answer together.'
                               type: integer
                             cacheTokens:
-                              description: Tokens that each shard's KV cache holds.
+                              description: The size of each shard's KV cache, in tokens.
                               type: integer
                             slots:
                               type: integer
-                              description: 'With windows or recurrent layers: how many requests can run at once.'
+                              description: How many requests can run at once. It is set only for a model with sliding-window
+                                or recurrent layers.
                             stepTokens:
                               default: 128
-                              description: The most tokens that its shards run in one step.
+                              description: The most tokens that the shards process in one batch.
                               type: integer
                             specDigest:
                               default: ''
-                              description: A fingerprint of the parts of the spec that shaped it.
+                              description: A hash of the parts of the spec that the plan depends on.
                               type: string
                             podsDigest:
                               default: ''
-                              description: A fingerprint of the image and settings that its workers start with.
+                              description: A hash of the image and settings that the plan's workers start with.
                               type: string
                           required:
                           - epoch
@@ -1226,14 +1260,16 @@ spec:
                           type: object
                         drainingSince:
                           type: integer
-                          description: Since when (Unix time) it only lets its answers end.
+                          description: The Unix time since which the pipeline has taken no new requests and only finished
+                            its answers.
                       required:
                       - shards
                       type: object
                     type: array
                   excluded:
                     default: []
-                    description: The nodes that were left out. In status up to 32, and a count of the rest.
+                    description: The nodes that the plan does not use, with the reasons. Status lists up to 32 and counts
+                      the rest.
                     items:
                       description: A node that a plan does not use, with the reason.
                       properties:
@@ -1241,7 +1277,7 @@ spec:
                           description: The node's name.
                           type: string
                         reason:
-                          description: Why it has no shard.
+                          description: Why the node has no shard.
                           type: string
                       required:
                       - node
@@ -1263,16 +1299,17 @@ spec:
                       description: The node's name.
                       type: string
                     reason:
-                      description: Why it has no shard.
+                      description: Why the node has no shard.
                       type: string
                   required:
                   - node
                   - reason
                   type: object
                 type: array
-                description: 'While nothing fits: the nodes that cannot be used, likewise.'
+                description: The nodes that cannot be used, with the reasons. It is set only while no plan fits. It lists
+                  up to 32 nodes and counts the rest.
               measurements:
-                description: What workers measured, for Fastest.
+                description: The speeds and delays that workers have measured, which the Fastest strategy uses.
                 properties:
                   speeds:
                     default: []
@@ -1284,10 +1321,10 @@ spec:
                           description: The node's name.
                           type: string
                         resource:
-                          description: The kind of device on it.
+                          description: The device's resource name, such as nvidia.com/gpu, or memory for a CPU.
                           type: string
                         bytesPerSecond:
-                          description: How fast it goes through its layers for one token.
+                          description: How many bytes of its layers the device gets through per second in decode.
                           type: integer
                       required:
                       - node
@@ -1297,17 +1334,17 @@ spec:
                     type: array
                   roundTrips:
                     default: []
-                    description: The delay between nodes that have shared a plan.
+                    description: The round-trip times between nodes that have been in the same plan.
                     items:
                       description: The measured delay between two nodes.
                       properties:
                         nodes:
-                          description: The two ends, in alphabetical order.
+                          description: The two nodes, in alphabetical order.
                           items:
                             type: string
                           type: array
                         microseconds:
-                          description: The time there and back.
+                          description: The round-trip time.
                           type: integer
                       required:
                       - nodes
@@ -1320,17 +1357,17 @@ spec:
                   roundTrips: []
               lossyLinks:
                 default: []
-                description: Pairs of nodes with a delivery ratio below a threshold.
+                description: The pairs of nodes whose delivery ratio is below one of the thresholds in spec.quantization.
                 items:
                   description: A pair of nodes that lose enough packets for their link to be quantized.
                   properties:
                     nodes:
-                      description: The two ends, in alphabetical order.
+                      description: The two nodes, in alphabetical order.
                       items:
                         type: string
                       type: array
                     precision:
-                      description: What its delivery ratio calls for.
+                      description: The precision that the link's delivery ratio calls for.
                       enum:
                       - Full
                       - Int8
@@ -1338,7 +1375,7 @@ spec:
                       type: string
                     goodSince:
                       type: integer
-                      description: Since when (Unix time) its ratio has called for better.
+                      description: The Unix time since which the ratio has allowed a higher precision.
                   required:
                   - nodes
                   - precision
@@ -1346,7 +1383,7 @@ spec:
                 type: array
               suspects:
                 default: []
-                description: Nodes that failed or lost packets lately.
+                description: The quarantined nodes, which recently failed or lost packets.
                 items:
                   description: A node that failed or lost packets lately, and that plans avoid until it has been well for
                     a while.
@@ -1355,33 +1392,33 @@ spec:
                       description: The node's name.
                       type: string
                     worker:
-                      description: The worker that stays there, to show when the node is well again.
+                      description: The idle worker that stays on the node to show when it is healthy again.
                       type: string
                     resource:
-                      description: What that worker's device is requested as.
+                      description: The resource name of that worker's device.
                       type: string
                     podsDigest:
                       default: ''
-                      description: A fingerprint of the image and settings that it started with.
+                      description: A hash of the image and settings that the worker started with.
                       type: string
                     lossy:
                       default: false
-                      description: Whether it loses packets. Otherwise its worker failed.
+                      description: True if the node loses packets, and false if its worker failed.
                       type: boolean
                     reason:
-                      description: What was seen.
+                      description: Why the node was quarantined.
                       type: string
                     leftOut:
                       default: true
-                      description: Whether plans still avoid it.
+                      description: Whether plans still avoid the node.
                       type: boolean
                     strikes:
                       default: 1
-                      description: How often this has happened lately. Each time doubles the wait.
+                      description: How many times it was quarantined recently. Each time doubles the wait.
                       type: integer
                     goodSince:
                       type: integer
-                      description: Since when (Unix time) it has been well.
+                      description: The Unix time since which the node has been healthy.
                   required:
                   - node
                   - worker
@@ -1394,37 +1431,39 @@ spec:
                   description: What a worker found of the GPU that its node's labels promised.
                   properties:
                     worker:
-                      description: The worker that was promised it.
+                      description: The worker that the GPU was planned for.
                       type: string
                     node:
                       description: The node's name.
                       type: string
                     resource:
-                      description: What it is requested as.
+                      description: The GPU's resource name, such as nvidia.com/gpu.
                       type: string
                     podsDigest:
                       default: ''
-                      description: A fingerprint of the image and settings that the worker started with.
+                      description: A hash of the image and settings that the worker started with.
                       type: string
                     found:
-                      description: Whether the worker found it. Otherwise the worker has the CPU.
+                      description: Whether the worker found the GPU. If it did not, it computes on the CPU.
                       type: boolean
                     whyNotFound:
                       type: string
-                      description: The cause, as the worker tells it.
+                      description: The worker's explanation of why it found no GPU.
                     memoryBytes:
                       type: integer
-                      description: What is free on it, with what the worker holds; if not found, its share of the node's.
+                      description: The GPU's free memory plus what the worker already holds. If no GPU was found, this is
+                        the worker's share of the node's RAM.
                     rises:
                       default: 0
-                      description: How often that has grown. Each time doubles the wait before the next.
+                      description: How many times memoryBytes has been raised. Each time doubles the wait before it is raised
+                        again.
                       type: integer
                     largerSince:
                       type: integer
-                      description: Since when (Unix time) the worker has reported more.
+                      description: The Unix time since which the worker has reported more than memoryBytes.
                     idleSince:
                       type: integer
-                      description: Since when (Unix time) no plan has had that worker.
+                      description: The Unix time since which no plan has included the worker.
                   required:
                   - worker
                   - node
@@ -1432,7 +1471,7 @@ spec:
                   - found
                   type: object
                 type: array
-                description: What workers found of the GPUs that they were promised.
+                description: What workers found when they opened the GPUs that their nodes advertise.
             type: object
             default:
               formatVersion: 1
