@@ -164,7 +164,7 @@ def test_a_bug_in_the_clean_up_after_a_hang_up_is_logged(caplog):
 
 
 @pytest.mark.parametrize(
-    ("broken", "task"), [((Scheduler, "take"), "engine loop"), ((Replica, "_check_liveness"), "watchdog")]
+    ("broken", "task"), [((Scheduler, "update_from_result"), "engine loop"), ((Replica, "_check_liveness"), "watchdog")]
 )
 def test_a_bug_in_a_replica_s_task_fails_its_requests_and_the_replica_comes_back(assignment, caplog, broken, task):
     async def run():
