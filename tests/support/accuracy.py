@@ -1,11 +1,12 @@
 """Limits on errors, from the errors that were measured on an x86-64 CPU with AVX2. `pytest -s` prints the figures."""
 
 import platform
+from pathlib import Path
 
 from tests.support import engine
 
 HEADROOM = 2.5  # for another CPU, which adds up in another order
-IS_MEASURED = not engine.ON_GPU and platform.machine() == "x86_64"
+IS_MEASURED = not engine.ON_GPU and (platform.system(), platform.machine()) == ("Linux", "x86_64")
 
 # Each case at Full against transformers: the median and the largest error of a position. The F16 KV cache sets them,
 # so they are the same with our kernels and without.
@@ -96,3 +97,14 @@ def assert_near(what, error, measured, at_most):
     limit = min(HEADROOM * measured, at_most) if IS_MEASURED else at_most
     print(f"{what}: {error:.2g}, limit {limit:.2g}")
     assert error <= limit
+
+
+def assert_rounding_near(what, error, measured, at_most):
+    """Check a difference that comes only from a few values which happen to round the other way.
+
+    Other vector instructions round other values, which changed one such figure 40 times over. So the measurement holds
+    only for the variant of ggml that it was taken on, and any other gets `at_most`.
+    """
+    engine.device()  # loads ggml
+    is_same_variant = IS_MEASURED and "libggml-cpu-haswell" in Path("/proc/self/maps").read_text()
+    assert_near(what, error, measured if is_same_variant else at_most, at_most)

@@ -14,7 +14,7 @@ from shardwright_worker.kv_cache.allocator import BlockTable
 from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.sampling.sampler import Logits, sample
 from tests.support import engine, ggufs
-from tests.support.accuracy import FULL_ERRORS, TYPE_ERRORS, assert_near, by_kernels
+from tests.support.accuracy import FULL_ERRORS, TYPE_ERRORS, assert_near, assert_rounding_near, by_kernels
 from tests.support.architectures import IDS, assert_matches, errors
 from tests.support.engine import head, logits, pipeline
 
@@ -152,6 +152,9 @@ def test_our_products_give_the_same_bits_in_steps_of_any_size(backend, kind, tmp
     ids = [token % 64 for token in IDS[:70]]
     found = logits(packed, ids, decoded=0)
     error = np.median(errors(logits(plain, ids, decoded=0), found))
-    assert_near("median error", error, by_kernels(*TYPE_ERRORS[kind]), at_most=0.05)
+    measured = by_kernels(*TYPE_ERRORS[kind])
+    # An error this small means that the matrix products are exact, and only the KV cache rounds.
+    check = assert_rounding_near if measured < 0.001 else assert_near
+    check("median error", error, measured, at_most=0.05)
     for step in (1, 2, 3, 5, 13) if backend == "PageTables" else ():
         assert np.array_equal(logits(packed, ids, decoded=0, step=step), found)

@@ -37,7 +37,7 @@ from shardwright_worker.serving.shard_manager import ShardManager
 from shardwright_worker.tensor_parallel import all_reduce
 from shardwright_worker.transport.link import Link
 from tests.support import engine
-from tests.support.accuracy import assert_near
+from tests.support.accuracy import assert_rounding_near
 from tests.support.clients import eventually
 from tests.support.frames import STEP, credentials_in, damaged, encoded
 from tests.support.groups import linked, shards_of
@@ -187,7 +187,7 @@ def test_sampling_and_logprobs_see_every_rank_s_logits(workers):
             found, expected = gateway.results.receive(), BatchRunner(runner).run(step)
             assert found.tokens == expected.tokens
     difference = np.subtract(found.logprobs[0][0].top_logprobs, expected.logprobs[0][0].top_logprobs)
-    assert_near("largest difference of logprobs", np.abs(difference).max(), 6.7e-6, at_most=0.01)
+    assert_rounding_near("largest difference of logprobs", np.abs(difference).max(), 6.7e-6, at_most=0.01)
 
 
 def test_pages_that_rank_0_moves_or_takes_back_do_so_on_every_rank(workers, answers):

@@ -18,7 +18,7 @@ from shardwright_worker.ggml.threads import Threads
 from shardwright_worker.kv_cache.allocator import BlockTable
 from shardwright_worker.loading.weights import Weights
 from tests.support import architectures, engine, ggufs, groups, models
-from tests.support.accuracy import assert_near
+from tests.support.accuracy import assert_rounding_near
 from tests.support.architectures import CASES, errors
 from tests.support.engine import CAPACITY, describe, kl_divergence
 from tests.support.groups import LAYOUTS
@@ -37,7 +37,7 @@ IF_THERE |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
 
 def assert_like_unsplit(name, divergence):
     measured = next((value for family, value in DIVERGENCES.items() if name.startswith(family)), OTHER_DIVERGENCES)
-    assert_near("KL divergence", divergence, measured, at_most=1e-4)
+    assert_rounding_near("KL divergence", divergence, measured, at_most=1e-4)
 
 
 def in_thirds(name):
@@ -133,7 +133,7 @@ def test_experts_stored_as_mxfp4(wide, tmp_path, monkeypatch):
     for gap in (0, 2**20):
         monkeypatch.setattr(cropping, "_WORTH_A_REQUEST", gap)
         error = np.median(errors(whole, groups.logits(tmp_path, IDS[:24], (1, 1))))
-        assert_near("median error", error, 4.7e-5, at_most=0.02)
+        assert_rounding_near("median error", error, 4.7e-5, at_most=0.02)
 
 
 @pytest.mark.parametrize(("kind", "most"), [("Q4_0", 4), ("Q1_0", 2), ("Q4_K", 1)])
@@ -144,7 +144,7 @@ def test_slices_hold_whole_quantization_blocks(kind, most, tmp_path):
         ShareCounts.of(describe(file)).check(most + 1)
     if most > 1:
         error = np.median(errors(engine.logits(file, ids, decoded=2), groups.logits(file, ids, [1] * most)))
-        assert_near("median error", error, 9.2e-8, at_most=0.02)
+        assert_rounding_near("median error", error, 9.2e-8, at_most=0.02)
 
 
 def test_a_shard_fetches_its_own_rows_and_whole_rows_for_its_columns(hub, files, monkeypatch):
@@ -174,7 +174,7 @@ def test_smollm_matches_in_f32_and_from_a_quantized_gguf(tmp_path):
             ratio = kl_divergence(expected, np.concatenate(list(engine.steps(made, ids, decoded=2)))) / unsplit
             held = [weights.size / total for group in made for weights in group.weights]
         print(f"{name}: KL {divergence:.1e} in F32, {ratio:.2f} of the unsplit's at Q8_0, shares {np.round(held, 2)}")
-        assert_near("KL divergence", divergence, 8.2e-8, at_most=1e-4)
+        assert_rounding_near("KL divergence", divergence, 8.2e-8, at_most=1e-4)
         assert ratio < 1.2
         # Two groups hold the tied embeddings twice, and three key-value heads do not halve.
         assert all(0.85 < share * len(held) / (1.21 if cuts else 1) < 1.15 for share in held)
