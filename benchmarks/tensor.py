@@ -69,7 +69,7 @@ def main():
     network.enter()
     with two_shards("Tensor") as tensor, two_shards("Pipeline") as pipeline:
         ratio, figure = compare(tensor, pipeline, PAIRS, 48)
-        report("decode speed, Tensor over Pipeline (the aim is 1.4)", figure, ratio > 1)
+        report("decode speed, Tensor over Pipeline", figure, ratio > 1)
         if "quick" not in sys.argv:
             with_delays(tensor, pipeline, ratio)
     finish()

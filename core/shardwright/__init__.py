@@ -1,1 +1,1 @@
-"""What all parts agree on: the spec, plans, the planner, model headers and the wire protocol."""
+"""What all parts agree on: the spec, plans, models and their sources, and the protocols between members."""

@@ -54,7 +54,7 @@ class Reconciler:
                     await self._reconcile(monitor)
                     failures_in_a_row = 0
                 except Exception as error:  # each reconcile starts from what is stored, so any may be dropped
-                    log.warning("a turn failed: %s", error, exc_info=not isinstance(error, ShardwrightError))
+                    log.warning("a reconcile failed: %s", error, exc_info=not isinstance(error, ShardwrightError))
                     failures_in_a_row += 1
                     self.failed_reconciles += 1
                     await asyncio.sleep(min(0.05 * 2 ** min(failures_in_a_row, 10), _LONGEST_BACK_OFF))

@@ -1,7 +1,7 @@
 """The scheduler: continuous batching with chunked prefill, prefix caching, preemption and speculative decoding.
 
-It knows tokens and KV cache pages, and nothing of sockets or tensors. Its owner sends whatever `frames` returns to the
-workers, and gives each result to `take`.
+It knows tokens and KV cache pages, and nothing of sockets or tensors. Its owner sends whatever `schedule` returns to
+the workers, and gives each result to `update_from_result`.
 """
 
 import math

@@ -2,7 +2,7 @@
 
 aiohttp's client would not do. It raises the same timeout for a handshake that hangs (a frozen member) as for a TCP
 connection that does (a dead node). It also runs on asyncio's TLS, which holds 256 KiB for each connection: 200 members
-took 58 MiB against 6 MiB here, and each check 1.6 times the processor time.
+took 58 MiB against 6 MiB here, and each check 1.5 to 2.2 times the processor time.
 """
 
 import asyncio
