@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardwright.runtime import logs
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("shardwright_gateway.request_log")  # the manual shows this name, and log filters match it
 _HEADER = b"x-request-id"
 _VALID_ID = re.compile(rb"[\w.:/+=-]{1,128}")
 

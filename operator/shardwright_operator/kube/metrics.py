@@ -35,9 +35,7 @@ class OperatorMetrics(Collector):
         changes = CounterMetricFamily(
             "shardwright_plan_changes", "New epochs, by cause.", labels=[*_MODEL_LABELS, "cause"]
         )
-        failures = CounterMetricFamily(
-            "shardwright_turns_failed", "Turns of the loop that failed.", labels=_MODEL_LABELS
-        )
+        failures = CounterMetricFamily("shardwright_turns_failed", "Reconciles that failed.", labels=_MODEL_LABELS)
         reconcilers = self._manager.reconcilers()
         for cluster, reconciler in reconcilers:
             model = [cluster["metadata"]["namespace"], cluster["metadata"]["name"]]
