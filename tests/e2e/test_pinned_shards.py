@@ -42,7 +42,7 @@ def a_lossy_link_that_must_stay_is_requantized_and_restored(lab):
     with lab.client() as client:
         assert client.count(12) == counted_text(12)
         assert (
-            'shardwright_link_delivery_ratio{from="node2",precision="Int8",replica="0",to="node3"} 0.'
+            'shardwright_link_delivery_ratio{from="s1",precision="Int8",replica="0",to="s2"} 0.'
             in client.http.get("/metrics").text
         )
 

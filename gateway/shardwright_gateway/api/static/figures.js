@@ -28,7 +28,7 @@ function figures(recent, requests, cache) {
     ),
     tile(
       "cache",
-      "Attention cache",
+      "KV cache",
       [number(cache.running), `of ${number(cache.total)} tokens`],
       make("p", `${number(cache.kept)} kept for reuse`),
     ),
