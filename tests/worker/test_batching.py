@@ -9,8 +9,9 @@ import pytest
 from shardwright.api.capacity import ShardCapacity
 from shardwright.protocol.frames import NOT_FINITE, PAGE_TOKENS, BatchEntry, Step
 from shardwright.protocol.sampling_params import SamplingParams
+from shardwright_worker import ggml
 from shardwright_worker.kv_cache import padding
-from shardwright_worker.kv_cache.allocator import BlockTable
+from shardwright_worker.kv_cache.allocator import BlockTable, PagedEntry
 from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.sampling.sampler import Logits, sample
 from tests.support import engine, ggufs
@@ -49,6 +50,35 @@ def test_a_request_gets_the_same_logits_in_any_company(saved, backend, name):
             requests = [(table, table.length, ids) for table, ids in chunks.items() if ids]
             found += [rows for (table, *_), rows in zip(requests, run(runner, *requests), strict=True) if table is ours]
     assert_matches(expected, np.concatenate(found), FULL_ERRORS[name])
+
+
+@pytest.mark.parametrize("backend", ["CellLists", "Spans"], indirect=True)
+def test_padding_leaves_the_recurrent_state_as_it_is(saved, backend, monkeypatch):
+    """Sizes below what the convolution keeps, at a bucket, and just over one."""
+    folder, expected = saved("qwen3.5")
+    sizes = [9, 2, 13, 1, 3, 65, 16, 33, 1, 1]
+
+    def prefill(exact):
+        with pipeline(folder, capacity=CAPACITY) as ((runner,), _):
+            storage, table, rows = runner.forward_pass.kv_storage, BlockTable(), []
+            if exact:
+                monkeypatch.setattr(storage, "_forbids_padding", lambda entries: True)
+            found, states = [], []
+            for size in sizes:
+                rows.append(storage.arrange([PagedEntry(table, 0, size)]).layout.rows)
+                found += run(runner, (table, table.length, IDS[table.length :][:size]))
+                for tensor, values in zip(
+                    storage._recurrent_states[0], runner.model.layers[0].mixer.state_sizes, strict=True
+                ):
+                    states.append(np.empty(values, np.float32))
+                    ggml.read(tensor, states[-1])
+        assert (sum(rows) == sum(sizes)) == exact
+        assert_matches(expected[: sum(sizes)], np.concatenate(found), FULL_ERRORS["qwen3.5"])
+        return states
+
+    for padded, exact in zip(prefill(exact=False), prefill(exact=True), strict=True):
+        # A GPU's products round differently for other numbers of rows.
+        assert np.linalg.norm(padded - exact) <= (2e-3 if engine.ON_GPU else 1e-5) * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3"])

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -19,13 +19,13 @@ from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.runner.warm_up import warm_up
 from tests.support import engine, models
 from tests.support.accuracy import FULL_ERRORS
-from tests.support.architectures import CASES, IDS, assert_matches
+from tests.support.architectures import CASES, IDS, assert_matches, save
 from tests.support.engine import pipeline
 
 CONFIG = models.TINY | {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 2}
 CONFIG |= {"max_position_embeddings": 8192}
-CAPACITY = ShardCapacity(cache_tokens=56_000, max_seq_len=8192, step_tokens=1024)
 STREAMS = 16
+CAPACITY = ShardCapacity(cache_tokens=56_000, max_seq_len=8192, slots=STREAMS + 8, step_tokens=1024)
 
 
 @dataclass
@@ -68,7 +68,7 @@ def serve(runner, counts, prompts):
     """Half of the clients come back with a longer conversation, which begins with pages that were kept."""
     draw, requests, scheduler = random.Random(0), BatchRunner(runner), Scheduler(clock=lambda: 0.0)
     scheduler.max_concurrency, scheduler.prefix_reuse = STREAMS, True
-    scheduler.restart(CAPACITY.cache_tokens, 1, None, CAPACITY.step_tokens)
+    scheduler.restart(CAPACITY.cache_tokens, 1, runner.pages.slots, CAPACITY.step_tokens)
     sent = []
     while len(sent) < prompts or scheduler.load:
         while scheduler.load < STREAMS and len(sent) < prompts:
@@ -88,7 +88,7 @@ def serve(runner, counts, prompts):
             else:
                 (requests.release if isinstance(frame, Release) else requests.share)(frame)
     assert all(len(each.tokens) == each.max_length for each in sent)
-    assert scheduler.prefix_cache_tokens > 2000
+    return scheduler
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def runner(tmp_path, monkeypatch, request):
 @pytest.mark.parametrize("runner", ["CellLists"], indirect=True)
 def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(runner, monkeypatch):
     counts, built = watch(runner, monkeypatch), runner.forward_pass.graphs.built
-    serve(runner, counts, prompts=40)
+    assert serve(runner, counts, prompts=40).prefix_cache_tokens > 2000
     built = runner.forward_pass.graphs.built - built
     print(f"{built} graphs in {counts.steps} steps; {counts.covered / counts.needed:.2f} times the cells; {counts}")
     assert counts.cache_bytes == 0
@@ -112,6 +112,22 @@ def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(runner
     assert built < 0.02 * counts.steps
     assert {1, STREAMS} <= counts.decodes.keys()
     assert 0 < max(counts.decodes.values()) <= 8
+
+
+@pytest.mark.parametrize("backend", ["CellLists", "Spans"])
+def test_prompts_of_any_length_through_recurrent_layers_need_few_graphs(tmp_path, monkeypatch, backend):
+    engine.use_backend(monkeypatch, backend)
+    case = CASES["qwen3.5"]
+    smaller = {"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1}
+    save(replace(case, settings=case.settings | smaller | {"max_position_embeddings": 8192}), tmp_path)
+    with pipeline(tmp_path, capacity=CAPACITY) as ((runner,), _):
+        warm_up(runner)
+        counts, built = watch(runner, monkeypatch), runner.forward_pass.graphs.built
+        serve(runner, counts, prompts=20)
+        built = runner.forward_pass.graphs.built - built
+    print(f"{built} graphs in {counts.steps} steps")
+    assert counts.cache_bytes == 0
+    assert built < 0.02 * counts.steps
 
 
 @pytest.mark.parametrize("runner", ["Spans"], indirect=True)

@@ -13,7 +13,7 @@ from shardwright_worker import ggml
 from shardwright_worker.kv_cache import backends
 from shardwright_worker.kv_cache.allocator import BlockTable, Page, PageAllocator, PagedEntry
 from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout
-from shardwright_worker.layers.base import MixerState
+from shardwright_worker.layers.base import MixerState, PrefillPadding
 from shardwright_worker.layers.registry import mixer_module
 
 PageSwaps = tuple[tuple[int, int], ...]  # pairs of pages whose contents change places, in order
@@ -42,8 +42,9 @@ class KvStorage:
         else:
             self._max_rewind = capacity.cache_tokens
         self._max_recurrent_batch = self._count_recurrent_batch()
+        self._last_tokens = {spec.last_tokens for spec in self._specs.values() if spec.recurrent}
         self._cells = backends.CellMap(self.pages, capacity, windows)
-        self.backend = backends.choose(device, attention_shapes, self._cells, exact=self.is_recurrent)
+        self.backend = backends.choose(device, attention_shapes, self._cells)
         self._allocate_tensors(device)
 
     def allocate(self, table: BlockTable, position: int, tokens: int) -> PagedEntry:
@@ -65,12 +66,16 @@ class KvStorage:
             batch.append(entry)
         yield batch
 
+    def arrange(self, entries: list[PagedEntry]) -> PaddedBatch:
+        """Lay one of `batches` out as the rows of a graph."""
+        return self.backend.arrange(entries, self._forbids_padding(entries))
+
     def suits_any_rank(self, entries: list[PagedEntry]) -> bool:
         """Return whether they are one batch on every attention back end. A group's ranks may be on unlike devices."""
         if len(entries) == 1:
             return True
-        strictest = backends.CellLists(self._cells, exact=self.is_recurrent)
-        batch = strictest.arrange(entries)
+        strictest = backends.CellLists(self._cells)
+        batch = strictest.arrange(entries, self._forbids_padding(entries))
         if self._attends and ggml.InputBuffer.needed(strictest.input_shapes(batch)) > strictest.input_bytes:
             return False
         return batch.layout.rows <= self._capacity.step_tokens and len(entries) <= self._capacity.head_rows
@@ -81,6 +86,10 @@ class KvStorage:
             shapes["positions"] = I32, (batch.layout.rows,)
         if self.is_recurrent:
             shapes["slots"] = I32, (len(batch.entries),)
+            if self.backend.pads and not self._forbids_padding(batch.entries):
+                shapes["is_token"] = F32, (1, batch.layout.rows)
+                for count in self._last_tokens:
+                    shapes["last_rows", count] = I32, (count,)
         return shapes | self.backend.input_shapes(batch)
 
     def bind(
@@ -88,6 +97,11 @@ class KvStorage:
     ) -> dict[int, MixerState]:
         """Return each layer's state, for a graph that has these inputs."""
         access = self.backend.bind(graph, layout, inputs)
+        paddings = {
+            index: PrefillPadding(inputs["is_token"], inputs["last_rows", spec.last_tokens])
+            for index, spec in self._specs.items()
+            if spec.recurrent and "is_token" in inputs
+        }
         return {
             index: MixerState(
                 kv_cache=self._kv_caches[index if mixer.kv_source_layer is None else mixer.kv_source_layer],
@@ -97,6 +111,7 @@ class KvStorage:
                 positions=inputs.get("positions"),
                 slots=inputs.get("slots"),
                 requests=requests,
+                padding=paddings.get(index),
             )
             for index, mixer in self._mixers.items()
         }
@@ -113,6 +128,12 @@ class KvStorage:
                 inputs["slots"][row] = entry.table.slot
                 if entry.position == 0:
                     self._clear_slot(entry.table.slot)
+        if "is_token" in inputs:
+            (entry,) = batch.entries
+            inputs["is_token"][: entry.tokens] = 1
+            inputs["is_token"][entry.tokens :] = 0
+            for count in self._last_tokens:
+                inputs["last_rows", count][:] = range(entry.tokens - count, entry.tokens)
         self.backend.fill(batch, inputs)
 
     def compact(self, entries: list[PagedEntry], for_other_ranks: bool) -> PageSwaps:
@@ -172,6 +193,14 @@ class KvStorage:
                     for cell in self._cells.visible(entry, self._mixers[index].window)[-entry.tokens :].tolist():
                         ggml.zero(tensor, F16.size(cell * values), F16.size(values))
         return True
+
+    def _forbids_padding(self, entries: list[PagedEntry]) -> bool:
+        """Return whether recurrent layers must have these entries as they are.
+
+        A row that pads a decode batch would need a slot, and would read and write a whole state. And a prefill that
+        is padded must itself hold all the tokens whose inputs the state keeps.
+        """
+        return self.is_recurrent and entries[0].tokens < max(2, *self._last_tokens)
 
     def _count_recurrent_batch(self) -> int:
         """Return for how many requests' recurrent state the working memory of a step has space, three times over."""

@@ -15,6 +15,7 @@ class StateSpec:
     kv_cache: tuple[int, ...] = ()  # for each F16 tensor, the values that a token takes; paged, or a sliding window
     recurrent: tuple[int, ...] = ()  # for each F32 tensor, the values that a request takes; zeros at its start
     constants: tuple[tuple[float, ...], ...] = ()  # F32 vectors; layers share those that are equal
+    last_tokens: int = 0  # of how many of a request's last tokens the recurrent state keeps the inputs
 
 
 class CacheAccess(Protocol):
@@ -28,6 +29,14 @@ class CacheAccess(Protocol):
 
 
 @dataclass(frozen=True)
+class PrefillPadding:
+    """The inputs that tell a recurrent layer where one request's tokens end and the padding begins."""
+
+    is_token: Tensor  # for each row, 1 or 0
+    last_rows: Tensor  # the rows of the last `StateSpec.last_tokens` tokens
+
+
+@dataclass(frozen=True)
 class MixerState:
     """The tensors of a mixer's StateSpec, and the inputs of a graph that say where in them a step's tokens belong."""
 
@@ -38,6 +47,7 @@ class MixerState:
     positions: Tensor | None  # of each token, if any layer attends
     slots: Tensor | None  # of each request, if any layer is recurrent
     requests: int  # in a recurrent layer; if there are several, each has one token
+    padding: PrefillPadding | None  # if the layer is recurrent, and the last rows may be no tokens
 
 
 class MixerModule(ABC):

@@ -15,7 +15,7 @@ class GatedDeltaNetModule(MixerModule):
         self._net = net
 
     def state_spec(self, max_seq_len: int) -> StateSpec:
-        return StateSpec(recurrent=self._net.state_sizes)
+        return StateSpec(recurrent=self._net.state_sizes, last_tokens=self._net.conv_kernel_size - 1)
 
     def build(self, builder: ModuleBuilder, state: MixerState, x: Tensor) -> Tensor:
         graph, net = builder.graph, self._net
@@ -34,12 +34,15 @@ class GatedDeltaNetModule(MixerModule):
         conv_states = state.recurrent[0]
         channels = self._net.conv_channels
         kept = self._net.conv_kernel_size - 1
-        new = builder.tokens // requests
-        length = kept + new
         present = graph.permute(qkv, 1, 2, 0) if requests > 1 else graph.permute(qkv, 1, 0, 2)
         past = graph.reshape(graph.get_rows(conv_states, state.slots), kept, channels, requests)
         inputs = graph.concat(past, present)
-        newest = graph.cont(graph.view(inputs, (kept, channels, requests), (length, length * channels), new))
+        history, length = inputs, kept + builder.tokens // requests
+        if state.padding:
+            # The past is joined on only so that no order of nodes can overwrite it before it has been read.
+            history = graph.concat(past, graph.permute(graph.get_rows(qkv, state.padding.last_rows), 1, 0, 2))
+            length = 2 * kept
+        newest = graph.cont(graph.view(history, (kept, channels, requests), (length, length * channels), length - kept))
         graph.set_rows(conv_states, graph.reshape(newest, kept * channels, requests), state.slots)
         return graph.silu(graph.ssm_conv(inputs, builder.vector("conv_kernel")))
 
@@ -55,9 +58,14 @@ class GatedDeltaNetModule(MixerModule):
         if requests > 1:
             queries, keys, values = (graph.permute(each, 0, 1, 3, 2) for each in (queries, keys, values))
         per_head = (1, heads, tokens // requests, requests)
-        beta = graph.reshape(graph.sigmoid(graph.cont(beta_alpha.columns(0, heads))), *per_head)
+        beta = graph.sigmoid(graph.cont(beta_alpha.columns(0, heads)))
         time_steps = graph.softplus(graph.add(graph.cont(beta_alpha.columns(heads, heads)), builder.vector("dt_bias")))
-        log_decay = graph.reshape(graph.mul(time_steps, builder.vector("decay")), *per_head)
+        log_decay = graph.mul(time_steps, builder.vector("decay"))
+        if state.padding:  # a row that writes nothing and lets nothing decay leaves the matrices as they are
+            beta = graph.mul(beta, state.padding.is_token)
+            log_decay = graph.mul(log_decay, state.padding.is_token)
+        beta = graph.reshape(beta, *per_head)
+        log_decay = graph.reshape(log_decay, *per_head)
         matrices, size = state.recurrent[1], net.state_sizes[1]
         before = graph.reshape(graph.get_rows(matrices, state.slots), head_dim, head_dim, heads, requests)
         result = graph.gated_delta_net(queries, keys, values, log_decay, beta, before)

@@ -55,7 +55,8 @@ class ForwardPass:
         self._takes_top_k = model.vocab_size > TOP_K and self._device.has_top_k(model.vocab_size, TOP_K)
         self.kv_storage = KvStorage(self._device, model, layers, capacity)
         max_tensors = _END_TENSORS + sum(max_graph_tensors(model.layers[index]) for index in layers)
-        bytes_per_token = F32.size(self._input_width) + I32.size(3)  # with a position, a slot and a row of the LM head
+        # With a position, a slot, a row of the LM head, and whether it is padding.
+        bytes_per_token = F32.size(self._input_width + 1) + I32.size(3)
         input_bytes = capacity.step_tokens * bytes_per_token + self.kv_storage.backend.input_bytes
         kept = _KEPT_PADDED if self.kv_storage.backend.pads or self._device.is_gpu else _KEPT_EXACT
         try:
@@ -72,7 +73,7 @@ class ForwardPass:
     def batches(self, entries: list[PagedEntry]) -> Iterator[tuple[PaddedBatch, ggml.InputShapes]]:
         """Yield the entries in their order, in as few batches as the layers and the space for padding allow."""
         for group in self.kv_storage.batches(entries):
-            batch = self.kv_storage.backend.arrange(group)
+            batch = self.kv_storage.arrange(group)
             shapes = self.input_shapes(batch)
             if self._fits(batch, shapes) and (not self._tensor_parallel or self.kv_storage.suits_any_rank(group)):
                 yield batch, shapes
@@ -90,9 +91,9 @@ class ForwardPass:
     def build_ahead(self, sizes: list[int], wanted: int) -> None:
         """Build the graph for entries of these sizes, of whose tokens so many have their logits wanted."""
         entries = [PagedEntry(BlockTable(tokens, pages=[Page(0)] * pages_for(tokens)), 0, tokens) for tokens in sizes]
-        batch = self.kv_storage.backend.arrange(entries)
+        batch = self.kv_storage.arrange(entries)
         shapes = self.input_shapes(batch)
-        if self._fits(batch, shapes):
+        if self._fits(batch, shapes) and len(list(self.kv_storage.batches(entries))) == 1:
             head_rows = self._head_rows(batch, wanted) if self._lm_head and not self._tensor_parallel else None
             self._layers_graph(batch.layout, shapes, len(entries), head_rows)
 
@@ -180,7 +181,7 @@ class ForwardPass:
     ) -> CachedGraph:
         requests = entries if self.kv_storage.is_recurrent else 1
         build = partial(self._build, layout, requests, head_rows)
-        return self.graphs.get(("layers", layout, requests, head_rows), shapes, build)
+        return self.graphs.get(("layers", layout, requests, head_rows, *shapes), shapes, build)
 
     def _lm_head_graph(self, rows: int) -> CachedGraph:
         def build(graph: ggml.Graph, inputs: ggml.InputTensors) -> GraphOutputs:

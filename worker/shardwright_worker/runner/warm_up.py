@@ -17,6 +17,7 @@ from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.runner.model_runner import ModelRunner
 
 _SLOW_SECONDS = 2  # after a step as long as this, larger ones would hold up the start for more than they gain
+_USUAL_STREAMS = 16
 _SAMPLING = SamplingParams(temperature=1, top_k=2)
 
 
@@ -28,11 +29,17 @@ def warm_up(runner: ModelRunner) -> None:
     decodes = [[1] * requests for requests in (1, 1, 2, 4, 8, 16) if requests <= max_entries]
     prefills = [[tokens] for tokens in sorted({min(tokens, longest) for tokens in (16, 32, 64, 256, 512, longest)})]
     _run(runner, decodes + prefills)
-    if runner.forward_pass.kv_storage.backend.pads:  # then a few graphs serve nearly all steps
+    kv_storage = runner.forward_pass.kv_storage
+    if kv_storage.backend.pads:  # then a few graphs serve nearly all steps
         chunks = [CHUNK_TOKENS, *range(2 * CHUNK_TOKENS, longest + 1, 2 * CHUNK_TOKENS)]
-        beside_decodes = [[1, tokens] for tokens in chunks if tokens <= capacity.step_tokens // 2 + 2 * CHUNK_TOKENS]
-        decodes = [[1] * count for count in sorted(set(map(bucket, range(1, 17))))]
-        for sizes in [*([tokens] for tokens in chunks), *beside_decodes, *decodes]:
+        steps = [[tokens] for tokens in chunks]
+        if kv_storage.is_recurrent:  # each prefill runs alone, however short, and decodes are not padded
+            steps += [[tokens] for tokens in sorted(set(map(bucket, range(2, CHUNK_TOKENS))))]
+            steps += [[1] * count for count in range(1, min(_USUAL_STREAMS, max_entries) + 1)]
+        else:
+            steps += [[1, tokens] for tokens in chunks if tokens <= capacity.step_tokens // 2 + 2 * CHUNK_TOKENS]
+            steps += [[1] * count for count in sorted(set(map(bucket, range(1, _USUAL_STREAMS + 1))))]
+        for sizes in steps:
             runner.build_ahead(sizes)
 
 

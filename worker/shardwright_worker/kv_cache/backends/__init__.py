@@ -11,14 +11,11 @@ from shardwright_worker.kv_cache.backends.spans import Spans
 __all__ = ["AttentionBackend", "CellLists", "CellMap", "PageTables", "Spans", "choose"]
 
 
-def choose(device: Device, layers: Collection[AttentionShape], cells: CellMap, exact: bool) -> AttentionBackend:
-    """Return the fastest back end that the device has for all these layers.
-
-    `exact` forbids padding, which would pass through recurrent layers as if it were tokens.
-    """
+def choose(device: Device, layers: Collection[AttentionShape], cells: CellMap) -> AttentionBackend:
+    """Return the fastest back end that the device has for all these layers."""
     shapes = list(dict.fromkeys(layers))
-    if shapes and device.kernels and all(map(device.kernels.can_attend, shapes)):
+    if device.kernels and all(map(device.kernels.can_attend, shapes)):
         return PageTables(device.kernels, cells.capacity)
     if all(map(device.has_paged_attention, shapes)):
-        return CellLists(cells, exact)
-    return Spans(cells, exact)
+        return CellLists(cells)
+    return Spans(cells)

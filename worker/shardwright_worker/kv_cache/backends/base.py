@@ -29,8 +29,11 @@ class AttentionBackend(ABC):
         """A size that is enough for the inputs of any one entry."""
 
     @abstractmethod
-    def arrange(self, entries: list[PagedEntry]) -> PaddedBatch:
-        """Lay the entries out as the rows of a graph."""
+    def arrange(self, entries: list[PagedEntry], exact: bool) -> PaddedBatch:
+        """Lay the entries out as the rows of a graph. One that is alone begins at the first row.
+
+        `exact` is for one entry, or for entries of one token each, and leaves out all padding.
+        """
 
     @abstractmethod
     def input_shapes(self, batch: PaddedBatch) -> InputShapes:

@@ -43,10 +43,8 @@ class _RowGroup(NamedTuple):
 class CellLists(AttentionBackend):
     """The back end for CUDA, and for CPUs without our kernels."""
 
-    def __init__(self, cells: CellMap, exact: bool) -> None:
+    def __init__(self, cells: CellMap) -> None:
         self._cells = cells
-        self._exact = exact
-        self.pads = not exact
 
     @property
     def input_bytes(self) -> int:
@@ -61,8 +59,8 @@ class CellLists(AttentionBackend):
             total += I64.size(rows) + F16.size(rows * length) + I32.size(lists * length)
         return total
 
-    def arrange(self, entries: list[PagedEntry]) -> PaddedBatch:
-        return in_chunks(entries, self._cells.capacity.step_tokens, self._exact)
+    def arrange(self, entries: list[PagedEntry], exact: bool) -> PaddedBatch:
+        return in_chunks(entries, self._cells.capacity.step_tokens, exact)
 
     def input_shapes(self, batch: PaddedBatch) -> InputShapes:
         layout = batch.layout

@@ -29,7 +29,7 @@ class PageTables(AttentionBackend):
         numbers = self._capacity.head_rows * (_ENTRY_FIELDS + pages_for(self._capacity.max_seq_len))
         return I32.size(round_up(1 + numbers, _TABLE_UNIT))
 
-    def arrange(self, entries: list[PagedEntry]) -> PaddedBatch:
+    def arrange(self, entries: list[PagedEntry], exact: bool) -> PaddedBatch:
         return in_order(entries)
 
     def input_shapes(self, batch: PaddedBatch) -> InputShapes:

@@ -19,9 +19,8 @@ class Spans(AttentionBackend):
 
     reads_others_cells = True
 
-    def __init__(self, cells: CellMap, exact: bool) -> None:
+    def __init__(self, cells: CellMap) -> None:
         self._cells = cells
-        self.pads = not exact
 
     @property
     def input_bytes(self) -> int:
@@ -30,9 +29,9 @@ class Spans(AttentionBackend):
             I64.size(1) + F16.size(capacity.cells(window)) for window in self._cells.windows
         )
 
-    def arrange(self, entries: list[PagedEntry]) -> PaddedBatch:
+    def arrange(self, entries: list[PagedEntry], exact: bool) -> PaddedBatch:
         tokens = sum(entry.tokens for entry in entries)
-        return in_order(entries, min(bucket(tokens), self._cells.capacity.step_tokens) if self.pads else tokens)
+        return in_order(entries, tokens if exact else min(bucket(tokens), self._cells.capacity.step_tokens))
 
     def input_shapes(self, batch: PaddedBatch) -> InputShapes:
         rows = batch.layout.rows
