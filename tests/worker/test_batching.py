@@ -22,7 +22,7 @@ from tests.support.engine import head, logits, pipeline
 CAPACITY = ShardCapacity(cache_tokens=2048, max_seq_len=512, slots=3)
 
 
-@pytest.fixture(params=["PageTables", "CellLists", "Spans"])
+@pytest.fixture(params=["PageTables", "CellLists", "Spans", "SparseSpans"])
 def backend(request, monkeypatch):
     engine.use_backend(monkeypatch, request.param)
     if request.param == "PageTables":  # our kernels share out their own work
@@ -52,7 +52,7 @@ def test_a_request_gets_the_same_logits_in_any_company(saved, backend, name):
     assert_matches(expected, np.concatenate(found), FULL_ERRORS[name])
 
 
-@pytest.mark.parametrize("backend", ["CellLists", "Spans"], indirect=True)
+@pytest.mark.parametrize("backend", ["CellLists", "Spans", "SparseSpans"], indirect=True)
 def test_padding_leaves_the_recurrent_state_as_it_is(saved, backend, monkeypatch):
     """Sizes below what the convolution keeps, at a bucket, and just over one."""
     folder, expected = saved("qwen3.5")
@@ -100,9 +100,42 @@ def test_long_steps_beside_decodes_match(saved, backend, name):
         assert_matches(expected[: len(found)], found, FULL_ERRORS[name])
 
 
+@pytest.mark.parametrize("backend", ["SparseSpans"], indirect=True)
+@pytest.mark.parametrize("name", ["llama-3", "gemma-3", "gpt-oss"])
+def test_requests_in_a_span_far_longer_than_their_contexts_match(saved, backend, name):
+    """From a span of 4,096 cells on, Vulkan lists each row's cells, and drops those beyond the limit it was given."""
+    folder, expected = saved(name)
+    capacity = replace(CAPACITY, cache_tokens=8192, slots=64)
+    with pipeline(folder, capacity=capacity) as ((runner,), _):
+        for _ in range(20):
+            runner.allocate(BlockTable(), 0, 256)
+        tables = BlockTable(), BlockTable(), BlockTable()
+        steps = [(100, 3, 9), (1, 1, 1), (1, 4, 1), (5, 8, 2), (1, 70, 1), (1, 1, 1)]
+        found = [
+            run(
+                runner,
+                *((table, table.length, IDS[table.length :][:size]) for table, size in zip(tables, sizes, strict=True)),
+            )
+            for sizes in steps
+        ]
+        assert min(tables[0].indices()) * PAGE_TOKENS > 4096
+        for rows in map(np.concatenate, zip(*found, strict=True)):
+            assert_matches(expected[: len(rows)], rows)
+        # The same graph serves while a context grows past the limit that it was built with.
+        ids = (IDS * 2)[:290]
+        alone = np.concatenate(list(engine.steps([runner], ids, decoded=0)))
+        growing = BlockTable()
+        for start in (0, 125):
+            run(runner, (growing, start, ids[start : start + 125]))
+        decoded = [
+            run(runner, (growing, at, [ids[at]]), (tables[2], tables[2].length, [5]))[0] for at in range(250, 290)
+        ]
+        assert_matches(alone[250:], np.concatenate(decoded))
+
+
+@pytest.mark.parametrize("backend", ["CellLists", "SparseSpans"], indirect=True)
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3", "qwen3.5"])
-def test_a_long_context_among_short_ones_is_attended_apart(saved, name, monkeypatch):
-    engine.use_backend(monkeypatch, "CellLists")
+def test_a_long_context_among_short_ones_is_attended_apart(saved, backend, name, monkeypatch):
     monkeypatch.setattr(padding, "_LONG_FROM", 100)
     (folder, expected), (a, long, b) = saved(name), (BlockTable(), BlockTable(), BlockTable())
     with pipeline(folder, capacity=CAPACITY) as ((runner,), _):

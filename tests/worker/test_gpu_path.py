@@ -38,7 +38,31 @@ class Counts:
     decodes: Counter = field(default_factory=Counter)  # the most copies, by the number of streams
 
 
-def watch(runner, monkeypatch):
+def up_to_the_last_visible(mask):
+    """CUDA works through each list in whole spans, up to the last cell that any of its rows sees."""
+    ends = mask.shape[-1] - (mask == VISIBLE).any(axis=-2)[..., ::-1].argmax(axis=-1)
+    return int((-(-ends // SPAN_CELLS) * SPAN_CELLS).sum()) * mask.shape[-2]
+
+
+def in_visible_tiles(mask, tile_rows):
+    """Count the pairs in tiles of so many rows and 64 cells, but for the tiles that are hidden altogether."""
+    rows, cells = mask.shape[-2:]
+    visible = (mask == VISIBLE).reshape(-1, rows, cells // 64, 64).any(axis=-1)
+    tiles = (visible[:, start : start + tile_rows] for start in range(0, rows, tile_rows))
+    return sum(int(tile.any(axis=1).sum()) * tile.shape[1] * 64 for tile in tiles)
+
+
+def as_vulkan(mask):
+    """ggml_vk_flash_attn gives each of up to 8 rows a tile for its grouped heads. Other tiles have up to 64 rows."""
+    return in_visible_tiles(mask, 1 if mask.shape[-2] <= 8 else 64)
+
+
+def as_metal(mask):
+    """Below 20 rows, ggml_metal_op_flash_attn_ext takes each row apart, unless it is tuned to pair them; then 8."""
+    return in_visible_tiles(mask, 1 if mask.shape[-2] < 20 else 8)
+
+
+def watch(runner, monkeypatch, covered=up_to_the_last_visible):
     counts, state = Counts(), runner.forward_pass.kv_storage
     cached, fill = set(state.storage.tensors), state.backend.fill
 
@@ -52,10 +76,7 @@ def watch(runner, monkeypatch):
 
     def fill_and_count(padded, inputs):
         fill(padded, inputs)
-        for mask in (array for name, array in inputs.items() if "mask" in name):
-            # The kernels work through each list in whole spans, up to the last cell that any of its rows sees.
-            ends = mask.shape[-1] - (mask == VISIBLE).any(axis=-2)[..., ::-1].argmax(axis=-1)
-            counts.covered += int((-(-ends // SPAN_CELLS) * SPAN_CELLS).sum()) * mask.shape[-2]
+        counts.covered += sum(covered(array) for name, array in inputs.items() if "mask" in name)
         counts.needed += sum(sum(range(s.position + 1, s.position + s.tokens + 1)) for s in padded.entries)
 
     for name in ("backend_tensor_set", "backend_tensor_get"):
@@ -101,9 +122,13 @@ def runner(tmp_path, monkeypatch, request):
         yield loaded
 
 
-@pytest.mark.parametrize("runner", ["CellLists"], indirect=True)
-def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(runner, monkeypatch):
-    counts, built = watch(runner, monkeypatch), runner.forward_pass.graphs.built
+@pytest.mark.parametrize(
+    ("runner", "covered"),
+    [("CellLists", up_to_the_last_visible), ("SparseSpans", as_vulkan), ("Spans", as_metal)],
+    indirect=["runner"],
+)
+def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(runner, covered, monkeypatch):
+    counts, built = watch(runner, monkeypatch, covered), runner.forward_pass.graphs.built
     assert serve(runner, counts, prompts=40).prefix_cache_tokens > 2000
     built = runner.forward_pass.graphs.built - built
     print(f"{built} graphs in {counts.steps} steps; {counts.covered / counts.needed:.2f} times the cells; {counts}")
@@ -114,7 +139,7 @@ def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(runner
     assert 0 < max(counts.decodes.values()) <= 8
 
 
-@pytest.mark.parametrize("backend", ["CellLists", "Spans"])
+@pytest.mark.parametrize("backend", ["CellLists", "Spans", "SparseSpans"])
 def test_prompts_of_any_length_through_recurrent_layers_need_few_graphs(tmp_path, monkeypatch, backend):
     engine.use_backend(monkeypatch, backend)
     case = CASES["qwen3.5"]
@@ -130,7 +155,7 @@ def test_prompts_of_any_length_through_recurrent_layers_need_few_graphs(tmp_path
     assert built < 0.02 * counts.steps
 
 
-@pytest.mark.parametrize("runner", ["Spans"], indirect=True)
+@pytest.mark.parametrize("runner", ["Spans", "SparseSpans"], indirect=True)
 def test_without_paged_attention_pages_are_compacted_on_the_device(runner, monkeypatch):
     requests, ids = BatchRunner(runner), np.arange(256, dtype=np.int32)[:, None]
     for request in range(6):

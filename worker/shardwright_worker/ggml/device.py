@@ -40,6 +40,8 @@ class Device:
             log.warning("no GPU, so this worker computes on the CPU: %s", self.why_no_gpu)
         description = api()["backend_dev_description"](self._device).decode().strip()
         self.description: str = description if gpu else f"CPU ({description})"
+        # Vulkan's attention skips the cells that a mask hides, but for the kernels that it has for Intel's Xe.
+        self.has_sparse_attention = self._backend_name == b"Vulkan" and "Intel" not in description
         self.buffer_type = BufferType(api()["backend_dev_buffer_type"](self._device))
         self.cpu_buffer_type = BufferType(api()["backend_dev_buffer_type"](cpu))
         self.host_buffer_type = BufferType(api()["backend_dev_host_buffer_type"](self._device) or self.cpu_buffer_type)
@@ -127,7 +129,7 @@ class Device:
         CUDA replays a graph unchecked while its id stays the same, and only a scheduler gives out ids. So one is shown
         the graph, without the nodes, which it would reorder under the memory that they already have.
         """
-        graph.resize_views()
+        graph.follow_inputs()
         scheduler = api()["backend_sched_new"]((c_void_p * 1)(self._cpu_backend), None, 1, 1, False, False)
         with graph.emptied():
             api()["backend_sched_split_graph"](scheduler, graph.pointer)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 
+from shardwright.api.capacity import SPAN_CELLS
 from shardwright.model.rope import Rope
 from shardwright.model.storage import F32, TensorType
 from shardwright_worker.ggml.library import Tensor, api, new_context
@@ -53,6 +54,7 @@ class Graph:
         self._segments: list[int] = []
         self._segment_context: int | None = None
         self._mask_views: list[tuple[TensorHeader, TensorHeader]] = []
+        self._cell_limits: list[tuple[Tensor, TensorHeader]] = []
 
     def _op(self, name: str, *arguments: object) -> Tensor:
         return Tensor(api()[name](self._context, *arguments))
@@ -75,13 +77,25 @@ class Graph:
         return tensor
 
     def as_long_as(self, mask: Tensor, view: Tensor) -> Tensor:
-        """Give a view a row for each column of an input mask, now and at each `resize_views`."""
+        """Give a view a row for each column of an input mask, now and at each `follow_inputs`."""
         mask_header, view_header = TensorHeader.from_address(mask), TensorHeader.from_address(view)
         view_header.shape[1] = mask_header.shape[0]
         self._mask_views.append((mask_header, view_header))
         return view
 
-    def resize_views(self) -> None:
+    def limit_visible_cells(self, attended: Tensor, spans: Tensor) -> None:
+        """Promise that no row of an attention node sees more than SPAN_CELLS cells for each value of an input.
+
+        The promise follows the input's length at each `follow_inputs`.
+        """
+        header = TensorHeader.from_address(spans)
+        api()["flash_attn_ext_set_n_kv_max"](attended, header.shape[0] * SPAN_CELLS)
+        self._cell_limits.append((attended, header))
+
+    def follow_inputs(self) -> None:
+        """Adapt the nodes that depend on the length of an input."""
+        for attended, spans in self._cell_limits:
+            api()["flash_attn_ext_set_n_kv_max"](attended, spans.shape[0] * SPAN_CELLS)
         for mask, view in self._mask_views:
             view.shape[1] = mask.shape[0]
 

@@ -17,7 +17,7 @@ InputTensors = dict[Hashable, Tensor]
 InputArrays = dict[Hashable, NDArray[Any]]  # in numpy's order of axes; float16 is given as its bits
 
 _ALIGNMENT = 256  # the most that any back end asks for
-_MAX_INPUTS = 24
+_MAX_INPUTS = 32
 _DTYPES = {F32: np.float32, F16: np.uint16, I32: np.int32, I64: np.int64}
 
 

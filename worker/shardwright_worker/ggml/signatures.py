@@ -50,6 +50,7 @@ SIGNATURES = {
     "flash_attn_ext": "pppppfff>p",
     "flash_attn_ext_add_sinks": "pp>",
     "flash_attn_ext_rows": "ppppppfff>p",
+    "flash_attn_ext_set_n_kv_max": "pi>",
     "free": "p>",
     "gallocr_alloc_graph": "pp>b",
     "gallocr_free": "p>",

@@ -14,6 +14,23 @@ _BESIDE_CHUNKS = 16
 _LONG_FROM = 8192  # tokens of context; below this, more layouts would cost more than they save
 
 
+class RowGroup(NamedTuple):
+    """Rows that are attended by one node, in chunks that each belong to one request."""
+
+    start: int
+    chunks: int
+    chunk_size: int
+
+    @property
+    def rows(self) -> int:
+        return self.chunks * self.chunk_size
+
+    def entries(self, batch: "PaddedBatch") -> list[tuple[PagedEntry, int]]:
+        """Return its entries, each with its first chunk."""
+        rows = range(self.start, self.start + self.rows)
+        return [(entry, (row - self.start) // self.chunk_size) for entry, row in batch.with_rows() if row in rows]
+
+
 class RowLayout(NamedTuple):
     """A graph's rows: some that stand alone, and then chunks of equal size, each of one request's tokens."""
 
@@ -25,6 +42,14 @@ class RowLayout(NamedTuple):
     @property
     def rows(self) -> int:
         return self.singles + self.chunks * self.chunk_size
+
+    def groups(self) -> list[RowGroup]:
+        groups = (
+            RowGroup(0, self.long_singles, 1),
+            RowGroup(self.long_singles, self.singles - self.long_singles, 1),
+            RowGroup(self.singles, self.chunks, self.chunk_size),
+        )
+        return [group for group in groups if group.chunks]
 
 
 @dataclass(frozen=True)
@@ -102,7 +127,7 @@ def in_chunks(entries: list[PagedEntry], max_rows: int, exact: bool) -> PaddedBa
 def _count_long(entries: list[PagedEntry], rows: int) -> int:
     """Return how many single rows are best attended apart, if any.
 
-    CUDA shares out its processors by the padded length of the lists, and only then skips the padding. So one long
+    A GPU shares out its processors by the padded length of the lists, and only then skips the padding. So one long
     context among fifteen short ones would get a sixteenth of the card.
     """
     if rows == 1 or not entries or max(entry.position for entry in entries) < _LONG_FROM:

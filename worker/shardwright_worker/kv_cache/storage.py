@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardwright.api.capacity import ShardCapacity
 from shardwright.model.blueprint import Blueprint
-from shardwright.model.storage import F16, F32, I32, I64, TensorType
+from shardwright.model.storage import F16, F32, I32, TensorType
 from shardwright.protocol.frames import PAGE_TOKENS, LinkError, RankStep
 from shardwright_worker import ggml
 from shardwright_worker.kv_cache import backends
@@ -158,21 +158,22 @@ class KvStorage:
             raise LinkError("a RankStep frame does not suit this shard's KV cache")
         return entries
 
-    def swap_inputs(self, swaps: PageSwaps) -> Iterator[tuple[ggml.InputShapes, dict[str, NDArray[np.int64]]]]:
-        """Yield the inputs of `build_swap` that carry the swaps out, a step's worth of cells at a time."""
+    def swap_rounds(self, swaps: PageSwaps) -> list[NDArray[np.int32]]:
+        """Return the inputs "to" and "from" of `build_swap`, for a step's worth of cells at a time."""
         if not swaps or not self._paged_tensors():
-            return
+            return []
         pairs = max(self._capacity.step_tokens // (2 * PAGE_TOKENS), 1)
-        count = 2 * pairs * PAGE_TOKENS
+        rounds = []
         for start in range(0, len(swaps), pairs):
             sources: dict[int, int] = {}  # by the page that they end up in
             for first, second in swaps[start : start + pairs]:
                 sources[first], sources[second] = sources.get(second, second), sources.get(first, first)
-            cells = np.full((2, count), self._cells.spare(None))
+            cells = np.full((2, 2 * pairs * PAGE_TOKENS), self._cells.spare(None), np.int32)
             pages = np.array([list(sources), list(sources.values())])
             moved = (pages[:, :, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).reshape(2, -1)
             cells[:, : moved.shape[1]] = moved
-            yield {"to": (I64, (count,)), "from": (I32, (count,))}, {"to": cells[0], "from": cells[1]}
+            rounds.append(cells)
+        return rounds
 
     def build_swap(self, graph: ggml.Graph, inputs: ggml.InputTensors) -> dict[str, ggml.Tensor]:
         """Build the graph that moves cells within the device. It has no outputs."""

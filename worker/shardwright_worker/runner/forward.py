@@ -139,17 +139,21 @@ class ForwardPass:
         return cached.outputs["logits"]
 
     def swap(self, swaps: PageSwaps) -> None:
-        for shapes, values in self.kv_storage.swap_inputs(swaps):
-            cached = self.graphs.get(("swap",), shapes, self.kv_storage.build_swap)
-            for name, cells in values.items():
-                cached.inputs[name][:] = cells
-            self.run(cached, alone=False)
+        """Move pages within the device. That takes many rounds, but one copy brings it the cells of them all."""
+        rounds = self.kv_storage.swap_rounds(swaps)
+        while rounds:
+            fitting = self.graphs.inputs.size // rounds[0].nbytes
+            self._run_swap_rounds(np.array(rounds[:fitting]))
+            del rounds[:fitting]
 
-    def run(self, cached: CachedGraph, alone: bool, pause: ggml.PauseCallback | None = None) -> float:
+    def run(
+        self, cached: CachedGraph, alone: bool, pause: ggml.PauseCallback | None = None, upload: bool = True
+    ) -> float:
         """Run a graph, and return the seconds that it took, without those of waiting."""
         self.busy_since = time.monotonic()
         try:
-            self.graphs.inputs.upload(cached.input_bytes)
+            if upload:
+                self.graphs.inputs.upload(cached.input_bytes)
             self._device.compute(cached.graph, alone and not self._tensor_parallel, pause)
             return time.monotonic() - self.busy_since
         finally:
@@ -158,6 +162,22 @@ class ForwardPass:
     def free(self) -> None:
         self.graphs.free()
         self.kv_storage.storage.free()
+
+    def _run_swap_rounds(self, rounds: NDArray[np.int32]) -> None:
+        """Inputs lie side by side, so as "earlier" grows, "to" and "from" come to lie on each round's cells in turn."""
+        cells = rounds.shape[-1]
+        for number in range(len(rounds)):
+            shapes: ggml.InputShapes = {
+                "earlier": (I32, (cells, 2, number)),
+                "to": (I32, (cells,)),
+                "from": (I32, (cells,)),
+                "later": (I32, (cells, 2, len(rounds) - number - 1)),
+            }
+            cached = self.graphs.get(("swap",), shapes, self.kv_storage.build_swap)
+            if number == 0:
+                cached.inputs["to"][:], cached.inputs["from"][:] = rounds[0]
+                cached.inputs["later"][:] = rounds[1:]
+            self.run(cached, alone=False, upload=number == 0)
 
     def _reserve(self) -> None:
         """The largest graphs come first, so that a lack of memory shows now and not in the middle of an answer."""

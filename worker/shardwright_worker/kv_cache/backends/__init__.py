@@ -7,8 +7,9 @@ from shardwright_worker.kv_cache.backends.base import AttentionBackend, CellMap
 from shardwright_worker.kv_cache.backends.cell_lists import CellLists
 from shardwright_worker.kv_cache.backends.page_tables import PageTables
 from shardwright_worker.kv_cache.backends.spans import Spans
+from shardwright_worker.kv_cache.backends.sparse_spans import SparseSpans
 
-__all__ = ["AttentionBackend", "CellLists", "CellMap", "PageTables", "Spans", "choose"]
+__all__ = ["AttentionBackend", "CellLists", "CellMap", "PageTables", "Spans", "SparseSpans", "choose"]
 
 
 def choose(device: Device, layers: Collection[AttentionShape], cells: CellMap) -> AttentionBackend:
@@ -18,4 +19,6 @@ def choose(device: Device, layers: Collection[AttentionShape], cells: CellMap) -
         return PageTables(device.kernels, cells.capacity)
     if all(map(device.has_paged_attention, shapes)):
         return CellLists(cells)
+    if device.has_sparse_attention:
+        return SparseSpans(cells)
     return Spans(cells)

@@ -6,7 +6,6 @@ anywhere and never move. A group's lists are as long as its longest, and kernels
 
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,19 +24,6 @@ from shardwright_worker.kv_cache.backends.base import (
 )
 from shardwright_worker.kv_cache.padding import CHUNK_TOKENS, PaddedBatch, RowLayout, in_chunks, round_up
 from shardwright_worker.layers.base import CacheAccess
-
-
-class _RowGroup(NamedTuple):
-    """Rows that are attended by one node."""
-
-    start: int
-    lists: int
-    chunk_size: int  # the rows that share a list
-
-    def entries(self, batch: PaddedBatch) -> list[tuple[PagedEntry, int]]:
-        """Return its entries, each with its first list."""
-        rows = range(self.start, self.start + self.lists * self.chunk_size)
-        return [(entry, (row - self.start) // self.chunk_size) for entry, row in batch.with_rows() if row in rows]
 
 
 class CellLists(AttentionBackend):
@@ -67,11 +53,11 @@ class CellLists(AttentionBackend):
         shapes = InputShapes()
         for window in self._cells.windows:
             shapes["written", window] = I64, (layout.rows,)
-            for group in _groups(layout):
+            for group in layout.groups():
                 lengths = (_list_length(entry, group.chunk_size, window) for entry, _ in group.entries(batch))
                 length = whole_spans(max(lengths, default=1))
-                shapes["cells", group.start, window] = I32, (length, group.lists)
-                shapes["mask", group.start, window] = F16, (length, group.chunk_size, 1, group.lists)
+                shapes["cells", group.start, window] = I32, (length, group.chunks)
+                shapes["mask", group.start, window] = F16, (length, group.chunk_size, 1, group.chunks)
         return shapes
 
     def bind(self, graph: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess:
@@ -82,7 +68,7 @@ class CellLists(AttentionBackend):
             written = inputs["written", window]
             spare = self._cells.spare(window)
             written[:] = spare
-            for group in _groups(batch.layout):
+            for group in batch.layout.groups():
                 lists = inputs["cells", group.start, window]
                 masks = inputs["mask", group.start, window]
                 used = 0
@@ -96,20 +82,10 @@ class CellLists(AttentionBackend):
                         visible = cells[first : start + group.chunk_size]
                         _fill_list(lists[number], masks[number, 0], visible, start - first, window)
                         used += 1
-                if used < group.lists:  # padding attends to the spare cell alone
+                if used < group.chunks:  # padding attends to the spare cell alone
                     lists[used:] = spare
                     masks[used:] = MASKED
                     masks[used:, ..., 0] = VISIBLE
-
-
-def _groups(layout: RowLayout) -> list[_RowGroup]:
-    singles, chunks, chunk_size, long_singles = layout
-    groups = (
-        _RowGroup(0, long_singles, 1),
-        _RowGroup(long_singles, singles - long_singles, 1),
-        _RowGroup(singles, chunks, chunk_size),
-    )
-    return [group for group in groups if group.lists]
 
 
 def _list_length(entry: PagedEntry, chunk_size: int, window: WindowSize) -> int:
@@ -149,7 +125,7 @@ class _CellListAccess:
         cache_shape = (head_dim, self.cells.spare(shape.window) + 1, shape.kv_heads)
         keys, values = (graph.view(cached, cache_shape, (shape.kv_size, head_dim), kind=F16) for cached in kv_cache)
         results = []
-        for start, lists, chunk_size in _groups(self.layout):
+        for start, lists, chunk_size in self.layout.groups():
             strides = query_size, head_dim, query_size * chunk_size
             group_queries = graph.view(queries, (head_dim, chunk_size, heads, lists), strides, start * query_size)
             mask = self.inputs["mask", start, shape.window]

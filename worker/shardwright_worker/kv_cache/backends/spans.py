@@ -15,7 +15,11 @@ from shardwright_worker.layers.base import CacheAccess
 
 
 class Spans(AttentionBackend):
-    """The back end for GPUs on which ggml has no paged attention."""
+    """The back end for GPUs on which ggml has no paged attention, and to which SparseSpans would be no help.
+
+    Metal's kernels skip hidden cells by themselves, in tiles of few rows. Those of NVIDIA's cards before Turing, and
+    of Intel's Xe, skip none amid a span, so there it is best that all rows read it together.
+    """
 
     reads_others_cells = True
 
@@ -54,13 +58,13 @@ class Spans(AttentionBackend):
                 cells = self._cells.visible(entry, window)
                 end = start + entry.tokens
                 written[start:end] = cells[-entry.tokens :]
-                _fill_mask(mask[start:end], cells, window or len(cells))
+                fill_mask(mask[start:end], cells, window or len(cells))
             written[end:] = self._cells.spare(window)
             mask[end:] = MASKED
             mask[end:, 0] = VISIBLE
 
 
-def _fill_mask(mask: NDArray[np.uint16], cells: NDArray[np.int32], window: int) -> None:
+def fill_mask(mask: NDArray[np.uint16], cells: NDArray[np.int32], window: int) -> None:
     """Write a row for each of an entry's tokens. Each sees one cell more than the last, and may lose one."""
     first = len(cells) - len(mask)
     mask[0] = MASKED
