@@ -45,7 +45,8 @@ def use_backend(monkeypatch, name):
     device()  # which is made once, and must not be made under this setting
     monkeypatch.setenv("SHARDWRIGHT_KERNELS", "on" if name == "PageTables" and not ON_GPU else "off")
     monkeypatch.setattr(device(), "kernels", load_kernels())
-    if name in ("Spans", "SparseSpans"):
+    if name in ("Spans", "SparseSpans", "GatheredSpans"):
+        monkeypatch.setattr(device(), "skips_masked_tiles", name != "GatheredSpans")
         monkeypatch.setattr(device(), "has_sparse_attention", name == "SparseSpans")
         monkeypatch.setattr(device(), "has_paged_attention", lambda _: False)
     elif name == "PageTables" and not device().kernels:

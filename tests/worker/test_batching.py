@@ -12,6 +12,7 @@ from shardwright.protocol.sampling_params import SamplingParams
 from shardwright_worker import ggml
 from shardwright_worker.kv_cache import padding
 from shardwright_worker.kv_cache.allocator import BlockTable, PagedEntry
+from shardwright_worker.kv_cache.storage import KvStorage
 from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.sampling.sampler import Logits, sample
 from tests.support import engine, ggufs
@@ -22,11 +23,13 @@ from tests.support.engine import head, logits, pipeline
 CAPACITY = ShardCapacity(cache_tokens=2048, max_seq_len=512, slots=3)
 
 
-@pytest.fixture(params=["PageTables", "CellLists", "Spans", "SparseSpans"])
+@pytest.fixture(params=["PageTables", "CellLists", "Spans", "SparseSpans", "GatheredSpans"])
 def backend(request, monkeypatch):
     engine.use_backend(monkeypatch, request.param)
     if request.param == "PageTables":  # our kernels share out their own work
         monkeypatch.setattr(engine.device(), "_threads", SimpleNamespace(count=lambda alone: 2))
+    if request.param == "GatheredSpans":  # these models' feed-forward blocks are too narrow to leave any
+        monkeypatch.setattr(KvStorage, "_count_spare_cells", lambda *_: 512)
     return request.param
 
 
@@ -98,6 +101,33 @@ def test_long_steps_beside_decodes_match(saved, backend, name):
         second = run(runner, (a, 130, IDS[130:131]), (b, 1, IDS[1:]), (c, 69, IDS[69:72]))
     for found in map(np.concatenate, zip(first, second, strict=True)):
         assert_matches(expected[: len(found)], found, FULL_ERRORS[name])
+
+
+@pytest.mark.parametrize("backend", ["GatheredSpans"], indirect=True)
+@pytest.mark.parametrize("name", ["llama-3", "gemma-4-shared", "gpt-oss", "qwen3.5"])
+def test_prefills_match_when_their_cells_are_gathered(saved, backend, name, monkeypatch):
+    """One graph serves while the gathered cells grow, and a prefill with more than fit takes the span."""
+    monkeypatch.setattr(KvStorage, "_count_spare_cells", lambda *_: 512 if name != "llama-3" else 256)
+    folder, expected = saved(name)
+    ids = IDS + IDS[:150]
+    with pipeline(folder, capacity=replace(CAPACITY, slots=5)) as ((runner,), _):
+        alone = np.concatenate(list(engine.steps([runner], ids, decoded=0)))
+        for _ in range(3):
+            runner.allocate(BlockTable(), 0, 400)
+        backend, gathers = runner.forward_pass.kv_storage.backend, []
+        fill = backend.fill
+        monkeypatch.setattr(
+            backend, "fill", lambda batch, inputs: (gathers.append(batch.layout.chunks), fill(batch, inputs))
+        )
+        long, short = BlockTable(), BlockTable()
+        found = []
+        for at, start in enumerate(range(0, 320, 64)):
+            found.append(run(runner, (long, start, ids[start : start + 64]), (short, at, [IDS[at]])))
+    assert sum(map(bool, gathers)) == (4 if name == "llama-3" else 5)
+    prefilled, decoded = map(np.concatenate, zip(*found, strict=True))
+    assert_matches(expected, prefilled[: len(IDS)], FULL_ERRORS[name])
+    assert_matches(alone[:320], prefilled)
+    assert_matches(expected[:5], decoded)
 
 
 @pytest.mark.parametrize("backend", ["SparseSpans"], indirect=True)

@@ -1,5 +1,6 @@
 """What would make a GPU slow, counted under the gateway's own scheduler. It runs on any device."""
 
+import ctypes
 import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -85,6 +86,12 @@ def watch(runner, monkeypatch, covered=up_to_the_last_visible):
     return counts
 
 
+def leave_graphs_unrun(monkeypatch):
+    """Have every output be zeros. No count depends on values, and a software GPU takes minutes over long spans."""
+    monkeypatch.setitem(api(), "backend_graph_compute", lambda *_: 0)
+    monkeypatch.setitem(api(), "backend_tensor_get", lambda tensor, data, offset, size: ctypes.memset(data, 0, size))
+
+
 def serve(runner, counts, prompts):
     """Half of the clients come back with a longer conversation, which begins with pages that were kept."""
     draw, requests, scheduler = random.Random(0), BatchRunner(runner), Scheduler(clock=lambda: 0.0)
@@ -128,6 +135,8 @@ def runner(tmp_path, monkeypatch, request):
     indirect=["runner"],
 )
 def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(runner, covered, monkeypatch):
+    if runner.forward_pass.kv_storage.backend.reads_others_cells:
+        leave_graphs_unrun(monkeypatch)
     counts, built = watch(runner, monkeypatch, covered), runner.forward_pass.graphs.built
     assert serve(runner, counts, prompts=40).prefix_cache_tokens > 2000
     built = runner.forward_pass.graphs.built - built
@@ -139,6 +148,29 @@ def test_sixteen_streams_with_prefix_caching_keep_the_host_out_of_the_way(runner
     assert 0 < max(counts.decodes.values()) <= 8
 
 
+def test_where_kernels_skip_no_cell_prefills_attend_over_their_own(tmp_path, monkeypatch):
+    """Decoding rows still cover the whole span there. With prefills on it too, that made 19 times the cells."""
+    engine.use_backend(monkeypatch, "GatheredSpans")
+    monkeypatch.setattr(engine.device(), "has_top_k", lambda *_: True)
+    folder = models.write_checkpoint(tmp_path, CONFIG | {"intermediate_size": 384})
+    with pipeline(folder, capacity=CAPACITY) as ((runner,), _):
+        leave_graphs_unrun(monkeypatch)
+        warm_up(runner)
+        counts, built = watch(runner, monkeypatch, np.size), runner.forward_pass.graphs.built
+        serve(runner, counts, prompts=40)
+        built = runner.forward_pass.graphs.built - built
+        runner.build_ahead([1, CAPACITY.step_tokens - 64])  # the largest step that gathers
+        graphs = runner.forward_pass.graphs
+        assert (
+            graphs.size - graphs.inputs.size <= CAPACITY.step_tokens * engine.describe(folder).working_bytes_per_token
+        )
+    print(f"{built} graphs in {counts.steps} steps; {counts.covered / counts.needed:.2f} times the cells; {counts}")
+    assert counts.cache_bytes == 0
+    assert counts.needed <= counts.covered <= 3.5 * counts.needed
+    assert built < 0.02 * counts.steps
+    assert 0 < max(counts.decodes.values()) <= 8
+
+
 @pytest.mark.parametrize("backend", ["CellLists", "Spans", "SparseSpans"])
 def test_prompts_of_any_length_through_recurrent_layers_need_few_graphs(tmp_path, monkeypatch, backend):
     engine.use_backend(monkeypatch, backend)
@@ -146,6 +178,7 @@ def test_prompts_of_any_length_through_recurrent_layers_need_few_graphs(tmp_path
     smaller = {"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1}
     save(replace(case, settings=case.settings | smaller | {"max_position_embeddings": 8192}), tmp_path)
     with pipeline(tmp_path, capacity=CAPACITY) as ((runner,), _):
+        leave_graphs_unrun(monkeypatch)
         warm_up(runner)
         counts, built = watch(runner, monkeypatch), runner.forward_pass.graphs.built
         serve(runner, counts, prompts=20)

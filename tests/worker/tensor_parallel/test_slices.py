@@ -108,10 +108,12 @@ def test_ranks_work_together_on_ggml_s_own_operations_and_under_its_scheduler(wi
     assert_like_unsplit(name, kl_divergence(whole, found))
 
 
-def test_ranks_that_pad_differently_agree_on_a_step_of_many_requests(wide, monkeypatch):
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_ranks_that_pad_differently_agree_on_a_step_of_many_requests(wide, is_sparse, monkeypatch):
     monkeypatch.setenv("SHARDWRIGHT_KERNELS", "off")
     lists, spans = ggml.Device(False, Threads()), ggml.Device(False, Threads())
     spans.has_paged_attention = lambda _: False
+    spans.has_sparse_attention = is_sparse
     (folder, whole), sizes = wide("qwen3-moe"), [1, 40, 3, 1, 33, 9]
     with groups.groups(folder, (1, 1, 1), devices=[spans, lists, engine.device()]) as (group,):
         entries = [group.allocate(BlockTable(), 0, tokens) for tokens in sizes]

@@ -42,6 +42,7 @@ class Device:
         self.description: str = description if gpu else f"CPU ({description})"
         # Vulkan's attention skips the cells that a mask hides, but for the kernels that it has for Intel's Xe.
         self.has_sparse_attention = self._backend_name == b"Vulkan" and "Intel" not in description
+        self.skips_masked_tiles = self.has_sparse_attention or self._backend_name == b"MTL"
         self.buffer_type = BufferType(api()["backend_dev_buffer_type"](self._device))
         self.cpu_buffer_type = BufferType(api()["backend_dev_buffer_type"](cpu))
         self.host_buffer_type = BufferType(api()["backend_dev_host_buffer_type"](self._device) or self.cpu_buffer_type)

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from shardwright.api.capacity import SPAN_CELLS
 from shardwright.model.rope import Rope
-from shardwright.model.storage import F32, TensorType
+from shardwright.model.storage import F16, F32, I32, TensorType
 from shardwright_worker.ggml.library import Tensor, api, new_context
 from shardwright_worker.ggml.tensors import TensorHeader, TensorShape, four_axes
 
@@ -54,6 +54,7 @@ class Graph:
         self._segments: list[int] = []
         self._segment_context: int | None = None
         self._mask_views: list[tuple[TensorHeader, TensorHeader]] = []
+        self._gathers: list[tuple[TensorHeader, TensorHeader]] = []
         self._cell_limits: list[tuple[Tensor, TensorHeader]] = []
 
     def _op(self, name: str, *arguments: object) -> Tensor:
@@ -94,6 +95,8 @@ class Graph:
 
     def follow_inputs(self) -> None:
         """Adapt the nodes that depend on the length of an input."""
+        for gathered, rows in self._gathers:
+            gathered.reshape(I32, (gathered.shape[0], rows.shape[0]))
         for attended, spans in self._cell_limits:
             api()["flash_attn_ext_set_n_kv_max"](attended, spans.shape[0] * SPAN_CELLS)
         for mask, view in self._mask_views:
@@ -201,6 +204,27 @@ class Graph:
 
     def get_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._op("get_rows", x, rows)
+
+    def gather_f16_rows(self, x: Tensor, rows: Tensor, max_rows: int) -> Tensor:
+        """Copy the rows of an F16 matrix that an input lists, as F16. The result is a view of the first.
+
+        ggml would widen them to F32, so pairs of values pass for I32, which it copies as it is. The copy gets memory
+        for `max_rows`, and its true length at each `follow_inputs`.
+        """
+        columns, height = TensorHeader.from_address(x).shape[:2]
+        gathered = self.get_rows(self._reinterpret(x, I32, (columns // 2, height)), rows)
+        header = TensorHeader.from_address(gathered)
+        header.reshape(I32, (columns // 2, max_rows))
+        self._gathers.append((header, TensorHeader.from_address(rows)))
+        return self._reinterpret(gathered, F16, (columns, 1))
+
+    def _reinterpret(self, x: Tensor, kind: TensorType, shape: tuple[int, int]) -> Tensor:
+        """Return a view of the same bytes as another type."""
+        view = self.view(x, (1, 1, 1), (1, 1))
+        header = TensorHeader.from_address(view)
+        header.type = kind.ggml_id
+        header.reshape(kind, shape)
+        return view
 
     def set_rows(self, destination: Tensor, values: Tensor, rows: Tensor) -> Tensor:
         """Write rows of a tensor. The node is added at once, since no other depends on it."""

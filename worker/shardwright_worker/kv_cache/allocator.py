@@ -67,6 +67,11 @@ class PageAllocator:
         """The number of pages that are in use or kept."""
         return int(np.count_nonzero(self._ref_counts))
 
+    @property
+    def active_pages(self) -> int:
+        """The number of pages that are in use, and not merely kept."""
+        return int(np.count_nonzero(self._active_counts))
+
     def cells(self, table: BlockTable) -> NDArray[np.int32]:
         """Return the cell of each position. Every step asks, so this is cached until a page is added or moved."""
         version = len(table.pages), self._compactions
@@ -130,7 +135,7 @@ class PageAllocator:
         """Move its pages down among the active ones. Returns the pairs whose contents must change places, in order."""
         swaps = []
         with self._lock:
-            limit = whole_spans(int(np.count_nonzero(self._active_counts)) * PAGE_TOKENS) // PAGE_TOKENS
+            limit = whole_spans(self.active_pages * PAGE_TOKENS) // PAGE_TOKENS
             for page in (page for page in table.pages if page.index >= limit):
                 other = self._pages[int(self._active_counts.argmin())]
                 swaps.append((page.index, other.index))

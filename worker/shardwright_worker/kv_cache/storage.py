@@ -44,7 +44,7 @@ class KvStorage:
         self._max_recurrent_batch = self._count_recurrent_batch()
         self._last_tokens = {spec.last_tokens for spec in self._specs.values() if spec.recurrent}
         self._cells = backends.CellMap(self.pages, capacity, windows)
-        self.backend = backends.choose(device, attention_shapes, self._cells)
+        self.backend = backends.choose(device, attention_shapes, self._cells, self._count_spare_cells(model))
         self._allocate_tensors(device)
 
     def allocate(self, table: BlockTable, position: int, tokens: int) -> PagedEntry:
@@ -202,6 +202,16 @@ class KvStorage:
         is padded must itself hold all the tokens whose inputs the state keeps.
         """
         return self.is_recurrent and entries[0].tokens < max(2, *self._last_tokens)
+
+    def _count_spare_cells(self, model: Blueprint) -> int:
+        """Return how many cells fit in what the plan counts for a feed-forward block's work, beyond its mixer's."""
+        counts = []
+        for index, mixer in self._mixers.items():
+            if mixer_shape := mixer_module(mixer).attention_shape:
+                feed_forward = model.layers[index].feed_forward.working_values(self._hidden_size)
+                spare_values = max(feed_forward - mixer.working_values(self._hidden_size), 0)
+                counts.append(F32.size(self._capacity.step_tokens * spare_values) // F16.size(2 * mixer_shape.kv_size))
+        return min(counts, default=0)
 
     def _count_recurrent_batch(self) -> int:
         """Return for how many requests' recurrent state the working memory of a step has space, three times over."""

@@ -85,6 +85,7 @@ class GraphCache:
                 # It has memory of its own, so only one such is kept of each kind.
                 self._evict([old for old, kept in self._kept.items() if kept.graph.scheduler and old[0] == key[0]])
                 self._device.share_with_cpu(graph)
+            graph.follow_inputs()
         except ggml.EngineError:
             graph.free()
             self._evict(list(self._kept))

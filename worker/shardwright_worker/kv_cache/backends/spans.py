@@ -15,11 +15,7 @@ from shardwright_worker.layers.base import CacheAccess
 
 
 class Spans(AttentionBackend):
-    """The back end for GPUs on which ggml has no paged attention, and to which SparseSpans would be no help.
-
-    Metal's kernels skip hidden cells by themselves, in tiles of few rows. Those of NVIDIA's cards before Turing, and
-    of Intel's Xe, skip none amid a span, so there it is best that all rows read it together.
-    """
+    """The back end for Metal, whose kernels skip the cells that a mask hides, in tiles of few rows."""
 
     reads_others_cells = True
 
@@ -76,6 +72,12 @@ def fill_mask(mask: NDArray[np.uint16], cells: NDArray[np.int32], window: int) -
             mask[row, cells[first + row - window]] = MASKED
 
 
+def span_view(graph: Graph, shape: AttentionShape, cached: Tensor, mask: Tensor) -> Tensor:
+    """Return keys or values by head, with a cell for each column of the mask."""
+    view_shape = (shape.head_dim, SPAN_CELLS, shape.kv_heads)
+    return graph.as_long_as(mask, graph.view(cached, view_shape, (shape.kv_size, shape.head_dim), kind=F16))
+
+
 @dataclass(frozen=True)
 class _SpanAccess:
     graph: Graph
@@ -87,9 +89,5 @@ class _SpanAccess:
     def attend(self, shape: AttentionShape, kv_cache: list[Tensor], queries: Tensor, sinks: Tensor | None) -> Tensor:
         graph = self.graph
         mask = self.inputs["mask", shape.window]
-        cache_shape = (shape.head_dim, SPAN_CELLS, shape.kv_heads)
-        strides = (shape.kv_size, shape.head_dim)
-        keys, values = (
-            graph.as_long_as(mask, graph.view(cached, cache_shape, strides, kind=F16)) for cached in kv_cache
-        )
+        keys, values = (span_view(graph, shape, cached, mask) for cached in kv_cache)
         return graph.flash_attn_ext(graph.permute(queries, 0, 2, 1), keys, values, mask, shape.scale, sinks)
