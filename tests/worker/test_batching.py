@@ -104,30 +104,30 @@ def test_long_steps_beside_decodes_match(saved, backend, name):
 
 
 @pytest.mark.parametrize("backend", ["GatheredSpans"], indirect=True)
-@pytest.mark.parametrize("name", ["llama-3", "gemma-4-shared", "gpt-oss", "qwen3.5"])
-def test_prefills_match_when_their_cells_are_gathered(saved, backend, name, monkeypatch):
-    """One graph serves while the gathered cells grow, and a prefill with more than fit takes the span."""
-    monkeypatch.setattr(KvStorage, "_count_spare_cells", lambda *_: 512 if name != "llama-3" else 256)
+@pytest.mark.parametrize(
+    ("name", "spare_cells", "gathering_batches"),
+    [("llama-3", 256, 2), ("llama-3", 512, 3), ("gemma-4-shared", 512, 3), ("gpt-oss", 512, 3), ("qwen3.5", 512, 6)],
+)
+def test_prefills_match_when_their_cells_are_gathered(
+    saved, backend, name, spare_cells, gathering_batches, monkeypatch
+):
+    """One graph serves while the gathered cells grow, and prefills with more than fit take the span."""
+    monkeypatch.setattr(KvStorage, "_count_spare_cells", lambda *_: spare_cells)
     folder, expected = saved(name)
-    ids = IDS + IDS[:150]
-    with pipeline(folder, capacity=replace(CAPACITY, slots=5)) as ((runner,), _):
-        alone = np.concatenate(list(engine.steps([runner], ids, decoded=0)))
+    with pipeline(folder, capacity=replace(CAPACITY, slots=6, step_tokens=256)) as ((runner,), _):
         for _ in range(3):
             runner.allocate(BlockTable(), 0, 400)
-        backend, gathers = runner.forward_pass.kv_storage.backend, []
+        backend, layouts = runner.forward_pass.kv_storage.backend, []
         fill = backend.fill
-        monkeypatch.setattr(
-            backend, "fill", lambda batch, inputs: (gathers.append(batch.layout.chunks), fill(batch, inputs))
-        )
-        long, short = BlockTable(), BlockTable()
-        found = []
-        for at, start in enumerate(range(0, 320, 64)):
-            found.append(run(runner, (long, start, ids[start : start + 64]), (short, at, [IDS[at]])))
-    assert sum(map(bool, gathers)) == (4 if name == "llama-3" else 5)
-    prefilled, decoded = map(np.concatenate, zip(*found, strict=True))
-    assert_matches(expected, prefilled[: len(IDS)], FULL_ERRORS[name])
-    assert_matches(alone[:320], prefilled)
-    assert_matches(expected[:5], decoded)
+        monkeypatch.setattr(backend, "fill", lambda batch, inputs: (layouts.append(batch.layout), fill(batch, inputs)))
+        sizes = {BlockTable(): 64, BlockTable(): 1, BlockTable(): 64}
+        found = [
+            run(runner, *((table, table.length, IDS[table.length :][:size]) for table, size in sizes.items()))
+            for _ in range(3)
+        ]
+    assert sum(layout.chunks > 0 for layout in layouts) == gathering_batches
+    for rows in map(np.concatenate, zip(*found, strict=True)):
+        assert_matches(expected[: len(rows)], rows)
 
 
 @pytest.mark.parametrize("backend", ["SparseSpans"], indirect=True)
@@ -151,15 +151,19 @@ def test_requests_in_a_span_far_longer_than_their_contexts_match(saved, backend,
         assert min(tables[0].indices()) * PAGE_TOKENS > 4096
         for rows in map(np.concatenate, zip(*found, strict=True)):
             assert_matches(expected[: len(rows)], rows)
-        # The same graph serves while a context grows past the limit that it was built with.
-        ids = (IDS * 2)[:290]
+
+
+@pytest.mark.parametrize("backend", ["SparseSpans"], indirect=True)
+def test_the_limit_on_visible_cells_follows_a_context_that_grows_under_one_graph(saved, backend):
+    ids = (IDS * 2)[:290]
+    with pipeline(saved("llama-3")[0], capacity=replace(CAPACITY, cache_tokens=8192)) as ((runner,), _):
+        for _ in range(20):
+            runner.allocate(BlockTable(), 0, 256)
         alone = np.concatenate(list(engine.steps([runner], ids, decoded=0)))
-        growing = BlockTable()
+        growing, other = BlockTable(), BlockTable()
         for start in (0, 125):
             run(runner, (growing, start, ids[start : start + 125]))
-        decoded = [
-            run(runner, (growing, at, [ids[at]]), (tables[2], tables[2].length, [5]))[0] for at in range(250, 290)
-        ]
+        decoded = [run(runner, (growing, at, [ids[at]]), (other, other.length, [5]))[0] for at in range(250, 290)]
         assert_matches(alone[250:], np.concatenate(decoded))
 
 
