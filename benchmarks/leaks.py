@@ -24,12 +24,12 @@ CONTEXT, SLOTS, KEY = 512, 8, "benchmark"
 SLACK_BYTES = 2 * MIB  # 100 bytes a request
 
 
-def ordinary(draw):
-    """Prompts differ, and half begin alike, so that pages are kept, shared and given up."""
-    text = draw.choice(["", "Once upon a time " * 5]) + draw.randbytes(draw.randint(2, 30)).hex()
-    schema = {"type": "object", "properties": {f"key{draw.randrange(10**6)}": {"type": "integer"}}}
-    body = {"max_tokens": draw.randint(1, 6), "stream": draw.random() < 0.5}
-    body |= draw.choice(
+def ordinary(rng):
+    """Prompts differ, and half begin alike, so that pages are kept, shared and evicted."""
+    text = rng.choice(["", "Once upon a time " * 5]) + rng.randbytes(rng.randint(2, 30)).hex()
+    schema = {"type": "object", "properties": {f"key{rng.randrange(10**6)}": {"type": "integer"}}}
+    body = {"max_tokens": rng.randint(1, 6), "stream": rng.random() < 0.5}
+    body |= rng.choice(
         [
             *[{}] * 5,
             {"n": 2},
@@ -39,43 +39,43 @@ def ordinary(draw):
             {"user": "a" * 100_000},
         ]
     )
-    if draw.random() < 0.5:
+    if rng.random() < 0.5:
         return "/v1/completions", body | {"prompt": text}
     return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": text}]}
 
 
-async def abandon(http, draw):
+async def abandon(http, rng):
     """While the answer streams, while a whole one is awaited, or while the request is still being sent."""
 
     async def half():
         yield b'{"prompt": "' + b"a" * 100_000
         await asyncio.sleep(60)
 
-    way = draw.choice(["streaming", "streaming", "waiting", "sending"])
-    body = {"prompt": draw.randbytes(20).hex(), "max_tokens": CONTEXT, "ignore_eos": True, "stream": way == "streaming"}
+    way = rng.choice(["streaming", "streaming", "waiting", "sending"])
+    body = {"prompt": rng.randbytes(20).hex(), "max_tokens": CONTEXT, "ignore_eos": True, "stream": way == "streaming"}
     if way == "streaming":
         async with http.post("/v1/completions", json=body, raise_for_status=True) as response:
-            for _ in range(draw.randint(1, 6)):
+            for _ in range(rng.randint(1, 6)):
                 await response.content.readline()
             response.close()
         return f"abandoned while {way}"
     try:
-        async with asyncio.timeout(draw.uniform(0.005, 0.05)):
+        async with asyncio.timeout(rng.uniform(0.005, 0.05)):
             await http.post("/v1/completions", **({"json": body} if way == "waiting" else {"data": half()}))
     except TimeoutError:
         return f"abandoned while {way}"
     return "answered before it could be abandoned"
 
 
-async def load(url, count, draw):
+async def load(url, count, rng):
     outcomes, numbers = Counter(), iter(range(count))
 
     async def client():
         for number in numbers:
             if number % 10 == 0:
-                outcomes[await abandon(http, draw)] += 1
+                outcomes[await abandon(http, rng)] += 1
                 continue
-            path, body = ordinary(draw)
+            path, body = ordinary(rng)
             async with http.post(path, json=body) as response:
                 text = await response.text()
             outcomes["whole" if response.status == 200 and '"error":' not in text else text] += 1
@@ -106,7 +106,7 @@ def measure(served):
 
 
 def stray_pages(served):
-    """What running requests hold, and what a worker has lent beyond what the gateway keeps for reuse."""
+    """What running requests hold, and what a worker has allocated beyond the prefix cache."""
     cache = served.status()["cacheTokens"]
     kept = cache["kept"] // PAGE_TOKENS
     return cache["running"] // PAGE_TOKENS, *(each["cachePages"] - kept for each in served.worker_reports())
@@ -120,16 +120,16 @@ def runs_at_once(served):
 
 
 def main():
-    draw = random.Random(0)
+    rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         (keys := Path(folder, "keys")).write_text(KEY)
         spec = {"placement": {"shardCount": 2}, "maxConcurrency": SLOTS, "cacheTokens": SLOTS * CONTEXT}
         spec = manifest(tiny.write(Path(folder)), model={"maxSeqLen": CONTEXT}, **spec)
         with serve(spec, env={"SHARDWRIGHT_API_KEYS": str(keys), "SHARDWRIGHT_THREADS": "1"}, key=KEY) as served:
-            asyncio.run(load(served.url, WARM_UP, draw))
+            asyncio.run(load(served.url, WARM_UP, rng))
             slots, rounds, outcomes = runs_at_once(served), [measure(served)], Counter()
             for _ in range(ROUNDS):
-                outcomes += asyncio.run(load(served.url, REQUESTS // ROUNDS, draw))
+                outcomes += asyncio.run(load(served.url, REQUESTS // ROUNDS, rng))
                 rounds.append(measure(served))
             is_sound = outcomes["whole"] == REQUESTS * 0.9 and served.resumed() == 0
             report("requests", dict(outcomes), is_sound)
@@ -139,7 +139,7 @@ def main():
                 report(f"{name}: MiB, warm and after each round", [round(size / MIB, 1) for size in memory], holds)
                 report(f"{name}: open files", files, files[-1] <= files[0])
                 report(f"{name}: threads", threads)
-            report("cache pages in use: at the gateway, and each worker", pages := stray_pages(served), not any(pages))
+            report("KV cache pages in use: gateway, and each worker", pages := stray_pages(served), not any(pages))
             after = runs_at_once(served)
             report("requests that can run at once, warm and at the end", (slots, after), slots == after == SLOTS)
     finish()

@@ -17,7 +17,7 @@ def peak(shard):
 
 
 def fill(served, tokens):
-    """To the last token, with the costliest sampling and a score for every token."""
+    """To the last token, with the costliest sampling and a logprob for every token."""
     prompt = [100 + index % 1000 for index in range(tokens - 8)]
     options = {"temperature": 2, "top_p": 0.999, "presence_penalty": 1, "echo": True, "logprobs": 20}
     answer = served.complete(prompt, max_tokens=8, extra_body={"ignore_eos": True}, **options)

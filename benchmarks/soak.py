@@ -15,10 +15,10 @@ FAULTS, CLIENTS, TOKENS = 30, 3, 40
 OWNED = "deployments,replicasets,pods,services,configmaps,secrets,networkpolicies,poddisruptionbudgets"
 
 
-def strike(lab, draw):
-    shard = draw.choice(lab.await_settled(seconds=300))
+def strike(lab, rng):
+    shard = rng.choice(lab.await_settled(seconds=300))
     node, pod = shard["node"], lab.pod_of(shard)
-    kind = draw.choice(["kill", "freeze", "delete", "power", "unplug", "loss", "cordon", "edit"])
+    kind = rng.choice(["kill", "freeze", "delete", "power", "unplug", "loss", "cordon", "edit"])
     match kind:
         case "kill" | "freeze":
             lab.kill(pod, signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
@@ -27,12 +27,12 @@ def strike(lab, draw):
         case "power" | "unplug":
             lab.lab("stop" if kind == "power" else "cut", node)
         case "loss":
-            lab.lab("loss", node, draw.choice([2, 10, 25]))
+            lab.lab("loss", node, rng.choice([2, 10, 25]))
         case "cordon":
             lab.kubectl("cordon", node)
         case "edit":
-            lab.patch("test", {"placement": {"strategy": draw.choice(["Fastest", "Pack", "Even", "Proportional"])}})
-    time.sleep(draw.uniform(3, 10))
+            lab.patch("test", {"placement": {"strategy": rng.choice(["Fastest", "Pack", "Even", "Proportional"])}})
+    time.sleep(rng.uniform(3, 10))
     lab.lab("start", node)
     lab.lab("heal", node)
     lab.kubectl("uncordon", node)
@@ -40,7 +40,7 @@ def strike(lab, draw):
 
 
 def main():
-    draw, done, outcomes = random.Random(0), threading.Event(), Counter()
+    rng, done, outcomes = random.Random(0), threading.Event(), Counter()
     with lab_cluster() as lab:
         lab.apply(lab.guarded_model())
         lab.await_settled()
@@ -57,7 +57,7 @@ def main():
             threads = [threading.Thread(target=ask, daemon=True) for _ in range(CLIENTS)]
             for thread in threads:
                 thread.start()
-            faults = Counter(strike(lab, draw) for _ in range(FAULTS))
+            faults = Counter(strike(lab, rng) for _ in range(FAULTS))
             done.set()
             for thread in threads:
                 thread.join()
@@ -72,7 +72,7 @@ def main():
         texts = [lab.lab("inside", "curl", "-sm10", "--noproxy", "*", url) for url in urls]
         held = [int(float(re.search(r"^shardwright_cache_pages (.+)", text, re.M)[1])) for text in texts]
         pages = sum(max(count - kept, 0) for count in held)
-        report("cache pages still lent, beyond those kept for reuse", pages, pages == 0)
+        report("KV cache pages still allocated, beyond the prefix cache", pages, pages == 0)
         expected = {s["worker"] for s in lab.shards()} | {s["worker"] for s in status["suspects"] if s["leftOut"]}
         strays = {item["metadata"]["name"] for item in lab.get("deployments")["items"]}
         strays -= {f"test-{member}" for member in [*expected, "gateway"]}

@@ -110,11 +110,11 @@ def speculation(build, model, gguf):
         texts.add(exchanges[0].text)
         return summarize(exchanges)["streamTokensPerSecond"]
 
-    with ours(file, 2, speculation=True) as guessing, ours(file, 2) as plain:
-        ratio, *_ = paired(lambda: one_request(guessing, temperature=1), lambda: one_request(plain, temperature=1))
+    with ours(file, 2, speculation=True) as drafting, ours(file, 2) as plain:
+        ratio, *_ = paired(lambda: one_request(drafting, temperature=1), lambda: one_request(plain, temperature=1))
         report(f"{model}, speculation with nothing to copy", f"{ratio:.2f}")
-        with network.delaying([port for pid in guessing.pids + plain.pids for port in network.ports_of(pid)], 0.01):
-            ratio, *speeds = paired(lambda: copy(guessing), lambda: copy(plain))
+        with network.delaying([port for pid in drafting.pids + plain.pids for port in network.ports_of(pid)], 0.01):
+            ratio, *speeds = paired(lambda: copy(drafting), lambda: copy(plain))
     figure = (
         f"{ratio:.2f} ({speeds[0]:.0f} and {speeds[1]:.0f} tokens/s), {'same' if len(texts) == 1 else 'other'} text"
     )

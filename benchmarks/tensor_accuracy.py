@@ -29,7 +29,7 @@ def main():
             report(f"{name}, against float32, over the unsplit model's {unsplit:.2g}", figure, max(ratios) < 1.2)
     for links in ("Int8", "Int4"):
         found = divergences(models.download(), links=links)
-        report(f"every sum at {links}, against float32", ", ".join(f"{each:.2g}" for each in found))
+        report(f"every all-reduce at {links}, against float32", ", ".join(f"{each:.2g}" for each in found))
     finish()
 
 

@@ -1,6 +1,6 @@
 """A made-up byte-level BPE vocabulary, in which a prompt of N words from `shardwright bench` has N tokens.
 
-It has no token for a byte outside printable ASCII. A random model would draw such tokens, and since they are not text
+It has no token for a byte outside printable ASCII. A random model would sample such tokens, and since they are not text
 by themselves, a server would hold them back, and the client would time them wrongly.
 """
 
