@@ -163,6 +163,8 @@ class ApiConnection(ProtocolGuard):
         been told `Connection: close` may be sending its next request at that very moment.
         """
         exchange = self._requests.exchange
+        if not exchange.is_answering:  # decided now, since a request's head may be complete by the next turn
+            return
 
         def close_if_unanswered() -> None:
             if exchange.is_answering:

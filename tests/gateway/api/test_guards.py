@@ -26,6 +26,7 @@ from shardwright.quantity import MIB
 from shardwright_gateway import body_limits
 from shardwright_gateway.api import server
 from shardwright_gateway.api.auth import MAX_FILE_BYTES, KeyGuard, read_keys
+from shardwright_gateway.api.connection import ApiConnection
 from shardwright_gateway.api.request_filter import RequestFilter
 from shardwright_gateway.chat import render_process, sandbox
 from shardwright_gateway.chat import template as templates
@@ -360,6 +361,23 @@ def test_connections_that_were_not_told_to_close_serve_once_more_after_listening
             assert (response.getheader("Connection"), response.read(), connection.recv(1)) == ("close", b"done", b"")
         running.thread.join(30)
         assert not running.thread.is_alive()
+
+
+def test_a_request_whose_head_ends_just_as_listening_stops_is_answered(monkeypatch):
+    def end_the_head(self):
+        on_inner_close(self)
+        if unsent:
+            connection.sendall(unsent.pop())
+
+    unsent = [b"\r\n"]
+    on_inner_close = ApiConnection._on_inner_close
+    monkeypatch.setattr(ApiConnection, "_on_inner_close", end_the_head)
+    with listening(monkeypatch, ENDPOINT_LAG_SECONDS=0) as (running, connect, _):
+        connection = connect(get(b"/"))
+        assert response_on(connection).read() == b"done"
+        connection.sendall(get(b"/")[:-2])
+        running.drain()
+        assert response_on(connection).read() == b"done"
 
 
 def test_an_app_that_fails_closes_its_connection(monkeypatch):
