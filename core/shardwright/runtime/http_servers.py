@@ -83,8 +83,10 @@ class _HealthPortGuard(ProtocolGuard):
             return
         self._received += data
         # No route here reads a body, and uvicorn would queue any further requests, so it gets only the first head.
-        head, end, _ = self._received.partition(_END_OF_HEAD)
-        if unseen := (head + end)[start:]:
+        request = self._received.lstrip(b"\r\n")  # HTTP allows empty lines before it
+        skipped = len(self._received) - len(request)
+        head, end, _ = request.partition(_END_OF_HEAD)
+        if unseen := (head + end)[max(start - skipped, 0) :]:
             self.inner.data_received(bytes(unseen))
 
 

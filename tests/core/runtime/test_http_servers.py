@@ -30,3 +30,19 @@ def test_the_health_port_answers_one_request_and_servers_leave_signals_to_the_pr
         assert handlers() == before
 
     asyncio.run(main())
+
+
+def test_the_health_port_ignores_empty_lines_before_a_request():
+    async def main():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            server = health_server(PlainTextResponse("ok"))
+            serving = start_server(server, listener)
+            reader, writer = await asyncio.open_connection(*listener.getsockname())
+            writer.write(b"\r\n\r\n" + b"GET /health HTTP/1.1\r\n\r\n" * 2)
+            received = await asyncio.wait_for(reader.read(), 30)
+            writer.close()
+            server.should_exit = True
+            await serving
+        assert received.count(b"HTTP/1.1 200") == 1
+
+    asyncio.run(main())
