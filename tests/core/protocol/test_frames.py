@@ -1,5 +1,3 @@
-from contextlib import suppress
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -68,16 +66,19 @@ def test_an_order_keeps_its_places():
 @settings(derandomize=True, max_examples=1000, deadline=None, database=None)
 @given(frames.damaged(frames.encoded()))
 def test_a_damaged_frame_is_a_link_error_and_nothing_worse(data):
-    with suppress(wire.LinkError):
+    try:
         kind, _, length = wire.decode_header(data[: wire.HEADER.size])
-        match frame := wire.decode_body(kind, data[wire.HEADER.size :][:length]):
-            case wire.Step():
-                assert len(frame.data) == sum(part.tokens for part in frame.entries) <= wire.MAX_STEP_TOKENS
-                assert all(part.sampling.temperature >= 0 for part in frame.entries)
-            case wire.RankStep():
-                assert all(len(it.pages) == wire.pages_for(it.position + it.tokens) for it in frame.entries)
-            case wire.StepResult():
-                assert all(part < len(frame.tokens) for part in frame.logprobs)
+        frame = wire.decode_body(kind, data[wire.HEADER.size :][:length])
+    except wire.LinkError:
+        return
+    match frame:
+        case wire.Step():
+            assert len(frame.data) == sum(part.tokens for part in frame.entries) <= wire.MAX_STEP_TOKENS
+            assert all(part.sampling.temperature >= 0 for part in frame.entries)
+        case wire.RankStep():
+            assert all(len(it.pages) == wire.pages_for(it.position + it.tokens) for it in frame.entries)
+        case wire.StepResult():
+            assert all(part < len(frame.tokens) for part in frame.logprobs)
 
 
 @pytest.mark.parametrize(("precision", "share"), [(Precision.INT8, 0.3), (Precision.INT4, 0.2)])
