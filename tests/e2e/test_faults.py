@@ -92,7 +92,10 @@ def an_unplugged_node_stalls_a_model_that_must_stay_full_until_it_is_plugged_in(
 def a_node_loses_power_and_precision_falls_until_it_is_back(lab):
     shards = lab.await_settled()
     assert {shard["weights"] for shard in shards} == {"Full"}
-    lost, before = shards[1]["node"], lab.get("ic", "test")
+    # One that has not failed yet, so that the Event below can only be about this fault.
+    earlier = "\n".join(lab.events())
+    lost = next(shard["node"] for shard in shards[1:] if f"ShardFailed: {shard['node']}" not in earlier)
+    before = lab.get("ic", "test")
     survivors = {pod["metadata"]["uid"] for pod in lab.pods() if pod["spec"]["nodeName"] != lost}
 
     with lab.client() as client:

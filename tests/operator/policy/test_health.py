@@ -41,6 +41,17 @@ def test_each_kind_of_silence_is_told_apart(probe, expected):
     assert health_of(probe) == expected
 
 
+@pytest.mark.parametrize(("threshold", "state"), [(1, "Failed"), (2, "Recovering")])
+def test_one_crash_fails_a_shard_only_at_a_threshold_of_one(threshold, state):
+    world = serving_world()
+    worker = world.worker_on("a")
+    spec, inventory = world.spec_and_inventory()
+    tolerance = spec.fault_tolerance.model_copy(update={"failure_threshold": threshold})
+    spec = spec.model_copy(update={"fault_tolerance": tolerance})
+    members = {worker: ProbeResult(Contact.REFUSED, crashes=1)}
+    assert worker_health(Observation(spec, 1, world.status, inventory, members, world.now), worker).state == state
+
+
 def test_a_load_is_tried_again_a_bounded_number_of_times():
     failing = ProbeResult(
         Contact.ANSWERED, report=WorkerReport(problem=Problem(reason="", message=""), failed_loads=10)
