@@ -402,6 +402,7 @@ def test_the_commands_work_with_keys(served, command, tmp_path):
         assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_a_gateway_that_is_told_to_stop_fails_no_request(served):
     """Its socket outlives it, as a Service does, and its successor takes the connections that wait there."""
 

@@ -26,6 +26,7 @@ THREE = {"strategy": "Even", "shardCount": 3}
 WRITES_BOS = "{{ bos_token }} {{ messages[0].content }}"
 
 
+@pytest.mark.slow
 def test_smollm_answers_from_a_gguf_in_parts_on_a_hub_and_sigkill_leaves_nothing_running(tmp_path):
     original = models.download()
     keys = vocabularies.header_of_tokenizer(Tokenizer.from_file(str(original / "tokenizer.json")), pre="smollm")

@@ -3,6 +3,8 @@
 import os
 import time
 
+import pytest
+
 from tests.support import tiny
 from tests.support.local import serve
 from tests.support.manifests import ROOT, manifest, node
@@ -11,6 +13,7 @@ SECONDS_PER_TOKEN = 0.26
 PROMPT_TOKENS = 28  # in one step they would outlast the timeout by half
 
 
+@pytest.mark.slow
 def test_a_slow_worker_answers_its_first_prompt_and_is_not_restarted(tmp_path):
     path = os.pathsep.join(filter(None, [str(ROOT / "tests/support/slow_device"), os.environ.get("PYTHONPATH")]))
     body = manifest(tiny.write(tmp_path), timeouts={"requestSeconds": 5}, faultTolerance={"maxRetries": 0})

@@ -316,6 +316,7 @@ def test_the_version(command):
     assert re.fullmatch(r"shardwright \d+\.\d+\S*\nggml 1\.\d+\.\d+\n", command("--version").out)
 
 
+@pytest.mark.slow
 def test_a_model_that_run_serves_is_drawn_talked_to_and_watched(command):
     nodes = [node("a", "1Gi"), node("b", "1Gi"), node("c", unschedulable=True)]
     with serve(manifest(models.download(), model={"maxSeqLen": 2048}, placement={"shardCount": 2}), nodes) as served:

@@ -43,6 +43,7 @@ def test_no_answer_is_lost_as_members_die_freeze_leave_and_return():
         assert served.count(8) == counted_text(8)
 
 
+@pytest.mark.slow
 def test_two_groups_of_two_make_a_pipeline():
     spec = {"parallelism": {"mode": "Hybrid"}, "placement": {"shardCount": 4}, "quantization": {"preferred": "Int8"}}
     with serve(manifest(models.download(), model={"maxSeqLen": 1024}, **spec), nodes("ab")) as served:
