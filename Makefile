@@ -6,6 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PROMPT ?= In two sentences, why is the sky blue?
+JOBS ?= 2
 IMAGE ?= localhost/shardwright:dev
 CRD := crds/inferenceclusters.yaml
 PACKAGE := pyproject.toml constraints.txt hatch_build.py $(wildcard worker/kernels/*.*) $(VENV)/.ggml
@@ -24,10 +25,10 @@ run: $(VENV)/.runtime
 export PROMPT
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m "not slow"
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m slow
 
 # Twenty times as many random sequences of faults as `test` has.
 test-simulation: $(VENV)/.test
