@@ -213,6 +213,7 @@ def test_r8_a_client_that_hangs_up_stops_its_work_and_frees_its_kv_cache(served,
     assert served.count(8) == counted_text(8)
 
 
+@pytest.mark.slow
 def test_a_kv_cache_too_small_for_all_preempts_requests_and_sigterm_leaves_nothing_running():
     spec = manifest(models.download(), model={"maxSeqLen": 128}, placement={"shardCount": 2})
     with serve(spec) as small, ThreadPoolExecutor(4) as pool:

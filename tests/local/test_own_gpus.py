@@ -73,6 +73,7 @@ def test_a_workers_reason_reaches_the_event(tmp_path):
 
 
 @on_linux
+@pytest.mark.slow
 def test_three_shards_take_two_unlike_cards_each_sees_only_its_own_and_ctrl_c_leaves_nothing_running(tmp_path):
     environment = back_ends.with_cuda(tmp_path) | {"STAND_IN_CARDS": "9000 2048 8704", "CUDA_VISIBLE_DEVICES": "1,2"}
     with serve(manifest(models.download(), model=SMALL, placement={"shardCount": 3}), env=environment) as served:

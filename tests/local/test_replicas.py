@@ -12,6 +12,7 @@ from tests.support.local import serve
 from tests.support.manifests import manifest
 
 
+@pytest.mark.slow
 def test_two_replicas_share_requests_by_load_and_prefix_and_one_takes_over_from_the_other():
     with serve(manifest(models.download(), model={"maxSeqLen": 2048}, replicas=2, maxConcurrency=2)) as served:
         eventually(lambda: len(served.status()["serving"]) == 2)
