@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 import pytest
 
@@ -96,6 +97,16 @@ def pods_come_back_without_an_operator(lab):
             lab.kubectl("delete", "pod", lab.pod_of(shards[1])["metadata"]["name"], "--wait=false")
 
 
+def r6_the_namespace_can_be_deleted_without_an_operator(lab):
+    def is_gone():
+        # Kubernetes looks at a namespace again after half of its pods' longest grace period, or when it changes.
+        lab.try_kubectl("annotate", "--overwrite", "namespace", lab.namespace, f"now={time.time()}")
+        return not lab.kubectl("get", "namespace", lab.namespace, "--ignore-not-found")
+
+    lab.kubectl("delete", "namespace", lab.namespace, "--wait=false")
+    eventually(is_gone, 90, 1)
+
+
 @pytest.mark.timeout(480)
 def test_no_request_fails_while_the_operator_is_killed_cut_off_upgraded_and_removed(lab, folder):
     for node in lab.workers:
@@ -131,8 +142,7 @@ def test_no_request_fails_while_the_operator_is_killed_cut_off_upgraded_and_remo
                 lab.lab("heal", lost)
             assert not load.failures, load
             pods_come_back_without_an_operator(lab)
-        lab.kubectl("delete", "namespace", lab.namespace, "--timeout=90s")  # R6
-        assert lab.try_kubectl("get", "namespace", lab.namespace).returncode
+        r6_the_namespace_can_be_deleted_without_an_operator(lab)
     except BaseException:
         print(lab.describe())  # while this operator's log is there
         raise
