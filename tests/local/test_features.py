@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import models
 from tests.support.clients import COUNTING, counted_text, eventually
-from tests.support.local import serve
+from tests.support.local import frozen, serve
 from tests.support.manifests import manifest, node
 
 TEXT = "The capital of France is Paris. " * 20 + "Naïve 龘"  # over a step's worth
@@ -222,7 +222,10 @@ def test_every_feature_goes_on_as_it_would_have_after_a_fault(served):
     victim = served.worker_pid(2)
     resumed, begun = served.resumed(), served.metric("first_token_seconds_count")
     with ThreadPoolExecutor(4) as pool:
-        running = [pool.submit(work) for work in works]
+        # The answers are short, so one could end before another has begun, unless all start together.
+        with frozen(psutil.Process(victim)):
+            running = [pool.submit(work) for work in works]
+            eventually(lambda: served.metric("requests_running") + served.metric("requests_waiting") >= 4, every=0.01)
         eventually(lambda: served.metric("first_token_seconds_count") >= begun + 3, every=0.01)
         os.kill(victim, signal.SIGKILL)
         disturbed = [each.result() for each in running]

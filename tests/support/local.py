@@ -36,6 +36,15 @@ def is_running(pid):
         return False
 
 
+@contextmanager
+def frozen(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
 class Member:
     """A worker's or gateway's process, as its flags describe it."""
 

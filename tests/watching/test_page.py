@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import combinations
 
 import pytest
@@ -13,7 +13,7 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 
 from tests.support import models, tiny
-from tests.support.local import SharedServer, serve
+from tests.support.local import SharedServer, frozen, serve
 from tests.support.manifests import manifest, node
 
 HTML = "<img src=x onerror=alert(1)><b>bold"
@@ -119,15 +119,6 @@ def shorten_answers(page):
 
     page.route("**/v1/chat/completions", forward)
     return sent
-
-
-@contextmanager
-def frozen(process):
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
 
 
 def test_the_picture_shows_the_plan_and_a_source_that_holds_html_as_text(page, served):
