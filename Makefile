@@ -15,6 +15,9 @@ VULKAN := build/vulkan
 LAVAPIPE := share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
 MESA ?= $(firstword $(shell grep -ls '"api_version": "1.[4-9]' /usr/$(LAVAPIPE) /usr/share/vulkan/icd.d/lvp_icd.json) build/mesa/$(LAVAPIPE))
 
+# Many images set this. `make install` compiles no bytecode ahead, so every test process would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install run test test-slow test-simulation test-watching test-vulkan lint e2e image crd format clean
 .DEFAULT_GOAL := run
 

@@ -1,7 +1,15 @@
+import gc
 import os
 import shutil
 
 import pytest
+
+# With PyTorch and transformers loaded, collecting garbage at Python's own rate takes an eighth of the time.
+gc.set_threshold(100_000)
+
+# Threads that share cores with another test spin while they wait for each other. Libraries read these on import.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.update(SHARDWRIGHT_THREADS="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,8 +24,5 @@ def _environment(tmp_path_factory):
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         if os.environ.get("SHARDWRIGHT_TEST_DEVICE") != "gpu":  # the same results, whether or not this machine has one
             patch.setenv("SHARDWRIGHT_GPU", "off")
-        if "PYTEST_XDIST_WORKER" in os.environ:  # threads that share cores with another test wait for each other
-            patch.setenv("SHARDWRIGHT_THREADS", "1")
-            patch.setenv("OPENBLAS_NUM_THREADS", "1")  # numpy's would spin in every process that starts
         yield
     shutil.rmtree(folder, ignore_errors=True)
