@@ -1,9 +1,11 @@
-"""Whether shards fit on their nodes together, as an old plan's and a new plan's must while one takes over."""
+"""What it takes for a new plan to succeed an old one: whether their shards fit together, and what must be fetched."""
 
 from collections import Counter, defaultdict
 
 from shardwright.api.plan import CPU, ReplicaPlan, Shard
+from shardwright.api.spec import Precision
 from shardwright.quantity import format_bytes
+from shardwright_operator.planner.cost.memory import RangeTable
 from shardwright_operator.planner.inventory.devices import after_headroom
 from shardwright_operator.planner.inventory.nodes import Inventory
 from shardwright_operator.planner.request import PlanRequest
@@ -20,6 +22,18 @@ def overlap(old: ReplicaPlan, new: ReplicaPlan, request: PlanRequest) -> Replica
     if why_overcommitted([*in_the_way, *new.shards], request.offered, request.limits.headroom_percent):
         return None
     return old.with_shards(shards).model_copy(update={"excluded": []})
+
+
+def bytes_to_fetch(old: ReplicaPlan, new: ReplicaPlan, request: PlanRequest) -> int:
+    """Returns the weights of `new` that its workers have not loaded for `old`, at their size in the source."""
+    total = 0
+    for shard in new.shards:
+        weights = request.footprint_of(shard.slice, False).weights[Precision.FULL]
+        total += int(weights[shard.layer_start, shard.layer_end])
+        loaded = old.shard(shard.worker)
+        if loaded and (old.model, loaded.weights, loaded.slice) == (new.model, shard.weights, shard.slice):
+            total -= _in_common_layers(weights, loaded, shard)
+    return total
 
 
 def why_overcommitted(shards: list[Shard], inventory: Inventory, headroom_percent: int) -> str | None:
@@ -55,11 +69,13 @@ def _shared_bytes(shard: Shard, old: ReplicaPlan, new: ReplicaPlan, request: Pla
     # Each epoch of a tensor-parallel group has a KV cache of its own, since its rank 0 allocates the pages.
     if _cache_terms(old) == _cache_terms(new) and shard.layers == successor.layers and not shard.slice:
         return shard.memory_bytes
-    start = max(shard.layer_start, successor.layer_start)
-    end = min(shard.layer_end, successor.layer_end)
-    if start < end:
-        shared += int(request.footprint_of(shard.slice, on_gpu).weights[shard.weights][start, end])
-    return shared
+    weights = request.footprint_of(shard.slice, on_gpu).weights[shard.weights]
+    return shared + _in_common_layers(weights, shard, successor)
+
+
+def _in_common_layers(weights: RangeTable, a: Shard, b: Shard) -> int:
+    start, end = max(a.layer_start, b.layer_start), min(a.layer_end, b.layer_end)
+    return int(weights[start, end]) if start < end else 0
 
 
 def _cache_terms(plan: ReplicaPlan) -> tuple[int, int, int | None, int]:

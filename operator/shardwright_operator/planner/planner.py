@@ -13,12 +13,13 @@ from shardwright_operator.planner.cost.step_size import gpu_step_sizes
 from shardwright_operator.planner.explain.shortfall import explain_shortfall
 from shardwright_operator.planner.inventory.devices import after_headroom
 from shardwright_operator.planner.layouts import best_layout, group_planner, split_task
-from shardwright_operator.planner.overlap import why_overcommitted
+from shardwright_operator.planner.overlap import bytes_to_fetch, overlap, why_overcommitted
 from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.search import Layout, PlannedShard
 from shardwright_operator.planner.strategies import WORTH_MOVING, SplitTask
 
 _WORTH_A_LARGER_STEP = 0.02  # the share of a token's time that moving a boundary for it may cost
+_SLOW_LINE_BYTES_PER_SECOND = 100e6 / 8  # a source's speed is not measured, so a home's internet line is assumed
 
 
 def make_plan(request: PlanRequest) -> ReplicaPlan:
@@ -43,8 +44,13 @@ def make_plan(request: PlanRequest) -> ReplicaPlan:
         layout = best_layout(request, task)
     except NoFitError:
         layout = None
-    if layout and (reason := _why_better(request, current, task, layout)):
-        return _new_plan(request, task, layout, reason)
+    if layout and not _lowers_precision(current, layout):
+        if reason := _why_better(request, current, task, layout):
+            return _new_plan(request, task, layout, reason)
+        if reason := _why_faster(request, current, task, layout):
+            faster = _new_plan(request, task, layout, reason)
+            if _can_switch_without_failing_requests(request, current, faster):
+                return faster
     return current.model_copy(update={"excluded": left_out(request, current.shards)})
 
 
@@ -96,13 +102,15 @@ def _why_miscounted(request: PlanRequest, plan: ReplicaPlan) -> str | None:
     return None
 
 
+def _lowers_precision(current: ReplicaPlan, layout: Layout) -> bool:
+    lowered_now, lowered_then = _lowered_now_and_then(current, layout)
+    return bool(layout.precision_loss) and lowered_then > lowered_now
+
+
 def _why_better(request: PlanRequest, current: ReplicaPlan, task: SplitTask, layout: Layout) -> str | None:
-    """Returns why `layout` is worth replacing a plan that still works, if it is."""
+    """Returns why `layout` is closer to the spec than a plan that still works, if it is."""
     shards = current.shards
-    lowered_now = _lowered_counts([shard.weights for shard in shards])
-    lowered_then = _lowered_counts([shard.precision for shard in layout.shards])
-    if layout.precision_loss and lowered_then > lowered_now:
-        return None
+    lowered_now, lowered_then = _lowered_now_and_then(current, layout)
     if lowered_then < lowered_now and any(shard.weights is not request.spec.quantization.preferred for shard in shards):
         return "there is room for a better precision"
     if lacks_headroom := why_overcommitted(shards, request.offered, request.limits.headroom_percent):
@@ -117,6 +125,11 @@ def _why_better(request: PlanRequest, current: ReplicaPlan, task: SplitTask, lay
     some_share_a_node = len(set(cpu_nodes)) < len(cpu_nodes)
     if some_share_a_node and len({device.node for device in layout.devices}) > len({shard.node for shard in shards}):
         return "shards that share a node can spread out"
+    return None
+
+
+def _why_faster(request: PlanRequest, current: ReplicaPlan, task: SplitTask, layout: Layout) -> str | None:
+    """Returns what `layout` gains in speed, if the strategy seeks that and the gain is worth a move."""
     if request.spec.placement.strategy is not Strategy.FASTEST:
         return None
     token_seconds = group_planner(request, task).token_seconds
@@ -127,8 +140,19 @@ def _why_better(request: PlanRequest, current: ReplicaPlan, task: SplitTask, lay
     return None
 
 
-def _lowered_counts(precisions: list[Precision]) -> tuple[int, int]:
-    return precisions.count(Precision.INT4), precisions.count(Precision.INT8)
+def _can_switch_without_failing_requests(request: PlanRequest, current: ReplicaPlan, new: ReplicaPlan) -> bool:
+    """Either the current plan serves meanwhile, or the download leaves half of the hold for starting and loading."""
+    if overlap(current, new, request):
+        return True
+    download_seconds = bytes_to_fetch(current, new, request) / _SLOW_LINE_BYTES_PER_SECOND
+    return download_seconds < request.spec.fault_tolerance.hold_seconds / 2
+
+
+def _lowered_now_and_then(current: ReplicaPlan, layout: Layout) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Returns how many shards are at Int4 and at Int8, in the current plan and in the layout."""
+    now = Counter(shard.weights for shard in current.shards)
+    then = Counter(shard.precision for shard in layout.shards)
+    return (now[Precision.INT4], now[Precision.INT8]), (then[Precision.INT4], then[Precision.INT8])
 
 
 def _new_plan(request: PlanRequest, task: SplitTask, layout: Layout, reason: str) -> ReplicaPlan:

@@ -56,6 +56,22 @@ def test_it_moves_only_for_a_large_gain(speed_of_b, epoch):
     assert replan(nodes, nodes, Measurements(speeds=speeds(a=100e9, b=speed_of_b)))[1].epoch == epoch
 
 
+@pytest.mark.parametrize(
+    ("card_gib", "hold_seconds", "moves", "overlaps"),
+    [(20, 60, False, False), (20, 1000, False, False), (20, 1100, True, False), (29, 0, True, True)],
+)
+def test_speed_alone_stops_a_model_only_if_held_requests_outlast_the_download(card_gib, hold_seconds, moves, overlaps):
+    model = profile([GIB] * 24, cache_per_token=GIB // 4096 // 10)  # on 20 GiB, 6 layers would move: 515 s
+    spec = make_spec(faultTolerance={"holdSeconds": hold_seconds})
+    first = make_plan(request(model, gpus(a=20, b=20), spec))
+    measured = Measurements(speeds=speeds(a=100e9, b=300e9))
+    asked = request(model, gpus(a=card_gib, b=card_gib), spec, current=first, measurements=measured)
+    second = make_plan(asked)
+    assert second.epoch == (2 if moves else 1)
+    if moves:
+        assert (overlap(first, second, asked) is not None) == overlaps
+
+
 def test_an_untried_node_does_not_look_faster_because_estimates_are_hopeful():
     assert replan(gpus(a=24), gpus(a=24, b=24), Measurements(speeds=speeds(a=1e9)))[1].epoch == 1
 
