@@ -101,7 +101,7 @@ spec:
                   maxSeqLen:
                     default: 0
                     description: 'The context length: the most tokens that a prompt and its answer may have together. 0 means
-                      the model''s own limit, or cacheTokens if that is lower.'
+                      the longest that fits, up to the model''s own limit or cacheTokens. The plan''s maxSeqLen has the result.'
                     maximum: 16777216
                     minimum: 0
                     type: integer
@@ -131,7 +131,7 @@ spec:
               cacheTokens:
                 default: 0
                 description: The size of the KV cache in tokens, which all requests on a replica share. 0 means enough for
-                  one request of the full context length.
+                  one request of the full context length, and for more of them where memory is spare.
                 maximum: 16777216
                 minimum: 0
                 type: integer
@@ -226,6 +226,14 @@ spec:
                     maximum: 90
                     minimum: 0
                     type: integer
+                  expertsInRam:
+                    description: With Auto, a GPU shard keeps the experts that do not fit on its GPU in its node's RAM. With
+                      Never, all experts stay with their layers.
+                    enum:
+                    - Auto
+                    - Never
+                    type: string
+                    default: Auto
                   nodeSelector:
                     additionalProperties:
                       maxLength: 63
@@ -277,6 +285,7 @@ spec:
                 default:
                   strategy: Fastest
                   headroomPercent: 10
+                  expertsInRam: Auto
                   nodeSelector: {}
                   tolerations: []
               shards:
@@ -347,6 +356,15 @@ spec:
                     - Int4
                     type: string
                     default: Int4
+                  cache:
+                    description: The precision of the KV cache. Full is 16 bits, and Int8 takes about half of that memory.
+                      Auto is Full, and becomes Int8 when memory is short, unless minimum is Full.
+                    enum:
+                    - Auto
+                    - Full
+                    - Int8
+                    type: string
+                    default: Auto
                   int8Below:
                     default: 0.95
                     description: If a link delivers less than this fraction of its packets, the plan avoids it. If it cannot
@@ -370,6 +388,7 @@ spec:
                 default:
                   preferred: Full
                   minimum: Int4
+                  cache: Auto
                   int8Below: 0.95
                   int4Below: 0.8
               timeouts:
@@ -683,6 +702,43 @@ spec:
                   cacheTokens:
                     description: The size of each shard's KV cache, in tokens.
                     type: integer
+                  cachePrecision:
+                    description: The precision of the KV cache.
+                    enum:
+                    - Full
+                    - Int8
+                    - Int4
+                    type: string
+                    default: Full
+                  servedSeqLen:
+                    type: integer
+                    description: The context length that earlier plans served, which this plan keeps if it can.
+                  concessions:
+                    items:
+                      description: Something that gave way because memory is short.
+                      properties:
+                        kind:
+                          description: What gave way.
+                          enum:
+                          - Context
+                          - Cache
+                          - Weights
+                          - Experts
+                          - Cpu
+                          type: string
+                        message:
+                          description: How far it gave way.
+                          type: string
+                        remedy:
+                          description: What would bring it back.
+                          type: string
+                      required:
+                      - kind
+                      - message
+                      - remedy
+                      type: object
+                    type: array
+                    description: What gave way because memory is short.
                   slots:
                     type: integer
                     description: How many requests can run at once. It is set only for a model with sliding-window or recurrent
@@ -830,6 +886,15 @@ spec:
                               hostMemoryBytes:
                                 type: integer
                                 description: The most host RAM that the worker may use. Only GPU shards have this.
+                              expertsInRam:
+                                type: integer
+                                description: How many of the shard's layers, counted from its first, keep their experts in
+                                  host RAM. hostMemoryBytes includes them.
+                              hostRequestBytes:
+                                type: integer
+                                description: The RAM that the worker's pod requests, if that is more than hostMemoryBytes.
+                                  It has room for what the worker would take over from a lost shard, and for a GPU that shares
+                                  the node's memory.
                               budgetBytes:
                                 description: The memory that the device offered when the plan was made, before headroom.
                                 type: integer
@@ -916,6 +981,43 @@ spec:
                             cacheTokens:
                               description: The size of each shard's KV cache, in tokens.
                               type: integer
+                            cachePrecision:
+                              description: The precision of the KV cache.
+                              enum:
+                              - Full
+                              - Int8
+                              - Int4
+                              type: string
+                              default: Full
+                            servedSeqLen:
+                              type: integer
+                              description: The context length that earlier plans served, which this plan keeps if it can.
+                            concessions:
+                              items:
+                                description: Something that gave way because memory is short.
+                                properties:
+                                  kind:
+                                    description: What gave way.
+                                    enum:
+                                    - Context
+                                    - Cache
+                                    - Weights
+                                    - Experts
+                                    - Cpu
+                                    type: string
+                                  message:
+                                    description: How far it gave way.
+                                    type: string
+                                  remedy:
+                                    description: What would bring it back.
+                                    type: string
+                                required:
+                                - kind
+                                - message
+                                - remedy
+                                type: object
+                              type: array
+                              description: What gave way because memory is short.
                             slots:
                               type: integer
                               description: How many requests can run at once. It is set only for a model with sliding-window
@@ -1003,6 +1105,43 @@ spec:
                   cacheTokens:
                     description: The size of each shard's KV cache, in tokens.
                     type: integer
+                  cachePrecision:
+                    description: The precision of the KV cache.
+                    enum:
+                    - Full
+                    - Int8
+                    - Int4
+                    type: string
+                    default: Full
+                  servedSeqLen:
+                    type: integer
+                    description: The context length that earlier plans served, which this plan keeps if it can.
+                  concessions:
+                    items:
+                      description: Something that gave way because memory is short.
+                      properties:
+                        kind:
+                          description: What gave way.
+                          enum:
+                          - Context
+                          - Cache
+                          - Weights
+                          - Experts
+                          - Cpu
+                          type: string
+                        message:
+                          description: How far it gave way.
+                          type: string
+                        remedy:
+                          description: What would bring it back.
+                          type: string
+                      required:
+                      - kind
+                      - message
+                      - remedy
+                      type: object
+                    type: array
+                    description: What gave way because memory is short.
                   slots:
                     type: integer
                     description: How many requests can run at once. It is set only for a model with sliding-window or recurrent
@@ -1150,6 +1289,15 @@ spec:
                               hostMemoryBytes:
                                 type: integer
                                 description: The most host RAM that the worker may use. Only GPU shards have this.
+                              expertsInRam:
+                                type: integer
+                                description: How many of the shard's layers, counted from its first, keep their experts in
+                                  host RAM. hostMemoryBytes includes them.
+                              hostRequestBytes:
+                                type: integer
+                                description: The RAM that the worker's pod requests, if that is more than hostMemoryBytes.
+                                  It has room for what the worker would take over from a lost shard, and for a GPU that shares
+                                  the node's memory.
                               budgetBytes:
                                 description: The memory that the device offered when the plan was made, before headroom.
                                 type: integer
@@ -1236,6 +1384,43 @@ spec:
                             cacheTokens:
                               description: The size of each shard's KV cache, in tokens.
                               type: integer
+                            cachePrecision:
+                              description: The precision of the KV cache.
+                              enum:
+                              - Full
+                              - Int8
+                              - Int4
+                              type: string
+                              default: Full
+                            servedSeqLen:
+                              type: integer
+                              description: The context length that earlier plans served, which this plan keeps if it can.
+                            concessions:
+                              items:
+                                description: Something that gave way because memory is short.
+                                properties:
+                                  kind:
+                                    description: What gave way.
+                                    enum:
+                                    - Context
+                                    - Cache
+                                    - Weights
+                                    - Experts
+                                    - Cpu
+                                    type: string
+                                  message:
+                                    description: How far it gave way.
+                                    type: string
+                                  remedy:
+                                    description: What would bring it back.
+                                    type: string
+                                required:
+                                - kind
+                                - message
+                                - remedy
+                                type: object
+                              type: array
+                              description: What gave way because memory is short.
                             slots:
                               type: integer
                               description: How many requests can run at once. It is set only for a model with sliding-window

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from shardwright.api.spec import Precision
+
 CPU_STEP_TOKENS = 128
 SPAN_CELLS = 256  # attention looks at whole spans, so that a graph serves many steps and GPUs' kernels accept it
 
@@ -18,6 +20,7 @@ class ShardCapacity:
     max_seq_len: int
     slots: int = 1  # how many requests may each have a recurrent state and a sliding-window cache
     step_tokens: int = CPU_STEP_TOKENS  # the most in one step
+    cache_precision: Precision = Precision.FULL  # or Int8
 
     @property
     def head_rows(self) -> int:

@@ -1,6 +1,9 @@
 """The labels that Shardwright reads and writes."""
 
-MEMORY = "shardwright.dev/memory"  # on nodes: overrides what is detected
+# On nodes. Each overrides what is detected.
+MEMORY = "shardwright.dev/memory"
+GPU_RESOURCE = "shardwright.dev/gpu-resource"
+SHARED_MEMORY = "shardwright.dev/shared-memory"
 
 MANAGED_BY = "app.kubernetes.io/managed-by"
 COMPONENT = "app.kubernetes.io/component"

@@ -78,6 +78,16 @@ class Shard(Record):
     host_memory_bytes: int | None = Field(
         None, description="The most host RAM that the worker may use. Only GPU shards have this."
     )
+    experts_in_ram: int | None = Field(
+        None,
+        description="How many of the shard's layers, counted from its first, keep their experts in host RAM. "
+        "hostMemoryBytes includes them.",
+    )
+    host_request_bytes: int | None = Field(
+        None,
+        description="The RAM that the worker's pod requests, if that is more than hostMemoryBytes. It has room for "
+        "what the worker would take over from a lost shard, and for a GPU that shares the node's memory.",
+    )
     budget_bytes: int = Field(description="The memory that the device offered when the plan was made, before headroom.")
     shared_bytes: int | None = Field(
         None, description="In a previous plan, the memory that this shard has in common with the newest plan."
@@ -97,6 +107,10 @@ class Shard(Record):
         return range(self.layer_start, self.layer_end)
 
     @property
+    def layers_with_experts_in_ram(self) -> range:
+        return self.layers[: self.experts_in_ram or 0]
+
+    @property
     def group_link(self) -> Precision:
         return self.sums or self.link
 
@@ -110,6 +124,27 @@ class Shard(Record):
         return f"{self.layer_start}-{self.layer_end}"
 
 
+class ConcessionKind(StrEnum):
+    """What can give way when memory is short."""
+
+    CONTEXT = "Context"
+    CACHE = "Cache"
+    WEIGHTS = "Weights"
+    EXPERTS = "Experts"
+    CPU = "Cpu"
+
+
+class Concession(Record):
+    """Something that gave way because memory is short."""
+
+    kind: ConcessionKind = Field(description="What gave way.")
+    message: str = Field(description="How far it gave way.")
+    remedy: str = Field(description="What would bring it back.")
+
+    def __str__(self) -> str:
+        return f"{self.message}; {self.remedy}"
+
+
 class PlanTerms(Record):
     """The model, the limits and the settings that a pipeline was planned for."""
 
@@ -118,6 +153,15 @@ class PlanTerms(Record):
     model: ModelRef = Field(description="The model that the plan serves.")
     max_seq_len: int = Field(description="The context length: the most tokens in a prompt and its answer together.")
     cache_tokens: int = Field(description="The size of each shard's KV cache, in tokens.")
+    cache_precision: Precision = Field(
+        Precision.FULL,
+        exclude_if=lambda precision: precision is Precision.FULL,
+        description="The precision of the KV cache.",
+    )
+    served_seq_len: int | None = Field(
+        None, description="The context length that earlier plans served, which this plan keeps if it can."
+    )
+    concessions: list[Concession] | None = Field(None, description="What gave way because memory is short.")
     slots: int | None = Field(
         None,
         description="How many requests can run at once. It is set only for a model with sliding-window or recurrent "
@@ -133,7 +177,9 @@ class PlanTerms(Record):
 
     @property
     def capacity(self) -> ShardCapacity:
-        return ShardCapacity(self.cache_tokens, self.max_seq_len, self.slots or 1, self.step_tokens)
+        return ShardCapacity(
+            self.cache_tokens, self.max_seq_len, self.slots or 1, self.step_tokens, self.cache_precision
+        )
 
 
 class Pipeline(Record):
@@ -190,7 +236,8 @@ class _PlanDocument(PlanTerms):
         places = []
         for shard in self.shards:
             share = f" ({shard.slice})" if shard.slice else ""
-            places.append(f"layers {shard.span}{share} on {shard.node} at {shard.weights}")
+            experts = f" with the experts of {shard.experts_in_ram} in RAM" if shard.experts_in_ram else ""
+            places.append(f"layers {shard.span}{share} on {shard.node} at {shard.weights}{experts}")
         return ", ".join(places)
 
 

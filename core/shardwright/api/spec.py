@@ -69,6 +69,21 @@ class Precision(StrEnum):
         return list(Precision).index(self)
 
 
+class CachePrecision(StrEnum):
+    """How exactly the KV cache holds keys and values, or that the planner chooses."""
+
+    AUTO = "Auto"
+    FULL = "Full"
+    INT8 = "Int8"
+
+
+class ExpertsInRam(StrEnum):
+    """Whether a GPU shard may keep experts in its node's RAM."""
+
+    AUTO = "Auto"
+    NEVER = "Never"
+
+
 class Strategy(StrEnum):
     """What the planner aims for when it splits the layers."""
 
@@ -160,7 +175,7 @@ class ModelSpec(Section):
         ge=0,
         le=MAX_TOKENS,
         description="The context length: the most tokens that a prompt and its answer may have together. 0 means the "
-        "model's own limit, or cacheTokens if that is lower.",
+        "longest that fits, up to the model's own limit or cacheTokens. The plan's maxSeqLen has the result.",
     )
 
     @model_validator(mode="after")
@@ -212,6 +227,11 @@ class Placement(Section):
     )
     headroom_percent: int = Field(
         10, ge=0, le=90, description="The percentage of each device's memory that plans leave unused."
+    )
+    experts_in_ram: ExpertsInRam = Field(
+        ExpertsInRam.AUTO,
+        description="With Auto, a GPU shard keeps the experts that do not fit on its GPU in its node's RAM. With "
+        "Never, all experts stay with their layers.",
     )
     node_selector: dict[str, LabelValue] = Field({}, description="Labels that a worker's node must have.")
     tolerations: list[Toleration] = Field([], max_length=64, description="Taints that workers tolerate.")
@@ -273,7 +293,7 @@ class ShardSpec(Section):
 
 
 class Quantization(Section):
-    """The precisions that weights and links may have, and the packet loss that lowers a link's."""
+    """The precisions that weights, the KV cache and links may have, and the packet loss that lowers a link's."""
 
     model_config = ConfigDict(
         json_schema_extra=_cel(
@@ -289,6 +309,11 @@ class Quantization(Section):
     )
     minimum: Precision = Field(
         Precision.INT4, description="The lowest precision allowed, for both weights and the activations on links."
+    )
+    cache: CachePrecision = Field(
+        CachePrecision.AUTO,
+        description="The precision of the KV cache. Full is 16 bits, and Int8 takes about half of that memory. Auto "
+        "is Full, and becomes Int8 when memory is short, unless minimum is Full.",
     )
     int8_below: float = Field(
         0.95,
@@ -452,7 +477,7 @@ class Spec(Section):
         ge=0,
         le=MAX_TOKENS,
         description="The size of the KV cache in tokens, which all requests on a replica share. 0 means enough for "
-        "one request of the full context length.",
+        "one request of the full context length, and for more of them where memory is spare.",
     )
     max_concurrency: int = Field(
         8,

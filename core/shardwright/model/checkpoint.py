@@ -1,6 +1,7 @@
 """A checkpoint's settings and headers, checked against each other before any weight is fetched."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 
 from shardwright.api.slices import Slice, token_ids
@@ -81,10 +82,14 @@ class Checkpoint:
         def divisible(axis: SplitAxis) -> Divisible:
             return Divisible(units=axis.units, weights=total_sizes(axis.weights(weights)))
 
+        experts = layer.feed_forward.routed_experts(weights)
         return LayerProfile(
             weights=total_sizes(weights_of(weights)),
+            experts=total_sizes(experts) if experts else None,
             idle=layer.feed_forward.idle_bytes(weights),
-            cache_bytes_per_token=layer.mixer.cache_bytes_per_token,
+            parameters=sum(math.prod(weight.shape) for weight in weights_of(weights)),
+            cache_bytes_per_token=layer.mixer.cache_bytes_per_token(Precision.FULL),
+            int8_cache_bytes_per_token=layer.mixer.cache_bytes_per_token(Precision.INT8),
             window=layer.mixer.window,
             state_bytes=layer.mixer.state_bytes,
             can_start_shard=self.blueprint.can_cut(index),

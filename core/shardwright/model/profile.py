@@ -18,8 +18,11 @@ class LayerProfile(Record):
     """The memory that one layer takes, and how a tensor-parallel group can split it."""
 
     weights: Sizes
+    experts: Sizes | None = None  # of those, the routed experts, which may be kept in host RAM
     idle: Sizes | None = None  # of those, the experts that one token does not use
+    parameters: int = 0
     cache_bytes_per_token: int
+    int8_cache_bytes_per_token: int | None = None
     window: int | None = None
     state_bytes: int = 0  # of recurrent state, for each request
     can_start_shard: bool = True  # not if it, or a later layer, reads the KV cache of an earlier one
@@ -30,6 +33,12 @@ class LayerProfile(Record):
     def work(self, precision: Precision) -> int:
         """Return the bytes of weights that are read for one token."""
         return self.weights[precision] - (self.idle[precision] if self.idle else 0)
+
+    def cache_bytes(self, precision: Precision) -> int:
+        """Return the bytes that one token takes in its KV cache."""
+        if precision is Precision.INT8 and self.int8_cache_bytes_per_token:
+            return self.int8_cache_bytes_per_token
+        return self.cache_bytes_per_token
 
     def sliced(self, rank_slice: Slice) -> "LayerProfile":
         """Return the layer's profile on one rank of a tensor-parallel group."""
@@ -44,8 +53,10 @@ class LayerProfile(Record):
             idle = {precision: feed.scaled(size, expert_units) for precision, size in idle.items()}
         update = {
             "weights": weights,
+            "experts": None,  # a group keeps them on its GPUs
             "idle": idle,
             "cache_bytes_per_token": heads.scaled(self.cache_bytes_per_token, self.heads.units),
+            "int8_cache_bytes_per_token": heads.scaled(self.cache_bytes(Precision.INT8), self.heads.units),
             "state_bytes": heads.scaled(self.state_bytes, self.heads.units),
         }
         return self.model_copy(update=update)

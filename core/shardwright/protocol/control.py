@@ -50,6 +50,7 @@ class Assignment(Record):
     asleep: bool = False  # there is no plan, and a request would bring one
     addresses: dict[str, Address] = {}  # by member: the newest plan's workers in order, other workers, the gateway
     held_back: list[str] = []  # workers that must load nothing more, since their device may be too small for it
+    measuring: list[str] = []  # workers that have no shard, and only open their GPU and report it
     max_concurrency: int = 8
     prefix_reuse: bool = True
     speculation: bool = True
@@ -105,7 +106,11 @@ class WorkerReport(MemberReport):
     on_gpu: bool = False
     why_no_gpu: str | None = None  # if its shard was planned for one
     gpu_bytes: int | None = None  # what is free on its GPU, with what its own shards take
-    bytes_per_second: int | None = None
+    gpu_total_bytes: int | None = None
+    gpu_id: str | None = None  # its PCI address, which workers that share one card have in common
+    gpu_shares_host_memory: bool = False
+    bytes_per_second: int | None = None  # of its device in decode, without the experts in host RAM
+    host_bytes_per_second: int | None = None  # of the experts in host RAM
     step_seconds: float = 0  # how long the step under way has taken
     cache_pages: int = 0  # KV cache pages that requests use, or that are kept for prefix caching
 

@@ -84,7 +84,7 @@ class Device:
 
         def attention(graph: Graph, tokens: int) -> Tensor:
             queries = graph.input(F32, shape.head_dim, tokens, shape.heads, 2)
-            cached = graph.input(F16, shape.head_dim, 1024, shape.kv_heads)
+            cached = graph.input(shape.cache_type, shape.head_dim, 1024, shape.kv_heads)
             mask = graph.input(F16, SPAN_CELLS, tokens, 1, 2)
             cells = graph.input(I32, SPAN_CELLS, 2)
             sinks = graph.input(F32, shape.heads) if shape.sinks else None

@@ -28,6 +28,7 @@ class AttentionShape:
     scale: float
     window: int | None = None
     sinks: bool = False
+    cache_type: TensorType = F16
 
     @property
     def query_size(self) -> int:

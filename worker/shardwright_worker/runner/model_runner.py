@@ -56,7 +56,7 @@ class ModelRunner:
         self._kv_bytes_by_window = Counter[int | None]()
         for layer in map(checkpoint.layer_profile, layers):
             self._weight_bytes += layer.work(precision)
-            self._kv_bytes_by_window[layer.window] += layer.cache_bytes_per_token
+            self._kv_bytes_by_window[layer.window] += layer.cache_bytes(capacity.cache_precision)
         self._lm_head_bytes = sum(weight.size(precision) for weight in weights_of(checkpoint.lm_head))
         self._timings: list[float] = []
         self._speeds: deque[float] = deque(maxlen=3)

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from shardwright.api.slices import Share
+from shardwright.api.spec import Precision
 from shardwright.model.formats.picker import WeightPicker
 from shardwright.model.layers.base import Mixer
 from shardwright.model.rope import Rope
-from shardwright.model.storage import ModuleWeights
+from shardwright.model.storage import F16, Q8_0, ModuleWeights, TensorType
 from shardwright.model.tensor_parallel.slicing import SplitAxis, WeightSlicer, head_units, scaled, shifted
 
 
@@ -61,6 +62,10 @@ class Attention(Mixer):
     @property
     def kv_cache_sizes(self) -> tuple[int, ...]:
         return (self.kv_size, self.kv_size) if self.has_own_kv else ()
+
+    def cache_type(self, precision: Precision) -> TensorType:
+        """A block of quantized values must lie within one head."""
+        return Q8_0 if precision is Precision.INT8 and self.head_dim % Q8_0.block_values == 0 else F16
 
     def check(self) -> None:
         if self.heads % self.kv_heads:

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 from shardwright.api.slices import Share
 from shardwright.api.spec import Precision
 from shardwright.model.formats.picker import WeightPicker
-from shardwright.model.storage import F16, F32, ModuleWeights
+from shardwright.model.storage import F16, F32, ModuleWeights, TensorType, Weight
 from shardwright.model.tensor_parallel.slicing import SplitAxis, WeightSlicer
 
 # From GGUF's name for a module, or for one tensor, to the names that transformers may have for it within a layer.
@@ -47,7 +47,7 @@ class Mixer(Sublayer):
 
     @property
     def kv_cache_sizes(self) -> tuple[int, ...]:
-        """The F16 values that one token takes in each tensor of its own KV cache."""
+        """The values that one token takes in each tensor of its own KV cache."""
         return ()
 
     @property
@@ -55,9 +55,12 @@ class Mixer(Sublayer):
         """The F32 values that one request takes in each tensor of its recurrent state."""
         return ()
 
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return F16.size(sum(self.kv_cache_sizes))
+    def cache_type(self, precision: Precision) -> TensorType:
+        """Return the type of the values in its KV cache."""
+        return F16
+
+    def cache_bytes_per_token(self, precision: Precision) -> int:
+        return self.cache_type(precision).size(sum(self.kv_cache_sizes))
 
     @property
     def state_bytes(self) -> int:
@@ -80,3 +83,7 @@ class FeedForward(Sublayer):
     def idle_bytes(self, weights: ModuleWeights) -> dict[Precision, int] | None:
         """Return the size of the weights that one token does not read, if it has experts."""
         return None
+
+    def routed_experts(self, weights: ModuleWeights) -> tuple[Weight, ...]:
+        """Return the matrices of its routed experts, which a GPU shard may keep in host RAM."""
+        return ()

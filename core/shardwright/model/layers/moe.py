@@ -8,7 +8,7 @@ from shardwright.api.spec import Precision
 from shardwright.model.formats.picker import WeightPicker
 from shardwright.model.layers.base import FeedForward
 from shardwright.model.layers.mlp import Mlp
-from shardwright.model.storage import ModuleWeights, WeightRole, total_sizes
+from shardwright.model.storage import ModuleWeights, Weight, WeightRole, total_sizes
 from shardwright.model.tensor_parallel.slicing import SplitAxis, WeightSlicer, intermediate_units, scaled, shifted
 
 _MAX_EXPERTS_PER_TOKEN = 64
@@ -64,8 +64,11 @@ class MixtureOfExperts(FeedForward):
         shared = self.shared_expert.working_values(hidden_size) if self.shared_expert else 0
         return 4 * self.experts + self.experts_per_token * per_expert + shared + 2 * hidden_size
 
+    def routed_experts(self, weights: ModuleWeights) -> tuple[Weight, ...]:
+        return weights["experts_gate_up"] + weights["experts_down"]
+
     def idle_bytes(self, weights: ModuleWeights) -> dict[Precision, int]:
-        all_experts = total_sizes(weights["experts_gate_up"] + weights["experts_down"])
+        all_experts = total_sizes(self.routed_experts(weights))
         idle_experts = self.experts - self.experts_per_token
         return {precision: size // self.experts * idle_experts for precision, size in all_experts.items()}
 
@@ -122,6 +125,9 @@ class MlpBesideExperts(FeedForward):
 
     def working_values(self, hidden_size: int) -> int:
         return self.mlp.working_values(hidden_size) + self.moe.working_values(hidden_size)
+
+    def routed_experts(self, weights: ModuleWeights) -> tuple[Weight, ...]:
+        return self.moe.routed_experts(weights)
 
     def idle_bytes(self, weights: ModuleWeights) -> dict[Precision, int]:
         return self.moe.idle_bytes(weights)

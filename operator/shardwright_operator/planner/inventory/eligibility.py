@@ -1,5 +1,7 @@
 """The check that a worker's pod could be scheduled on a node: its selector, readiness, cordons and taints."""
 
+from collections.abc import Collection
+
 from shardwright.api.spec import Spec, Toleration
 from shardwright.records import Json
 from shardwright_operator.planner.inventory.gpu_labels import UnusableError
@@ -12,13 +14,19 @@ def as_text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def check_eligible(node: Json, node_labels: dict[str, str], spec: Spec) -> None:
+def check_eligible(node: Json, node_labels: dict[str, str], spec: Spec, architectures: Collection[str]) -> None:
     """Raises UnusableError if the spec's workers may not run on the node."""
     for key, value in sorted(spec.placement.node_selector.items()):
         if node_labels.get(key) != value:
             raise UnusableError(f"does not match nodeSelector {key}={value}")
     if node_labels.get("kubernetes.io/os", "linux") != "linux":
         raise UnusableError("does not run Linux")
+    architecture = node_labels.get("kubernetes.io/arch")
+    if architecture and architectures and architecture not in architectures:
+        raise UnusableError(
+            f"is {architecture[:63]}, and the image runs only on {' and '.join(sorted(architectures))}; "
+            "see the chart's image.architectures"
+        )
     for condition in (node.get("status") or {}).get("conditions") or []:
         if condition["type"] == "Ready" and as_text(condition["status"]).lower() != "true":
             raise UnusableError("not ready")

@@ -1,7 +1,7 @@
 """The inventory of device pools that a plan may use, read from Node objects, with a reason for each unusable node."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -123,15 +123,20 @@ class Inventory:
         return next((item.reason for item in self.excluded if item.node == node), None)
 
 
-def read_inventory(nodes: Iterable[Json], claims: Mapping[str, Claims], spec: Spec) -> Inventory:
-    """Builds the inventory from Node objects, less what others have claimed on them."""
+def read_inventory(
+    nodes: Iterable[Json], claims: Mapping[str, Claims], spec: Spec, architectures: Collection[str] = ()
+) -> Inventory:
+    """Builds the inventory from Node objects, less what others have claimed on them.
+
+    `architectures` are those that the workers' image runs on, such as amd64. If there are none, any will do.
+    """
     pools: list[DevicePool] = []
     excluded = []
     by_name = {str(node["metadata"]["name"]): node for node in nodes}
     for name, node in sorted(by_name.items()):
         try:
             node_labels = {key: as_text(value) for key, value in (node["metadata"].get("labels") or {}).items()}
-            check_eligible(node, node_labels, spec)
+            check_eligible(node, node_labels, spec, architectures)
             pools += _read_pools(name, node.get("status") or {}, node_labels, claims.get(name, Claims()), spec)
         except UnusableError as error:
             excluded.append(Exclusion(node=name, reason=str(error)))
