@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from ctypes import c_size_t
+from ctypes import c_bool, c_char_p, c_int, c_size_t
 from typing import Any
 
 from shardwright.protocol.local_gpus import GPU_VARIABLE, OFF, LocalGpu
@@ -14,6 +14,7 @@ from shardwright_worker.ggml.library import GPU, INTEGRATED_GPU, api, bind, fold
 _SIGNATURES = {
     "backend_dev_count": ">z",
     "backend_dev_get": "z>p",
+    "backend_dev_get_props": "pp>",
     "backend_dev_name": "p>s",
     "backend_dev_type": "p>i",
 }
@@ -24,6 +25,20 @@ _CUDA_CURES = {
     "no CUDA-capable device": "the driver shows this process no card; check nvidia-smi and CUDA_VISIBLE_DEVICES",
     "stub library": "the libcuda.so.1 that was loaded is the toolkit's stub; take its folder off LD_LIBRARY_PATH",
 }
+
+
+class _DeviceProperties(ctypes.Structure):
+    """ggml-backend.h's struct ggml_backend_dev_props."""
+
+    _fields_ = (
+        ("name", c_char_p),
+        ("description", c_char_p),
+        ("memory_free", c_size_t),
+        ("memory_total", c_size_t),
+        ("type", c_int),
+        ("device_id", c_char_p),
+        ("capabilities", c_bool * 64),  # with room for those that later versions add
+    )
 
 
 @functools.cache
@@ -58,14 +73,25 @@ def cards() -> list[LocalGpu]:
         name = _name(device)
         api()["backend_dev_memory"](device, ctypes.byref(free), ctypes.byref(total))
         description = api()["backend_dev_description"](device).decode().strip()
-        # Metal calls Apple's GPU a dedicated one.
-        is_shared = _functions()["backend_dev_type"](device) == INTEGRATED_GPU or name.startswith("MTL")
+        is_shared = shares_host_memory(device)
         if total.value:
             free_bytes = min(free.value, total.value)
             found.append(
                 LocalGpu(name=name, description=description, free_bytes=free_bytes, shares_host_memory=is_shared)
             )
     return found
+
+
+def shares_host_memory(device: int) -> bool:
+    # Metal calls Apple's GPU a dedicated one.
+    return _functions()["backend_dev_type"](device) == INTEGRATED_GPU or _name(device).startswith("MTL")
+
+
+def pci_address(device: int) -> str | None:
+    """Return the id that a card has in every process that opens it, if its back end tells one."""
+    properties = _DeviceProperties()
+    _functions()["backend_dev_get_props"](device, ctypes.byref(properties))
+    return str(properties.device_id.decode()) if properties.device_id else None
 
 
 def why_no_gpu() -> str:

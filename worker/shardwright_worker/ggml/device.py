@@ -9,7 +9,7 @@ from itertools import zip_longest
 
 from shardwright.api.capacity import SPAN_CELLS
 from shardwright.model.storage import F16, F32, I32
-from shardwright_worker.ggml.backends import gpus, why_no_gpu
+from shardwright_worker.ggml.backends import gpus, pci_address, shares_host_memory, why_no_gpu
 from shardwright_worker.ggml.graph import AttentionShape, Graph
 from shardwright_worker.ggml.kernels import load_kernels
 from shardwright_worker.ggml.library import CPU, WATCHER, BufferType, EngineError, Tensor, api
@@ -34,6 +34,8 @@ class Device:
         if not (self.backend and self._cpu_backend):
             raise EngineError("ggml finds no device that it can start; install Shardwright again on this machine")
         self.is_gpu = bool(gpu)
+        self.pci_address = pci_address(gpu) if gpu else None
+        self.shares_host_memory = shares_host_memory(gpu) if gpu else False
         self._backend_name: bytes = api()["backend_reg_name"](api()["backend_dev_backend_reg"](self._device))
         self.why_no_gpu = why_no_gpu() if want_gpu and not gpu else None
         if self.why_no_gpu:

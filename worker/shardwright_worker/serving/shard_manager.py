@@ -60,16 +60,20 @@ class ShardManager:
         self._failures = 0
         self._progress = (0, 0)
         self._held_back = False
+        self._measuring = False
         self._shards: dict[_RunnerConfig, Shard] = {}
         self._gpu_bytes: int | None = None
+        self._gpu_total_bytes: int | None = None
 
     def assign(self, assignment: Assignment) -> None:
         self.assignment = assignment
         mine = [(plan, shard) for plan in assignment.plans if (shard := plan.shard(self.name))]
         wanted = {plan.epoch: _config_of(plan, shard) for plan, shard in mine}
         held_back = self.name in assignment.held_back
+        measuring = self.name in assignment.measuring
         self._shards = {_config_of(plan, shard): shard for plan, shard in mine}
-        if (wanted, held_back) != (self._wanted, self._held_back):
+        if (wanted, held_back, measuring) != (self._wanted, self._held_back, self._measuring):
+            self._measuring = measuring
             self._held_back = held_back  # first, for the loading thread reads it last
             self._wanted = wanted
             self._changed.set()
@@ -89,16 +93,20 @@ class ShardManager:
         ready = {epoch: runner for epoch in self._wanted if (runner := self.runner(epoch))}
         runners = set(ready.values())
         now = time.monotonic()
+        device = self._device
         return WorkerReport(
             problem=self._problem,
             ready=list(ready),
             failed_loads=self._failures,
             loaded_bytes=self._progress[0],
             total_bytes=self._progress[1],
-            device=self._device.description if self._device else None,
-            on_gpu=bool(self._device and self._device.is_gpu),
-            why_no_gpu=self._device.why_no_gpu if self._device else None,
+            device=device.description if device else None,
+            on_gpu=bool(device and device.is_gpu),
+            why_no_gpu=device.why_no_gpu if device else None,
             gpu_bytes=self._gpu_bytes,
+            gpu_total_bytes=self._gpu_total_bytes,
+            gpu_id=device.pci_address if device else None,
+            gpu_shares_host_memory=bool(device and device.shares_host_memory),
             bytes_per_second=ready[max(ready)].bytes_per_second if ready else None,
             step_seconds=max((now - (runner.forward_pass.busy_since or now) for runner in runners), default=0),
             cache_pages=sum(runner.pages.used_pages for runner in runners),
@@ -108,7 +116,7 @@ class ShardManager:
         """Return when to try a failed load again or to measure the GPU again, if no assignment comes first."""
         if self._failures:
             return min(2.0 ** min(self._failures, 10) / 2, _LONGEST_BACK_OFF)
-        return None if self._gpu_bytes is None else _MEASURE_SECONDS
+        return _MEASURE_SECONDS if self._device and self._device.is_gpu else None
 
     def run(self) -> None:
         while True:
@@ -116,8 +124,8 @@ class ShardManager:
                 self._changed.clear()
             configs = list(self._wanted.values())
             try:
-                if configs and not self._device:
-                    device = ggml.Device(configs[-1].gpu, self._threads)
+                if (configs or self._measuring) and not self._device:
+                    device = ggml.Device(configs[-1].gpu if configs else True, self._threads)
                     self._measure_gpu(device)  # first, so that no report has a GPU without its memory
                     self._device = device
                 self._reconcile([config for config in configs if config in self._runners or not self._held_back])
@@ -146,6 +154,7 @@ class ShardManager:
             free, total = device.memory()
             if free > total:  # Vulkan's figure wraps around when a device is overdrawn
                 free = 0
+            self._gpu_total_bytes = total or None
             self._gpu_bytes = min(free + sum(shard.memory_bytes for shard in held) - shared, total) if total else None
 
     def _reconcile(self, configs: list[_RunnerConfig]) -> None:
