@@ -52,6 +52,15 @@ def unavailable(message: str, down_seconds: float) -> ApiError:
     return ApiError(503, message, code="model_unavailable", retry_after=retry_after)
 
 
+def prompt_too_long(tokens: int | None, context: int) -> ApiError:
+    """Returns the 400 on which clients shorten their history. `tokens` is None if counting stopped early."""
+    message = (
+        f"the prompt has {tokens or f'over {context}'} tokens, which leaves no room for an answer in a context of "
+        f"{context}; shorten it, or see `shardwright status` and spec.model.maxSeqLen for what limits the context"
+    )
+    return ApiError(400, message, "prompt", "context_length_exceeded")
+
+
 def internal_error() -> ApiError:
     """Returns the 500 for a bug in the gateway, whose cause is for the log and not for the client."""
     return ApiError(500, "the gateway failed on this request; its log has the cause")

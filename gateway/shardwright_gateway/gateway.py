@@ -115,6 +115,18 @@ class Gateway:
         best_last = sorted(self._assigned_plans, key=lambda plan: (plan.epoch in serving_epochs, plan.epoch))
         return Plan.joined({plan.replica: plan for plan in best_last}.values())
 
+    def max_seq_len(self) -> int | None:
+        """Returns the context that a new request can count on: the serving plans' or, if none serves, the newest's.
+
+        A prompt goes to a replica that holds it, so the longest of a model's replicas counts. But while one model
+        replaces another, a request may go to either.
+        """
+        by_model: dict[ModelRef, int] = {}
+        newest = self.plan()
+        for plan in self.serving_plans() or (newest.split() if newest else []):
+            by_model[plan.model] = max(plan.max_seq_len, by_model.get(plan.model, 0))
+        return min(by_model.values(), default=None)
+
     def next_plan(self) -> Plan | None:
         """Joins the plans that are loading while older ones of the same replicas serve."""
         serving_epochs = {plan.replica: plan.epoch for plan in self.serving_plans()}
@@ -252,4 +264,5 @@ class Gateway:
         best = max(self._open_replicas(), key=preference, default=None)
         if best is None:
             return None
-        return ServingModel(best.model, self._balancers[best.replica.model], best.plan)
+        balancer = self._balancers[best.replica.model]
+        return ServingModel(best.model, balancer, balancer.longest_plan)

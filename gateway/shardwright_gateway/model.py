@@ -130,7 +130,9 @@ def _read_tokenizer(source: Source) -> Tokenizer:
         tokenizer: Tokenizer = Tokenizer.from_str(text)
         del text  # it may be tens of megabytes, and the next step takes much memory too
         drop_word_cache(tokenizer)
-    except Exception as error:  # the library raises nothing narrower
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library raises a plain Exception, or a panic, which is not even that
         raise ModelError(f"tokenizer.json of {source.name} cannot be read: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()

@@ -177,7 +177,7 @@ def test_an_answer_streams_until_it_is_stopped(page, served):
 
 def test_a_refusal_is_shown_and_the_question_comes_back(page, served):
     page.goto(served.url)
-    expect(ask(page, "a " * CONTEXT).get_by_role("alert")).to_contain_text("raise spec.model.maxSeqLen")
+    expect(ask(page, "a " * CONTEXT).get_by_role("alert")).to_contain_text("leaves no room for an answer")
     expect(page.get_by_label("Message")).to_have_value("a " * CONTEXT)
 
 

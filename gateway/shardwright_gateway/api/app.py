@@ -87,5 +87,5 @@ def _describe_model(gateway: Gateway) -> Json | None:
         "created": int(gateway.started),
         "owned_by": "shardwright",
         "root": shown_source((plan or gateway.assignment).model.source),
-        "max_model_len": plan.max_seq_len if plan else None,
+        "max_model_len": gateway.max_seq_len(),
     }

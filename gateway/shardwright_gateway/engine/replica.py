@@ -44,11 +44,13 @@ class Replica:
         silence: Callable[[str], float],
         on_connect: Callable[[], None],
         rebalance: Callable[[], None],
+        relocate: Callable[[Sequence], None],
     ) -> None:
         """Starts the replica's watchdog. It connects once it has been given an assignment.
 
         `silence` gives the seconds since a worker's last probe. `on_connect` is called for each new session, and
-        `rebalance` whenever requests may be better off on another replica.
+        `rebalance` whenever requests may be better off on another replica. `relocate` takes over a sequence that is
+        too long for this one.
         """
         self.model = model
         self.index = index
@@ -62,6 +64,7 @@ class Replica:
         self._silence = silence
         self._on_connect = on_connect
         self._rebalance = rebalance
+        self._relocate = relocate
         self._plans: dict[int, ReplicaPlan] = {}  # by epoch
         self._down_since = time.monotonic()
         self._arrived_at: dict[Sequence, float] = {}
@@ -76,6 +79,17 @@ class Replica:
         """This is true if it takes new requests, even if it is down just now."""
         is_staying = any(plan.draining_since is None for plan in self._plans.values())
         return is_staying and self.last_plan is not None and not self.is_superseded
+
+    @property
+    def longest_plan(self) -> ReplicaPlan:
+        """This is the plan that serves or, while it is down, the one with the longest context that may serve next."""
+        if self.session:
+            return self.session.plan
+        return max(self._plans.values(), key=lambda plan: (plan.max_seq_len, plan.epoch))
+
+    def holds(self, sequence: Sequence) -> bool:
+        """Returns whether its context has room for the sequence's tokens and one more."""
+        return len(sequence.tokens) < self.longest_plan.max_seq_len
 
     @property
     def has_capacity(self) -> bool:
@@ -105,13 +119,15 @@ class Replica:
         """Leaves a plan that has been withdrawn, and begins to connect to newer ones."""
         if self.session and self.session.plan.epoch not in self._plans:
             self._go_down("a new plan is loading", is_fault=False)
+        for sequence in self._give_up_too_long():
+            self._relocate(sequence)
         self._connect_to_newer_plans()
         self._send_steps()
 
     def submit(self, sequences: list[Sequence]) -> None:
+        """Queues sequences that it `holds`."""
         for sequence in sequences:
-            if self.last_plan and not self._fit_or_fail(sequence, self.last_plan):
-                continue
+            sequence.plan = self.longest_plan
             self._arrived_at[sequence] = time.monotonic()
             if sequence.is_adopted:
                 self.resumed += 1
@@ -125,14 +141,12 @@ class Replica:
             self.scheduler.remove(sequence)
             self._send_steps()
 
-    def hand_over(self) -> list[Sequence]:
-        """Gives up all of its sequences, for other replicas to take. It must be down."""
-        sequences = self.scheduler.sequences
-        for sequence in sequences:
-            if sequence in self.scheduler.running:
-                sequence.is_adopted = True
-            self.withdraw(sequence)
-        return sequences
+    def give_up(self, sequence: Sequence) -> None:
+        """Lets go of a sequence, for another replica to take. It sends nothing, so the others stay as they are."""
+        if sequence in self.scheduler.running:
+            sequence.is_adopted = True
+        del self._arrived_at[sequence]
+        self.scheduler.remove(sequence)
 
     def close(self) -> None:
         self._is_closed = True
@@ -212,10 +226,12 @@ class Replica:
         self.last_plan = plan
         self._awaits_ping = False
         log.info("serving epoch %d: %s", plan.epoch, plan.summary())
+        too_long = self._give_up_too_long()
         self.resumed += len(self.scheduler.running)
+        self.scheduler.max_seq_len = plan.max_seq_len
         self.scheduler.restart(plan.cache_tokens, len(plan.groups), plan.slots, plan.step_tokens)
         for sequence in self.scheduler.sequences:
-            self._fit_or_fail(sequence, plan)
+            sequence.plan = plan
         self._readers = [
             self._start_task(self._read_results(session), "engine loop"),
             self._start_task(self._wait_for_hang_up(session), "link reader"),
@@ -223,23 +239,26 @@ class Replica:
         self._connect_to_newer_plans()
         self._send_steps()
         self._on_connect()
+        for sequence in too_long:
+            self._relocate(sequence)
         self._rebalance()
 
-    def _fit_or_fail(self, sequence: Sequence, plan: ReplicaPlan) -> bool:
-        """Limits the sequence to the plan's context, and returns whether it can go on."""
-        sequence.plan = plan
-        sequence.max_length = min(sequence.max_length, plan.max_seq_len)
-        if len(sequence.tokens) < sequence.max_length:
-            return True
-        self._fail(sequence, unavailable("the context was shortened before this answer ended", 0))
-        return False
+    def _give_up_too_long(self) -> list[Sequence]:
+        """Returns the sequences that a new plan's shorter context has no room for."""
+        too_long = [sequence for sequence in self.scheduler.sequences if not self.holds(sequence)]
+        for sequence in too_long:
+            self.give_up(sequence)
+        return too_long
 
     async def _read_results(self, session: Session) -> None:
         try:
             while True:
                 frame = await session.receive()
                 if isinstance(frame, StepResult):
-                    self.scheduler.update_from_result(frame)
+                    for sequence in self.scheduler.update_from_result(frame):
+                        self.give_up(sequence)
+                        sequence.is_adopted = True
+                        self._relocate(sequence)
                     self._send_steps()
                 else:
                     self._awaits_ping = False

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
-from shardwright.api.spec import Timeouts
+from shardwright.api.spec import MAX_TOKENS, Timeouts
 from shardwright.protocol.frames import (
     NO_ROOM,
     BatchEntry,
@@ -36,6 +36,7 @@ class Scheduler:
         self.running: dict[Sequence, RunningSequence] = {}  # oldest first
         self.block_manager = BlockManager()
 
+        self.max_seq_len = MAX_TOKENS
         self.max_concurrency = 1
         self.prefix_reuse = False
         self.speculation = False
@@ -107,8 +108,11 @@ class Scheduler:
         alone = len(self._in_flight) == 1 and not any(running.unsent for running in self.running.values())
         return [*self.block_manager.take_frames(), *(batch.to_step(alone) for batch in batches)]
 
-    def update_from_result(self, result: StepResult) -> None:
-        """Applies the result of the oldest step in flight, since results come in the order of their steps."""
+    def update_from_result(self, result: StepResult) -> list[Sequence]:
+        """Applies the result of the oldest step in flight, since results come in the order of their steps.
+
+        Returns the unfinished sequences that have filled the context. They are no longer scheduled here.
+        """
         if not self._in_flight or len(result.tokens) != len(self._in_flight[0].entries):
             raise LinkError("a result does not match its step")
         batch = self._in_flight.popleft()
@@ -119,11 +123,16 @@ class Scheduler:
             self._budget.record(batch.sent_steps, now)
         if len(batch.entries) == 1 and batch.entries[0].wanted == len(batch.token_ids):
             self._draft_policy.record(len(batch.token_ids), now - batch.began)
+        outgrown = []
         for index, ((running, draft_tokens), tokens) in enumerate(zip(batch.members, result.tokens, strict=True)):
             if tokens and tokens[0] < 0:  # cached prefixes may be at fault too, or lost to another gateway
                 self.block_manager.evict_all()
             if self.running.get(running.sequence) is running:
                 self._advance(running, batch.entries[index], draft_tokens, tokens, result.logprobs.get(index, []))
+                if running.sequence in self.running and len(running.sequence.tokens) >= self.max_seq_len:
+                    self._stop(running.sequence, keep_cache=True)
+                    outgrown.append(running.sequence)
+        return outgrown
 
     def _advance(
         self,
@@ -273,7 +282,7 @@ class Scheduler:
         if sequence.guide and sequence.guide.matcher:  # a grammar's mask holds for the next token only
             return []
         running.proposer.update(sequence.tokens)
-        tokens_left = sequence.max_length - len(sequence.tokens) - 1
+        tokens_left = min(sequence.max_length, self.max_seq_len) - len(sequence.tokens) - 1
         count = min(self._draft_policy.best_length(running.proposer.matched), tokens_left, max_count)
         if count <= 0 or not self.block_manager.grow(running.blocks, len(sequence.tokens) + count):
             return []

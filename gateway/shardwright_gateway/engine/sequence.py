@@ -19,7 +19,7 @@ class Sequence:
     """The tokens of one choice of a request. They are the truth: any KV cache can be computed again from them."""
 
     tokens: list[int]
-    max_length: int
+    max_length: int  # what the request allows, which may be more than its replica's context
     sampling: SamplingParams
     stop_ids: frozenset[int]
     emit: Callable[[SequenceEvent], None] = lambda _: None
@@ -28,9 +28,16 @@ class Sequence:
     guide: Guide | None = None
     replays: int = 0  # since its last new token
     cached_tokens: int | None = None  # how much of its prompt the prefix cache had when it first started
-    is_adopted: bool = False  # it ran on a replica that failed, and has yet to run on this one
+    is_adopted: bool = False  # it ran on a replica that failed or was too short, and has yet to run on this one
     plan: ReplicaPlan | None = None  # the last one that it was given to
     _array: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+
+    def __post_init__(self) -> None:
+        self._prompt_length = len(self.tokens)
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > self._prompt_length
 
     def as_array(self) -> NDArray[np.int32]:
         """Returns the tokens as an array, which is kept because a waiting prompt is looked at in every step."""

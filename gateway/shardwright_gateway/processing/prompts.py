@@ -8,7 +8,7 @@ from shardwright_gateway.body_limits import parsed_size
 from shardwright_gateway.chat.messages import ChatPrompt
 from shardwright_gateway.chat.template import ChatTemplate
 from shardwright_gateway.chat.tool_formats import inline_tools
-from shardwright_gateway.errors import ApiError
+from shardwright_gateway.errors import ApiError, prompt_too_long
 from shardwright_gateway.model import Model
 from shardwright_gateway.processing.request import GenerationRequest
 
@@ -101,12 +101,7 @@ def _reasoning_settings(template: ChatTemplate, effort: str | None) -> Json:
 def _prompt(model: Model, given: str | list[int], context: int, add_special_tokens: bool) -> Prompt:
     ids = encode(model, given, context, add_special_tokens) if isinstance(given, str) else given
     if ids is None or len(ids) >= context:
-        count = len(ids) if ids else f"over {context}"
-        message = (
-            f"the prompt has {count} tokens, which leaves no room for an answer in a context of {context}; "
-            "shorten it, or raise spec.model.maxSeqLen"
-        )
-        raise ApiError(400, message, "prompt", "context_length_exceeded")
+        raise prompt_too_long(len(ids) if ids else None, context)
     if not ids:
         raise ApiError(400, "the prompt is empty", "prompt")
     check_ids(model, ids, "prompt")
