@@ -3,9 +3,11 @@
 import functools
 import os
 from contextlib import closing, contextmanager
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+import tokenizers
 
 from shardwright.api.capacity import ShardCapacity
 from shardwright.api.plan import ModelRef
@@ -53,6 +55,14 @@ def use_backend(monkeypatch, name):
         pytest.skip("our kernels are not for this device")
     elif not device().has_paged_attention(ggml.AttentionShape(4, 2, 64, 1.0)):
         pytest.skip("ggml has no paged attention on this device")
+
+
+def manual_ids(folder, count):
+    """Return the first tokens of a long real text that every machine has: chapters of Python's language reference."""
+    text = "\n".join(topics[name] for name in ("execmodel", "objects", "types"))
+    ids = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    assert len(ids) >= count
+    return ids[:count]
 
 
 def through_link(frame, precision=Precision.FULL):

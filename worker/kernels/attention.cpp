@@ -5,6 +5,9 @@
 //
 // The KV cache is in blocks of 64 cells. Keys are [block][head][value][cell] and values are [block][head][cell][value],
 // which makes both halves of attention the same small product.
+//
+// An Int8 cache has Q8_0's numbers in another order. In each block, a head's codes lie as above, and are followed by
+// their F16 scales as [run][cell], where a run is 32 values of a cell. Scales are applied outside the inner loops.
 
 #include "vectors.h"
 
@@ -14,12 +17,28 @@ constexpr int BLOCK = 64;
 constexpr int TILE = 6;          // rows whose sums fit in registers
 constexpr int VECTORS = 2;       // for each of them
 constexpr int GROUP = 8 * TILE;  // rows that share a pass over the cache
+constexpr int RUN = 32;          // values of an Int8 cache that share a scale
 constexpr float LOG2_E = 1.44269504f, NEVER = -3e38f;
 
 struct Settings {
     int32_t heads, kv_heads, head_dim, window, window_cells;  // 0 for no window, and for a paged KV cache
     float scale;
+    int32_t is_int8;
 };
+
+template <class Value>
+constexpr bool HAS_SCALES = sizeof(Value) == 1;
+
+// Where one head's part of the block that has this cell begins, in values.
+template <class Value>
+INLINE int64_t block_start(const Settings &s, int64_t cell, int head) {
+    const int scales = HAS_SCALES<Value> ? s.head_dim / RUN * sizeof(Half) : 0;
+    return (cell / BLOCK * s.kv_heads + head) * BLOCK * (s.head_dim + scales);
+}
+
+INLINE Half *scales_of(const Settings &s, const int8_t *block, int run) {
+    return (Half *)(block + BLOCK * s.head_dim) + run * BLOCK;
+}
 
 // A step's table has the number of entries, the entries, and then their pages.
 struct Entry {
@@ -40,10 +59,11 @@ struct PageTable {
 };
 
 // sums[row][column] = keep[row] * sums[row][column] + weights[row][...] times matrix[...][column]
+// With `scales`, the product is multiplied by scales[column], and added to the sums unless it is the first.
 // Meanwhile it fetches the same part of the matrix that comes next.
-template <int COUNT, int WIDE>
-INLINE void multiply(float *const *sums, const float *keep, const float *const *weights, const Half *matrix,
-                     const Half *next, int step, int from, int to, int column) {
+template <int COUNT, int WIDE, class Value>
+INLINE void multiply(float *const *sums, const float *keep, const float *const *weights, const Value *matrix,
+                     const Value *next, int step, int from, int to, int column, const Half *scales = nullptr) {
     Floats held[COUNT][WIDE];
     UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < WIDE; v++)
         held[r][v] = keep ? ((Floats *)(sums[r] + column))[v] * all(keep[r]) : all(0);
@@ -54,8 +74,10 @@ INLINE void multiply(float *const *sums, const float *keep, const float *const *
         UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < WIDE; v++)
             held[r][v] = fused(all(weights[r][i]), line[v], held[r][v]);
     }
-    UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < WIDE; v++)
-        ((Floats *)(sums[r] + column))[v] = held[r][v];
+    UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < WIDE; v++) {
+        Floats &sum = ((Floats *)(sums[r] + column))[v];
+        sum = scales ? fused(held[r][v], widen(scales + column + v * LANES), from ? sum : all(0)) : held[r][v];
+    }
 }
 
 // One query head of one token is a row. Its softmax is kept running, so the cache is passed over once.
@@ -68,19 +90,67 @@ struct Rows {
 };
 
 // The cells `from` to `to` of a block. Its first cell would stand at position `origin`.
+template <class Value>
 struct Segment {
-    const Half *keys, *values, *next_keys;
+    const Value *keys, *values, *next_keys;
     int from, to, origin;
 };
 
 template <int COUNT>
-void attend_segment(const Settings &s, Rows &rows, int first, const Segment &segment) {
+INLINE void score(const Settings &s, float *const *scores, const float *const *queries, const Segment<Half> &segment) {
+    for (int column = 0; column < BLOCK; column += VECTORS * LANES)
+        multiply<COUNT, VECTORS>(scores, nullptr, queries, segment.keys, segment.values, BLOCK, 0, s.head_dim, column);
+}
+
+template <int COUNT>
+INLINE void score(const Settings &s, float *const *scores, const float *const *queries,
+                  const Segment<int8_t> &segment) {
+    for (int run = 0; run < s.head_dim / RUN; run++)
+        for (int column = 0; column < BLOCK; column += VECTORS * LANES) {
+            __builtin_prefetch(scales_of(s, segment.values, run) + column);
+            multiply<COUNT, VECTORS>(scores, nullptr, queries, segment.keys, segment.values, BLOCK, run * RUN,
+                                     (run + 1) * RUN, column, scales_of(s, segment.keys, run));
+        }
+}
+
+template <int COUNT>
+INLINE void add_values(const Settings &s, float *const *sums, const float *keep, const float *const *weights,
+                       const Segment<Half> &segment) {
+    int column = 0;
+    for (; column + VECTORS * LANES <= s.head_dim; column += VECTORS * LANES)
+        multiply<COUNT, VECTORS>(sums, keep, weights, segment.values, segment.next_keys, s.head_dim, segment.from,
+                                 segment.to, column);
+    for (; column < s.head_dim; column += LANES)
+        multiply<COUNT, 1>(sums, keep, weights, segment.values, segment.next_keys, s.head_dim, segment.from,
+                           segment.to, column);
+}
+
+// Cells outside the segment may have any scale, even NaN, but their scaled weights are never read.
+template <int COUNT>
+INLINE void add_values(const Settings &s, float *const *sums, const float *keep, const float *const *weights,
+                       const Segment<int8_t> &segment) {
+    alignas(64) float scaled[COUNT][BLOCK];
+    const float *each[COUNT];
+    for (int r = 0; r < COUNT; r++) each[r] = scaled[r];
+    for (int run = 0; run < s.head_dim / RUN; run++) {
+        UNROLL for (int cell = 0; cell < BLOCK; cell += LANES) {
+            if (cell % RUN == 0) __builtin_prefetch(scales_of(s, segment.next_keys, run) + cell);
+            const Floats scales = widen(scales_of(s, segment.values, run) + cell);
+            UNROLL for (int r = 0; r < COUNT; r++)
+                *(Floats *)(scaled[r] + cell) = *(const Floats *)(weights[r] + cell) * scales;
+        }
+        for (int column = run * RUN; column < (run + 1) * RUN; column += VECTORS * LANES)
+            multiply<COUNT, VECTORS>(sums, keep, each, segment.values, segment.next_keys, s.head_dim, segment.from,
+                                     segment.to, column);
+    }
+}
+
+template <int COUNT, class Value>
+void attend_segment(const Settings &s, Rows &rows, int first, const Segment<Value> &segment) {
     alignas(64) float scores[COUNT][BLOCK];
     float *each[COUNT], keep[COUNT];
     for (int r = 0; r < COUNT; r++) each[r] = scores[r];
-    for (int column = 0; column < BLOCK; column += VECTORS * LANES)
-        multiply<COUNT, VECTORS>(each, nullptr, rows.queries + first, segment.keys, segment.values, BLOCK, 0,
-                                 s.head_dim, column);
+    score<COUNT>(s, each, rows.queries + first, segment);
     UNROLL for (int r = 0; r < COUNT; r++) {
         const int own = rows.positions[first + r] - segment.origin;
         const int from = s.window ? greater(segment.from, own + 1 - s.window) : segment.from;
@@ -98,22 +168,19 @@ void attend_segment(const Settings &s, Rows &rows, int first, const Segment &seg
         UNROLL for (int v = 0; v < BLOCK / LANES; v++) denominators += line[v] = power_of_two(line[v] - all(peak));
         rows.denominators[first + r] = denominators, rows.peaks[first + r] = peak, keep[r] = kept[0];
     }
-    int column = 0;
-    for (; column + VECTORS * LANES <= s.head_dim; column += VECTORS * LANES)
-        multiply<COUNT, VECTORS>(rows.sums + first, keep, each, segment.values, segment.next_keys, s.head_dim,
-                                 segment.from, segment.to, column);
-    for (; column < s.head_dim; column += LANES)
-        multiply<COUNT, 1>(rows.sums + first, keep, each, segment.values, segment.next_keys, s.head_dim,
-                           segment.from, segment.to, column);
+    add_values<COUNT>(s, rows.sums + first, keep, each, segment);
 }
 
-constexpr decltype(&attend_segment<1>) ATTEND_SEGMENT[TILE] = {
-    attend_segment<1>, attend_segment<2>, attend_segment<3>, attend_segment<4>, attend_segment<5>, attend_segment<6>};
+template <class Value>
+constexpr decltype(&attend_segment<1, Value>) ATTEND_SEGMENT[TILE] = {
+    attend_segment<1, Value>, attend_segment<2, Value>, attend_segment<3, Value>,
+    attend_segment<4, Value>, attend_segment<5, Value>, attend_segment<6, Value>};
 
+template <class Value>
 void attend_group(Tensor *out, const Settings &s, const PageTable &table, const Entry &entry, int kv_head, int first,
                   int count) {
     const Tensor *queries = out->inputs[1], *sinks = out->inputs[4];
-    const Half *keys = (const Half *)out->inputs[2]->data, *values = (const Half *)out->inputs[3]->data;
+    const Value *keys = (const Value *)out->inputs[2]->data, *values = (const Value *)out->inputs[3]->data;
     const int sharing = s.heads / s.kv_heads;
     Rows rows;
     for (int r = 0; r < count; r++) {
@@ -126,23 +193,55 @@ void attend_group(Tensor *out, const Settings &s, const PageTable &table, const 
         rows.denominators[r] = all(0), rows.denominators[r][0] = sinks != nullptr;
         rows.positions[r] = entry.position + token;
     }
-    const auto block_of = [&](int position) {
-        return (table.cell(entry, position) / BLOCK * s.kv_heads + kv_head) * BLOCK * s.head_dim;
-    };
+    const auto block_of = [&](int position) { return block_start<Value>(s, table.cell(entry, position), kv_head); };
     const int end = rows.positions[count - 1] + 1;
     for (int position = s.window ? greater(rows.positions[0] + 1 - s.window, 0) : 0; position < end;) {
         const int64_t at = block_of(position);
         const int from = table.cell(entry, position) % BLOCK;
         const int until_wrap = s.window_cells ? s.window_cells - position % s.window_cells : BLOCK;
         const int length = lesser(lesser(BLOCK - from, end - position), until_wrap);
-        const Half *next_keys = keys + block_of(lesser(position + length, end - 1));
-        const Segment segment = {keys + at, values + at, next_keys, from, from + length, position - from};
-        for (int r = 0; r < count; r += TILE) ATTEND_SEGMENT[lesser(TILE, count - r) - 1](s, rows, r, segment);
+        const Value *next_keys = keys + block_of(lesser(position + length, end - 1));
+        const Segment<Value> segment = {keys + at, values + at, next_keys, from, from + length, position - from};
+        for (int r = 0; r < count; r += TILE) ATTEND_SEGMENT<Value>[lesser(TILE, count - r) - 1](s, rows, r, segment);
         position += length;
     }
     for (int r = 0; r < count; r++) {
         const Floats factor = all(1 / total(rows.denominators[r]));
         for (int v = 0; v < s.head_dim / LANES; v++) ((Floats *)rows.sums[r])[v] *= factor;
+    }
+}
+
+// Writes one head of a token into a block. Its values go `step` apart, from `first` on.
+void store(const Settings &s, const float *head, Half *block, int first, int step, int) {
+    for (int i = 0; i < s.head_dim; i++) block[first + i * step] = narrow(head[i]);
+}
+
+void store(const Settings &s, const float *head, int8_t *block, int first, int step, int cell) {
+    for (int run = 0; run < s.head_dim / RUN; run++) {
+        const Floats *values = (const Floats *)(head + run * RUN);
+        Floats sizes = all(0);
+        UNROLL for (int v = 0; v < RUN / LANES; v++) sizes = _mm256_max_ps(sizes, _mm256_max_ps(values[v], -values[v]));
+        const float largest = highest(sizes);
+        scales_of(s, block, run)[cell] = narrow(largest / 127);
+        const Floats factor = all(largest ? 127 / largest : 0);
+        for (int v = 0; v < RUN / LANES; v++) {
+            const Ints codes = (Ints)_mm256_cvtps_epi32(values[v] * factor);
+            UNROLL for (int i = 0; i < LANES; i++) block[first + (run * RUN + v * LANES + i) * step] = codes[i];
+        }
+    }
+}
+
+template <class Value>
+void write_head(Tensor *out, const Settings &s, const PageTable &table, const Entry &entry, int head) {
+    const Tensor *new_keys = out->inputs[1], *new_values = out->inputs[2];
+    for (int token = 0; token < entry.tokens; token++) {
+        const int64_t cell = table.cell(entry, entry.position + token), row = entry.row + token;
+        const int64_t at = block_start<Value>(s, cell, head);
+        const int own = cell % BLOCK;
+        const float *key = (const float *)(new_keys->data + row * new_keys->steps[1]) + head * s.head_dim;
+        const float *value = (const float *)(new_values->data + row * new_values->steps[1]) + head * s.head_dim;
+        store(s, key, (Value *)out->inputs[3]->data + at, own, BLOCK, own);
+        store(s, value, (Value *)out->inputs[4]->data + at, own * s.head_dim, 1, own);
     }
 }
 
@@ -153,32 +252,23 @@ EXPORT void *data_of(const Tensor *tensor) { return tensor->data; }
 // Writes to the KV cache. Inputs: the table, the step's keys and values, and the two caches.
 EXPORT void write_kv_cache(Tensor *out, int thread, int threads, const Settings *s) {
     const PageTable table = {(const int32_t *)out->inputs[0]->data, s->window_cells};
-    const Tensor *new_keys = out->inputs[1], *new_values = out->inputs[2];
+    const auto write = s->is_int8 ? write_head<int8_t> : write_head<Half>;
     int task = 0;
     for (const Entry &entry : table)
-        for (int head = 0; head < s->kv_heads; head++) {
-            if (task++ % threads != thread) continue;
-            for (int token = 0; token < entry.tokens; token++) {
-                const int64_t cell = table.cell(entry, entry.position + token), row = entry.row + token;
-                const int64_t at = (cell / BLOCK * s->kv_heads + head) * BLOCK * s->head_dim;
-                const float *key = (const float *)(new_keys->data + row * new_keys->steps[1]) + head * s->head_dim;
-                const float *value = (const float *)(new_values->data + row * new_values->steps[1]) + head * s->head_dim;
-                Half *keys = (Half *)out->inputs[3]->data + at + cell % BLOCK;
-                Half *values = (Half *)out->inputs[4]->data + at + cell % BLOCK * s->head_dim;
-                for (int i = 0; i < s->head_dim; i++) keys[i * BLOCK] = narrow(key[i]), values[i] = narrow(value[i]);
-            }
-        }
+        for (int head = 0; head < s->kv_heads; head++)
+            if (task++ % threads == thread) write(out, *s, table, entry, head);
 }
 
 // Inputs: the table, the queries, the two caches, and perhaps sinks.
 EXPORT void attend(Tensor *out, int thread, int threads, const Settings *s) {
     const PageTable table = {(const int32_t *)out->inputs[0]->data, s->window_cells};
+    const auto attend_rows = s->is_int8 ? attend_group<int8_t> : attend_group<Half>;
     int task = 0;
     for (const Entry &entry : table) {
         const int rows = entry.tokens * (s->heads / s->kv_heads);
         for (int head = 0; head < s->kv_heads; head++)
             for (int first = 0; first < rows; first += GROUP)
                 if (task++ % threads == thread)
-                    attend_group(out, *s, table, entry, head, first, lesser(GROUP, rows - first));
+                    attend_rows(out, *s, table, entry, head, first, lesser(GROUP, rows - first));
     }
 }

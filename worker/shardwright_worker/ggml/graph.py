@@ -15,6 +15,7 @@ from shardwright_worker.ggml.tensors import TensorHeader, TensorShape, four_axes
 
 _ROPE_TYPE_NORMAL, _ROPE_TYPE_NEOX = 0, 2
 _PRECISION_F32 = 10
+_HINT_HADAMARD = 1
 _ALL_THREADS = -1
 
 
@@ -29,6 +30,10 @@ class AttentionShape:
     window: int | None = None
     sinks: bool = False
     cache_type: TensorType = F16
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.cache_type != F16
 
     @property
     def query_size(self) -> int:
@@ -55,6 +60,7 @@ class Graph:
         self._segments: list[int] = []
         self._segment_context: int | None = None
         self._mask_views: list[tuple[TensorHeader, TensorHeader]] = []
+        self._placed_rows: list[tuple[TensorHeader, int]] = []
         self._gathers: list[tuple[TensorHeader, TensorHeader]] = []
         self._cell_limits: list[tuple[Tensor, TensorHeader]] = []
 
@@ -78,12 +84,32 @@ class Graph:
         api()["build_forward_expand"](self.pointer, tensor)
         return tensor
 
-    def as_long_as(self, mask: Tensor, view: Tensor) -> Tensor:
-        """Give a view a row for each column of an input mask, now and at each `follow_inputs`."""
+    def as_long_as(self, mask: Tensor, view: Tensor, placed_rows: int | None = None) -> Tensor:
+        """Give a view a row for each column of an input mask, now and at each `follow_inputs`.
+
+        Within `at_longest` it has `placed_rows`, if that is given.
+        """
         mask_header, view_header = TensorHeader.from_address(mask), TensorHeader.from_address(view)
         view_header.shape[1] = mask_header.shape[0]
         self._mask_views.append((mask_header, view_header))
+        if placed_rows:
+            self._placed_rows.append((view_header, placed_rows))
         return view
+
+    @contextmanager
+    def at_longest(self) -> Iterator[None]:
+        """Lengthen the views of a quantized KV cache for a while, so that the graph gets memory for any context.
+
+        CUDA and Metal convert such views to F16, into memory that they add to the attention node's own.
+        """
+        lengths = [view.shape[1] for view, _ in self._placed_rows]
+        for view, rows in self._placed_rows:
+            view.shape[1] = rows
+        try:
+            yield
+        finally:
+            for (view, _), rows in zip(self._placed_rows, lengths, strict=True):
+                view.shape[1] = rows
 
     def limit_visible_cells(self, attended: Tensor, spans: Tensor) -> None:
         """Promise that no row of an attention node sees more than SPAN_CELLS cells for each value of an input.
@@ -185,6 +211,12 @@ class Graph:
             api()["prec_set_acc"](product, _PRECISION_F32)
         return product
 
+    def mul_mat_hadamard(self, matrix: Tensor, x: Tensor) -> Tensor:
+        """Multiply by an orthonormal Hadamard matrix. Devices that have a fast transform of its size never read it."""
+        product = self.mul_mat(matrix, x)
+        api()["mul_mat_set_hint"](product, _HINT_HADAMARD)
+        return product
+
     def mul_mat_id(self, matrices: Tensor, x: Tensor, expert_ids: Tensor) -> Tensor:
         return self._op("mul_mat_id", matrices, x, expert_ids)
 
@@ -206,22 +238,23 @@ class Graph:
     def get_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._op("get_rows", x, rows)
 
-    def gather_f16_rows(self, x: Tensor, rows: Tensor, max_rows: int) -> Tensor:
-        """Copy the rows of an F16 matrix that an input lists, as F16. The result is a view of the first.
+    def gather_rows(self, x: Tensor, kind: TensorType, rows: Tensor, max_rows: int) -> Tensor:
+        """Copy the rows of a matrix that an input lists, in their own type. The result is a view of the first.
 
-        ggml would widen them to F32, so pairs of values pass for I32, which it copies as it is. The copy gets memory
-        for `max_rows`, and its true length at each `follow_inputs`.
+        ggml would widen them to F32, so their bytes pass for I32, which it copies as it is. A row must therefore be
+        whole words. The copy gets memory for `max_rows`, and its true length at each `follow_inputs`.
         """
         columns, height = TensorHeader.from_address(x).shape[:2]
-        gathered = self.get_rows(self._reinterpret(x, I32, (columns // 2, height)), rows)
+        words = kind.size(columns) // I32.size(1)
+        gathered = self.get_rows(self._reinterpret(x, I32, (words, height)), rows)
         header = TensorHeader.from_address(gathered)
-        header.reshape(I32, (columns // 2, max_rows))
+        header.reshape(I32, (words, max_rows))
         self._gathers.append((header, TensorHeader.from_address(rows)))
-        return self._reinterpret(gathered, F16, (columns, 1))
+        return self._reinterpret(gathered, kind, (columns, 1))
 
     def _reinterpret(self, x: Tensor, kind: TensorType, shape: tuple[int, int]) -> Tensor:
         """Return a view of the same bytes as another type."""
-        view = self.view(x, (1, 1, 1), (1, 1))
+        view = self.view(x, (0, 1, 1), (0, 0))
         header = TensorHeader.from_address(view)
         header.type = kind.ggml_id
         header.reshape(kind, shape)

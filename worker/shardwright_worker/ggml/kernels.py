@@ -7,7 +7,7 @@ from contextlib import suppress
 from ctypes import c_float, c_int32, c_void_p
 from pathlib import Path
 
-from shardwright.model.storage import F32, TensorType
+from shardwright.model.storage import F32, Q8_0, TensorType
 from shardwright_worker.ggml.graph import AttentionShape, Graph
 from shardwright_worker.ggml.library import CPU, BufferType, EngineError, Tensor, api
 from shardwright_worker.ggml.tensors import Storage, TensorShape
@@ -27,6 +27,7 @@ class _AttentionSettings(ctypes.Structure):
         ("window", c_int32),
         ("window_cells", c_int32),
         ("scale", c_float),
+        ("is_int8", c_int32),
     )
 
 
@@ -68,8 +69,9 @@ class Kernels:
 
 @functools.cache  # which also keeps it alive for the graphs that point to it
 def _settings(shape: AttentionShape, window_cells: int | None) -> _AttentionSettings:
+    is_int8 = shape.cache_type == Q8_0
     return _AttentionSettings(
-        shape.heads, shape.kv_heads, shape.head_dim, shape.window or 0, window_cells or 0, shape.scale
+        shape.heads, shape.kv_heads, shape.head_dim, shape.window or 0, window_cells or 0, shape.scale, is_int8
     )
 
 

@@ -72,6 +72,7 @@ SIGNATURES = {
     "mul": "ppp>p",
     "mul_mat": "ppp>p",
     "mul_mat_id": "pppp>p",
+    "mul_mat_set_hint": "pi>",
     "new_graph_custom": "pzb>p",
     "new_tensor_3d": "pilll>p",
     "new_tensor_4d": "pillll>p",

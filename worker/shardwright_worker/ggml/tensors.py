@@ -47,11 +47,11 @@ class TensorHeader(ctypes.Structure):
     )
 
     def reshape(self, kind: TensorType, shape: tuple[int, ...]) -> None:
-        stride = kind.size(1)
+        stride = kind.block_bytes
         for axis, length in enumerate(four_axes(shape)):
             self.shape[axis] = length
             self.strides[axis] = stride
-            stride *= length
+            stride *= length if axis else length // kind.block_values
 
 
 def _traits(kind: TensorType) -> _TypeTraits:

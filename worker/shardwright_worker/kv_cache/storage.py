@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardwright.api.capacity import ShardCapacity
 from shardwright.model.blueprint import Blueprint
-from shardwright.model.storage import F16, F32, I32, TensorType
+from shardwright.model.storage import F32, I32, TensorType
 from shardwright.protocol.frames import PAGE_TOKENS, LinkError, RankStep
 from shardwright_worker import ggml
 from shardwright_worker.kv_cache import backends
@@ -26,9 +26,8 @@ class KvStorage:
         self._capacity = capacity
         self._hidden_size = model.hidden_size
         self._mixers = {index: model.layers[index].mixer for index in layers}
-        modules = {index: mixer_module(mixer) for index, mixer in self._mixers.items()}
-        self._specs = {index: module.state_spec(capacity.max_seq_len) for index, module in modules.items()}
-        attention_shapes = [module.attention_shape for module in modules.values() if module.attention_shape]
+        self._specs = {index: mixer_module(mixer).state_spec(capacity) for index, mixer in self._mixers.items()}
+        attention_shapes = [spec.attention for spec in self._specs.values() if spec.attention]
         windows = list(dict.fromkeys(shape.window for shape in attention_shapes))
         self._attends = bool(attention_shapes)
         self.is_recurrent = any(spec.recurrent for spec in self._specs.values())
@@ -104,6 +103,7 @@ class KvStorage:
         }
         return {
             index: MixerState(
+                spec=self._specs[index],
                 kv_cache=self._kv_caches[index if mixer.kv_source_layer is None else mixer.kv_source_layer],
                 recurrent=self._recurrent_states[index],
                 constants=[self._constants[values] for values in self._specs[index].constants],
@@ -176,7 +176,11 @@ class KvStorage:
         return rounds
 
     def build_swap(self, graph: ggml.Graph, inputs: ggml.InputTensors) -> dict[str, ggml.Tensor]:
-        """Build the graph that moves cells within the device. It has no outputs."""
+        """Build the graph that moves cells within the device. It has no outputs.
+
+        Cells pass through F32. That loses nothing of Q8_0 either: a block's largest code is 127, so quantizing its
+        values again gives the same scale and the same codes.
+        """
         for tensor in self._paged_tensors():
             graph.set_rows(tensor, graph.get_rows(tensor, inputs["from"]), inputs["to"])
         return {}
@@ -192,7 +196,7 @@ class KvStorage:
             for tensor, values in zip(self._kv_caches[index], spec.kv_cache, strict=True):
                 for entry in entries:
                     for cell in self._cells.visible(entry, self._mixers[index].window)[-entry.tokens :].tolist():
-                        ggml.zero(tensor, F16.size(cell * values), F16.size(values))
+                        ggml.zero(tensor, spec.cache_type.size(cell * values), spec.cache_type.size(values))
         return True
 
     def _forbids_padding(self, entries: list[PagedEntry]) -> bool:
@@ -207,10 +211,10 @@ class KvStorage:
         """Return how many cells fit in what the plan counts for a feed-forward block's work, beyond its mixer's."""
         counts = []
         for index, mixer in self._mixers.items():
-            if mixer_shape := mixer_module(mixer).attention_shape:
+            if shape := self._specs[index].attention:
                 feed_forward = model.layers[index].feed_forward.working_values(self._hidden_size)
                 spare_values = max(feed_forward - mixer.working_values(self._hidden_size), 0)
-                counts.append(F32.size(self._capacity.step_tokens * spare_values) // F16.size(2 * mixer_shape.kv_size))
+                counts.append(F32.size(self._capacity.step_tokens * spare_values) // backends.gathered_bytes(shape))
         return min(counts, default=0)
 
     def _count_recurrent_batch(self) -> int:
@@ -231,7 +235,7 @@ class KvStorage:
             shapes += [(F32, (values, self._capacity.slots, 1)) for values in spec.recurrent]
         for index, spec in specs.items():
             cells = self._cells.spare(self._mixers[index].window) + 1
-            shapes += [(F16, (values, cells, 1)) for values in spec.kv_cache]
+            shapes += [(spec.cache_type, (values, cells, 1)) for values in spec.kv_cache]
         shapes += [(F32, (len(values), 1, 1)) for values in constants]
         self.storage = ggml.Storage(device.buffer_type, *shapes)
         self.storage.clear()  # masked cells still take part in sums, so none may be NaN

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
 
+from shardwright.api.capacity import ShardCapacity
+from shardwright.model.storage import F16, TensorType
 from shardwright_worker.ggml import AttentionShape, Tensor
 from shardwright_worker.layers.builder import ModuleBuilder
 
@@ -12,7 +14,9 @@ from shardwright_worker.layers.builder import ModuleBuilder
 class StateSpec:
     """The tensors that a mixer needs on the device beside its weights. KvStorage allocates and manages them."""
 
-    kv_cache: tuple[int, ...] = ()  # for each F16 tensor, the values that a token takes; paged, or a sliding window
+    kv_cache: tuple[int, ...] = ()  # for each tensor, the values that a token takes; paged, or a sliding window
+    cache_type: TensorType = F16  # of those tensors
+    attention: AttentionShape | None = None  # what it asks of the attention back end, if it attends
     recurrent: tuple[int, ...] = ()  # for each F32 tensor, the values that a request takes; zeros at its start
     constants: tuple[tuple[float, ...], ...] = ()  # F32 vectors; layers share those that are equal
     last_tokens: int = 0  # of how many of a request's last tokens the recurrent state keeps the inputs
@@ -40,6 +44,7 @@ class PrefillPadding:
 class MixerState:
     """The tensors of a mixer's StateSpec, and the inputs of a graph that say where in them a step's tokens belong."""
 
+    spec: StateSpec
     kv_cache: list[Tensor]  # those of its `kv_source_layer`, if it has one
     recurrent: list[Tensor]  # each has a row for each slot
     constants: list[Tensor]
@@ -53,10 +58,8 @@ class MixerState:
 class MixerModule(ABC):
     """The worker's half of a kind of mixer: its state tensors and its graph."""
 
-    attention_shape: AttentionShape | None = None  # what it asks of the attention back end, if it attends
-
     @abstractmethod
-    def state_spec(self, max_seq_len: int) -> StateSpec: ...
+    def state_spec(self, capacity: ShardCapacity) -> StateSpec: ...
 
     @abstractmethod
     def build(self, builder: ModuleBuilder, state: MixerState, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The graph of Gated DeltaNet. Its state has taken in every token so far, so it can be recomputed but not rewound."""
 
+from shardwright.api.capacity import ShardCapacity
 from shardwright.model.layers.gated_delta_net import GatedDeltaNet
 from shardwright_worker.ggml import Tensor
 from shardwright_worker.layers.base import MixerModule, MixerState, StateSpec
@@ -14,7 +15,7 @@ class GatedDeltaNetModule(MixerModule):
     def __init__(self, net: GatedDeltaNet) -> None:
         self._net = net
 
-    def state_spec(self, max_seq_len: int) -> StateSpec:
+    def state_spec(self, capacity: ShardCapacity) -> StateSpec:
         return StateSpec(recurrent=self._net.state_sizes, last_tokens=self._net.conv_kernel_size - 1)
 
     def build(self, builder: ModuleBuilder, state: MixerState, x: Tensor) -> Tensor:

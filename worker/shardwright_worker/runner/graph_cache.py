@@ -77,7 +77,8 @@ class GraphCache:
             inputs = self.inputs.place(tensors, shapes)
             outputs = build(graph, tensors)
             if self._device.supports_all(graph):
-                self._scratch.place(graph)
+                with graph.at_longest():
+                    self._scratch.place(graph)
                 if self._scratch.size != self._scratch_size:
                     self._scratch_size = self._scratch.size
                     self._evict(list(self._kept))
@@ -91,9 +92,9 @@ class GraphCache:
             self._evict(list(self._kept))
             raise
         self._evict(list(self._kept)[: 1 - self._max_kept])
-        return CachedGraph(
-            graph, tensors, shapes, inputs, self.inputs.needed(shapes), outputs, self._device.attention_bytes(graph)
-        )
+        with graph.at_longest():
+            attention_bytes = self._device.attention_bytes(graph)
+        return CachedGraph(graph, tensors, shapes, inputs, self.inputs.needed(shapes), outputs, attention_bytes)
 
     def _evict(self, keys: list[GraphKey]) -> None:
         for key in keys:

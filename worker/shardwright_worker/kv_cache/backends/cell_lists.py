@@ -27,7 +27,7 @@ from shardwright_worker.layers.base import CacheAccess
 
 
 class CellLists(AttentionBackend):
-    """The back end for CUDA, and for CPUs without our kernels."""
+    """The back end for CUDA with an F16 KV cache, and for CPUs without our kernels."""
 
     def __init__(self, cells: CellMap) -> None:
         self._cells = cells
@@ -123,7 +123,8 @@ class _CellListAccess:
         graph = self.graph
         heads, head_dim, query_size = shape.heads, shape.head_dim, shape.query_size
         cache_shape = (head_dim, self.cells.spare(shape.window) + 1, shape.kv_heads)
-        keys, values = (graph.view(cached, cache_shape, (shape.kv_size, head_dim), kind=F16) for cached in kv_cache)
+        cache_strides = shape.kv_size, head_dim
+        keys, values = (graph.view(cached, cache_shape, cache_strides, kind=shape.cache_type) for cached in kv_cache)
         results = []
         for start, lists, chunk_size in self.layout.groups():
             strides = query_size, head_dim, query_size * chunk_size

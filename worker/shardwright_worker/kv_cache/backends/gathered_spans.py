@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardwright.api.capacity import SPAN_CELLS, whole_spans
+from shardwright.api.capacity import SPAN_CELLS, ShardCapacity, whole_spans
 from shardwright.model.storage import F16, I32, I64
 from shardwright.protocol.frames import PAGE_TOKENS
 from shardwright_worker.ggml import AttentionShape, Graph, InputArrays, InputShapes, InputTensors, Tensor
@@ -20,8 +20,22 @@ from shardwright_worker.kv_cache.padding import CHUNK_TOKENS, PaddedBatch, RowLa
 from shardwright_worker.layers.base import CacheAccess
 
 
+def can_gather(shape: AttentionShape) -> bool:
+    """Cells are copied in words, and an odd number of Q8_0 blocks ends in half of one."""
+    return shape.cache_type.size(shape.kv_size) % I32.size(1) == 0
+
+
+def gathered_bytes(shape: AttentionShape) -> int:
+    """Return the working memory that each gathered cell takes. Devices convert quantized cells to F16 beside it."""
+    values = 2 * shape.kv_size
+    return shape.cache_type.size(values) + (F16.size(values) if shape.is_quantized else 0)
+
+
 class GatheredSpans(Spans):
-    """The back end for NVIDIA's cards before Turing, and for Intel's. A layout with chunks is one that gathers."""
+    """The back end for Intel's cards, and for NVIDIA's before Turing or with an Int8 KV cache.
+
+    A layout with chunks is one that gathers.
+    """
 
     def __init__(self, cells: CellMap, spare_cells: int) -> None:
         """A step's working memory has space for `spare_cells` of any one layer. Longer prefills take the span."""
@@ -59,7 +73,7 @@ class GatheredSpans(Spans):
     def bind(self, graph: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess:
         if not layout.chunks:
             return super().bind(graph, layout, inputs)
-        return _GatheredAccess(graph, layout, inputs, self._max_gathered)
+        return _GatheredAccess(graph, self._cells.capacity, layout, inputs, self._max_gathered)
 
     def fill(self, batch: PaddedBatch, inputs: InputArrays) -> None:
         if not batch.layout.chunks:
@@ -103,6 +117,7 @@ class GatheredSpans(Spans):
 @dataclass(frozen=True)
 class _GatheredAccess:
     graph: Graph
+    capacity: ShardCapacity
     layout: RowLayout
     inputs: InputTensors
     max_gathered: int
@@ -113,17 +128,19 @@ class _GatheredAccess:
     def attend(self, shape: AttentionShape, kv_cache: list[Tensor], queries: Tensor, sinks: Tensor | None) -> Tensor:
         graph, singles = self.graph, self.layout.singles
 
-        def attend_rows(rows: range, cells: list[Tensor], mask: Tensor) -> Tensor:
-            keys, values = (span_view(graph, shape, tensor, mask) for tensor in cells)
+        def attend_rows(rows: range, cells: list[Tensor], mask: Tensor, max_cells: int) -> Tensor:
+            keys, values = (span_view(graph, shape, tensor, mask, max_cells) for tensor in cells)
             view_shape = (shape.head_dim, len(rows), shape.heads)
             own = graph.view(queries, view_shape, (shape.query_size, shape.head_dim), rows.start * shape.query_size)
             return graph.flash_attn_ext(own, keys, values, mask, shape.scale, sinks)
 
         listed = self.inputs["gathered", shape.window]
-        gathered = [graph.gather_f16_rows(cached, listed, self.max_gathered) for cached in kv_cache]
+        gathered = [graph.gather_rows(cached, shape.cache_type, listed, self.max_gathered) for cached in kv_cache]
         prefills = attend_rows(
-            range(singles, self.layout.rows), gathered, self.inputs["mask", "gathered", shape.window]
+            range(singles, self.layout.rows), gathered, self.inputs["mask", "gathered", shape.window], self.max_gathered
         )
         if not singles:
             return prefills
-        return graph.concat(attend_rows(range(singles), kv_cache, self.inputs["mask", shape.window]), prefills, axis=2)
+        mask = self.inputs["mask", shape.window]
+        decodes = attend_rows(range(singles), kv_cache, mask, self.capacity.cells(shape.window))
+        return graph.concat(decodes, prefills, axis=2)

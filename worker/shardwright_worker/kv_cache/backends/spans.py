@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.api.capacity import SPAN_CELLS, whole_spans
+from shardwright.api.capacity import SPAN_CELLS, ShardCapacity, whole_spans
 from shardwright.model.storage import F16, I64
 from shardwright_worker.ggml import AttentionShape, Graph, InputArrays, InputShapes, InputTensors, Tensor
 from shardwright_worker.kv_cache.allocator import PagedEntry
@@ -43,7 +43,7 @@ class Spans(AttentionBackend):
         return shapes
 
     def bind(self, graph: Graph, layout: RowLayout, inputs: InputTensors) -> CacheAccess:
-        return _SpanAccess(graph, inputs)
+        return _SpanAccess(graph, self._cells.capacity, inputs)
 
     def fill(self, batch: PaddedBatch, inputs: InputArrays) -> None:
         for window in self._cells.windows:
@@ -72,15 +72,17 @@ def fill_mask(mask: NDArray[np.uint16], cells: NDArray[np.int32], window: int) -
             mask[row, cells[first + row - window]] = MASKED
 
 
-def span_view(graph: Graph, shape: AttentionShape, cached: Tensor, mask: Tensor) -> Tensor:
-    """Return keys or values by head, with a cell for each column of the mask."""
+def span_view(graph: Graph, shape: AttentionShape, cached: Tensor, mask: Tensor, max_cells: int) -> Tensor:
+    """Return keys or values by head, with a cell for each column of the mask, which has up to `max_cells`."""
     view_shape = (shape.head_dim, SPAN_CELLS, shape.kv_heads)
-    return graph.as_long_as(mask, graph.view(cached, view_shape, (shape.kv_size, shape.head_dim), kind=F16))
+    view = graph.view(cached, view_shape, (shape.kv_size, shape.head_dim), kind=shape.cache_type)
+    return graph.as_long_as(mask, view, max_cells if shape.is_quantized else None)
 
 
 @dataclass(frozen=True)
 class _SpanAccess:
     graph: Graph
+    capacity: ShardCapacity
     inputs: InputTensors
 
     def write(self, shape: AttentionShape, kv_cache: list[Tensor], keys: Tensor, values: Tensor) -> None:
@@ -89,5 +91,5 @@ class _SpanAccess:
     def attend(self, shape: AttentionShape, kv_cache: list[Tensor], queries: Tensor, sinks: Tensor | None) -> Tensor:
         graph = self.graph
         mask = self.inputs["mask", shape.window]
-        keys, values = (span_view(graph, shape, cached, mask) for cached in kv_cache)
+        keys, values = (span_view(graph, shape, cached, mask, self.capacity.cells(shape.window)) for cached in kv_cache)
         return graph.flash_attn_ext(graph.permute(queries, 0, 2, 1), keys, values, mask, shape.scale, sinks)

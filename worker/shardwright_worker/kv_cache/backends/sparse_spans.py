@@ -121,5 +121,5 @@ class _SparseSpanAccess:
         """Return a view in which every sequence has the same cells."""
         # ggml checks a new view's size as if no stride were zero, so the view begins with no cells at all.
         view_shape = (shape.head_dim, 0, shape.kv_heads, sequences)
-        view = self.graph.view(cached, view_shape, (shape.kv_size, shape.head_dim, 0), kind=F16)
+        view = self.graph.view(cached, view_shape, (shape.kv_size, shape.head_dim, 0), kind=shape.cache_type)
         return self.graph.as_long_as(mask, view)
