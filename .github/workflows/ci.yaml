@@ -75,7 +75,7 @@ jobs:
       packages: write
     strategy:
       matrix:
-        arch: [amd64, arm64]
+        arch: [amd64, arm64] # tools/release names the same ones in the chart
         target: [cpu, cuda, vulkan]
         include:
           - {target: cpu, suffix: ""}

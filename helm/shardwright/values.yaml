@@ -4,6 +4,9 @@ image:
   # If empty, the chart's appVersion is used.
   tag: ""
   pullPolicy: IfNotPresent
+  # The architectures that this image and gpuImages are built for, such as [amd64, arm64]. Nodes of any other get no workers.
+  # If empty, it is the one that the operator runs on.
+  architectures: []
 
 # The images of GPU workers, as full references such as registry.example/shardwright:0.1.0-cuda. Build them from the same
 # commit as the image above. If one is empty, those workers run the image above, and compute on the CPU unless that image

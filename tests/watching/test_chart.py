@@ -138,7 +138,21 @@ def test_a_tag_may_be_a_number_in_a_file_of_values(tmp_path):
     assert "shardwright:20261225" in tool("helm", "template", CHART, "--values", tmp_path / "values.yaml").stdout
 
 
-def test_a_release_has_one_version(tmp_path):
+def test_the_image_s_architectures_are_the_operator_s_own_unless_listed_and_replace_no_pod(monkeypatch):
+    def settings(machine, *values):
+        monkeypatch.setattr("platform.machine", lambda: machine)
+        enter_operator(render(*values), monkeypatch)
+        return ChartSettings.from_environment()
+
+    found = [settings("x86_64"), settings("aarch64", "image.architectures=null")]
+    found.append(settings("x86_64", "image.architectures={amd64,arm64}"))
+    assert [each.architectures for each in found] == [("amd64",), ("arm64",), ("amd64", "arm64")]
+    owners = [Owner("m", "ai", "uid", make_spec(), each) for each in found]
+    assert len({(owner.pods_digest, json.dumps(gateway_template(owner))) for owner in owners}) == 1
+    assert "architectures" in tool("helm", "template", CHART, "--set", "image.architectures={x86}", check=False).stderr
+
+
+def test_a_release_has_one_version_and_names_the_architectures_of_its_images(tmp_path, monkeypatch):
     def release(*arguments):
         return subprocess.run([ROOT / "tools/release", *arguments], capture_output=True, text=True)
 
@@ -148,3 +162,6 @@ def test_a_release_has_one_version(tmp_path):
     objects = render(chart=tmp_path / f"shardwright-{number}.tgz")
     images = set(re.findall(r"r\.example:5000/sw:([-.\w]+)", json.dumps(objects["Deployment", "sw-operator"])))
     assert images == {number, f"{number}-cuda", f"{number}-vulkan"}
+    enter_operator(objects, monkeypatch)
+    built = yaml.safe_load((ROOT / ".github/workflows/ci.yaml").read_text())["jobs"]["images"]["strategy"]["matrix"]
+    assert list(ChartSettings.from_environment().architectures) == built["arch"]

@@ -41,6 +41,8 @@ spec:
             - {name: MALLOC_MMAP_THRESHOLD_, value: "131072"}
             - name: SHARDWRIGHT_IMAGE
               value: {{ include "shardwright.image" . | quote }}
+            - name: SHARDWRIGHT_ARCHITECTURES
+              value: {{ .Values.image.architectures | default list | join "," | quote }}
             - name: SHARDWRIGHT_GPU_IMAGES
               value: {{ .Values.gpuImages | default dict | toJson | quote }}
             {{- with .Values.cache | default (dict "enabled" true "size" "100Gi") }}

@@ -227,6 +227,14 @@ def test_an_inventory_that_is_read_node_by_node_is_the_one_read_whole(monkeypatc
     asyncio.run(scenario())
 
 
+def test_d6_the_inventory_leaves_out_nodes_that_the_image_cannot_run_on():
+    server = Server(nodes=[node(name, labels={"kubernetes.io/arch": name}) for name in ("amd64", "arm64")])
+    reader = InventoryReader(Lists(server), ("amd64",))
+    inventory = asyncio.run(reader.read(("default", "m"), make_spec(), [], fresh=True))
+    assert [pool.node for pool in inventory.pools] == ["amd64"]
+    assert "is arm64, and the image runs only on amd64" in inventory.why_excluded("arm64")
+
+
 def test_changes_to_other_nodes_may_wait_but_not_to_its_own_nor_for_a_new_plan(monkeypatch):
     monkeypatch.setattr(inventories, "_DEBOUNCE_SECONDS", 600)
     plan = make_plan(request(profile([GIB]), [node("a")]))

@@ -6,7 +6,8 @@ from shardwright.api.spec import Spec
 from shardwright.records import Json
 from shardwright_operator.kube.cache.lists import Lists
 from shardwright_operator.kube.cache.nodes import NamespacedName, NodeState
-from shardwright_operator.planner.inventory.nodes import Inventory, read_inventory
+from shardwright_operator.planner.inventory.nodes import read_inventory
+from shardwright_operator.planner.inventory.pools import Inventory
 
 # Any change to its inventory makes an InferenceCluster plan again, and every new plan changes the others' inventories.
 # So a change to nodes that it does not use waits this long for each node and InferenceCluster: 25 s with 500 and 50.
@@ -16,8 +17,10 @@ _DEBOUNCE_SECONDS = 0.001
 class InventoryReader:
     """The source of one InferenceCluster's inventory. It returns the same object until something has changed."""
 
-    def __init__(self, lists: Lists) -> None:
+    def __init__(self, lists: Lists, architectures: tuple[str, ...] = ()) -> None:
+        """`architectures` are those that the workers' image runs on. If there are none, any will do."""
         self._lists = lists
+        self._architectures = architectures
         self._read_at = 0.0
         self._rebuilt_at = 0.0
         self._spec: Spec | None = None
@@ -51,7 +54,7 @@ class InventoryReader:
             if state is self._nodes.get(name):
                 by_node[name] = self._by_node[name]
             else:
-                by_node[name] = read_inventory([state.node], state.claims(own), spec)
+                by_node[name] = read_inventory([state.node], state.claims(own), spec, self._architectures)
         pools = tuple(pool for inventory in by_node.values() for pool in inventory.pools)
         excluded = tuple(item for inventory in by_node.values() for item in inventory.excluded)
         self._nodes = nodes

@@ -5,6 +5,7 @@ Any change to what is built here restarts the pods of every model when the opera
 
 import json
 import os
+import platform
 from dataclasses import dataclass, field
 
 from shardwright.api import labels
@@ -34,6 +35,7 @@ _KEYS_PATH = "/etc/shardwright-keys"
 _USER = 65532
 _LONGEST_NAME = 63
 _SHORTEST_LIFETIME = 600  # a kubelet has a quarter of it to update a mounted Secret
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}  # where Kubernetes' name differs from the kernel's
 _GATEWAY_TOLERATION_SECONDS = 10  # on a node that is gone, in place of Kubernetes' 300
 
 
@@ -53,10 +55,13 @@ class ChartSettings:
     keys_secret: str = "shardwright-operator-keys"  # the operator's own, as namespace/name
     certificate_seconds: int = LIFETIME
     network_peers: dict[str, list[Json]] | None = None  # who reaches the ports operator, api and metrics
+    architectures: tuple[str, ...] = ()  # those that the image runs on; if empty, any
 
     @classmethod
     def from_environment(cls) -> "ChartSettings":
         gpu_images = json.loads(os.environ.get("SHARDWRIGHT_GPU_IMAGES", "{}"))
+        architectures = tuple(filter(None, os.environ.get("SHARDWRIGHT_ARCHITECTURES", "").split(",")))
+        own_architecture = _ARCHITECTURES.get(platform.machine(), platform.machine())  # it runs the same image
         return cls(
             image=os.environ["SHARDWRIGHT_IMAGE"],
             pull_policy=os.environ.get("SHARDWRIGHT_PULL_POLICY", cls.pull_policy),
@@ -70,6 +75,7 @@ class ChartSettings:
             keys_secret=os.environ.get("SHARDWRIGHT_KEYS_SECRET", cls.keys_secret),
             certificate_seconds=read_lifetime(os.environ, _SHORTEST_LIFETIME),
             network_peers=json.loads(os.environ.get("SHARDWRIGHT_NETWORK_POLICY") or "null"),
+            architectures=architectures or (own_architecture,),
         )
 
     def image_for(self, resource: str) -> str:
