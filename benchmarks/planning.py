@@ -13,7 +13,7 @@ from benchmarks.common import finish, report
 from shardwright.errors import NoFitError
 from shardwright.quantity import GIB, MIB
 from shardwright_operator.planner.planner import make_plan
-from tests.support import models
+from tests.support import models, tiny
 from tests.support.local import COMMAND
 from tests.support.manifests import ROOT, gpu_node, manifest, save
 from tests.support.planning import make_spec, profile, request
@@ -47,6 +47,7 @@ def main():
         report(f"1,000 nodes: {name}", figure, many < 1 and many <= 15 * few)
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = models.write_checkpoint(Path(folder, "70b"), models.LLAMA_70B, files=30, sparse=True)
+        tiny.write_tokenizer(checkpoint)
         path = save(Path(folder, "70b.yaml"), manifest(checkpoint, model={"maxSeqLen": 8192}))
         began = time.perf_counter()
         command = [COMMAND, "plan", path, "--nodes", ROOT / "examples/nodes/four-gpus.yaml"]

@@ -1,4 +1,4 @@
-"""The flags that subcommands share with kubectl, and the name that the command was called by."""
+"""The flags that subcommands share with kubectl, the command's own name, and the operator's labels."""
 
 import shlex
 import sys
@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from shardwright.api import labels
+
 CALLED_AS = Path(sys.argv[0]).name
 PROGRAM = "kubectl shardwright" if CALLED_AS.startswith("kubectl") else "shardwright"
+OPERATOR_LABELS = {"app.kubernetes.io/name": "shardwright", labels.COMPONENT: "operator"}
+OPERATOR_SELECTOR = ",".join(f"{key}={value}" for key, value in OPERATOR_LABELS.items())
 
 
 class Output(StrEnum):

@@ -1,15 +1,17 @@
-"""The inputs of `plan` and `run`: a manifest for this machine, and the objects that describe nodes."""
+"""The inputs of `plan` and `run`: a manifest or a source for this machine, and the objects that describe nodes."""
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from shardwright.api.documents import read_objects
-from shardwright.api.manifest import Manifest, read_manifest
+from shardwright.api.manifest import Manifest, parse_spec, read_manifest
 from shardwright.api.spec import KIND
 from shardwright.errors import SpecError
 from shardwright.records import Json
 from shardwright_operator.planner.inventory.claims import read_claims
-from shardwright_operator.planner.inventory.nodes import Inventory, read_inventory
+from shardwright_operator.planner.inventory.nodes import read_inventory
+from shardwright_operator.planner.inventory.pools import Inventory
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class ClusterObjects:
     pods: list[Json]
     clusters: list[Json]
     namespace: str = "default"
+    architectures: tuple[str, ...] = ()  # those that the workers can run on; if empty, any
 
     def key(self, manifest: Manifest) -> tuple[str, str]:
         return manifest.namespace or self.namespace, manifest.name
@@ -29,7 +32,7 @@ class ClusterObjects:
             claims = read_claims(self.pods, self.clusters, self.key(manifest))
         except (AttributeError, KeyError, TypeError):
             raise SpecError("a Pod or InferenceCluster among the nodes is not as kubectl prints them") from None
-        return read_inventory(self.nodes, claims, manifest.spec)
+        return read_inventory(self.nodes, claims, manifest.spec, self.architectures)
 
 
 def read_cluster_objects(path: str) -> ClusterObjects:
@@ -47,7 +50,33 @@ def read_cluster_objects(path: str) -> ClusterObjects:
 
 def read_local_manifest(path: str) -> Manifest:
     """Read a manifest whose source this machine must open, and put the user's hub token in HF_TOKEN."""
-    manifest = read_manifest(path)
+    return _for_this_machine(read_manifest(path))
+
+
+def read_manifest_or_source(given: str) -> Manifest:
+    """Read a manifest as `read_local_manifest` does or, given a model's source or path, make one that has only that."""
+    path = Path(given)
+    if "://" in given:
+        source = given
+    elif given and os.path.isdir(given):
+        source = f"file://{os.path.realpath(path)}"
+    elif path.suffix.lower() == ".gguf":
+        # The file keeps its name, since in Hugging Face's cache it is a link to one with no suffix.
+        source = f"file://{Path(os.path.realpath(path.parent), path.name)}"
+    elif path.suffix == ".safetensors" or path.name == "config.json":
+        raise SpecError(f"{given} is only a part of a model; name its folder, {path.parent}")
+    elif given != "-" and not os.path.lexists(given):
+        raise SpecError(
+            f"there is no file or folder {given}; give a manifest, a .gguf file, a model's folder, "
+            "or a source such as hf://owner/repo"
+        )
+    else:
+        return read_local_manifest(given)
+    # It has no name, so that it is never taken for a change to a model that runs.
+    return _for_this_machine(Manifest("", None, parse_spec({"model": {"source": source}})))
+
+
+def _for_this_machine(manifest: Manifest) -> Manifest:
     source = manifest.spec.model.source
     if source.startswith("pvc://"):
         raise SpecError(f"{source} can be read only in a cluster; here, use file:///path or hf://owner/repo")

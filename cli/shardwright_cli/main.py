@@ -195,27 +195,59 @@ def run(
 
 
 @app.command(
-    short_help="Say whether a model fits, and how. Changes nothing.",
+    short_help="Say whether a model fits, how, and how fast. Changes nothing.",
     epilog=_examples(
         ("Plan for the current cluster", "plan examples/smollm2.yaml"),
+        ("Two machines, with cards of 24 and 12 GiB", "plan hf://Qwen/Qwen3-14B --gpus 24,12"),
+        ("One machine with two cards and 128 GiB of RAM", "plan ./model.gguf --gpus 2x24 --ram 128"),
         ("Plan for nodes that you do not have", "plan examples/llama-70b.yaml --nodes examples/nodes/four-gpus.yaml"),
     ),
 )
 def plan(
-    manifest: ManifestPath,
+    invocation: typer.Context,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A manifest, or -. Or only a source: hf://, https://, file://, a .gguf file or a model's folder.",
+        ),
+    ],
+    gpus: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZES",
+            help="Plan for cards of so many GiB, with no cluster. 24,12 is two machines; 24+12 or 2x24 is one.",
+        ),
+    ] = None,
+    ram: Annotated[
+        str | None,
+        typer.Option(metavar="SIZES", help="The GiB of RAM in all those machines, or in each: 128,64. Default: 64."),
+    ] = None,
     nodes: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="From kubectl get nodes -o yaml. Default: the current cluster."),
+    ] = None,
+    arch: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAMES", help="What the image runs on, such as amd64,arm64. Default: as the operator has it."
+        ),
     ] = None,
     namespace: NamespaceOption = None,
     context: ContextOption = None,
     kubeconfig: KubeconfigOption = None,
     output: OutputOption = Output.TABLE,
 ) -> None:
-    """Say whether a model fits, and how, from its headers alone. Changes nothing."""
-    from shardwright_cli.commands.plan import show_plan
+    """Say whether a model fits, how, and how fast it should be. It fetches no weights, and changes nothing."""
+    if gpus is not None or ram is not None:
+        others = {"--nodes": nodes, "--arch": arch, "--context": context, "--kubeconfig": kubeconfig}
+        for flag in (flag for flag, value in others.items() if value is not None):
+            invocation.fail(f"--gpus and --ram describe machines in place of a cluster, and cannot go with {flag}.")
+    if model == nodes == "-":
+        invocation.fail("only one of MODEL and --nodes can be read from standard input.")
+    from shardwright_cli.commands.plan import Hardware, show_plan
 
-    show_plan(manifest, nodes, Target(namespace, context, kubeconfig), output)
+    show_plan(model, Hardware(gpus, ram, nodes, arch, Target(namespace, context, kubeconfig)), output)
 
 
 @app.command(

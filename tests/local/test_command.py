@@ -99,16 +99,25 @@ def test_a_port_in_use(command):
     assert (done.code, "choose another with --port" in done.err) == (1, True)
 
 
-def test_plan_without_a_cluster_says_what_to_do(command, tmp_path):
-    done = command("plan", EXAMPLE, env={"KUBECONFIG": str(tmp_path / "none")})
-    assert (done.code, "--nodes" in done.err, "Traceback" in done.err) == (1, True, False)
+@pytest.mark.parametrize("model", [EXAMPLE, "hf://owner/repo"])
+def test_plan_without_a_cluster_says_what_to_do(command, tmp_path, model):
+    done = command("plan", model, env={"KUBECONFIG": str(tmp_path / "none")})
+    assert (done.code, "--gpus" in done.err, "--nodes" in done.err, "Traceback" in done.err) == (1, True, True, False)
+
+
+def test_run_acts_out_nodes_of_any_architecture(command, tmp_path):
+    nodes = [node(name, labels={"kubernetes.io/arch": name}) for name in ("amd64", "arm64")]
+    body = manifest(tiny.write(tmp_path / "m"), model={"maxSeqLen": 16}, shards=[{"node": "amd64"}, {"node": "arm64"}])
+    done = command(
+        "run", save(tmp_path / "m.yaml", body), "--nodes", save(tmp_path / "n.yaml", *nodes), "--prompt", "A"
+    )
+    assert (done.code, "2 shards" in done.out) == (0, True)
 
 
 def test_the_70b_example_fits_its_four_unequal_gpus(command, tmp_path):
     body = yaml.safe_load((ROOT / "examples" / "llama-70b.yaml").read_text())
-    body["spec"]["model"]["source"] = (
-        f"file://{models.write_checkpoint(tmp_path / 'm', models.LLAMA_70B, 30, sparse=True)}"
-    )
+    folder = tiny.write_tokenizer(models.write_checkpoint(tmp_path / "m", models.LLAMA_70B, 30, sparse=True))
+    body["spec"]["model"]["source"] = f"file://{folder}"
     done = command(
         "plan", save(tmp_path / "m.yaml", body), "--nodes", ROOT / "examples/nodes/four-gpus.yaml", "-o", "json"
     )

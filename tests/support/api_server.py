@@ -13,7 +13,7 @@ class ApiServer:
     """An API server and a gateway on one loopback port. A test sets its attributes to say what it answers."""
 
     def __init__(self):
-        self.models, self.events, self.pods = [], [], []
+        self.models, self.events, self.pods, self.nodes = [], [], [], []
         self.has_crd = True
         self.refusals = {}  # a status, by the last word of a path
         self.stream = []  # the events of each answer
@@ -26,6 +26,7 @@ class ApiServer:
                 web.get(f"{CLUSTERS}/inferenceclusters", self._models),
                 web.get(CLUSTERS + "/namespaces/{namespace}/inferenceclusters", self._models),
                 web.get(CLUSTERS + "/namespaces/{namespace}/inferenceclusters/{name}", self._models),
+                web.get("/api/v1/{kind}", self._others),
                 web.get("/api/v1/namespaces/{namespace}/{kind}", self._others),
                 web.get("/api/v1/namespaces/{namespace}/pods/{name}/portforward", self._forward),
                 web.get("/v1/models", self._served),

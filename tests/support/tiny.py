@@ -12,12 +12,16 @@ TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
 def write(folder, template=TEMPLATE, special=(), added=()):
+    models.write_checkpoint(folder, models.TINY | {"vocab_size": VOCAB_SIZE})
+    return write_tokenizer(folder, template, special, added)
+
+
+def write_tokenizer(folder, template=TEMPLATE, special=(), added=()):
     tokenizer = Tokenizer(BPE({c: at for at, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<eos>", *special])
     tokenizer.add_tokens([AddedToken(token, special=False) for token in added])
-    models.write_checkpoint(folder, models.TINY | {"vocab_size": VOCAB_SIZE})
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>", "chat_template": template}))
     return folder

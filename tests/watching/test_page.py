@@ -121,6 +121,21 @@ def shorten_answers(page):
     return sent
 
 
+def test_the_picture_shows_what_gave_way_and_each_replica_s_own_context(page, served):
+    concessions = [{"kind": "Context", "message": HTML, "remedy": "add 4 GiB"}]
+    terms = {"maxSeqLen": 8192, "cacheTokens": 20480, "cachePrecision": "Int8", "concessions": concessions}
+    plan = plan_of(served, {}, {"hostMemoryBytes": 40 * 2**30, "expertsInRam": 1}, **terms)
+    show(page, served, plan=plan)
+    expect(page.locator("#summary")).to_contain_text("context of 8,192 tokens · KV cache of 20,480 tokens at Int8")
+    expect(page.locator(".gave-way li")).to_have_text([f"{HTML}; add 4 GiB."])
+    expect(page.locator(".shard .host p")).to_have_text(["Host RAM40 GiB", re.compile("^Experts in RAMlayers 2.3$")])
+
+    older = {"replica": 1, "terms": {"epoch": 1, "maxSeqLen": 32768, "cacheTokens": 32768}}
+    show(page, served, plan=plan | {"pipelines": [*plan["pipelines"], plan["pipelines"][0] | older]})
+    expect(page.locator("#plan h3")).to_contain_text(["context of 8,192 tokens", "32,768 tokens at Full"])
+    expect(page.locator(".gave-way")).to_have_count(1)
+
+
 def test_the_picture_shows_the_plan_and_a_source_that_holds_html_as_text(page, served):
     page.goto(served.url)
     expect(page.locator("#state")).to_have_text("Serving")

@@ -1,59 +1,97 @@
-"""`shardwright plan`: a dry run of the operator's planner, from a model's headers alone."""
+"""`shardwright plan`: a dry run of the gateway's reading of a model, and of the operator's planner."""
 
 import asyncio
-from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from shardwright.api.manifest import Manifest
 from shardwright.api.plan import ModelRef, Plan
 from shardwright.api.status import Status
 from shardwright.errors import NoFitError, ShardwrightError
-from shardwright.model.checkpoint import open_checkpoint
-from shardwright.sources import open_source
-from shardwright_cli.flags import Output, Target
-from shardwright_cli.inputs import ClusterObjects, read_cluster_objects, read_local_manifest
+from shardwright_cli.architectures import image_architectures, read_architectures
+from shardwright_cli.flags import OPERATOR_SELECTOR, Output, Target
+from shardwright_cli.inputs import ClusterObjects, read_cluster_objects, read_manifest_or_source
+from shardwright_cli.machines import Machine, read_machines
 from shardwright_cli.render import tables, terminal
+from shardwright_gateway.model import load_model
+from shardwright_gateway.processing.preflight import refused_requests
 from shardwright_operator.planner.explain.warnings import warnings_about
 from shardwright_operator.planner.planner import left_out
 from shardwright_operator.planner.replicas import arrange, join_plans
 from shardwright_operator.planner.request import PlanRequest
 
+_WITHOUT_CLUSTER = "name your cards with --gpus, as in --gpus 24,12, or give a file of nodes with --nodes"
 
-def show_plan(path: str, nodes: str | None, target: Target, output_format: Output) -> None:
-    manifest = read_local_manifest(path)
-    if target.namespace and manifest.namespace not in (None, target.namespace):
-        raise ShardwrightError(f"{path} is for namespace {manifest.namespace}, not {target.namespace}; leave out -n")
-    objects = read_cluster_objects(nodes) if nodes else asyncio.run(_read_cluster(target))
-    objects = replace(objects, namespace=target.namespace or objects.namespace)
+
+@dataclass(frozen=True)
+class Hardware:
+    """The flags that say what to plan for: machines, or else a file of nodes, or else a cluster."""
+
+    gpus: str | None
+    ram: str | None
+    nodes: str | None
+    arch: str | None
+    target: Target
+
+
+def show_plan(given: str, hardware: Hardware, output_format: Output) -> None:
+    machines = [] if hardware.gpus is hardware.ram is None else read_machines(hardware.gpus, hardware.ram)
+    manifest = read_manifest_or_source(given)
+    namespace = hardware.target.namespace
+    if namespace and manifest.namespace not in (None, namespace):
+        raise ShardwrightError(f"{given} is for namespace {manifest.namespace}, not {namespace}; leave out -n")
+    objects = _read_objects(hardware, machines, manifest)
     inventory = objects.inventory(manifest)
-    status = Status()
-    for cluster in objects.clusters:  # if it already runs, show what applying this manifest would do
-        metadata = cluster["metadata"]
-        if (metadata.get("namespace", "default"), metadata["name"]) == objects.key(manifest):
-            status = Status.read(cluster.get("status", {}))
-    model = status.pinned(ModelRef(source=manifest.spec.model.source, revision=manifest.spec.model.revision))
-    with closing(open_source(model)) as source:
-        profile = open_checkpoint(source).profile()
-        model = model.model_copy(update={"commit": source.commit})
+    status = _status_of(manifest, objects)
+    model = load_model(
+        status.pinned(ModelRef(source=manifest.spec.model.source, revision=manifest.spec.model.revision))
+    )
     pods_digest = status.plan.pods_digest if status.plan else ""
     findings = [gpu for gpu in status.gpus or [] if gpu.pods_digest == pods_digest]
     inventory = inventory.corrected(findings, manifest.spec.placement.headroom_percent)
-    request = PlanRequest(manifest.spec, model, profile, inventory, status.measurements, pods_digest=pods_digest)
+    request = PlanRequest(
+        manifest.spec, model.ref, model.profile, inventory, status.measurements, pods_digest=pods_digest
+    )
+    console = terminal.console()
+    if machines and output_format is Output.TABLE:
+        tables.print_machines(console, machines, is_default_ram=hardware.ram is None)
     try:
         plan, warnings = _plan_all(request, status)
     except NoFitError as error:
         excluded = left_out(request, [])
         if output_format is Output.TABLE:
-            tables.print_excluded(terminal.console(), excluded)
+            tables.print_excluded(console, excluded)
         else:
             refusal = {"pipelines": [], "excluded": [item.to_json() for item in excluded], "error": str(error)}
             terminal.print_document(refusal, output_format)
         raise
     if output_format is Output.TABLE:
-        tables.print_plan(terminal.console(), plan)
+        tables.print_plan(console, plan)
     else:
         terminal.print_document(plan.to_json(), output_format)
-    for warning in warnings:
+    for warning in filter(None, [*warnings, refused_requests(model)]):
         terminal.print_text(terminal.console(stderr=True), f"Warning: {warning}", style="yellow")
+
+
+def _read_objects(hardware: Hardware, machines: list[Machine], manifest: Manifest) -> ClusterObjects:
+    asked = None if hardware.arch is None else read_architectures(hardware.arch)
+    if machines:
+        objects = ClusterObjects([machine.node(manifest.spec) for machine in machines], [], [])
+    elif hardware.nodes:
+        objects = read_cluster_objects(hardware.nodes)
+        objects = replace(objects, architectures=image_architectures(objects.nodes, objects.pods))
+    else:
+        objects = asyncio.run(_read_cluster(hardware.target))
+    namespace = hardware.target.namespace or objects.namespace
+    return replace(objects, namespace=namespace, architectures=asked or objects.architectures)
+
+
+def _status_of(manifest: Manifest, objects: ClusterObjects) -> Status:
+    """Return the model's status if it already runs, so that the plan shows what applying the manifest would do."""
+    for cluster in objects.clusters:
+        metadata = cluster["metadata"]
+        if (metadata.get("namespace", "default"), metadata["name"]) == objects.key(manifest):
+            return Status.read(cluster.get("status", {}))
+    return Status()
 
 
 def _plan_all(request: PlanRequest, status: Status) -> tuple[Plan, list[str]]:
@@ -85,16 +123,17 @@ def _plan_all(request: PlanRequest, status: Status) -> tuple[Plan, list[str]]:
 async def _read_cluster(target: Target) -> ClusterObjects:
     from shardwright_cli.client.cluster import open_cluster
     from shardwright_operator.kube.cache.lists import Lists
-    from shardwright_operator.kube.client.api import KubeApiError
+    from shardwright_operator.kube.client.api import PODS, KubeApiError
 
-    async with open_cluster(target, otherwise="plan for a file of nodes with --nodes") as cluster:
+    async with open_cluster(target, otherwise=_WITHOUT_CLUSTER) as cluster:
         lists = Lists(cluster.api)
         nodes = await lists.nodes.items()
         pods = await lists.all_pods.items()
+        operators = await cluster.api.list(PODS, label_selector=OPERATOR_SELECTOR)  # whole, unlike those
         clusters = []
         try:
             clusters = await lists.clusters.items()
         except KubeApiError as error:
             if error.status != 404:  # Shardwright need not be installed yet
                 raise
-        return ClusterObjects(nodes, pods, clusters, cluster.namespace)
+        return ClusterObjects(nodes, pods, clusters, cluster.namespace, image_architectures(nodes, operators))

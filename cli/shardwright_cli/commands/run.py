@@ -24,7 +24,7 @@ from shardwright_cli.render.answers import PrintedAnswer
 from shardwright_operator.local.gpus import find_cards, gpu_inventory
 from shardwright_operator.local.machine import free_memory, local_nodes, member_environment
 from shardwright_operator.local.platform import LocalPlatform
-from shardwright_operator.planner.inventory.nodes import Inventory
+from shardwright_operator.planner.inventory.pools import Inventory
 from shardwright_operator.policy.decide import Decision
 from shardwright_operator.policy.observation import ProbeResult
 from shardwright_operator.reconciler import Reconciler

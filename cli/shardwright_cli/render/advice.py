@@ -2,9 +2,7 @@
 
 from shardwright.api import labels
 from shardwright_cli.client.view import UNREADABLE, UNSEEN, ModelView
-from shardwright_cli.flags import Target
-
-_OPERATOR = f"app.kubernetes.io/name=shardwright,{labels.COMPONENT}=operator"
+from shardwright_cli.flags import OPERATOR_SELECTOR, Target
 
 
 def advise(view: ModelView, target: Target) -> tuple[str, str] | None:
@@ -20,7 +18,7 @@ def advise(view: ModelView, target: Target) -> tuple[str, str] | None:
     describe = f"{here} describe pods {pods}"
     logs = f"{here} logs {pods} --prefix"
     if view.outdated or view.reason == UNSEEN:
-        return "If this lasts, check that the operator runs:", f"{anywhere} get pods -A -l {_OPERATOR}"
+        return "If this lasts, check that the operator runs:", f"{anywhere} get pods -A -l {OPERATOR_SELECTOR}"
     stalled = view.holds("Stalled")
     if not stalled and (view.ready or view.reason == UNREADABLE):
         return None

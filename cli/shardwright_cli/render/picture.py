@@ -14,6 +14,7 @@ from shardwright.api.status import ASLEEP, SCALED_TO_ZERO
 from shardwright.quantity import format_bytes
 from shardwright_cli.client.view import ModelView
 from shardwright_cli.flags import Target
+from shardwright_cli.render import terms
 from shardwright_cli.render.advice import advise
 from shardwright_cli.render.tables import excluded_lines, layers_of
 from shardwright_cli.render.terminal import bar, line
@@ -35,7 +36,10 @@ def draw_model(console: Console, view: ModelView, target: Target, now: datetime)
     replica_plans = [each for plan in (view.previous_plan, view.plan) if plan for each in plan.split()]
     for replica_plan in sorted(replica_plans, key=lambda plan: (plan.replica, plan.epoch)):
         title = _plan_title(replica_plan, replica_plans)
-        sections.append([title, *_pipeline(console, replica_plan.shards, view.quantization)])
+        limits = line((f"  A context of {replica_plan.max_seq_len} tokens, and {terms.cache_of(replica_plan)}", "dim"))
+        sections.append([title, limits, *_pipeline(console, replica_plan.shards, view.quantization)])
+        if concessions := replica_plan.concessions:
+            sections.append([line((terms.GAVE_WAY, "bold")), *(line(f"  {each}") for each in concessions)])
     if view.excluded:
         sections.append([line(("Left out", "bold")), *(line(f"  {text}") for text in excluded_lines(view.excluded))])
     if view.events:
@@ -92,7 +96,7 @@ def _heading(view: ModelView) -> Iterator[Text]:
     yield line((view.name, "bold"), f" in {view.namespace}: " if view.namespace else ": ", _readiness(view))
     model = view.source
     if model and view.plan:
-        model += f", a context of {view.plan.max_seq_len} tokens"
+        model += f", {terms.context_of(view.plan)}"
     requests = None
     if view.requests:
         requests = f"{view.requests.running} running, {view.requests.waiting} waiting"
@@ -157,6 +161,12 @@ def _pipeline(console: Console, shards: list[Shard], thresholds: Quantization) -
             yield below + laid_out(cells)
         else:
             yield mark + laid_out(cells)
+        if shard.host_memory_bytes:
+            in_ram = shard.layers_with_experts_in_ram
+            experts = f", with the experts of layers {in_ram.start}-{in_ram.stop}" if in_ram else ""
+            yield below + line(
+                (f"{format_bytes(shard.host_memory_bytes)} of host RAM{experts}", "" if in_ram else "dim")
+            )
         progress = shard.progress
         if progress and progress.total_bytes:
             filled = bar(console, progress.loaded_bytes / progress.total_bytes, _PROGRESS_BAR_WIDTH, "green")

@@ -9,38 +9,68 @@ from rich.table import Table
 
 from shardwright.api.plan import CPU, Exclusion, Plan, Shard
 from shardwright.api.spec import shown_source
-from shardwright.quantity import counted, format_bytes
+from shardwright.quantity import GIB, counted, format_bytes
 from shardwright.records import Json
+from shardwright_cli.machines import DEFAULT_RAM, Machine
+from shardwright_cli.render import terms
 from shardwright_cli.render.terminal import bar, line, print_text
 
-_BAR_WIDTH = 16
+_BAR_WIDTH = 10
 _NODES_NAMED = 8
+
+
+def print_machines(console: Console, machines: list[Machine], is_default_ram: bool) -> None:
+    note = f", with the default of {DEFAULT_RAM // GIB} GiB of RAM in each (see --ram)" if is_default_ram else ""
+    console.print(f"Machines{note}:", style="bold")
+    for machine in machines:
+        print_text(console, f"  {machine}")
+    console.print()
 
 
 def print_plan(console: Console, plan: Plan) -> None:
     has_replicas = len(plan.pipelines) > 1
     size = counted(len(plan.shards), "shard")
-    headings = ["Node", "Device", "Layers", "Weights", "Memory", ""]
     if has_replicas:
         size += f" in {len(plan.pipelines)} replicas"
-        headings.insert(0, "Replica")
-    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
+    title = f"{shown_source(plan.model.source)}: {size}, {terms.context_of(plan)}"
+    print_text(console, title if has_replicas else f"{title}, {terms.cache_of(plan.split()[0])}", style="bold")
+    console.print(_shard_table(console, plan))
+    for replica_plan in plan.split():
+        if has_replicas:
+            limits = f"a context of {replica_plan.max_seq_len} tokens, {terms.cache_of(replica_plan)}"
+            print_text(console, f"Replica {replica_plan.replica}: {limits}", style="bold")
+        if replica_plan.concessions:
+            console.print(f"{terms.GAVE_WAY}:", style="bold")
+        for concession in replica_plan.concessions or []:
+            print_text(console, f"  {concession}")
+    print_excluded(console, plan.excluded)
+
+
+def _shard_table(console: Console, plan: Plan) -> Table:
+    """Make a row for each shard. A column that would say nothing is left out."""
+    rows = []
     for pipeline in plan.pipelines:
         for shard in pipeline.shards:
-            cells = [
-                shard.node,
-                "CPU" if shard.resource == CPU else shard.resource,
-                layers_of(shard),
-                shard.weights.value,
-                f"{format_bytes(shard.memory_bytes)} of {format_bytes(shard.budget_bytes)}",
-            ]
-            if has_replicas:
-                cells.insert(0, str(pipeline.replica))
-            table.add_row(*map(line, cells), bar(console, shard.memory_bytes / shard.budget_bytes, _BAR_WIDTH))
-    title = f"{shown_source(plan.model.source)}: {size}, a context of {plan.max_seq_len} tokens"
-    print_text(console, title, style="bold")
-    console.print(table)
-    print_excluded(console, plan.excluded)
+            in_ram = shard.layers_with_experts_in_ram
+            cells = {
+                "Replica": str(pipeline.replica) if len(plan.pipelines) > 1 else "",
+                "Node": shard.node,
+                "Device": "CPU" if shard.resource == CPU else shard.resource,
+                "Layers": layers_of(shard),
+                "Weights": shard.weights.value,
+                "Memory": f"{format_bytes(shard.memory_bytes)} of {format_bytes(shard.budget_bytes)}",
+                "": bar(console, shard.memory_bytes / shard.budget_bytes, _BAR_WIDTH),
+                "Host RAM": format_bytes(shard.host_memory_bytes) if shard.host_memory_bytes else "",
+                "Experts in RAM": f"layers {in_ram.start}-{in_ram.stop}" if in_ram else "",
+            }
+            rows.append({heading: line(cell) if isinstance(cell, str) else cell for heading, cell in cells.items()})
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in table.columns:
+        column.overflow = "fold" if column.header else "crop"
+    for row in rows:
+        table.add_row(*(row[heading] for heading in headings))
+    return table
 
 
 def layers_of(shard: Shard) -> str:

@@ -1,7 +1,7 @@
 // The pipeline: its shards and links, the plan that is loading, and the nodes that are left out.
 
 import { bar, byId, make, redraw, set } from "./dom.js";
-import { bytes, counted, number, percent } from "./format.js";
+import { bytes, counted, number, percent, sentence } from "./format.js";
 import { hue, ribbon, span } from "./ribbon.js";
 import { layOut } from "./route.js";
 
@@ -22,11 +22,23 @@ export function showPipeline({ plan, nextPlan, excluded, quantization, asleep })
   layOutAll();
 }
 
-function summary({ epoch, pipelines, maxSeqLen }) {
+function summary(plan) {
+  const { epoch, pipelines } = plan;
   const shards = pipelines.flatMap((pipeline) => pipeline.shards);
   const replicas = pipelines.length > 1 ? ` in ${pipelines.length} replicas` : "";
   const split = `${counted(shards.at(-1).layerEnd, "layer")} on ${counted(shards.length, "shard")}${replicas}`;
-  return `Epoch ${epoch} · ${split} · context of ${number(maxSeqLen)} tokens`;
+  return `Epoch ${epoch} · ${split}${pipelines.length > 1 ? "" : ` · ${capacity(plan)}`}`;
+}
+
+// A plan leaves out the precision of a KV cache that is Full.
+function capacity({ maxSeqLen, cacheTokens, cachePrecision = "Full" }) {
+  return `context of ${number(maxSeqLen)} tokens · KV cache of ${number(cacheTokens)} tokens at ${cachePrecision}`;
+}
+
+function gaveWay({ concessions = [] }) {
+  const row = ({ message, remedy }) => make("li", `${message}; `, make("span.why", sentence(remedy)));
+  const title = make("h4", "Because memory is short");
+  return concessions.length > 0 && make("div.gave-way", title, make("ul", concessions.map(row)));
 }
 
 function legend(limits) {
@@ -41,17 +53,21 @@ function legend(limits) {
 function picture(plan, limits, asleep) {
   if (!plan) return make("p.empty", asleep ? "It has no workers until the next request." : "There is no plan yet.");
   return plan.pipelines.map(({ shards, replica = 0, terms = plan, drainingSince }) => {
-    const about = `epoch ${terms.epoch}${drainingSince ? ", letting its answers end" : ""}`;
+    const own = plan.pipelines.length > 1 ? ` · ${capacity(terms)}` : "";
+    const about = `epoch ${terms.epoch}${drainingSince ? ", letting its answers end" : ""}${own}`;
     const isNamed = plan.pipelines.length > 1 || replica > 0 || drainingSince > 0;
     const title = isNamed && make("h3", `Replica ${replica} `, make("span", about));
     const onward = (shard, index) => link(shard, shards[index + 1], limits);
     const way = shards.map((shard, index) => [card(shard), onward(shard, index)]);
-    return [title, ribbon(shards), make("div.route", gateway("prompt"), entrance(), way, gateway("answer"))];
+    const route = make("div.route", gateway("prompt"), entrance(), way, gateway("answer"));
+    return [title, ribbon(shards), route, gaveWay(terms)];
   });
 }
 
 function coming(plan, limits) {
-  return plan && [make("h3", `Loading epoch ${plan.epoch} `, make("span", plan.reason)), picture(plan, limits)];
+  if (!plan) return null;
+  const about = [plan.reason, plan.pipelines.length === 1 && capacity(plan)].filter(Boolean).join(" · ");
+  return [make("h3", `Loading epoch ${plan.epoch} `, make("span", about)), picture(plan, limits)];
 }
 
 const gateway = (role) => make("div.gateway", make("b", "gateway"), make("span", role));
@@ -70,9 +86,17 @@ function card(shard) {
       set(make("span.precision", shard.weights), { title: "The precision of its weights", "data-of": shard.weights }),
     ),
     gauge("memory", "Memory", memoryBytes, budgetBytes),
+    shard.hostMemoryBytes && hostRam(shard),
     progress && gauge("progress", "Loaded", progress.loadedBytes, progress.totalBytes),
   );
   return set(element, { "data-state": state ?? "", "--hue": hue(node) });
+}
+
+function hostRam({ hostMemoryBytes, expertsInRam, layerStart }) {
+  const row = (label, value) => make("p", make("span", label), make("span", value));
+  const inRam = { layerStart, layerEnd: layerStart + expertsInRam };
+  const experts = expertsInRam > 0 && row("Experts in RAM", `layers ${span(inRam)}`);
+  return make("div.gauge.host", row("Host RAM", bytes(hostMemoryBytes)), experts);
 }
 
 function gauge(kind, label, part, whole) {
