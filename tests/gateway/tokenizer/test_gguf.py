@@ -185,6 +185,13 @@ def test_bos_and_eos_are_added_as_the_header_says(keys, expected):
     assert (encode(ours, "ab", True), encode(ours, "ab"), ours.decode(expected)) == (expected, [2], "ab")
 
 
+def test_a_bos_token_that_the_header_does_not_name_is_known_by_its_text_if_only_one_can_be_meant():
+    metadata = tiny("</s>", "<s>", pre="llama-bpe")
+    assert (encode(build(metadata), "ab", True), special_tokens(metadata)) == ([4, 2], {"bos_token": "<s>"})
+    with pytest.raises(ModelError, match="bos_token_id is missing"):
+        build(tiny("<bos>", "<s>", pre="llama-bpe"))
+
+
 def test_the_header_can_ask_for_nfc():
     original, metadata = trained_byte_level("gpt-2")
     assert encode(build(changed(metadata, **{"normalizer.nfc": True})), "e\u0301") == encode(original, "é")

@@ -15,6 +15,7 @@ MAX_TOKEN_CHARACTERS = 1024
 MAX_TABLE_CHARACTERS = 2**23
 MAX_MERGES = 2**21
 _NO_TOKEN = 2**32 - 1
+_BOS_TOKENS = frozenset({"<s>", "<bos>", "<|begin_of_text|>"})
 
 _MergeText = Annotated[str, Field(max_length=MAX_TOKEN_CHARACTERS + 1)]  # a merge is a token and a space
 _SettingName = Annotated[str, Field(max_length=100)]
@@ -80,11 +81,22 @@ class TokenTable(BaseModel):
 def read_table(name: str, metadata: Mapping[str, Any]) -> TokenTable:
     given = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
     try:
-        return TokenTable.model_validate(given)
+        table = TokenTable.model_validate(given)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         where = f"{PREFIX}{'.'.join(map(str, first['loc']))}: " if first["loc"] else ""
         raise damaged(name, where + first["msg"].removeprefix("Value error, ")) from None
+    return table if "bos_token_id" in given else table.model_copy(update={"bos_token_id": _bos_by_text(table)})
+
+
+def _bos_by_text(table: TokenTable) -> int | None:
+    """Finds the BOS token of a header that does not name it. llama.cpp runs such files, with a fixed id."""
+    found = [
+        token_id
+        for token_id, token in enumerate(table.tokens)
+        if token in _BOS_TOKENS and table.token_type[token_id] == TokenKind.CONTROL
+    ]
+    return found[0] if len(found) == 1 else None
 
 
 def damaged(name: str, cause: str) -> ModelError:
