@@ -7,6 +7,7 @@ from decimal import Decimal
 from typer import BadParameter
 
 from shardwright.api.spec import MAX_SHARDS, Spec
+from shardwright.api.status import GpuFinding
 from shardwright.quantity import GIB, MIB, TIB, format_bytes
 from shardwright.records import Json
 from shardwright_operator.planner.inventory.gpu_labels import NVIDIA
@@ -35,10 +36,26 @@ class Machine:
         node_labels = dict(spec.placement.node_selector)
         allocatable = {"cpu": str(CORES), "memory": str(self.ram)}
         if self.cards:
-            node_labels[f"{NVIDIA}.memory"] = str(min(self.cards) // MIB)
+            node_labels[f"{NVIDIA}.memory"] = str(max(self.cards) // MIB)
             node_labels[f"{NVIDIA}.count"] = allocatable[NVIDIA] = str(len(self.cards))
         metadata = {"name": self.name, "labels": node_labels}
         return {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": {"allocatable": allocatable}}
+
+    def findings(self) -> list[GpuFinding]:
+        """Return what its workers would find, which is the only way that a cluster learns of unlike cards."""
+        if len(set(self.cards)) < 2:
+            return []
+        return [
+            GpuFinding(
+                worker=f"{self.name}-{number}-planned",
+                node=self.name,
+                resource=NVIDIA,
+                found=True,
+                memory_bytes=size,
+                total_bytes=size,
+            )
+            for number, size in enumerate(self.cards, start=1)
+        ]
 
     def __str__(self) -> str:
         sizes = " + ".join(map(format_bytes, self.cards))

@@ -64,4 +64,4 @@ def test_each_replica_shows_its_own_context_and_what_gave_way(command, capsys):
     in_order = ["contexts of 8192 to 32768", "65536 tokens at Full", "8192 tokens at Int8", "is shorter; add 4 GiB"]
     assert sorted(in_order, key=printed.index) == in_order
     assert printed.count("Because memory is short") == 1
-    assert ["layers 2-7" in text for text in printed.splitlines() if "40.0 GiB" in text] == [True]
+    assert (printed.count("40.0 GiB"), printed.count("the experts of layers 2-7")) == (1, 1)

@@ -5,17 +5,19 @@ import re
 
 import numpy as np
 import pytest
+import yaml
 
-from shardwright.api.plan import ModelRef
+from shardwright.api.plan import ModelRef, Plan
 from shardwright.errors import ModelError
 from shardwright.quantity import GIB, MIB
 from shardwright_cli.flags import OPERATOR_LABELS
 from shardwright_cli.machines import read_machines
 from shardwright_gateway.model import load_model
+from shardwright_operator.planner.inventory.gpu_labels import NVIDIA
 from tests.support import ggufs, models, tiny
 from tests.support.api_server import ApiServer
 from tests.support.hub import Hub, write_certificate
-from tests.support.manifests import manifest, node, pod, save
+from tests.support.manifests import gpu_node, manifest, node, pod, save
 
 GGUF_TOKENIZER = {
     "tokenizer.ggml.model": "gpt2",
@@ -56,14 +58,12 @@ def test_a_gguf_may_be_a_link_to_a_file_with_no_suffix(command, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["hf", "https"])
-def test_no_weights_are_fetched(command, tmp_path, scheme):
-    large = tiny.write_tokenizer(models.write_checkpoint(tmp_path / "m", models.LLAMA_70B, sparse=True))
+def test_no_weights_are_fetched(command, large, tmp_path, scheme):
     certificate = write_certificate(tmp_path) if scheme == "https" else None
     with Hub({"owner/large": large}, certificate=certificate) as hub:
         env = {"SSL_CERT_FILE": str(certificate)} if certificate else {"HF_ENDPOINT": hub.url, "HF_TOKEN": "unused"}
         source = f"{hub.url}/owner/large" if certificate else "hf://owner/large"
         assert shards_of(command("plan", source, "--gpus", "4x80", "-o", "json", env=env))[-1]["layerEnd"] == 80
-    (large / "model.safetensors").unlink()
     assert hub.fetched("tokenizer.json")
     assert hub.bytes_sent < 2 * MIB
 
@@ -219,3 +219,49 @@ def test_d6_nodes_that_the_image_cannot_run_on_are_left_out(
         done = command("plan", folder, *where, *flags)
     assert done.code == 0, done.err
     assert re.findall(r"(\w+): is \w+, and the image runs only on", done.out) == left_out
+
+
+def test_unlike_cards_in_one_machine_each_have_their_own_memory(command, folder, tmp_path):
+    model = save(tmp_path / "m.yaml", manifest(folder, placement={"shardCount": 2}))
+    shards = shards_of(command("plan", model, "--gpus", "12+24", "-o", "json"))
+    assert sorted((shard["resource"], shard["budgetBytes"] / GIB) for shard in shards) == [(NVIDIA, 12), (NVIDIA, 24)]
+
+
+@pytest.fixture
+def large(tmp_path):
+    """It has 131.4 GiB of weights."""
+    yield tiny.write_tokenizer(models.write_checkpoint(tmp_path / "large", models.LLAMA_70B, sparse=True))
+    (tmp_path / "large" / "model.safetensors").unlink()
+
+
+def test_the_estimates_and_what_gave_way_are_in_the_table_and_beside_the_plan(command, large):
+    document = json.loads(command("plan", large, "--gpus", "24,24", "-o", "json").out)
+    assert yaml.safe_load(command("plan", large, "--gpus", "24,24", "-o", "yaml").out) == document
+    (estimate,) = document.pop("estimates")
+    assert Plan.model_validate(document).to_json() == document
+    assert (estimate["replica"], estimate["measured"]) == (0, False)
+    assert estimate["fetchBytes"].keys() == {"machine1", "machine2"}
+    assert sum(estimate["fetchBytes"].values()) == pytest.approx((large / "model.safetensors").stat().st_size, rel=1e-3)
+
+    table = command("plan", large, "--gpus", "24,24").out
+    speeds = [float(figure) for figure in re.findall(r"about ([\d.]+) tokens/s", table.partition("Estimates:")[2])]
+    assert speeds == pytest.approx([estimate["decodeTokensPerSecond"], estimate["promptTokensPerSecond"]], rel=0.05)
+    assert "131.4 GiB, which takes about 3.1 h at 100 Mbit/s" in table
+    assert {"Context", "Weights"} <= {concession["kind"] for concession in document["concessions"]}
+    assert all(f"{each['message']}; {each['remedy']}" in table for each in document["concessions"])
+
+
+def test_a_running_model_keeps_the_context_that_it_has_served_and_fetches_nothing(command, large, tmp_path):
+    body = manifest(large)
+
+    def plan_on(*objects):
+        done = command("plan", save(tmp_path / "m.yaml", body), "--nodes", save(tmp_path / "n", *objects), "-o", "json")
+        return json.loads(done.out)
+
+    nodes = [gpu_node(name, 80 * 1024) for name in "abc"]
+    serving = plan_on(*nodes)
+    for shard in serving["pipelines"][0]["shards"]:
+        shard["device"] = "CUDA0"
+    running = body | {"status": {"plan": serving}}
+    assert not any(plan_on(*nodes, running)["estimates"][0]["fetchBytes"].values())
+    assert plan_on(*nodes[:2])["maxSeqLen"] < serving["maxSeqLen"] == plan_on(*nodes[:2], running)["maxSeqLen"]

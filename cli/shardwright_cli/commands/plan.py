@@ -5,19 +5,24 @@ from dataclasses import dataclass, replace
 
 from shardwright.api.manifest import Manifest
 from shardwright.api.plan import ModelRef, Plan
-from shardwright.api.status import Status
+from shardwright.api.spec import Spec
+from shardwright.api.status import GpuFinding, Status
 from shardwright.errors import NoFitError, ShardwrightError
 from shardwright_cli.architectures import image_architectures, read_architectures
 from shardwright_cli.flags import OPERATOR_SELECTOR, Output, Target
 from shardwright_cli.inputs import ClusterObjects, read_cluster_objects, read_manifest_or_source
 from shardwright_cli.machines import Machine, read_machines
 from shardwright_cli.render import tables, terminal
-from shardwright_gateway.model import load_model
+from shardwright_cli.render.estimates import print_estimates
+from shardwright_gateway.model import Model, load_model
 from shardwright_gateway.processing.preflight import refused_requests
+from shardwright_operator.planner.explain.estimate import Estimate, estimate
 from shardwright_operator.planner.explain.warnings import warnings_about
+from shardwright_operator.planner.inventory.findings import corrected, still_holds
+from shardwright_operator.planner.inventory.pools import Inventory
 from shardwright_operator.planner.planner import left_out
 from shardwright_operator.planner.replicas import arrange, join_plans
-from shardwright_operator.planner.request import PlanRequest
+from shardwright_operator.planner.request import PlanRequest, served_context
 
 _WITHOUT_CLUSTER = "name your cards with --gpus, as in --gpus 24,12, or give a file of nodes with --nodes"
 
@@ -40,17 +45,12 @@ def show_plan(given: str, hardware: Hardware, output_format: Output) -> None:
     if namespace and manifest.namespace not in (None, namespace):
         raise ShardwrightError(f"{given} is for namespace {manifest.namespace}, not {namespace}; leave out -n")
     objects = _read_objects(hardware, machines, manifest)
-    inventory = objects.inventory(manifest)
     status = _status_of(manifest, objects)
-    model = load_model(
-        status.pinned(ModelRef(source=manifest.spec.model.source, revision=manifest.spec.model.revision))
-    )
-    pods_digest = status.plan.pods_digest if status.plan else ""
-    findings = [gpu for gpu in status.gpus or [] if gpu.pods_digest == pods_digest]
-    inventory = inventory.corrected(findings, manifest.spec.placement.headroom_percent)
-    request = PlanRequest(
-        manifest.spec, model.ref, model.profile, inventory, status.measurements, pods_digest=pods_digest
-    )
+    inventory = objects.inventory(manifest)
+    asked = ModelRef(source=manifest.spec.model.source, revision=manifest.spec.model.revision)
+    model = load_model(status.pinned(asked))
+    findings = [finding for machine in machines for finding in machine.findings()]
+    request = _request(manifest.spec, model, inventory, status, findings)
     console = terminal.console()
     if machines and output_format is Output.TABLE:
         tables.print_machines(console, machines, is_default_ram=hardware.ram is None)
@@ -64,10 +64,13 @@ def show_plan(given: str, hardware: Hardware, output_format: Output) -> None:
             refusal = {"pipelines": [], "excluded": [item.to_json() for item in excluded], "error": str(error)}
             terminal.print_document(refusal, output_format)
         raise
+    estimates = _estimates(request, plan, status)
     if output_format is Output.TABLE:
         tables.print_plan(console, plan)
+        print_estimates(console, estimates)
     else:
-        terminal.print_document(plan.to_json(), output_format)
+        listed = [{"replica": replica, **each.to_json()} for replica, each in estimates.items()]
+        terminal.print_document(plan.to_json() | {"estimates": listed}, output_format)
     for warning in filter(None, [*warnings, refused_requests(model)]):
         terminal.print_text(terminal.console(stderr=True), f"Warning: {warning}", style="yellow")
 
@@ -92,6 +95,20 @@ def _status_of(manifest: Manifest, objects: ClusterObjects) -> Status:
         if (metadata.get("namespace", "default"), metadata["name"]) == objects.key(manifest):
             return Status.read(cluster.get("status", {}))
     return Status()
+
+
+def _request(spec: Spec, model: Model, inventory: Inventory, status: Status, findings: list[GpuFinding]) -> PlanRequest:
+    """Make the request that the operator would, from what the model's status remembers and these further findings."""
+    pods_digest = status.plan.pods_digest if status.plan else ""
+    remembered = [finding for finding in status.gpus or [] if still_holds(finding, inventory, pods_digest)]
+    inventory = corrected(inventory, [*remembered, *findings], spec.placement.headroom_percent)
+    request = PlanRequest(spec, model.ref, model.profile, inventory, status.measurements, pods_digest=pods_digest)
+    return replace(request, served_seq_len=served_context(status.plans, request))
+
+
+def _estimates(request: PlanRequest, plan: Plan, status: Status) -> dict[int, Estimate]:
+    running = {each.replica: each for each in status.plan.split()} if status.plan else {}
+    return {each.replica: estimate(replace(request, current=running.get(each.replica)), each) for each in plan.split()}
 
 
 def _plan_all(request: PlanRequest, status: Status) -> tuple[Plan, list[str]]:

@@ -131,7 +131,7 @@ class _RunDisplay:
         if status.plan and not self._has_shown_plan:
             self._has_shown_plan = True
             self._show_plan(status.plan)
-            skipped.add("Planned")
+            skipped |= {"Planned", "GaveWay"}  # the table says the same
         if self.is_starting:
             if status.holds("Stalled"):  # the command ends with that as its error
                 return

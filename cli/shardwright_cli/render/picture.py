@@ -162,11 +162,8 @@ def _pipeline(console: Console, shards: list[Shard], thresholds: Quantization) -
         else:
             yield mark + laid_out(cells)
         if shard.host_memory_bytes:
-            in_ram = shard.layers_with_experts_in_ram
-            experts = f", with the experts of layers {in_ram.start}-{in_ram.stop}" if in_ram else ""
-            yield below + line(
-                (f"{format_bytes(shard.host_memory_bytes)} of host RAM{experts}", "" if in_ram else "dim")
-            )
+            experts = f", with {terms.experts_of(shard)}" if shard.experts_in_ram else ""
+            yield below + f"{format_bytes(shard.host_memory_bytes)} of host RAM{experts}"
         progress = shard.progress
         if progress and progress.total_bytes:
             filled = bar(console, progress.loaded_bytes / progress.total_bytes, _PROGRESS_BAR_WIDTH, "green")

@@ -39,6 +39,8 @@ def print_plan(console: Console, plan: Plan) -> None:
         if has_replicas:
             limits = f"a context of {replica_plan.max_seq_len} tokens, {terms.cache_of(replica_plan)}"
             print_text(console, f"Replica {replica_plan.replica}: {limits}", style="bold")
+        for shard in (shard for shard in replica_plan.shards if shard.experts_in_ram):
+            print_text(console, f"{shard.node} keeps {terms.experts_of(shard)} in host RAM.")
         if replica_plan.concessions:
             console.print(f"{terms.GAVE_WAY}:", style="bold")
         for concession in replica_plan.concessions or []:
@@ -51,7 +53,6 @@ def _shard_table(console: Console, plan: Plan) -> Table:
     rows = []
     for pipeline in plan.pipelines:
         for shard in pipeline.shards:
-            in_ram = shard.layers_with_experts_in_ram
             cells = {
                 "Replica": str(pipeline.replica) if len(plan.pipelines) > 1 else "",
                 "Node": shard.node,
@@ -61,13 +62,15 @@ def _shard_table(console: Console, plan: Plan) -> Table:
                 "Memory": f"{format_bytes(shard.memory_bytes)} of {format_bytes(shard.budget_bytes)}",
                 "": bar(console, shard.memory_bytes / shard.budget_bytes, _BAR_WIDTH),
                 "Host RAM": format_bytes(shard.host_memory_bytes) if shard.host_memory_bytes else "",
-                "Experts in RAM": f"layers {in_ram.start}-{in_ram.stop}" if in_ram else "",
             }
             rows.append({heading: line(cell) if isinstance(cell, str) else cell for heading, cell in cells.items()})
     headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    widths = [max(len(heading), *(row[heading].cell_len for row in rows)) for heading in headings]
+    if sum(widths) + 2 * len(widths) > console.width:  # the bars only repeat the figures
+        headings.remove("")
     table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for column in table.columns:
-        column.overflow = "fold" if column.header else "crop"
+        column.overflow = "fold"
     for row in rows:
         table.add_row(*(row[heading] for heading in headings))
     return table

@@ -1,6 +1,6 @@
-"""The words for a plan's context, its KV cache and what gave way, which `plan`, `run` and `status` share."""
+"""The words for a plan's context, KV cache, experts and concessions, which `plan`, `run` and `status` share."""
 
-from shardwright.api.plan import Plan, ReplicaPlan
+from shardwright.api.plan import Plan, ReplicaPlan, Shard
 
 GAVE_WAY = "Because memory is short"
 
@@ -12,3 +12,9 @@ def context_of(plan: Plan) -> str:
 
 def cache_of(plan: ReplicaPlan) -> str:
     return f"a KV cache of {plan.cache_tokens} tokens at {plan.cache_precision}"
+
+
+def experts_of(shard: Shard) -> str:
+    """Name the experts that the shard keeps in host RAM."""
+    layers = shard.layers_with_experts_in_ram
+    return f"the experts of layers {layers.start}-{layers.stop}"
