@@ -3,12 +3,13 @@
 A failed assertion in ggml aborts the process, so callers check shapes and indices first.
 """
 
-from shardwright_worker.ggml.device import Device, PauseCallback
-from shardwright_worker.ggml.graph import AttentionShape, Graph
+from shardwright_worker.ggml.device import Device
+from shardwright_worker.ggml.graph import AttentionShape, Graph, PauseCallback
 from shardwright_worker.ggml.inputs import InputArrays, InputBuffer, InputShapes, InputTensors
 from shardwright_worker.ggml.kernels import Kernels
 from shardwright_worker.ggml.library import BufferType, EngineError, Tensor, return_freed_memory
 from shardwright_worker.ggml.scratch import OptimizingScratch, Scratch
+from shardwright_worker.ggml.staging import COPY_BYTES, StagingBuffer, TensorAlias
 from shardwright_worker.ggml.tensors import (
     Storage,
     TensorShape,
@@ -23,6 +24,7 @@ from shardwright_worker.ggml.tensors import (
 from shardwright_worker.ggml.tiles import Tiles, can_tile
 
 __all__ = [
+    "COPY_BYTES",
     "AttentionShape",
     "BufferType",
     "Device",
@@ -36,8 +38,10 @@ __all__ = [
     "OptimizingScratch",
     "PauseCallback",
     "Scratch",
+    "StagingBuffer",
     "Storage",
     "Tensor",
+    "TensorAlias",
     "TensorShape",
     "Tiles",
     "can_tile",

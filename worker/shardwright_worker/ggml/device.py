@@ -4,13 +4,12 @@ import ctypes
 import logging
 from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_void_p
-from functools import partial
-from itertools import zip_longest
+from functools import cached_property, partial
 
 from shardwright.api.capacity import SPAN_CELLS
 from shardwright.model.storage import F16, F32, I32
 from shardwright_worker.ggml.backends import gpus, pci_address, shares_host_memory, why_no_gpu
-from shardwright_worker.ggml.graph import AttentionShape, Graph
+from shardwright_worker.ggml.graph import AttentionShape, Graph, PauseCallback
 from shardwright_worker.ggml.kernels import load_kernels
 from shardwright_worker.ggml.library import CPU, WATCHER, BufferType, EngineError, Tensor, api
 from shardwright_worker.ggml.tensors import TensorShape
@@ -18,7 +17,6 @@ from shardwright_worker.ggml.threads import Threads
 
 log = logging.getLogger(__name__)
 OUT_OF_MEMORY = "the device is out of memory for a step; raise spec.placement.headroomPercent"
-PauseCallback = Callable[[Tensor], None]  # is given the tensor at which a graph has paused
 
 
 class Device:
@@ -45,9 +43,13 @@ class Device:
         # Vulkan's attention skips the cells that a mask hides, but for the kernels that it has for Intel's Xe.
         self.has_sparse_attention = self._backend_name == b"Vulkan" and "Intel" not in description
         self.skips_masked_tiles = self.has_sparse_attention or self._backend_name == b"MTL"
+        self.has_conversion_buffer = self._backend_name == b"Vulkan"  # see kv_cache/conversion.py
         self.buffer_type = BufferType(api()["backend_dev_buffer_type"](self._device))
         self.cpu_buffer_type = BufferType(api()["backend_dev_buffer_type"](cpu))
         self.host_buffer_type = BufferType(api()["backend_dev_host_buffer_type"](self._device) or self.cpu_buffer_type)
+        # For experts in host RAM. CUDA copies from pinned memory much faster, and ggml takes plain memory for a tensor
+        # that it cannot pin. Vulkan's pinned memory comes from a limited heap, which its driver needs for itself.
+        self.expert_buffer_type = self.host_buffer_type if self._backend_name == b"CUDA" else self.cpu_buffer_type
         self.repack_buffer_type = None if gpu else _repack_buffer_type(cpu)
         self.kernels = None if gpu else load_kernels()
         self.left_to_cpu: set[str] = set()  # the operations that it was found to lack
@@ -58,6 +60,15 @@ class Device:
     @property
     def threads(self) -> int:
         return self._threads.count(alone=True)
+
+    @cached_property
+    def cpu(self) -> "Device":
+        """The CPU beside a GPU, as a device of its own."""
+        return Device(False, self._threads)
+
+    def share_of_threads(self, alone: bool) -> float:
+        """Return what part of the threads of a step that runs alone this step gets."""
+        return self._threads.count(alone) / self.threads
 
     def memory(self) -> tuple[int, int]:
         """Return the bytes that are free now, and that it has in all."""
@@ -145,19 +156,20 @@ class Device:
             raise EngineError(OUT_OF_MEMORY)
 
     def compute(self, graph: Graph, alone: bool, pause: PauseCallback | None = None) -> None:
-        """Run a graph, calling `pause` at each of its pauses. Other graphs may run on the device meanwhile."""
+        """Run a graph, with `pause` for the pauses that have no callback. In those, other graphs may run."""
+        callbacks = {tensor: callback for tensor, own in graph.pauses.items() if (callback := own or pause)}
         threads = self._threads.count(alone)
         run = api()["backend_graph_compute"]
         self._use_threads(threads)
         if graph.scheduler:
-            self._compute_shared(graph, pause)
-        elif not pause:
+            self._compute_shared(graph, callbacks)
+        elif not callbacks:
             self._check(run(self.backend, graph.pointer))
         else:
-            for segment, tensor in zip_longest(graph.segments(), graph.pauses):
-                self._check(run(self.backend, segment))
-                if tensor:
-                    pause(tensor)
+            for segment, tensor in graph.segments():
+                self._check(run(self.backend, segment.pointer))
+                if tensor in callbacks:
+                    callbacks[tensor](tensor)
                     self._use_threads(threads)
 
     def _use_threads(self, count: int) -> None:
@@ -165,20 +177,19 @@ class Device:
             self._set_threads(self._cpu_backend, count)
             self._threads_in_use = count
 
-    def _compute_shared(self, graph: Graph, pause: PauseCallback | None) -> None:
+    def _compute_shared(self, graph: Graph, callbacks: dict[Tensor, PauseCallback]) -> None:
         """The scheduler cuts a graph by itself, and calls back. It cannot be stopped, so an error has to wait."""
-        pauses = set(graph.pauses)
         errors = list[Exception]()
 
         def watch(tensor: Tensor, asking: bool, _: object) -> bool:
-            if pause and not (asking or errors):
+            if tensor in callbacks and not (asking or errors):
                 try:
-                    pause(tensor)
+                    callbacks[tensor](tensor)
                 except Exception as error:
                     errors.append(error)
-            return tensor in pauses
+            return tensor in callbacks
 
-        watcher = WATCHER(watch) if pauses else WATCHER()
+        watcher = WATCHER(watch) if callbacks else WATCHER()
         api()["backend_sched_set_eval_callback"](graph.scheduler, watcher, None)
         self._check(api()["backend_sched_graph_compute"](graph.scheduler, graph.pointer))
         if errors:

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,12 +11,14 @@ from shardwright.api.capacity import SPAN_CELLS
 from shardwright.model.rope import Rope
 from shardwright.model.storage import F16, F32, I32, TensorType
 from shardwright_worker.ggml.library import Tensor, api, new_context
+from shardwright_worker.ggml.segments import Segment
 from shardwright_worker.ggml.tensors import TensorHeader, TensorShape, four_axes
 
 _ROPE_TYPE_NORMAL, _ROPE_TYPE_NEOX = 0, 2
 _PRECISION_F32 = 10
 _HINT_HADAMARD = 1
 _ALL_THREADS = -1
+PauseCallback = Callable[[Tensor], None]  # is given the tensor at which a graph has paused
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,12 @@ class Graph:
         self.capacity = capacity
         self.fuses_glu = fuses_glu  # whether its device runs the gate and up products and the GLU as one kernel
         self.scheduler: int | None = None  # if two devices share it
-        self.pauses: list[Tensor] = []
+        self.pauses: dict[Tensor, PauseCallback | None] = {}
         self.attentions: list[Tensor] = []
         self._accumulates_in_f32 = accumulates_in_f32
         self._context = new_context(capacity, api()["graph_overhead_custom"](capacity, False))
         self.pointer: int = api()["new_graph_custom"](self._context, capacity, False)
-        self._segments: list[int] = []
-        self._segment_context: int | None = None
+        self._segments: list[tuple[Segment, Tensor | None]] = []
         self._mask_views: list[tuple[TensorHeader, TensorHeader]] = []
         self._placed_rows: list[tuple[TensorHeader, int]] = []
         self._gathers: list[tuple[TensorHeader, TensorHeader]] = []
@@ -141,25 +142,21 @@ class Graph:
             api()["graph_cpy"](spare.pointer, self.pointer)
             spare.free()
 
-    def pause_at(self, tensor: Tensor) -> Tensor:
-        """Once it is computed, the caller of Device.compute may change its values before anything reads them."""
-        self.pauses.append(tensor)
+    def pause_at(self, tensor: Tensor, callback: PauseCallback | None = None) -> Tensor:
+        """Once it is computed, a callback may change its values before anything reads them.
+
+        Without one of its own, that is the one that Device.compute is given.
+        """
+        self.pauses[tensor] = callback
         return self.build_forward_expand(tensor)
 
-    def segments(self) -> list[int]:
-        """Return the whole graph, cut after each pause, as graphs that compute in its memory."""
+    def segments(self) -> list[tuple[Segment, Tensor | None]]:
+        """Return the graph cut after each pause, with the pauses. It must have its memory, and so its final order."""
         if not self._segments:
             nodes = self.nodes()
-            end_of = {node: index + 1 for index, node in enumerate(nodes)}
-            bounds = [0, *(end_of[pause] for pause in self.pauses), len(nodes)]
-            node_lists = [nodes[start:end] for start, end in pairwise(bounds)]
-            overhead = sum(api()["graph_overhead_custom"](len(node_list), False) for node_list in node_lists)
-            self._segment_context = new_context(0, overhead)
-            for node_list in node_lists:
-                segment = api()["new_graph_custom"](self._segment_context, len(node_list), False)
-                for node in node_list:
-                    api()["graph_add_node"](segment, node)
-                self._segments.append(segment)
+            ends = {index + 1: node for index, node in enumerate(nodes) if node in self.pauses}
+            bounds = pairwise(sorted({0, *ends, len(nodes)}))
+            self._segments = [(Segment.of(self.pointer, start, end), ends.get(end)) for start, end in bounds]
         return self._segments
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
@@ -277,6 +274,9 @@ class Graph:
     def cont(self, x: Tensor) -> Tensor:
         return self._op("cont", x)
 
+    def cast(self, x: Tensor, kind: TensorType) -> Tensor:
+        return self._op("cast", x, kind.ggml_id)
+
     def concat(self, a: Tensor, b: Tensor, axis: int = 0) -> Tensor:
         return self._op("concat", a, b, axis)
 
@@ -333,6 +333,4 @@ class Graph:
     def free(self) -> None:
         if self.scheduler:
             api()["backend_sched_free"](self.scheduler)
-        if self._segment_context:
-            api()["free"](self._segment_context)
         api()["free"](self._context)

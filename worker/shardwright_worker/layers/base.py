@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shardwright.api.capacity import ShardCapacity
+from shardwright.model.layers.moe import MixtureOfExperts
 from shardwright.model.storage import F16, TensorType
 from shardwright_worker.ggml import AttentionShape, Tensor
 from shardwright_worker.layers.builder import ModuleBuilder
@@ -70,6 +71,7 @@ class FeedForwardModule(ABC):
     """The worker's half of a kind of feed-forward block: its graph."""
 
     extra_tensors = 0  # an upper bound on how many more it adds to a graph than an MLP does
+    moe: MixtureOfExperts | None = None  # its routed experts, if it has any
 
     @abstractmethod
     def build(self, builder: ModuleBuilder, x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from shardwright.model.blueprint import Activation, Blueprint
 from shardwright.model.storage import TensorType
-from shardwright_worker.ggml import Graph, Tensor, Tiles
+from shardwright_worker.ggml import Graph, PauseCallback, Tensor, Tiles
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,14 @@ class Projection:
 
 
 @dataclass(frozen=True)
+class ExpertStaging:
+    """What copies a layer's experts from host RAM to the device, just before each of their two products."""
+
+    gate_up: PauseCallback  # is given the ids of the tokens' experts
+    down: PauseCallback
+
+
+@dataclass(frozen=True)
 class ModuleBuilder:
     """What adds the nodes of one module (a layer, the embeddings or the LM head) to a graph for so many tokens."""
 
@@ -61,6 +69,9 @@ class ModuleBuilder:
     weights: DeviceWeights
     tokens: int
     tensor_parallel: bool = False
+    # If the layer's routed experts are in host RAM, it has one of these two.
+    cpu_experts: PauseCallback | None = None
+    expert_staging: ExpertStaging | None = None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """After a row-parallel matrix product each rank has a partial sum, so the graph pauses to all-reduce it."""

@@ -2,7 +2,12 @@
 
 from functools import reduce
 
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.model.blueprint import Blueprint
 from shardwright.model.layers.moe import MixtureOfExperts, MlpBesideExperts
+from shardwright.model.storage import F32
 from shardwright_worker.ggml import Tensor
 from shardwright_worker.layers.base import FeedForwardModule
 from shardwright_worker.layers.builder import ModuleBuilder, Projection
@@ -14,31 +19,35 @@ _MIN_WEIGHT_SUM = 2**-14  # the fused router has a floor here; the likeliest exp
 class MoeModule(FeedForwardModule):
     """A mixture of experts, with or without a shared expert."""
 
+    moe: MixtureOfExperts
+
     def __init__(self, moe: MixtureOfExperts) -> None:
-        self._moe = moe
+        self.moe = moe
         self.extra_tensors = _extra_tensors(moe)
 
     def build(self, builder: ModuleBuilder, x: Tensor) -> Tensor:
         graph = builder.graph
         normed = builder.norm("ffn_norm", x)
-        expert_ids, routing_weights = _route(builder, self._moe, normed)
-        output = _run_experts(builder, self._moe, normed, expert_ids, routing_weights)
-        if self._moe.shared_expert:
+        expert_ids, routing_weights = _route(builder, self.moe, normed)
+        output = _run_experts(builder, self.moe, normed, expert_ids, routing_weights)
+        if self.moe.shared_expert:
             gate = graph.sigmoid(builder.project("shared_expert_gate", normed).whole())
-            output = graph.add(output, graph.mul(build_mlp(builder, self._moe.shared_expert, normed), gate))
+            output = graph.add(output, graph.mul(build_mlp(builder, self.moe.shared_expert, normed), gate))
         return builder.all_reduce(output)
 
 
 class MlpBesideExpertsModule(FeedForwardModule):
     """Gemma 4's MLP and mixture of experts, side by side."""
 
+    moe: MixtureOfExperts
+
     def __init__(self, both: MlpBesideExperts) -> None:
         self._mlp = both.mlp
-        self._moe = both.moe
+        self.moe = both.moe
         self.extra_tensors = _extra_tensors(both.moe)
 
     def build(self, builder: ModuleBuilder, x: Tensor) -> Tensor:
-        graph, moe = builder.graph, self._moe
+        graph, moe = builder.graph, self.moe
         dense = builder.all_reduce(build_mlp(builder, self._mlp, builder.norm("ffn_norm", x)))
         router_input = graph.scale(builder.norm("router_norm", x), builder.model.hidden_size**-0.5)
         expert_ids, routing_weights = _route(builder, moe, router_input)
@@ -69,9 +78,39 @@ def _route(builder: ModuleBuilder, moe: MixtureOfExperts, x: Tensor) -> tuple[Te
 def _run_experts(
     builder: ModuleBuilder, moe: MixtureOfExperts, x: Tensor, expert_ids: Tensor, routing_weights: Tensor
 ) -> Tensor:
-    """Return the weighted sum of the outputs of each token's experts."""
+    """Return the weighted sum of the outputs of each token's experts, wherever those are computed."""
+    if not builder.cpu_experts:
+        return build_experts(builder, moe, x, expert_ids, routing_weights)
+    # One copy takes all that the CPU needs, and it writes its result over `x`. Since the pause depends on the inputs
+    # and the result on the pause, a back end that reorders nodes keeps them on the right sides of it.
+    graph, tokens = builder.graph, builder.tokens
+    hidden_size, choices = builder.model.hidden_size, moe.experts_per_token * tokens
+    routing = graph.concat(graph.reshape(routing_weights, choices), graph.reshape(graph.cast(expert_ids, F32), choices))
+    packed = graph.pause_at(graph.concat(graph.reshape(x, hidden_size * tokens), routing), builder.cpu_experts)
+    return graph.view(packed, (hidden_size, tokens, 1), (hidden_size, hidden_size * tokens))
+
+
+def packed_size(model: Blueprint, moe: MixtureOfExperts, tokens: int) -> int:
+    """Return how many values the tensor has at which a graph pauses for the CPU to compute experts."""
+    return (model.hidden_size + 2 * moe.experts_per_token) * tokens
+
+
+def unpack(model: Blueprint, moe: MixtureOfExperts, packed: NDArray[np.float32]) -> tuple[NDArray[np.float32], ...]:
+    """Return that tensor's inputs, routing weights and ids of experts, each as a view with a row for each token."""
+    tokens = len(packed) // packed_size(model, moe, 1)
+    end = model.hidden_size * tokens
+    return packed[:end].reshape(tokens, -1), *packed[end:].reshape(2, tokens, -1)
+
+
+def build_experts(
+    builder: ModuleBuilder, moe: MixtureOfExperts, x: Tensor, expert_ids: Tensor, routing_weights: Tensor
+) -> Tensor:
+    """Add the nodes of each token's experts, and return the weighted sum of their outputs."""
     graph, tokens, top_k = builder.graph, builder.tokens, moe.experts_per_token
     hidden_size, size = builder.model.hidden_size, moe.intermediate_size
+    staging = builder.expert_staging
+    if staging:
+        expert_ids = graph.pause_at(graph.cont(expert_ids), staging.gate_up)
     gate_up = builder.project_experts("experts_gate_up", graph.reshape(x, hidden_size, 1, tokens), expert_ids, top_k)
     if moe.interleaved:
         pairs = graph.reshape(gate_up.whole(), 2, size, top_k * tokens)
@@ -79,6 +118,8 @@ def _run_experts(
         gate_up = Projection(graph, [(halves, 2 * size)], (top_k, tokens))
     gate, up = gate_up.columns(0, size), gate_up.columns(size, size)
     activated = graph.swiglu_oai(gate, up, *moe.swiglu_clamp) if moe.swiglu_clamp else builder.glu(gate, up)
+    if staging:
+        graph.pause_at(activated, staging.down)
     outputs = graph.mul(builder.project_experts("experts_down", activated, expert_ids, top_k).whole(), routing_weights)
     # With all views before the first addition, GPUs weigh and add up in one kernel.
     strides = hidden_size * top_k, hidden_size * top_k * tokens

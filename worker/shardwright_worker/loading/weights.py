@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import lru_cache, partial
@@ -39,6 +39,10 @@ class WeightKey(NamedTuple):
     kind: TensorType
     on_host: bool = False  # beside a GPU
 
+    @property
+    def on_other_side(self) -> "WeightKey":
+        return self._replace(on_host=not self.on_host)
+
 
 class Weights:
     """The weights of one checkpoint that are on the device. Plans that need the same ones share them."""
@@ -56,19 +60,40 @@ class Weights:
         """The bytes that they take on the device."""
         return sum(storage.size for key, (storage, _) in self._loaded.items() if not key.on_host)
 
-    def keys(self, layers: range, precision: Precision, rank_slice: Slice | None = None) -> set[WeightKey]:
+    @property
+    def host_size(self) -> int:
+        """The bytes that they take in host RAM, beside a GPU."""
+        return sum(storage.size for key, (storage, _) in self._loaded.items() if key.on_host)
+
+    def keys(
+        self,
+        layers: range,
+        precision: Precision,
+        rank_slice: Slice | None = None,
+        experts_in_ram: range = range(0),
+    ) -> set[WeightKey]:
         """Return the weights that a shard with these layers needs."""
         checkpoint = self.checkpoint_for(rank_slice)
         head = [checkpoint.lm_head] if layers.stop == len(checkpoint.layers) else []
         computed = weights_of(*checkpoint.layers[layers.start : layers.stop], *head)
-        keys = {WeightKey(weight, weight.held_as(precision)) for weight in computed}
+        on_host = {weight for experts in self.experts_on_host(experts_in_ram).values() for weight in experts}
+        keys = {WeightKey(weight, weight.held_as(precision), weight in on_host) for weight in computed}
         if layers.start == 0:
             keys |= {self._embedding_key(weight, precision) for weight in weights_of(checkpoint.embedding)}
         return keys
 
-    def tensors(self, module: ModuleWeights, precision: Precision) -> DeviceWeights:
+    def experts_on_host(self, experts_in_ram: range) -> dict[int, tuple[Weight, ...]]:
+        """Return the routed experts of those of the layers that have any. Without a GPU there is only one side."""
+        checkpoint = self.checkpoint
         return {
-            name: [self._loaded[WeightKey(weight, weight.held_as(precision))][1] for weight in group]
+            index: experts
+            for index in (experts_in_ram if self.device.is_gpu else ())
+            if (experts := checkpoint.blueprint.layers[index].feed_forward.routed_experts(checkpoint.layers[index]))
+        }
+
+    def tensors(self, module: ModuleWeights, precision: Precision, on_host: Collection[Weight] = ()) -> DeviceWeights:
+        return {
+            name: [self._loaded[WeightKey(weight, weight.held_as(precision), weight in on_host)][1] for weight in group]
             for name, group in module.items()
         }
 
@@ -89,11 +114,45 @@ class Weights:
         return WeightKey(weight, weight.held_as(precision), self.device.is_gpu and weight.role is WeightRole.EMBEDDING)
 
     def keep_only(self, keys: set[WeightKey]) -> None:
-        for key in self._loaded.keys() - keys:
+        """Free all other weights, but move those that are wanted on the other side, between the GPU and host RAM.
+
+        The two directions take turns, so that neither side ever holds a tensor more than it does before or after.
+        """
+        unwanted = self._loaded.keys() - keys
+        moving = {key for key in unwanted if key.on_other_side in keys and key.on_other_side not in self._loaded}
+        for key in unwanted - moving:
             self._loaded.pop(key)[0].free()
+        to_device = [key for key in moving if key.on_host]
+        to_host = [key for key in moving if not key.on_host]
+        device_growth = 0
+        while to_device or to_host:
+            key = (to_host if to_host and (device_growth > 0 or not to_device) else to_device).pop()
+            self._copy_across(key)
+            storage = self._loaded.pop(key)[0]
+            device_growth += storage.size if key.on_host else -storage.size
+            storage.free()
+
+    def _copy_across(self, key: WeightKey) -> None:
+        """Copy a weight that is loaded to the other side, a block at a time."""
+        kind = key.kind
+        source = self._loaded[key][1].tensor
+        upload = _Upload(self.device, key.on_other_side)
+        values = math.prod(key.weight.shape)
+        block_values = ggml.COPY_BYTES // kind.block_bytes * kind.block_values
+        try:
+            for start in range(0, values, block_values):
+                block = np.empty(kind.size(min(block_values, values - start)), np.uint8)
+                ggml.read(source, block, kind.size(start))
+                if whole := upload.put(start, block):
+                    self._loaded[upload.key] = whole
+        finally:
+            upload.abandon()
 
     def load(self, keys: set[WeightKey], progress: ProgressCallback = lambda done, total: None) -> None:
-        """Fetch, convert and upload those of the weights that are not on the device yet."""
+        """Fetch, convert and upload the weights that are lacking. One that the other side has is copied from there."""
+        for key in keys - self._loaded.keys():
+            if key.on_other_side in self._loaded:
+                self._copy_across(key.on_other_side)
         uploads = defaultdict[WeightPiece, list[tuple[_Upload, int]]](list)  # a tied table is read once, for two
         for key in keys - self._loaded.keys():
             upload = _Upload(self.device, key)
@@ -202,7 +261,8 @@ class _Upload:
         role = self.weight.role
         shape = (self.kind, self.weight.shape)
         if self.key.on_host:
-            return ggml.Storage(device.cpu_buffer_type, shape)
+            # Experts are not repacked, since a GPU could not read them then, and large steps copy them to it.
+            return ggml.Storage(device.expert_buffer_type if self.weight.routed else device.cpu_buffer_type, shape)
         # The CPU multiplies some quantized types much faster with their rows interleaved.
         repacks = role is WeightRole.MATRIX and self.kind.name not in FLOAT_TYPES and not self._kernels
         repack_buffer_type = device.repack_buffer_type if repacks else None

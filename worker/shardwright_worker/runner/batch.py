@@ -1,7 +1,9 @@
 """Running a step: allocating KV cache to each batch entry, running the entries together, and sampling."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import compress
 
@@ -21,6 +23,7 @@ from shardwright.protocol.frames import (
 from shardwright_worker.kv_cache.allocator import BlockTable, CacheFullError, PagedEntry
 from shardwright_worker.runner.lm_head import TOP_K, WantedLogits
 from shardwright_worker.runner.model_runner import ModelRunner
+from shardwright_worker.runner.speed import StepTiming
 from shardwright_worker.sampling.logits_processors import LogitsProcessor
 from shardwright_worker.sampling.sampler import GREEDY_BELOW, Logits, needs_only, sample
 from shardwright_worker.tensor_parallel.communicator import Communicator
@@ -29,8 +32,11 @@ from shardwright_worker.tensor_parallel.communicator import Communicator
 class BatchRunner:
     """One session's requests on a model runner: their block tables and their logits processors."""
 
-    def __init__(self, runner: ModelRunner, communicator: Communicator | None = None) -> None:
+    def __init__(self, runner: ModelRunner, communicator: Communicator | None = None, timed: bool = True) -> None:
+        """Only if it is `timed` do its steps count for the shard's speed."""
         self._runner = runner
+        self._timed = timed
+        self._runner_seconds = 0.0  # of the step under way
         self._communicator = communicator
         self._tables: dict[int, BlockTable] = defaultdict(BlockTable)
         self._processors: dict[int, LogitsProcessor] = defaultdict(lambda: LogitsProcessor(runner.model.vocab_size))
@@ -58,6 +64,35 @@ class BatchRunner:
 
     def run(self, step: Step) -> Step | StepResult:
         """Return the step with its activations for the next shard or, on the last shard, the sampled tokens."""
+        began = time.monotonic()
+        self._runner_seconds = 0
+        timing = StepTiming() if self._times_first_token(step) else None
+        result = self._run(step, timing)
+        token = timing.token if timing else None
+        if token:
+            # Allocating and sampling take about as long for each token, however many there are.
+            sampled = sum(entry.wanted for entry in step.entries)
+            beside = (time.monotonic() - began - self._runner_seconds) / sampled
+            token = token._replace(device_seconds=token.device_seconds + beside)
+        if self._timed:
+            self._runner.speed.record_step(token)
+        return result
+
+    def _times_first_token(self, step: Step) -> bool:
+        """Return whether the step's first token is one of decode, and is either alone or needed as a measurement."""
+        if not (self._timed and step.entries):
+            return False
+        first = step.entries[0]
+        is_decode = 0 < first.wanted == first.tokens <= self._runner.capacity.head_rows
+        return is_decode and (len(step.data) == 1 or self._runner.speed.needs_lone_token)
+
+    @contextmanager
+    def _in_runner(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._runner_seconds += time.monotonic() - began
+
+    def _run(self, step: Step, timing: StepTiming | None) -> Step | StepResult:
         if len({entry.request for entry in step.entries}) < len(step.entries):
             raise LinkError("a step names a request twice")
         allocated = [paged for paged in map(self._allocate, step.entries) if paged]
@@ -65,7 +100,10 @@ class BatchRunner:
         wanted = self._wanted_logits(step)
         logits = None
         if allocated:
-            output = self._runner.forward(allocated, step.data, step.alone, self._communicator, wanted)
+            if step.entries[0].fault:
+                timing = None
+            with self._in_runner():
+                output = self._runner.forward(allocated, step.data, step.alone, self._communicator, wanted, timing)
             step = Step(step.entries, output, step.alone)
             if wanted:
                 logits = [wanted.logits[row] for row in _wanted_rows(step)]
@@ -109,7 +147,8 @@ class BatchRunner:
         for start in range(0, len(rows), max_rows):
             hidden = step.data[rows[start : start + max_rows]]
             into = self._logits[: len(hidden)]
-            self._runner.logits(hidden, into, step.alone, self._communicator, greedy)
+            with self._in_runner():
+                self._runner.logits(hidden, into, step.alone, self._communicator, greedy)
             yield from map(Logits, into)
 
     def _allocate(self, entry: BatchEntry) -> PagedEntry | None:

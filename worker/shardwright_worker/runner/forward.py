@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -19,6 +20,7 @@ from shardwright_worker.kv_cache.storage import KvStorage, PageSwaps
 from shardwright_worker.layers.builder import ModuleBuilder
 from shardwright_worker.layers.decoder import build_layers, build_lm_head, max_graph_tensors
 from shardwright_worker.loading.weights import Weights
+from shardwright_worker.runner.experts_in_ram import ExpertsInRam
 from shardwright_worker.runner.graph_cache import CachedGraph, GraphCache, GraphOutputs
 from shardwright_worker.runner.lm_head import TOP_K, build_logits
 
@@ -31,13 +33,20 @@ class ForwardPass:
     """The graphs of one shard, with its KV cache. Its caller holds the device's lock."""
 
     def __init__(
-        self, weights: Weights, layers: range, precision: Precision, capacity: ShardCapacity, rank_slice: Slice | None
+        self,
+        weights: Weights,
+        layers: range,
+        precision: Precision,
+        capacity: ShardCapacity,
+        rank_slice: Slice | None,
+        experts_in_ram: range,
     ) -> None:
         checkpoint = weights.checkpoint_for(rank_slice)
         self._device = weights.device
         self.model = model = checkpoint.blueprint
         self.ids = token_ids(rank_slice.vocabulary, model.vocab_size) if rank_slice else range(model.vocab_size)
         self.busy_since: float | None = None
+        self.graph_seconds = 0.0  # that graphs have run so far, without the time of waiting for other ranks
         self._capacity = capacity
         self._tensor_parallel = bool(rank_slice)
         self._input_width = model.link_width(layers.start)
@@ -47,7 +56,10 @@ class ForwardPass:
             for name, scale in scales.items()
             if layers.start == 0 and name in checkpoint.embedding
         ]
-        self._layers = {index: weights.tensors(checkpoint.layers[index], precision) for index in layers}
+        on_host = weights.experts_on_host(experts_in_ram)
+        self._layers = {
+            index: weights.tensors(checkpoint.layers[index], precision, on_host.get(index, ())) for index in layers
+        }
         self._embedding = None
         if layers.start == 0:
             self._embedding = weights.tensors_beside_embeddings(checkpoint.embedding, precision)
@@ -59,16 +71,23 @@ class ForwardPass:
         bytes_per_token = F32.size(self._input_width + 1) + I32.size(3)
         input_bytes = capacity.step_tokens * bytes_per_token + self.kv_storage.backend.input_bytes
         kept = _KEPT_PADDED if self.kv_storage.backend.pads or self._device.is_gpu else _KEPT_EXACT
-        try:
+        self.experts_in_ram: ExpertsInRam | None = None
+        with ExitStack() as undo:
+            undo.callback(self.kv_storage.storage.free)
             self.graphs = GraphCache(self._device, max_tensors, input_bytes, self._tensor_parallel, kept)
-        except ggml.EngineError:
-            self.kv_storage.storage.free()
-            raise
-        try:
+            undo.callback(self.graphs.free)
+            if on_host:
+                in_ram = {index: self._layers[index] for index in on_host}
+                self.experts_in_ram = ExpertsInRam(self._device, checkpoint, in_ram, capacity)
+                undo.callback(self.experts_in_ram.free)
             self._reserve()
-        except ggml.EngineError:
-            self.free()
-            raise
+            self._memory = undo.pop_all()
+
+    @property
+    def size(self) -> int:
+        """The bytes on the device of its KV cache and of the memory that it computes in."""
+        staging = self.experts_in_ram.size if self.experts_in_ram else 0
+        return self.kv_storage.storage.size + self.graphs.size + staging
 
     def batches(self, entries: list[PagedEntry]) -> Iterator[tuple[PaddedBatch, ggml.InputShapes]]:
         """Yield the entries in their order, in as few batches as the layers and the space for padding allow."""
@@ -95,7 +114,7 @@ class ForwardPass:
         shapes = self.input_shapes(batch)
         if self._fits(batch, shapes) and len(list(self.kv_storage.batches(entries))) == 1:
             head_rows = self._head_rows(batch, wanted) if self._lm_head and not self._tensor_parallel else None
-            self._layers_graph(batch.layout, shapes, len(entries), head_rows)
+            self._layers_graph(batch, shapes, head_rows)
 
     def embed(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
         """Look up the tokens' embeddings. A tensor-parallel rank has zeros for the ids that it lacks."""
@@ -108,14 +127,19 @@ class ForwardPass:
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def prepare(
-        self, batch: PaddedBatch, shapes: ggml.InputShapes, hidden_states: NDArray[np.float32], head: list[int] | None
+        self,
+        batch: PaddedBatch,
+        shapes: ggml.InputShapes,
+        hidden_states: NDArray[np.float32],
+        head: list[int] | None,
+        alone: bool,
     ) -> tuple[CachedGraph, list[int] | slice]:
         """Return the batch's graph with its inputs filled in, and the rows of its tokens.
 
         With `head`, the graph ends with the logits of those tokens in place of activations.
         """
         head_rows = None if head is None else self._head_rows(batch, len(head))
-        cached = self._layers_graph(batch.layout, shapes, len(batch.entries), head_rows)
+        cached = self._layers_graph(batch, shapes, head_rows)
         inputs = cached.inputs
         rows = batch.rows_of_tokens()
         hidden = inputs["hidden"]
@@ -129,6 +153,8 @@ class ForwardPass:
         if head is not None and head_rows:
             padding = [rows[0]] * (head_rows - len(head))
             inputs["head_rows"][:head_rows] = [rows[token] for token in head] + padding
+        if self.experts_in_ram:
+            self.experts_in_ram.begin_batch(token_rows, len(hidden), alone)
         return cached, token_rows
 
     def run_lm_head(self, hidden: NDArray[np.float32], alone: bool) -> ggml.Tensor:
@@ -148,20 +174,18 @@ class ForwardPass:
 
     def run(
         self, cached: CachedGraph, alone: bool, pause: ggml.PauseCallback | None = None, upload: bool = True
-    ) -> float:
-        """Run a graph, and return the seconds that it took, without those of waiting."""
+    ) -> None:
         self.busy_since = time.monotonic()
         try:
             if upload:
                 self.graphs.inputs.upload(cached.input_bytes)
             self._device.compute(cached.graph, alone and not self._tensor_parallel, pause)
-            return time.monotonic() - self.busy_since
+            self.graph_seconds += time.monotonic() - self.busy_since
         finally:
             self.busy_since = None
 
     def free(self) -> None:
-        self.graphs.free()
-        self.kv_storage.storage.free()
+        self._memory.close()
 
     def _run_swap_rounds(self, rounds: NDArray[np.int32]) -> None:
         """Inputs lie side by side, so as "earlier" grows, "to" and "from" come to lie on each round's cells in turn."""
@@ -196,12 +220,12 @@ class ForwardPass:
             return batch.layout.rows
         return min(round_up(wanted or 1, _HEAD_UNIT), self._capacity.head_rows)
 
-    def _layers_graph(
-        self, layout: RowLayout, shapes: ggml.InputShapes, entries: int, head_rows: int | None
-    ) -> CachedGraph:
-        requests = entries if self.kv_storage.is_recurrent else 1
-        build = partial(self._build, layout, requests, head_rows)
-        return self.graphs.get(("layers", layout, requests, head_rows, *shapes), shapes, build)
+    def _layers_graph(self, batch: PaddedBatch, shapes: ggml.InputShapes, head_rows: int | None) -> CachedGraph:
+        requests = len(batch.entries) if self.kv_storage.is_recurrent else 1
+        experts = self.experts_in_ram
+        staged = experts is not None and sum(entry.tokens for entry in batch.entries) >= experts.staged_from
+        build = partial(self._build, batch.layout, requests, head_rows, staged)
+        return self.graphs.get(("layers", batch.layout, requests, head_rows, staged, *shapes), shapes, build)
 
     def _lm_head_graph(self, rows: int) -> CachedGraph:
         def build(graph: ggml.Graph, inputs: ggml.InputTensors) -> GraphOutputs:
@@ -211,7 +235,13 @@ class ForwardPass:
         return self.graphs.get(("head", rows), {"hidden": (F32, (self.model.hidden_size, rows))}, build)
 
     def _build(
-        self, layout: RowLayout, requests: int, head_rows: int | None, graph: ggml.Graph, inputs: ggml.InputTensors
+        self,
+        layout: RowLayout,
+        requests: int,
+        head_rows: int | None,
+        staged: bool,
+        graph: ggml.Graph,
+        inputs: ggml.InputTensors,
     ) -> GraphOutputs:
         model = self.model
         rows = layout.rows
@@ -219,6 +249,8 @@ class ForwardPass:
             index: ModuleBuilder(graph, model, weights, rows, self._tensor_parallel)
             for index, weights in self._layers.items()
         }
+        if experts := self.experts_in_ram:
+            builders = {index: experts.bind(builder, index, staged) for index, builder in builders.items()}
         embedding = None if self._embedding is None else ModuleBuilder(graph, model, self._embedding, rows)
         states = self.kv_storage.bind(graph, layout, requests, inputs)
         hidden = build_layers(builders, states, embedding, inputs["hidden"])

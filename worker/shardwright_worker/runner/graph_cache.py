@@ -1,6 +1,7 @@
 """Caching graphs for the shapes that have run, because building one takes longer than a small step."""
 
 import operator
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -37,6 +38,7 @@ class GraphCache:
         self._scratch = ggml.Scratch(device) if pauses else ggml.OptimizingScratch(device, capacity)
         self._scratch_size = 0
         self.built = 0
+        self.build_seconds = 0.0  # so far
 
     @property
     def size(self) -> int:
@@ -50,7 +52,9 @@ class GraphCache:
             cached.graph.free()
             cached = None
         if cached is None:
+            began = time.monotonic()
             cached = self._new(key, shapes, build)
+            self.build_seconds += time.monotonic() - began
         self._kept[key] = cached
         return cached
 

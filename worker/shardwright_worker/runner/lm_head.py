@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwright.model.storage import F32
 from shardwright_worker import ggml
 from shardwright_worker.layers.builder import ModuleBuilder
 from shardwright_worker.layers.decoder import build_lm_head
@@ -35,14 +36,16 @@ def build_logits(builder: ModuleBuilder, x: ggml.Tensor, takes_top_k: bool) -> G
     logits = graph.output(build_lm_head(builder, x))
     if not takes_top_k:
         return {"logits": logits}
-    ids = graph.output(graph.top_k(logits, TOP_K))
-    values = graph.output(graph.get_rows(graph.reshape(logits, 1, builder.model.vocab_size, builder.tokens), ids))
-    return {"logits": logits, "top_ids": ids, "top_logits": values}
+    ids = graph.top_k(logits, TOP_K)
+    values = graph.get_rows(graph.reshape(logits, 1, builder.model.vocab_size, builder.tokens), ids)
+    # Side by side, so that one copy reads both. F32 holds ids up to 16 million exactly.
+    top = graph.concat(graph.reshape(values, TOP_K, builder.tokens), graph.cast(ids, F32))
+    return {"logits": logits, "top": graph.output(top)}
 
 
 def read_logits(outputs: GraphOutputs, wanted: WantedLogits, tokens: list[int], whole: int) -> None:
-    """Read the logits of the LM head's rows, which are for `tokens`, with at most three copies in all."""
-    if "top_ids" not in outputs:
+    """Read the logits of the LM head's rows, which are for `tokens`, with at most two copies in all."""
+    if "top" not in outputs:
         whole = len(tokens)
     if whole:
         first = len(wanted.logits)
@@ -50,7 +53,7 @@ def read_logits(outputs: GraphOutputs, wanted: WantedLogits, tokens: list[int], 
         ggml.read(outputs["logits"], rows)
         wanted.logits |= {token: Logits(row) for token, row in zip(tokens, rows, strict=False)}
     if whole < len(tokens):
-        ids, values = (np.empty((len(tokens), TOP_K), kind) for kind in (np.int32, np.float32))
-        ggml.read(outputs["top_ids"], ids)
-        ggml.read(outputs["top_logits"], values)
+        top = np.empty((len(tokens), 2, TOP_K), np.float32)
+        ggml.read(outputs["top"], top)
+        values, ids = top[:, 0], top[:, 1].astype(np.int32)
         wanted.logits |= {tokens[row]: Logits(values[row], ids[row]) for row in range(whole, len(tokens))}

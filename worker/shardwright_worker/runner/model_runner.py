@@ -1,11 +1,10 @@
-"""The model runner: it shares the device, keeps in step with its tensor-parallel group, and measures its speed."""
+"""The model runner: it shares the device, keeps in step with its tensor-parallel group, and times lone tokens."""
 
 import threading
 import time
-from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from statistics import median
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +13,6 @@ from numpy.typing import NDArray
 from shardwright.api.capacity import ShardCapacity
 from shardwright.api.slices import Slice
 from shardwright.api.spec import Precision
-from shardwright.model.storage import weights_of
 from shardwright.protocol.codecs import Floats
 from shardwright.protocol.frames import LinkError, PlacedEntry, RankStep
 from shardwright_worker import ggml
@@ -23,10 +21,10 @@ from shardwright_worker.kv_cache.padding import PaddedBatch
 from shardwright_worker.loading.weights import Weights
 from shardwright_worker.runner.forward import ForwardPass
 from shardwright_worker.runner.lm_head import WantedLogits, read_logits
+from shardwright_worker.runner.speed import DecodeBytes, LoneToken, SpeedMeter, StepTiming
 from shardwright_worker.tensor_parallel import all_reduce
 from shardwright_worker.tensor_parallel.communicator import Communicator
 
-_STEPS_PER_SPEED = 48
 _DEVICE_LOCK = threading.Lock()
 T = TypeVar("T")
 
@@ -41,8 +39,9 @@ class ModelRunner:
         precision: Precision,
         capacity: ShardCapacity,
         rank_slice: Slice | None = None,
+        experts_in_ram: range = range(0),
     ) -> None:
-        """`weights` must hold these layers."""
+        """`weights` must hold these layers, with the experts of the layers `experts_in_ram` in host RAM."""
         checkpoint = weights.checkpoint_for(rank_slice)
         self.model = checkpoint.blueprint
         self.slice = rank_slice
@@ -52,30 +51,22 @@ class ModelRunner:
         self.is_last = layers.stop == len(checkpoint.layers)
         self.input_width = 1 if self.is_first else self.model.link_width(layers.start)
         self._step_lock = threading.Lock()  # for a whole step, whereas the device's is released at each all-reduce
-        self._weight_bytes = 0  # that one token reads; it also reads the KV cache of each token in its window
-        self._kv_bytes_by_window = Counter[int | None]()
-        for layer in map(checkpoint.layer_profile, layers):
-            self._weight_bytes += layer.work(precision)
-            self._kv_bytes_by_window[layer.window] += layer.cache_bytes(capacity.cache_precision)
-        self._lm_head_bytes = sum(weight.size(precision) for weight in weights_of(checkpoint.lm_head))
-        self._timings: list[float] = []
-        self._speeds: deque[float] = deque(maxlen=3)
+        self._device = weights.device
+        on_host = weights.experts_on_host(experts_in_ram)
+        self._decode_bytes = DecodeBytes(checkpoint, layers, precision, capacity.cache_precision, on_host)
+        self._waited_seconds = 0.0  # for other ranks, so far
+        self.speed = SpeedMeter()
         with _DEVICE_LOCK:
-            self.forward_pass = ForwardPass(weights, layers, precision, capacity, rank_slice)
+            self.forward_pass = ForwardPass(weights, layers, precision, capacity, rank_slice, experts_in_ram)
         self._kv_storage = self.forward_pass.kv_storage
         self._is_freed = False
         self.pages = self._kv_storage.pages
         self.allocate = self._kv_storage.allocate
 
     @property
-    def bytes_per_second(self) -> int | None:
-        """How fast it reads weights and KV cache when it decodes, once enough steps have been timed."""
-        return int(median(self._speeds)) if len(self._speeds) == self._speeds.maxlen else None
-
-    @property
     def size(self) -> int:
         """The bytes of its KV cache and of the memory that it computes in."""
-        return 0 if self._is_freed else self._kv_storage.storage.size + self.forward_pass.graphs.size
+        return 0 if self._is_freed else self.forward_pass.size
 
     def forward(
         self,
@@ -84,17 +75,25 @@ class ModelRunner:
         alone: bool = True,
         communicator: Communicator | None = None,
         wanted: WantedLogits | None = None,
+        timing: StepTiming | None = None,
     ) -> Floats:
         """Run the entries' tokens (ids on the first shard, activations on the others) through the layers.
 
         With `wanted`, which is for up to `capacity.head_rows` tokens and not for groups, the LM head runs in the same
         graph. The activations then stay on the device, and only each token's sum comes back, to show whether it
-        is finite.
+        is finite. With `timing`, the first token runs by itself, and is timed.
         """
         self._check_input(data)
         output = np.empty((len(data), 1 if wanted else self.model.link_width(self._range.stop)), np.float32)
         with self._on_device(communicator):
-            self._run_entries(entries, 0, data, output, alone, communicator, wanted)
+            if timing:
+                first, *entries = entries
+                with self._timed(timing, first.position, alone, with_lm_head=bool(wanted)):
+                    self._run_entries([replace(first, tokens=1)], 0, data, output, alone, communicator, wanted)
+                if first.tokens > 1:
+                    entries.insert(0, replace(first, position=first.position + 1, tokens=first.tokens - 1))
+            if entries:
+                self._run_entries(entries, 1 if timing else 0, data, output, alone, communicator, wanted)
         return output
 
     def logits(
@@ -126,13 +125,16 @@ class ModelRunner:
         if step.entries:
             self._check_input(data)
             output = np.empty((len(data), self.model.link_width(self._range.stop)), np.float32)
-            with self._on_device(communicator):
+            timing = StepTiming()
+            position = step.entries[0].position
+            with self._on_device(communicator), self._timed(timing, position, step.alone, with_lm_head=False):
                 entries = self._kv_storage.entries_of(step)
                 self.forward_pass.swap(step.swaps)
                 (batch, shapes), *more = self.forward_pass.batches(entries)
                 if more:
                     raise LinkError("a RankStep frame does not suit this shard's KV cache")
                 self._run_batch(batch, shapes, range(len(data)), data, output, step.alone, communicator, None)
+            self.speed.record_step(timing.token if len(data) == 1 else None)
             return
         is_hidden = (data.dtype.name, data.shape[1]) == ("float32", self.model.hidden_size)
         if not (self.is_last and is_hidden and len(data) <= self.capacity.head_rows):
@@ -165,18 +167,24 @@ class ModelRunner:
         if self.is_first and data.view(np.uint32).max() >= self.model.vocab_size:
             raise LinkError(f"a token id is outside the vocabulary of {self.model.vocab_size}")
 
-    def _bytes_read(self, position: int, with_lm_head: bool) -> int:
-        """Return the bytes of weights and KV cache that decoding one token at this position reads."""
-        total = self._weight_bytes + self._lm_head_bytes if with_lm_head else self._weight_bytes
-        for window, bytes_per_token in self._kv_bytes_by_window.items():
-            total += bytes_per_token * min(position, window or position)
-        return total
+    @contextmanager
+    def _timed(self, timing: StepTiming, position: int, alone: bool, with_lm_head: bool) -> Iterator[None]:
+        """Time one token as if its request had the machine to itself. The caller holds the device."""
+        before = self._clocks()
+        yield
+        own, in_graphs, host = (now - then for now, then in zip(self._clocks(), before, strict=True))
+        # With work for all, the workers on one machine divide its cores. A group's ranks always do.
+        share = 1 if self.slice else self._device.share_of_threads(alone)
+        device = own - host if self._device.is_gpu else own - in_graphs * (1 - share)
+        device_bytes = self._decode_bytes.on_device(position, with_lm_head)
+        timing.token = LoneToken(device_bytes, device, self._decode_bytes.in_ram, host * share)
 
-    def _record_speed(self, seconds_per_byte: float) -> None:
-        self._timings.append(seconds_per_byte)
-        if len(self._timings) >= _STEPS_PER_SPEED:
-            self._speeds.append(len(self._timings) / sum(self._timings))
-            self._timings.clear()
+    def _clocks(self) -> tuple[float, float, float]:
+        """Return the seconds so far: all but those of waiting and building graphs, in graphs, and of experts in RAM."""
+        forward_pass = self.forward_pass
+        own = time.monotonic() - self._waited_seconds - forward_pass.graphs.build_seconds
+        experts = forward_pass.experts_in_ram
+        return own, forward_pass.graph_seconds, experts.cpu_seconds if experts else 0
 
     @contextmanager
     def _on_device(self, communicator: Communicator | None) -> Iterator[None]:
@@ -195,8 +203,10 @@ class ModelRunner:
             return exchange(*arguments)
         finally:
             _DEVICE_LOCK.acquire()
+            waited = time.monotonic() - began
+            self._waited_seconds += waited
             if since is not None:
-                self.forward_pass.busy_since = since + time.monotonic() - began
+                self.forward_pass.busy_since = since + waited
 
     def _run_entries(
         self,
@@ -248,13 +258,10 @@ class ModelRunner:
             inputs = self._wait_for_ranks(all_reduce.all_reduce, communicator, inputs)
         head, whole = wanted.among(tokens) if wanted else ([], 0)
         head_tokens = [token - tokens.start for token in head] if wanted else None
-        cached, rows = self.forward_pass.prepare(batch, shapes, inputs, head_tokens)
+        cached, rows = self.forward_pass.prepare(batch, shapes, inputs, head_tokens, alone)
         pause = self._all_reduce_at_pauses(communicator, rows, len(data)) if communicator else None
-        seconds = self.forward_pass.run(cached, alone, pause)
+        self.forward_pass.run(cached, alone, pause)
         ggml.row_reader(rows, output)(cached.outputs["sums" if wanted else "hidden"])
-        # Only a request that runs alone says what a token takes; others would add their own waiting.
-        if len(inputs) == 1 and alone:
-            self._record_speed(seconds / self._bytes_read(batch.entries[0].position, with_lm_head=bool(head)))
         may_have_spread = not np.isfinite(output).all() and (self._kv_storage.wipe(batch.entries) or bool(communicator))
         if may_have_spread and len(batch.entries) > 1 and not self._kv_storage.is_recurrent:
             return True

@@ -45,18 +45,25 @@ def warm_up(runner: ModelRunner) -> None:
 
 def _run(runner: ModelRunner, steps: list[list[int]]) -> None:
     """Run steps of growing size, since each takes other kernels. A rank runs its own part, with no all-reduce."""
-    requests = BatchRunner(runner)
+    for number, sizes in enumerate(steps):
+        began = time.monotonic()
+        _run_step(runner, sizes)
+        if number and time.monotonic() - began > _SLOW_SECONDS:  # the first is slow on any GPU
+            # With experts in RAM the CPU may be what was slow, and only large steps run the device's kernels for them.
+            if runner.forward_pass.experts_in_ram and sizes != steps[-1]:
+                _run_step(runner, steps[-1])
+            break
+
+
+def _run_step(runner: ModelRunner, sizes: list[int]) -> None:
+    requests = BatchRunner(runner, timed=False)
     random = np.random.default_rng(0)
     wanted = 0 if runner.slice else 1
-    for number, sizes in enumerate(steps):
-        entries = tuple(BatchEntry(request, 0, tokens, wanted, _SAMPLING) for request, tokens in enumerate(sizes))
-        data: NDArray[Any]
-        if runner.is_first:
-            data = random.integers(runner.model.vocab_size, size=(sum(sizes), 1), dtype=np.int32)
-        else:
-            data = random.standard_normal((sum(sizes), runner.input_width), np.float32)
-        began = time.monotonic()
-        requests.run(Step(entries, data, alone=False))
-        requests.release_all()
-        if number and time.monotonic() - began > _SLOW_SECONDS:  # the first is slow on any GPU
-            break
+    entries = tuple(BatchEntry(request, 0, tokens, wanted, _SAMPLING) for request, tokens in enumerate(sizes))
+    data: NDArray[Any]
+    if runner.is_first:
+        data = random.integers(runner.model.vocab_size, size=(sum(sizes), 1), dtype=np.int32)
+    else:
+        data = random.standard_normal((sum(sizes), runner.input_width), np.float32)
+    requests.run(Step(entries, data, alone=False))
+    requests.release_all()

@@ -37,6 +37,10 @@ class _RunnerConfig:
     gpu: bool
     slice: Slice | None
     epoch: int | None  # in a group, whose KV cache is allocated by that epoch's rank 0
+    experts_in_ram: range
+
+    def weight_keys(self, weights: Weights) -> set[WeightKey]:
+        return weights.keys(self.layers, self.precision, self.slice, self.experts_in_ram)
 
 
 class _SupersededError(Exception):
@@ -94,6 +98,7 @@ class ShardManager:
         runners = set(ready.values())
         now = time.monotonic()
         device = self._device
+        speed = ready[max(ready)].speed if ready else None
         return WorkerReport(
             problem=self._problem,
             ready=list(ready),
@@ -107,7 +112,8 @@ class ShardManager:
             gpu_total_bytes=self._gpu_total_bytes,
             gpu_id=device.pci_address if device else None,
             gpu_shares_host_memory=bool(device and device.shares_host_memory),
-            bytes_per_second=ready[max(ready)].bytes_per_second if ready else None,
+            bytes_per_second=speed.bytes_per_second if speed else None,
+            host_bytes_per_second=speed.host_bytes_per_second if speed else None,
             step_seconds=max((now - (runner.forward_pass.busy_since or now) for runner in runners), default=0),
             cache_pages=sum(runner.pages.used_pages for runner in runners),
         )
@@ -165,19 +171,17 @@ class ShardManager:
             weights.keep_only(set())
             weights.checkpoint.source.close()
         for model, weights in self._weights.items():
-            kept = (
-                weights.keys(config.layers, config.precision, config.slice)
-                for config in configs
-                if config.model == model
-            )
+            kept = (config.weight_keys(weights) for config in configs if config.model == model)
             weights.keep_only(set[WeightKey]().union(*kept))
         for config in configs:
             if config not in self._runners:
                 began = time.monotonic()
                 self._progress = (0, 0)
                 weights = self._open(config)
-                weights.load(weights.keys(config.layers, config.precision, config.slice), self._record_progress)
-                runner = ModelRunner(weights, config.layers, config.precision, config.capacity, config.slice)
+                weights.load(config.weight_keys(weights), self._record_progress)
+                runner = ModelRunner(
+                    weights, config.layers, config.precision, config.capacity, config.slice, config.experts_in_ram
+                )
                 try:
                     if weights.device.is_gpu:
                         warm_up(runner)
@@ -203,6 +207,14 @@ class ShardManager:
 
 def _config_of(plan: ReplicaPlan, shard: Shard) -> _RunnerConfig:
     epoch = plan.epoch if shard.slice else None
+    experts_in_ram = range(0) if shard.slice else shard.layers_with_experts_in_ram
     return _RunnerConfig(
-        plan.model, shard.layers, shard.weights, plan.capacity, shard.resource != CPU, shard.slice, epoch
+        plan.model,
+        shard.layers,
+        shard.weights,
+        plan.capacity,
+        shard.resource != CPU,
+        shard.slice,
+        epoch,
+        experts_in_ram,
     )

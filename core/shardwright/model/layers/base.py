@@ -85,5 +85,5 @@ class FeedForward(Sublayer):
         return None
 
     def routed_experts(self, weights: ModuleWeights) -> tuple[Weight, ...]:
-        """Return the matrices of its routed experts, which a GPU shard may keep in host RAM."""
+        """Return the matrices and biases of its routed experts, which a GPU shard may keep in host RAM."""
         return ()

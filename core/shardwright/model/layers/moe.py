@@ -65,10 +65,11 @@ class MixtureOfExperts(FeedForward):
         return 4 * self.experts + self.experts_per_token * per_expert + shared + 2 * hidden_size
 
     def routed_experts(self, weights: ModuleWeights) -> tuple[Weight, ...]:
-        return weights["experts_gate_up"] + weights["experts_down"]
+        names = ("experts_gate_up", "experts_gate_up.bias", "experts_down", "experts_down.bias")
+        return tuple(weight for name in names for weight in weights[name])
 
     def idle_bytes(self, weights: ModuleWeights) -> dict[Precision, int]:
-        all_experts = total_sizes(self.routed_experts(weights))
+        all_experts = total_sizes(weights["experts_gate_up"] + weights["experts_down"])
         idle_experts = self.experts - self.experts_per_token
         return {precision: size // self.experts * idle_experts for precision, size in all_experts.items()}
 
