@@ -55,6 +55,29 @@ INT8_ERRORS = {
     "gemma-4-moe": (0.022, 0.027),
     "gemma-4-shared": (0.023, 0.031),
 }
+# The median error of each case with an Int8 KV cache: the largest of any attention back end.
+INT8_CACHE_ERRORS = {
+    "llama-2": 0.023,
+    "llama-3": 0.021,
+    "llama-yarn": 0.0094,
+    "mistral": 0.022,
+    "mistral-window": 0.024,
+    "ministral": 0.022,
+    "qwen2": 0.018,
+    "qwen2-window": 0.011,
+    "qwen3": 0.015,
+    "qwen3-moe": 0.014,
+    "qwen3-moe-mixed": 0.012,
+    "gemma-3": 0.01,
+    "gemma-3-scaled": 0.015,
+    "phi-3": 0.022,
+    "phi-3-long": 0.033,
+    "gpt-oss": 0.017,
+    "qwen3.5": 0.0014,
+    "qwen3.5-moe": 0.0018,
+    "gemma-4-moe": 0.01,
+    "gemma-4-shared": 0.012,
+}
 # The median error of a random model in each type against the same values in F32, with our kernels and without.
 TYPE_ERRORS = {
     "F32": (0, 0),

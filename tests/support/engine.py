@@ -81,6 +81,13 @@ def head(runner, hidden):
     return logits
 
 
+def run(runner, *requests):
+    """Run one step. Each entry is a block table, a position and ids; the logits of each come back."""
+    entries = [runner.allocate(table, position, len(ids)) for table, position, ids in requests]
+    hidden = runner.forward(entries, np.array([token for *_, ids in requests for token in ids], np.int32)[:, None])
+    return np.split(head(runner, hidden), np.cumsum([len(ids) for *_, ids in requests])[:-1])
+
+
 def describe(source):
     """Return the profile of a path, or of a source."""
     with closing(open_source(ModelRef(source=source if isinstance(source, str) else f"file://{source}"))) as opened:

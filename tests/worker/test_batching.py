@@ -18,7 +18,7 @@ from shardwright_worker.sampling.sampler import Logits, sample
 from tests.support import engine, ggufs
 from tests.support.accuracy import FULL_ERRORS, TYPE_ERRORS, assert_near, assert_rounding_near, by_kernels
 from tests.support.architectures import IDS, assert_matches, errors
-from tests.support.engine import head, logits, pipeline
+from tests.support.engine import logits, pipeline, run
 
 CAPACITY = ShardCapacity(cache_tokens=2048, max_seq_len=512, slots=3)
 
@@ -31,13 +31,6 @@ def backend(request, monkeypatch):
     if request.param == "GatheredSpans":  # these models' feed-forward blocks are too narrow to leave any
         monkeypatch.setattr(KvStorage, "_count_spare_cells", lambda *_: 512)
     return request.param
-
-
-def run(runner, *requests):
-    """Run one step. Each entry is a block table, a position and ids; the logits of each come back."""
-    entries = [runner.allocate(table, position, len(ids)) for table, position, ids in requests]
-    hidden = runner.forward(entries, np.array([token for *_, ids in requests for token in ids], np.int32)[:, None])
-    return np.split(head(runner, hidden), np.cumsum([len(ids) for *_, ids in requests])[:-1])
 
 
 @pytest.mark.parametrize("name", ["llama-3", "gemma-3", "gemma-4-shared", "gpt-oss", "qwen3.5"])

@@ -12,6 +12,7 @@ from shardwright.protocol.frames import PAGE_TOKENS, LinkError, RankStep
 from shardwright_worker import ggml
 from shardwright_worker.kv_cache import backends
 from shardwright_worker.kv_cache.allocator import BlockTable, Page, PageAllocator, PagedEntry
+from shardwright_worker.kv_cache.conversion import reserve_conversion
 from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout
 from shardwright_worker.layers.base import MixerState, PrefillPadding
 from shardwright_worker.layers.registry import mixer_module
@@ -45,6 +46,12 @@ class KvStorage:
         self._cells = backends.CellMap(self.pages, capacity, windows)
         self.backend = backends.choose(device, attention_shapes, self._cells, self._count_spare_cells(model))
         self._allocate_tensors(device)
+        if device.has_conversion_buffer:
+            try:
+                self._reserve_conversion(device)
+            except ggml.EngineError:
+                self.storage.free()
+                raise
 
     def allocate(self, table: BlockTable, position: int, tokens: int) -> PagedEntry:
         """Find cells for a request's next tokens. Raises CacheFullError."""
@@ -245,6 +252,18 @@ class KvStorage:
         self._constants = dict(zip(constants, tensors, strict=True))
         for values, tensor in self._constants.items():
             ggml.write(tensor, np.array(values, np.float32))
+
+    def _reserve_conversion(self, device: ggml.Device) -> None:
+        capacity = self._capacity
+        quantized = {
+            spec.attention: self._kv_caches[index]
+            for index, spec in self._specs.items()
+            if spec.kv_cache and spec.attention and spec.attention.is_quantized
+        }
+        if quantized:
+            largest = max(quantized, key=lambda shape: shape.kv_size * capacity.cells(shape.window))
+            cells = capacity.cells(largest.window)
+            reserve_conversion(device, largest, quantized[largest], cells, capacity.step_tokens)
 
     def _paged_tensors(self) -> list[ggml.Tensor]:
         return [
