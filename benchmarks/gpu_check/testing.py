@@ -21,6 +21,7 @@ _TESTS = [
     "tests/worker/test_gpu_path.py",
     "tests/worker/test_architectures.py",
     "tests/worker/test_batching.py",
+    "tests/worker/test_int8_cache.py",
     "tests/worker/tensor_parallel/test_slices.py::test_every_architecture_matches_the_unsplit_model",
     "tests/local/test_gpus.py",
 ]

@@ -86,6 +86,8 @@ def test_every_architecture_stays_near_its_full_cache(saved, backend, name):
 @pytest.mark.parametrize(("head_dim", "kv_heads"), [(96, 1), (96, 2), (256, 2), (512, 1)])
 def test_heads_of_other_sizes(backend, head_dim, kv_heads, tmp_path):
     """Phi-3 has heads of 96, Qwen3.5 of 256 and Gemma 4 of 512. One head of 96 is no whole number of words."""
+    if head_dim > 256 and "llvmpipe" in engine.device().description:
+        pytest.skip("Mesa's software driver does not finish this in minutes")
     case = changed("qwen3", head_dim=head_dim, num_key_value_heads=kv_heads, num_hidden_layers=2)
     expected = architectures.save(case, tmp_path)
     with pipeline(tmp_path, capacity=INT8) as ((runner,), _):
