@@ -20,6 +20,7 @@ from shardwright_worker import ggml
 from shardwright_worker.ggml.library import api
 from shardwright_worker.ggml.threads import Threads
 from shardwright_worker.kv_cache.allocator import BlockTable
+from shardwright_worker.runner import speed
 from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.runner.model_runner import ModelRunner
 from shardwright_worker.runner.warm_up import warm_up
@@ -174,6 +175,16 @@ def test_after_the_warm_up_steps_build_no_graph_and_take_no_more_memory(saved):
         assert (graphs.built, runner.size, experts.host_size) == before
 
 
+def test_however_slow_the_small_steps_are_the_warm_up_stages_experts_but_only_a_few(saved, monkeypatch):
+    folder = saved("qwen3-moe")[0]
+    monkeypatch.setattr("shardwright_worker.runner.warm_up._SLOW_SECONDS", 0)
+    with shard(folder, range(1), CAPACITY) as runner:
+        warm_up(runner)
+        experts = runner.forward_pass.experts_in_ram
+    assert experts.cpu_tokens == 2
+    assert 0 < experts.staged_bytes < engine.describe(folder).layers[0].experts["Full"] / 2
+
+
 def test_without_a_gpu_the_experts_stay_with_all_else(saved):
     folder, expected = saved("qwen3-moe")
     with weights_on(folder, ggml.Device(False, Threads())) as weights, runner_of(weights, SOME, CAPACITY) as runner:
@@ -254,6 +265,11 @@ def test_overlapping_plans_share_each_side_and_the_old_plans_experts_go_when_it_
     assign(2)  # with no overlap, as after a loss
     assert held() == (on_device - experts, on_host + experts)
     assert not fetched
+    requests = BatchRunner(manager.runner(2))
+    for position in range(speed.MIN_ROUNDS * speed.FIRST_ROUND_STEPS):
+        assert manager.report().host_bytes_per_second is None  # the warm-up does not count
+        requests.run(Step((BatchEntry(1, position, 1, 1),), np.ones((1, 1), np.int32)))
+    assert min(manager.report().bytes_per_second, manager.report().host_bytes_per_second) > 0
     manager.assign(Assignment(name="test", model=model))
 
 

@@ -28,7 +28,11 @@ def warm_up(runner: ModelRunner) -> None:
     longest = min(capacity.step_tokens, capacity.max_seq_len, capacity.cache_tokens)
     decodes = [[1] * requests for requests in (1, 1, 2, 4, 8, 16) if requests <= max_entries]
     prefills = [[tokens] for tokens in sorted({min(tokens, longest) for tokens in (16, 32, 64, 256, 512, longest)})]
-    _run(runner, decodes + prefills)
+    # With experts in RAM, small steps may be slow because of the CPU, and only large ones use the device's kernels.
+    experts = runner.forward_pass.experts_in_ram
+    staged = [sizes for sizes in prefills if experts and sum(sizes) >= experts.staged_from]
+    _run(runner, [sizes for sizes in decodes + prefills if sizes not in staged], slow_at_first=True)
+    _run(runner, staged, slow_at_first=False)
     kv_storage = runner.forward_pass.kv_storage
     if kv_storage.backend.pads:  # then a few graphs serve nearly all steps
         chunks = [CHUNK_TOKENS, *range(2 * CHUNK_TOKENS, longest + 1, 2 * CHUNK_TOKENS)]
@@ -43,27 +47,26 @@ def warm_up(runner: ModelRunner) -> None:
             runner.build_ahead(sizes)
 
 
-def _run(runner: ModelRunner, steps: list[list[int]]) -> None:
+def _run(runner: ModelRunner, steps: list[list[int]], slow_at_first: bool) -> None:
     """Run steps of growing size, since each takes other kernels. A rank runs its own part, with no all-reduce."""
+    requests = BatchRunner(runner, timed=False)
+    wanted = 0 if runner.slice else 1
     for number, sizes in enumerate(steps):
+        entries = tuple(BatchEntry(request, 0, tokens, wanted, _SAMPLING) for request, tokens in enumerate(sizes))
         began = time.monotonic()
-        _run_step(runner, sizes)
-        if number and time.monotonic() - began > _SLOW_SECONDS:  # the first is slow on any GPU
-            # With experts in RAM the CPU may be what was slow, and only large steps run the device's kernels for them.
-            if runner.forward_pass.experts_in_ram and sizes != steps[-1]:
-                _run_step(runner, steps[-1])
+        requests.run(Step(entries, _inputs(runner, sum(sizes)), alone=False))
+        requests.release_all()
+        if time.monotonic() - began > _SLOW_SECONDS and (number or not slow_at_first):  # as any GPU is
             break
 
 
-def _run_step(runner: ModelRunner, sizes: list[int]) -> None:
-    requests = BatchRunner(runner, timed=False)
+def _inputs(runner: ModelRunner, tokens: int) -> NDArray[Any]:
     random = np.random.default_rng(0)
-    wanted = 0 if runner.slice else 1
-    entries = tuple(BatchEntry(request, 0, tokens, wanted, _SAMPLING) for request, tokens in enumerate(sizes))
+    # Equal tokens choose the same few experts. Random ones would have each step read or copy all that are in RAM.
+    unlike = 1 if runner.forward_pass.experts_in_ram else tokens
     data: NDArray[Any]
     if runner.is_first:
-        data = random.integers(runner.model.vocab_size, size=(sum(sizes), 1), dtype=np.int32)
+        data = random.integers(runner.model.vocab_size, size=(unlike, 1), dtype=np.int32)
     else:
-        data = random.standard_normal((sum(sizes), runner.input_width), np.float32)
-    requests.run(Step(entries, data, alone=False))
-    requests.release_all()
+        data = random.standard_normal((unlike, runner.input_width), np.float32)
+    return data.repeat(tokens // unlike, axis=0)
