@@ -11,17 +11,19 @@ from statistics import median
 
 from benchmarks.common import finish, report
 from shardwright.errors import NoFitError
-from shardwright.quantity import GIB, MIB
+from shardwright.quantity import MIB
 from shardwright_operator.planner.planner import make_plan
 from tests.support import models, tiny
+from tests.support.large_models import BF16, Q8_0, shaped
 from tests.support.local import COMMAND
 from tests.support.manifests import ROOT, gpu_node, manifest, save
-from tests.support.planning import make_spec, profile, request
+from tests.support.planning import make_spec, request
 
-MODEL = profile([6 * GIB] * 126, 4 * GIB, 4 * GIB, 4096)  # the size of a 405B Llama
+MODEL = shaped(BF16, 126, 16384, 128, 8, 53248, 128_256, 131_072)  # a 405B Llama
+EXPERTS = shaped(Q8_0, 61, 7168, 64, 8, 2048, 160_000, 262_144, experts=(384, 8))  # a trillion weights
 
 
-def seconds(count, cards, **spec):
+def seconds(count, cards, model=MODEL, **spec):
     """Returns the median time from Node objects to a plan, or to the reason that there is none."""
     rng = random.Random(0)
     times = []
@@ -30,7 +32,7 @@ def seconds(count, cards, **spec):
     for _ in range(5):
         began = time.perf_counter()
         with suppress(NoFitError):
-            make_plan(request(MODEL, nodes, make_spec(minimum="Int4", headroomPercent=10, **spec), None))
+            make_plan(request(model, nodes, make_spec(minimum="Int4", headroomPercent=10, **spec), None))
         times.append(time.perf_counter() - began)
     return median(times)
 
@@ -40,6 +42,7 @@ def main():
     cases = {f"{name}, cards of 8 to 80 GiB": (mixed, {"strategy": name}) for name in ("Fastest", "Pack", "Even")}
     cases["Fastest, 16 shards"] = (mixed, {"shardCount": 16})
     cases["Fastest, cards of 8 and 12 GiB, requantized"] = ([8, 12], {})
+    cases["Fastest, cards of 24 GiB, with experts in RAM"] = ([24], {"model": EXPERTS})
     cases["Fastest, cards of 2 GiB, refused"] = ([2], {})
     for name, (cards, spec) in cases.items():
         few, many = seconds(100, cards, **spec), seconds(1000, cards, **spec)

@@ -10,7 +10,7 @@ from shardwright.api.spec import Spec
 from shardwright.api.status import Status
 from shardwright.errors import ShardwrightError
 from shardwright.protocol.control import Address, Assignment, Problem
-from shardwright_operator.planner.inventory.nodes import Inventory
+from shardwright_operator.planner.inventory.pools import Inventory
 from shardwright_operator.policy.decide import Decision
 
 

@@ -121,6 +121,7 @@ def _assignment(snapshot: Snapshot, status: Status) -> Assignment:
             name: snapshot.instances[name].address for name in [*status.workers, GATEWAY] if name in snapshot.instances
         },
         held_back=held_back(status),
+        measuring=[each.worker for each in status.measuring or []],
         max_concurrency=snapshot.spec.max_concurrency,
         prefix_reuse=snapshot.spec.prefix_reuse,
         speculation=snapshot.spec.speculation,

@@ -7,6 +7,7 @@ from shardwright.model.profile import Divisible, LayerProfile, ModelProfile
 from shardwright_operator.planner.inventory.claims import read_claims
 from shardwright_operator.planner.inventory.nodes import read_inventory
 from shardwright_operator.planner.request import PlanRequest
+from tests.support.manifests import gpu_node
 
 MODEL = ModelRef(source="hf://owner/model", commit="c0ffee")
 
@@ -50,6 +51,21 @@ def inventory(nodes, spec=None, pods=(), clusters=()):
 def request(model_profile, nodes, spec=None, overhead=0, **more):
     spec = spec or make_spec()
     return PlanRequest(spec, MODEL, model_profile, inventory(nodes, spec), overhead=overhead, **more)
+
+
+def by_default(model_profile, nodes, served=None, current=None, **fields):
+    """Builds the request for a manifest with only a source and these fields, counted as for real workers."""
+    spec = parse_spec(fields | {"model": {"source": MODEL.source, **fields.get("model", {})}})
+    return request(model_profile, nodes, spec, overhead=None, served_seq_len=served, current=current)
+
+
+def cards(*gib, **more):
+    """Returns a node for each card, named a, b, c and so on."""
+    return [gpu_node(chr(ord("a") + index), int(size * 1024), **more) for index, size in enumerate(gib)]
+
+
+def gave_way(plan):
+    return [concession.kind for concession in plan.concessions or []]
 
 
 def layout(plan):

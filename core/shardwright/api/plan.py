@@ -18,6 +18,11 @@ CPU = "memory"  # the resource of a shard that has no GPU
 T = TypeVar("T", bound="PlanTerms")
 
 
+def slot_of(worker: str) -> str:
+    """Returns a worker's name without its fingerprint, which identifies its place on the node."""
+    return worker.rpartition("-")[0]
+
+
 class ModelRef(Record):
     """A model's source and revision, with the commit once that is known."""
 
@@ -116,8 +121,7 @@ class Shard(Record):
 
     @property
     def slot(self) -> str:
-        """The worker's name without its fingerprint, which identifies its place on the node."""
-        return self.worker.rpartition("-")[0]
+        return slot_of(self.worker)
 
     @property
     def span(self) -> str:

@@ -77,7 +77,7 @@ class CachePrecision(StrEnum):
     INT8 = "Int8"
 
 
-class ExpertsInRam(StrEnum):
+class ExpertPlacement(StrEnum):
     """Whether a GPU shard may keep experts in its node's RAM."""
 
     AUTO = "Auto"
@@ -228,8 +228,8 @@ class Placement(Section):
     headroom_percent: int = Field(
         10, ge=0, le=90, description="The percentage of each device's memory that plans leave unused."
     )
-    experts_in_ram: ExpertsInRam = Field(
-        ExpertsInRam.AUTO,
+    experts_in_ram: ExpertPlacement = Field(
+        ExpertPlacement.AUTO,
         description="With Auto, a GPU shard keeps the experts that do not fit on its GPU in its node's RAM. With "
         "Never, all experts stay with their layers.",
     )

@@ -4,12 +4,17 @@ from typing import Literal
 
 from pydantic import Field
 
-from shardwright.api.plan import FORMAT_VERSION, Exclusion, ModelRef, Plan, ReplicaPlan
+from shardwright.api.plan import FORMAT_VERSION, Exclusion, ModelRef, Plan, ReplicaPlan, slot_of
 from shardwright.api.spec import Precision
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json, Record
 
 ASLEEP, SCALED_TO_ZERO = "Asleep", "ScaledToZero"  # reasons of Ready
+
+
+def card_place(node: str, slot: str) -> str:
+    """Names one GPU of a node, in a way that no node can be named."""
+    return f"{node}/{slot}"
 
 
 class Condition(Record):
@@ -23,14 +28,23 @@ class Condition(Record):
     last_transition_time: str = Field(description="When the condition's status last changed.")
 
 
+class Samples(Record):
+    """The latest measurements of one figure, which show how noisy it is."""
+
+    values: list[int] = Field(description="Up to eight measurements, the oldest first.")
+    at: int = Field(description="The Unix time of the newest.")
+
+
 class DeviceSpeed(Record):
     """The measured speed of one device."""
 
     node: str = Field(description="The node's name.")
     resource: str = Field(description="The device's resource name, such as nvidia.com/gpu, or memory for a CPU.")
+    slot: str | None = Field(None, description="For a GPU, its worker's name without the last part.")
     bytes_per_second: int = Field(
         description="How many bytes of its layers the device gets through per second in decode."
     )
+    samples: Samples | None = Field(None, description="The measurements that bytesPerSecond is the median of.")
 
 
 class RoundTrip(Record):
@@ -38,6 +52,7 @@ class RoundTrip(Record):
 
     nodes: list[str] = Field(description="The two nodes, in alphabetical order.")
     microseconds: int = Field(description="The round-trip time.")
+    samples: Samples | None = Field(None, description="The measurements that microseconds is the median of.")
 
 
 class Measurements(Record):
@@ -67,10 +82,16 @@ class QuarantinedNode(Record):
     resource: str = Field(description="The resource name of that worker's device.")
     pods_digest: str = Field("", description="A hash of the image and settings that the worker started with.")
     lossy: bool = Field(False, description="True if the node loses packets, and false if its worker failed.")
+    card_only: bool | None = Field(None, description="True if plans avoid only that worker's GPU, of several.")
     reason: str = Field(description="Why the node was quarantined.")
     left_out: bool = Field(True, description="Whether plans still avoid the node.")
     strikes: int = Field(1, description="How many times it was quarantined recently. Each time doubles the wait.")
     good_since: int | None = Field(None, description="The Unix time since which the node has been healthy.")
+
+    @property
+    def place(self) -> str:
+        """What plans avoid: the node, or one of its GPUs."""
+        return card_place(self.node, slot_of(self.worker)) if self.card_only else self.node
 
 
 class GpuFinding(Record):
@@ -87,6 +108,10 @@ class GpuFinding(Record):
         description="The GPU's free memory plus what the worker already holds. If no GPU was found, this is the "
         "worker's share of the node's RAM.",
     )
+    total_bytes: int | None = Field(None, description="All of the GPU's memory.")
+    device_id: str | None = Field(None, description="The GPU's PCI address.")
+    shared: bool | None = Field(None, description="True if another worker was given the same GPU at the same time.")
+    shares_host_memory: bool | None = Field(None, description="Whether the GPU's memory is the node's own RAM.")
     rises: int = Field(
         0,
         description="How many times memoryBytes has been raised. Each time doubles the wait before it is raised again.",
@@ -94,7 +119,21 @@ class GpuFinding(Record):
     larger_since: int | None = Field(
         None, description="The Unix time since which the worker has reported more than memoryBytes."
     )
-    idle_since: int | None = Field(None, description="The Unix time since which no plan has included the worker.")
+    idle_since: int | None = Field(None, description="The Unix time since which the worker has not held the GPU.")
+
+    @property
+    def slot(self) -> str:
+        return slot_of(self.worker)
+
+
+class MeasuringWorker(Record):
+    """A worker with no shard. It measures a GPU, or holds one so that another worker is given a different one."""
+
+    worker: str = Field(description="The worker's name.")
+    node: str = Field(description="The node's name.")
+    resource: str = Field(description="The GPU's resource name, such as nvidia.com/gpu.")
+    host_memory_bytes: int = Field(description="The RAM that its pod requests, which is enough for a shard.")
+    since: int = Field(description="The Unix time since which it has run without a shard.")
 
 
 class Status(Record):
@@ -144,6 +183,9 @@ class Status(Record):
     gpus: list[GpuFinding] | None = Field(
         None, description="What workers found when they opened the GPUs that their nodes advertise."
     )
+    measuring: list[MeasuringWorker] | None = Field(
+        None, description="The workers that run without a shard until a node's GPUs have been told apart."
+    )
 
     @classmethod
     def read(cls, stored: Json) -> "Status":
@@ -165,8 +207,12 @@ class Status(Record):
     def workers(self) -> list[str]:
         """The names of all workers that should be running."""
         planned = [shard.worker for plan in (self.plan, self.previous_plan) if plan for shard in plan.shards]
-        watching = [node.worker for node in self.suspects if node.left_out]
-        return list(dict.fromkeys(planned + watching))
+        return list(dict.fromkeys(planned + [idle.worker for idle in self.idle_workers]))
+
+    @property
+    def idle_workers(self) -> list[QuarantinedNode | MeasuringWorker]:
+        """The workers that run without a shard."""
+        return [*(node for node in self.suspects if node.left_out), *(self.measuring or [])]
 
     @property
     def plans(self) -> list[ReplicaPlan]:

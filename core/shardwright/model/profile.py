@@ -34,6 +34,10 @@ class LayerProfile(Record):
         """Return the bytes of weights that are read for one token."""
         return self.weights[precision] - (self.idle[precision] if self.idle else 0)
 
+    def expert_work(self, precision: Precision) -> int:
+        """Return the part of `work` that is its routed experts."""
+        return self.experts[precision] - self.idle[precision] if self.experts and self.idle else 0
+
     def cache_bytes(self, precision: Precision) -> int:
         """Return the bytes that one token takes in its KV cache."""
         if precision is Precision.INT8 and self.int8_cache_bytes_per_token:
@@ -102,6 +106,16 @@ class ModelProfile(Record):
     def needs_slots(self) -> bool:
         """Whether its memory depends on how many requests run at once."""
         return any(layer.window or layer.state_bytes for layer in self.layers)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.experts for layer in self.layers)
+
+    @property
+    def is_float(self) -> bool:
+        """Whether most of its weights are stored with 16 bits or more. A quantized file may have a few such."""
+        full, int8 = (sum(layer.weights[each] for layer in self.layers) for each in (Precision.FULL, Precision.INT8))
+        return int8 < 0.75 * full
 
     @property
     def is_recurrent(self) -> bool:

@@ -1508,9 +1508,27 @@ spec:
                         resource:
                           description: The device's resource name, such as nvidia.com/gpu, or memory for a CPU.
                           type: string
+                        slot:
+                          type: string
+                          description: For a GPU, its worker's name without the last part.
                         bytesPerSecond:
                           description: How many bytes of its layers the device gets through per second in decode.
                           type: integer
+                        samples:
+                          description: The measurements that bytesPerSecond is the median of.
+                          properties:
+                            values:
+                              description: Up to eight measurements, the oldest first.
+                              items:
+                                type: integer
+                              type: array
+                            at:
+                              description: The Unix time of the newest.
+                              type: integer
+                          required:
+                          - values
+                          - at
+                          type: object
                       required:
                       - node
                       - resource
@@ -1531,6 +1549,21 @@ spec:
                         microseconds:
                           description: The round-trip time.
                           type: integer
+                        samples:
+                          description: The measurements that microseconds is the median of.
+                          properties:
+                            values:
+                              description: Up to eight measurements, the oldest first.
+                              items:
+                                type: integer
+                              type: array
+                            at:
+                              description: The Unix time of the newest.
+                              type: integer
+                          required:
+                          - values
+                          - at
+                          type: object
                       required:
                       - nodes
                       - microseconds
@@ -1590,6 +1623,9 @@ spec:
                       default: false
                       description: True if the node loses packets, and false if its worker failed.
                       type: boolean
+                    cardOnly:
+                      type: boolean
+                      description: True if plans avoid only that worker's GPU, of several.
                     reason:
                       description: Why the node was quarantined.
                       type: string
@@ -1638,6 +1674,18 @@ spec:
                       type: integer
                       description: The GPU's free memory plus what the worker already holds. If no GPU was found, this is
                         the worker's share of the node's RAM.
+                    totalBytes:
+                      type: integer
+                      description: All of the GPU's memory.
+                    deviceId:
+                      type: string
+                      description: The GPU's PCI address.
+                    shared:
+                      type: boolean
+                      description: True if another worker was given the same GPU at the same time.
+                    sharesHostMemory:
+                      type: boolean
+                      description: Whether the GPU's memory is the node's own RAM.
                     rises:
                       default: 0
                       description: How many times memoryBytes has been raised. Each time doubles the wait before it is raised
@@ -1648,7 +1696,7 @@ spec:
                       description: The Unix time since which the worker has reported more than memoryBytes.
                     idleSince:
                       type: integer
-                      description: The Unix time since which no plan has included the worker.
+                      description: The Unix time since which the worker has not held the GPU.
                   required:
                   - worker
                   - node
@@ -1657,6 +1705,35 @@ spec:
                   type: object
                 type: array
                 description: What workers found when they opened the GPUs that their nodes advertise.
+              measuring:
+                items:
+                  description: A worker with no shard. It measures a GPU, or holds one so that another worker is given a different
+                    one.
+                  properties:
+                    worker:
+                      description: The worker's name.
+                      type: string
+                    node:
+                      description: The node's name.
+                      type: string
+                    resource:
+                      description: The GPU's resource name, such as nvidia.com/gpu.
+                      type: string
+                    hostMemoryBytes:
+                      description: The RAM that its pod requests, which is enough for a shard.
+                      type: integer
+                    since:
+                      description: The Unix time since which it has run without a shard.
+                      type: integer
+                  required:
+                  - worker
+                  - node
+                  - resource
+                  - hostMemoryBytes
+                  - since
+                  type: object
+                type: array
+                description: The workers that run without a shard until a node's GPUs have been told apart.
             type: object
             default:
               formatVersion: 1

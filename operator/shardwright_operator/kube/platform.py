@@ -24,7 +24,7 @@ from shardwright_operator.kube.specs import objects, volumes
 from shardwright_operator.kube.specs.templates import ChartSettings, Owner, worker_template
 from shardwright_operator.planner.cost.memory import RUNTIME_BYTES
 from shardwright_operator.planner.inventory.claims import GPU_WORKER_HOST_BYTES, amounts
-from shardwright_operator.planner.inventory.nodes import Inventory
+from shardwright_operator.planner.inventory.pools import Inventory
 from shardwright_operator.platform import Instance, RefusedError, Snapshot
 from shardwright_operator.policy.conditions import MAX_MESSAGE, mark_stalled
 from shardwright_operator.policy.decide import Decision
@@ -45,7 +45,7 @@ class _CheckedClaim:
 class _DesiredWorker:
     node: str
     resource: str
-    shard: Shard | None  # None for one that stands by on a quarantined node
+    shard: Shard | None  # None for one that stands by on a quarantined node, or measures a GPU
 
 
 class KubePlatform:
@@ -68,7 +68,7 @@ class KubePlatform:
         self._planning_lock = lock
         self._uid = uid
         self._applier = Applier(api, lists, uid)
-        self._inventory_reader = InventoryReader(lists)
+        self._inventory_reader = InventoryReader(lists, settings.architectures)
         self._identities = Identities(api, keys)
         self._refusal: ShardwrightError | None = None  # of the last apply
         self._claim: _CheckedClaim | None = None
@@ -216,11 +216,7 @@ class KubePlatform:
 
 
 def _desired_workers(status: Status, pods_digest: str) -> dict[str, _DesiredWorker]:
-    workers = {
-        quarantined.worker: _DesiredWorker(quarantined.node, quarantined.resource, None)
-        for quarantined in status.suspects
-        if quarantined.left_out
-    }
+    workers = {idle.worker: _DesiredWorker(idle.node, idle.resource, None) for idle in status.idle_workers}
     for plan in status.plans:
         # Workers made from other settings cannot be built again. They stay as they are until their plan ends.
         if plan.pods_digest == pods_digest:
@@ -247,13 +243,13 @@ def memory_requests(status: Status, inventory: Inventory) -> dict[str, int]:
 
     A node's label may promise more memory than the scheduler sees, and then the request is scaled down to fit.
     """
-    requests: dict[str, int] = {}
+    requests = {each.worker: each.host_memory_bytes for each in status.measuring or []}
     for plan in status.plans:
         for shard in plan.shards:
             pool = inventory.pool(shard.node, CPU)
             memory = shard.memory_bytes
             if shard.resource != CPU:
-                memory = shard.host_memory_bytes or GPU_WORKER_HOST_BYTES
+                memory = shard.host_request_bytes or shard.host_memory_bytes or GPU_WORKER_HOST_BYTES
             elif pool and pool.schedulable is not None and pool.schedulable < pool.budget:
                 memory = max(memory * pool.schedulable // pool.budget, 1)
             requests[shard.worker] = max(requests.get(shard.worker, 0), memory)

@@ -12,7 +12,7 @@ from shardwright.protocol.local_gpus import GPU_VARIABLE, OFF, LocalGpu, LocalGp
 from shardwright.quantity import MIB
 from shardwright.runtime import logs
 from shardwright_operator.local.machine import node_names
-from shardwright_operator.planner.inventory.nodes import DevicePool, Inventory, gpu_speed
+from shardwright_operator.planner.inventory.pools import DevicePool, Inventory, gpu_speed
 
 _LISTING_SECONDS = 60
 _CUDA = "CUDA"

@@ -5,6 +5,7 @@ import socket
 import uuid
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 
 from shardwright.api.manifest import Manifest
 from shardwright.api.status import Status
@@ -16,7 +17,7 @@ from shardwright_operator.local.certificate_folder import CertificateFolder
 from shardwright_operator.local.gpus import card_environment
 from shardwright_operator.local.machine import member_environment
 from shardwright_operator.local.processes import HOST, MemberProcess
-from shardwright_operator.planner.inventory.nodes import Inventory
+from shardwright_operator.planner.inventory.pools import Inventory
 from shardwright_operator.platform import Snapshot
 from shardwright_operator.policy.decide import Decision
 
@@ -60,7 +61,7 @@ class LocalPlatform:
             self._flags.append("--plain-links")
 
     async def observe(self, fresh: bool) -> Snapshot:
-        nodes = {quarantined.worker: quarantined.node for quarantined in self.status.suspects}
+        nodes = {idle.worker: idle.node for idle in self.status.idle_workers}
         nodes |= {shard.worker: shard.node for plan in self.status.plans for shard in plan.shards}
         instances = {name: process.instance(nodes.get(name, GATEWAY)) for name, process in self._processes.items()}
         return Snapshot(
@@ -69,7 +70,7 @@ class LocalPlatform:
             spec=self._manifest.spec,
             generation=1,
             status=self.status,
-            inventory=self._inventory(),
+            inventory=_as_labelled(self._inventory()),
             instances=instances,
             endpoint=self.endpoint,
             tls=self._certificates.operator_context(),
@@ -108,7 +109,7 @@ class LocalPlatform:
 
     def _environment(self, member: str, status: Status) -> dict[str, str]:
         environment = member_environment(self._manifest.spec)
-        resources = {quarantined.worker: quarantined.resource for quarantined in status.suspects}
+        resources = {idle.worker: idle.resource for idle in status.idle_workers}
         resources |= {shard.worker: shard.resource for plan in status.plans for shard in plan.shards}
         if self._has_cards and member in resources:
             environment |= card_environment(resources[member], environment)
@@ -120,3 +121,9 @@ class LocalPlatform:
             process.stop()
         self._listener.close()
         self._certificates.close()
+
+
+def _as_labelled(inventory: Inventory) -> Inventory:
+    """Acted-out nodes all have this machine's GPU, so what their workers find must not make their cards larger."""
+    pools = (replace(pool, ceiling=0, possible_replicas=1) for pool in inventory.pools)
+    return Inventory(tuple(pools), inventory.excluded)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-from shardwright.api.spec import Mode, Spec
+from shardwright.api.spec import Mode, Spec, Strategy
 from shardwright.errors import NoFitError
 from shardwright.quantity import counted, format_bytes
 from shardwright_operator.planner import strategies
@@ -15,11 +15,12 @@ from shardwright_operator.planner.inventory.devices import (
     divide_cpu_memory,
     name_devices,
 )
-from shardwright_operator.planner.inventory.nodes import DevicePool
+from shardwright_operator.planner.inventory.pools import DevicePool
 from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.search import Layout
 from shardwright_operator.planner.strategies import SplitTask
 from shardwright_operator.planner.tensor_parallel.grouping import GroupPlanner
+from shardwright_operator.planner.terms import CpuUse
 
 
 def split_task(request: PlanRequest) -> SplitTask:
@@ -40,30 +41,37 @@ def split_task(request: PlanRequest) -> SplitTask:
     elif request.group_size > 1:
         divide_cpu_memory(device_counts, pools, request.group_size, least_bytes)
 
-    devices = name_devices(device_counts, current.shards if current else [])
+    # A GPU that is too small, or has failed, keeps its name: another device under it would be taken for that GPU.
+    unusable = {pool.slot for pool in request.offered.pools if pool.slot and pool not in device_counts}
+    devices = name_devices(device_counts, current.shards if current else [], request.offered.barred_slots | unusable)
+    if request.terms.cpus is not CpuUse.ANY:
+        devices.sort(key=lambda device: not device.pool.is_gpu)
     running = {shard.slot: shard for shard in current.shards} if current and current.model == request.model else {}
     timing = Timing(request.inventory, request.measurements)
-    return _pin(SplitTask(request.limits, timing, devices, shard_count, running=running), spec)
+    task = _pin(SplitTask(request.limits, timing, devices, shard_count, running=running), spec)
+    return _without_cpus(request, task) if request.terms.cpus is CpuUse.NONE else task
 
 
-def best_layout(request: PlanRequest, task: SplitTask) -> Layout | None:
-    """Returns the best layout under the spec's parallelism and strategy, or None if nothing fits."""
+def best_layout(request: PlanRequest, task: SplitTask, strategy: Strategy | None = None) -> Layout | None:
+    """Returns the best layout under the spec's parallelism and, by default, its strategy, or None if nothing fits."""
     smallest_group = 1 if request.is_spec_unchanged else request.group_size  # after a loss, a group may shrink
     if len(task.devices) < (task.shard_count or smallest_group):
+        return None
+    if not task.limits.may_hold(task.devices):
         return None
     if request.mode is Mode.TENSOR:
         return group_planner(request, task).tensor()
     if request.mode is Mode.HYBRID:
         return group_planner(request, task).hybrid(request.group_size, recovering=_has_short_group(request, task))
-    return _best_pipeline(request, task)
+    return _best_pipeline(request, task, strategy or request.spec.placement.strategy)
 
 
 def group_planner(request: PlanRequest, task: SplitTask) -> GroupPlanner:
     return GroupPlanner(task, request.profile, request.footprint_of, request.spec.placement.strategy)
 
 
-def _best_pipeline(request: PlanRequest, task: SplitTask) -> Layout | None:
-    strategy = strategies.STRATEGIES[request.spec.placement.strategy]
+def _best_pipeline(request: PlanRequest, task: SplitTask, name: Strategy) -> Layout | None:
+    strategy = strategies.STRATEGIES[name]
     if request.spec.ranges:
         strategy = partial(strategies.fixed, ranges=request.spec.ranges)
     best = strategy(task)
@@ -73,6 +81,12 @@ def _best_pipeline(request: PlanRequest, task: SplitTask) -> Layout | None:
         if in_old_order:
             return min(best, in_old_order, key=lambda layout: (layout.precision_loss, task.bytes_to_load(layout)))
     return best
+
+
+def _without_cpus(request: PlanRequest, task: SplitTask) -> SplitTask:
+    """Leaves no device at all if a whole group would need a CPU, since the spec asks for whole groups."""
+    gpus = [device for device in task.devices if device.pool.is_gpu]
+    return replace(task, devices=gpus if len(gpus) >= min(request.group_size, len(task.devices)) else [])
 
 
 def _has_short_group(request: PlanRequest, task: SplitTask) -> bool:

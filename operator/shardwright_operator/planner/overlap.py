@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 
 from shardwright.api.plan import CPU, ReplicaPlan, Shard
 from shardwright.api.spec import Precision
+from shardwright.api.status import card_place
 from shardwright.quantity import format_bytes
 from shardwright_operator.planner.cost.memory import RangeTable
 from shardwright_operator.planner.inventory.devices import after_headroom
-from shardwright_operator.planner.inventory.nodes import Inventory
+from shardwright_operator.planner.inventory.pools import DevicePool, Inventory
 from shardwright_operator.planner.request import PlanRequest
 
 
@@ -17,43 +18,61 @@ def overlap(old: ReplicaPlan, new: ReplicaPlan, request: PlanRequest) -> Replica
         shard.model_copy(update={"shared_bytes": min(_shared_bytes(shard, old, new, request), shard.memory_bytes)})
         for shard in old.shards
     ]
-    new_pools = {(shard.node, shard.resource) for shard in new.shards}
-    in_the_way = [shard for shard in shards if (shard.node, shard.resource) in new_pools]
+    if any(_outgrows_request(shard, new.shard(shard.worker), request) for shard in shards):
+        return None
+    new_pools = {request.offered.pool_of(shard) for shard in new.shards}
+    in_the_way = [shard for shard in shards if request.offered.pool_of(shard) in new_pools]
     if why_overcommitted([*in_the_way, *new.shards], request.offered, request.limits.headroom_percent):
         return None
     return old.with_shards(shards).model_copy(update={"excluded": []})
 
 
-def bytes_to_fetch(old: ReplicaPlan, new: ReplicaPlan, request: PlanRequest) -> int:
-    """Returns the weights of `new` that its workers have not loaded for `old`, at their size in the source."""
-    total = 0
+def bytes_to_fetch(old: ReplicaPlan | None, new: ReplicaPlan, request: PlanRequest) -> Counter[str]:
+    """Returns, by node, the weights of `new` that its workers have not loaded for `old`, at their stored size."""
+    by_node = Counter[str]()
     for shard in new.shards:
         weights = request.footprint_of(shard.slice, False).weights[Precision.FULL]
-        total += int(weights[shard.layer_start, shard.layer_end])
-        loaded = old.shard(shard.worker)
-        if loaded and (old.model, loaded.weights, loaded.slice) == (new.model, shard.weights, shard.slice):
-            total -= _in_common_layers(weights, loaded, shard)
-    return total
+        by_node[shard.node] += int(weights[shard.layer_start, shard.layer_end])
+        loaded = old and old.shard(shard.worker)
+        if old and loaded and (old.model, loaded.weights, loaded.slice) == (new.model, shard.weights, shard.slice):
+            by_node[shard.node] -= _in_common_layers(weights, loaded, shard)
+    return by_node
 
 
 def why_overcommitted(shards: list[Shard], inventory: Inventory, headroom_percent: int) -> str | None:
     """Returns why these shards cannot all be loaded at once, if they cannot."""
-    needs_by_pool: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    needs_by_pool: dict[DevicePool, Counter[str]] = defaultdict(Counter)
     for shard in shards:
-        needs_by_pool[shard.node, shard.resource][shard.worker] += shard.memory_bytes - (shard.shared_bytes or 0)
-    for (node, resource), need_by_worker in needs_by_pool.items():
-        pool = inventory.pool(node, resource)
+        pool = inventory.pool_of(shard)
         if pool is None:
-            why = inventory.why_excluded(node) or f"it or its {resource} is gone"
-            return f"{node} is left out: {why}"
+            why = inventory.why_excluded(shard.node) or inventory.why_excluded(card_place(shard.node, shard.slot))
+            return f"{shard.node} is left out: {why or f'it or its {shard.resource} is gone'}"
+        needs_by_pool[pool][shard.worker] += shard.memory_bytes - (shard.shared_bytes or 0)
+        in_ram = (shard.host_memory_bytes or 0) if shard.experts_in_ram else 0
+        if pool.is_gpu and in_ram > (ram := 0 if pool.shares_host_memory else pool.host_budget or 0):
+            return f"{shard.node} now offers {format_bytes(ram)} of RAM for experts that take {format_bytes(in_ram)}"
+    for pool, need_by_worker in needs_by_pool.items():
         if len(need_by_worker) > pool.max_workers:
-            return f"{node} has room for only {pool.max_workers} workers"
+            return f"{pool.node} has room for only {pool.max_workers} workers"
         # CPU workers share their node's memory, while each GPU worker has a device to itself.
-        needed = need_by_worker.total() if resource == CPU else max(need_by_worker.values())
+        needed = need_by_worker.total() if pool.resource == CPU else max(need_by_worker.values())
         available = after_headroom(pool.budget, headroom_percent)
         if needed > available:
-            return f"{node} now offers {format_bytes(available)}, and its layers take {format_bytes(needed)}"
+            return f"{pool.node} now offers {format_bytes(available)}, and its layers take {format_bytes(needed)}"
     return None
+
+
+def _outgrows_request(old: Shard, new: Shard | None, request: PlanRequest) -> bool:
+    """Tells whether a worker that held both shards at once would take more RAM than its pod requests."""
+    if new is None or new.host_request_bytes is None:
+        return False
+    pool = request.offered.pool_of(new)
+    needed = new.host_memory_bytes or 0
+    if pool and pool.shares_host_memory:
+        needed += new.memory_bytes + old.memory_bytes - (old.shared_bytes or 0)
+    elif old.experts_in_ram and old.shared_bytes != old.memory_bytes:
+        needed += (old.host_memory_bytes or 0) - request.gpu_host_bytes
+    return needed > new.host_request_bytes
 
 
 def _shared_bytes(shard: Shard, old: ReplicaPlan, new: ReplicaPlan, request: PlanRequest) -> int:
@@ -61,22 +80,24 @@ def _shared_bytes(shard: Shard, old: ReplicaPlan, new: ReplicaPlan, request: Pla
     successor = new.shard(shard.worker)
     if successor is None:
         return 0
-    pool = request.inventory.pool(shard.node, shard.resource)
+    pool = request.inventory.pool_of(shard)
     on_gpu = pool is not None and pool.is_gpu
     shared = request.limits.gpu_footprint.runtime if on_gpu else 0
     if (old.model, shard.weights, shard.slice) != (new.model, successor.weights, successor.slice):
         return shared
     # Each epoch of a tensor-parallel group has a KV cache of its own, since its rank 0 allocates the pages.
-    if _cache_terms(old) == _cache_terms(new) and shard.layers == successor.layers and not shard.slice:
+    is_alike = (shard.layers, shard.experts_in_ram) == (successor.layers, successor.experts_in_ram)
+    if old.capacity == new.capacity and is_alike and not shard.slice:
         return shard.memory_bytes
-    weights = request.footprint_of(shard.slice, on_gpu).weights[shard.weights]
-    return shared + _in_common_layers(weights, shard, successor)
+    sizes = request.footprint_of(shard.slice, on_gpu)
+    # Only the experts that both plans keep on the device are there once.
+    first = max(shard.layer_start, successor.layer_start)
+    until = max(shard.layers_with_experts_in_ram.stop, successor.layers_with_experts_in_ram.stop)
+    until = min(until, shard.layer_end, successor.layer_end)
+    in_ram = int(sizes.experts[shard.weights][first, until]) if first < until else 0
+    return shared + _in_common_layers(sizes.weights[shard.weights], shard, successor) - in_ram
 
 
 def _in_common_layers(weights: RangeTable, a: Shard, b: Shard) -> int:
     start, end = max(a.layer_start, b.layer_start), min(a.layer_end, b.layer_end)
     return int(weights[start, end]) if start < end else 0
-
-
-def _cache_terms(plan: ReplicaPlan) -> tuple[int, int, int | None, int]:
-    return plan.cache_tokens, plan.max_seq_len, plan.slots, plan.step_tokens

@@ -11,6 +11,7 @@ from itertools import count, islice
 
 from shardwright.api.plan import Plan, ReplicaPlan
 from shardwright.errors import NoFitError
+from shardwright_operator.planner.fitting import steps_for
 from shardwright_operator.planner.planner import make_plan
 from shardwright_operator.planner.request import PlanRequest
 
@@ -120,8 +121,9 @@ def _plan_each(
 
 def _memory_by_node(base: PlanRequest) -> Counter[str]:
     memory: Counter[str] = Counter()
+    humblest = base.on(steps_for(base)[-1])
     for pool in base.offered.pools:
-        if not (pool.spare or base.is_too_small(pool)):
+        if not (pool.spare or humblest.is_too_small(pool)):
             memory[pool.node] += pool.units * pool.budget
     return memory
 

@@ -1,24 +1,28 @@
 """The planner's input, with the limits and sizes that follow from it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import pairwise
 
 from shardwright.api.capacity import CPU_STEP_TOKENS, ShardCapacity
 from shardwright.api.plan import ModelRef, ReplicaPlan
 from shardwright.api.slices import Slice
-from shardwright.api.spec import Mode, Spec
+from shardwright.api.spec import CachePrecision, ExpertPlacement, Mode, Precision, Spec
 from shardwright.api.status import Measurements
 from shardwright.errors import SpecError
 from shardwright.model.profile import ModelProfile
 from shardwright.records import digest
+from shardwright_operator.planner.cost.limits import MemoryLimits
 from shardwright_operator.planner.cost.memory import Footprint, footprint, gpu_host_bytes
 from shardwright_operator.planner.cost.step_size import gpu_step_sizes
 from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom
-from shardwright_operator.planner.inventory.nodes import DevicePool, Inventory
-from shardwright_operator.planner.search import MemoryLimits, PlannedShard
+from shardwright_operator.planner.inventory.pools import DevicePool, Inventory
+from shardwright_operator.planner.search import PlannedShard
 from shardwright_operator.planner.tensor_parallel.shares import ShareCounts
+from shardwright_operator.planner.terms import CpuUse, Terms, best_terms
+
+_MOST_SPARE_CACHE_TOKENS = 2**19  # a step's mask has a column for each, and takes 1 GiB of host RAM at this size
 
 
 @dataclass(frozen=True)
@@ -35,15 +39,33 @@ class PlanRequest:
     pods_digest: str = ""
     overhead: int | None = None  # bytes to count for each shard, in place of what a real worker takes
     step_tokens: int | None = None  # if None, each device is counted for the smallest step that suits it
+    served_seq_len: int | None = None  # the context that clients have been told of
+    trial_terms: Terms | None = None  # set by the planner, as it tries what fits
+
+    @cached_property
+    def best_terms(self) -> Terms:
+        return best_terms(self.spec, self.profile)
 
     @property
-    def max_seq_len(self) -> int:
-        model_limit = self.profile.max_seq_len
-        return self.spec.model.max_seq_len or min(model_limit, self.spec.cache_tokens or model_limit)
+    def terms(self) -> Terms:
+        return self.trial_terms or self.best_terms
 
-    @property
-    def cache_tokens(self) -> int:
-        return self.spec.cache_tokens or self.max_seq_len
+    def on(self, terms: Terms, step_tokens: int | None = None) -> "PlanRequest":
+        """Returns the request with its limits and sizes counted on these terms."""
+        trial = replace(self, trial_terms=terms, step_tokens=step_tokens or self.step_tokens)
+        vars(trial)["offered"] = self.offered  # it does not depend on them, and takes long for many nodes
+        return trial
+
+    def on_terms_of(self, plan: ReplicaPlan) -> "PlanRequest":
+        in_ram = any(shard.experts_in_ram for shard in plan.shards)
+        lowest = max(plan.precision, self.spec.quantization.preferred, key=lambda precision: precision.rank)
+        terms = Terms(plan.max_seq_len, plan.cache_tokens, plan.cache_precision, lowest, in_ram)
+        return self.on(terms, plan.step_tokens)
+
+    def most_cache_tokens(self, context: int) -> int:
+        """Returns the size up to which the KV cache takes spare memory."""
+        for_all_requests = min(context * self.spec.max_concurrency, _MOST_SPARE_CACHE_TOKENS)
+        return self.spec.cache_tokens or max(context, for_all_requests)
 
     @property
     def slots(self) -> int | None:
@@ -78,7 +100,11 @@ class PlanRequest:
         if self.mode is not Mode.PIPELINE:
             parts.append(spec.parallelism.to_json())
         parts.append([shard.to_json() for shard in spec.shards])
-        return digest([*parts, spec.quantization.allowed, self.max_seq_len, self.cache_tokens])
+        if spec.quantization.cache is not CachePrecision.AUTO:
+            parts.append(spec.quantization.cache)
+        if spec.placement.experts_in_ram is not ExpertPlacement.AUTO and self.profile.has_experts:
+            parts.append(spec.placement.experts_in_ram)
+        return digest([*parts, spec.quantization.allowed, self.best_terms.max_seq_len, self.best_terms.cache_tokens])
 
     @property
     def is_spec_unchanged(self) -> bool:
@@ -100,8 +126,10 @@ class PlanRequest:
 
     @cached_property
     def gpu_host_bytes(self) -> int:
-        """A GPU worker's host RAM, for the largest step and the best precision. A later plan may give it either."""
-        capacity = self._capacity(gpu_step_sizes(self.profile)[0])
+        """A GPU worker's host RAM without any experts, on the best terms. A later plan may give it those."""
+        context = self.best_terms.max_seq_len
+        step_tokens = gpu_step_sizes(self.profile)[0]
+        capacity = ShardCapacity(self.most_cache_tokens(context), context, self.slots or 1, step_tokens)
         return gpu_host_bytes(self.profile, capacity, self.spec.quantization.preferred, self.group_size)
 
     @cached_property
@@ -111,12 +139,32 @@ class PlanRequest:
 
     @cached_property
     def limits(self) -> MemoryLimits:
-        on_cpu, on_gpu = self.footprint_of(None, False), self.footprint_of(None, True)
-        return MemoryLimits(on_cpu, on_gpu, self.spec.quantization.allowed, self.spec.placement.headroom_percent)
+        terms = self.terms
+        precisions = list(Precision)[self.spec.quantization.preferred.rank : terms.lowest_weights.rank + 1]
+        with_experts_in_ram = precisions if terms.experts_in_ram else []
+        if self.profile.is_float and Precision.INT8 in precisions:  # that gives way before the experts do
+            with_experts_in_ram = [precision for precision in with_experts_in_ram if precision is not Precision.FULL]
+        return MemoryLimits(
+            footprint=self.footprint_of(None, False),
+            gpu_footprint=self.footprint_of(None, True),
+            precisions=precisions,
+            headroom_percent=self.spec.placement.headroom_percent,
+            precisions_with_experts_in_ram=with_experts_in_ram,
+            gpu_host_bytes=self.gpu_host_bytes,
+            avoids_cpus=terms.cpus is CpuUse.FEWEST,
+        )
 
     def memory_of(self, shard: PlannedShard) -> int:
-        sizes = self.footprint_of(shard.slice, shard.device.pool.is_gpu)
-        return int(sizes.memory[shard.precision][shard.start, shard.end])
+        return self._device_and_host_bytes(shard)[0]
+
+    def host_memory_of(self, shard: PlannedShard) -> int:
+        """Returns the host RAM of a GPU's worker."""
+        return self.gpu_host_bytes + self._device_and_host_bytes(shard)[1]
+
+    def holds(self, shard: PlannedShard) -> bool:
+        on_device, in_ram = self._device_and_host_bytes(shard)
+        available = after_headroom(shard.device.budget, self.limits.headroom_percent)
+        return on_device <= available and in_ram <= self.limits.ram_for_experts(shard.device)
 
     def smallest_shard_bytes(self, gpu: bool) -> int:
         return self._smallest_shard_bytes[gpu]
@@ -128,10 +176,11 @@ class PlanRequest:
         """Returns a plan's shards in the form that the search uses, without those whose devices are gone."""
         planned = []
         for shard in plan.shards:
-            if pool := self.offered.pool(shard.node, shard.resource):
+            if pool := self.offered.pool_of(shard):
                 device = PlannedDevice(shard.slot, pool, shard.budget_bytes)
                 start, end = shard.layer_start, shard.layer_end
-                planned.append(PlannedShard(device, start, end, shard.weights, shard.rank, shard.slice))
+                in_ram = (shard.experts_in_ram or 0) if pool.is_gpu else 0
+                planned.append(PlannedShard(device, start, end, shard.weights, shard.rank, shard.slice, in_ram))
         return planned
 
     def check_against_model(self) -> None:
@@ -156,13 +205,18 @@ class PlanRequest:
             if end - start > 1 and range_count >= len(boundaries):
                 raise SpecError(f"{asked} are too many, as {why}; ask for {len(boundaries) - 1} at most")
         model_limit = self.profile.max_seq_len
-        if self.max_seq_len > model_limit:
+        if spec.model.max_seq_len > model_limit:
             raise SpecError(
-                f"spec.model.maxSeqLen is {self.max_seq_len}, above the model's own {model_limit}; lower it"
+                f"spec.model.maxSeqLen is {spec.model.max_seq_len}, above the model's own {model_limit}; lower it"
             )
 
     def _capacity(self, step_tokens: int) -> ShardCapacity:
-        return ShardCapacity(self.cache_tokens, self.max_seq_len, self.slots or 1, step_tokens)
+        terms = self.terms
+        return ShardCapacity(terms.cache_tokens, terms.max_seq_len, self.slots or 1, step_tokens, terms.cache_precision)
+
+    def _device_and_host_bytes(self, shard: PlannedShard) -> tuple[int, int]:
+        sizes = self.footprint_of(shard.slice, shard.device.pool.is_gpu)
+        return sizes.with_experts_in_ram(shard.precision, shard.start, shard.end, shard.experts_in_ram)
 
     @cached_property
     def _smallest_shard_bytes(self) -> dict[bool, int]:
@@ -174,3 +228,16 @@ class PlanRequest:
             memory = sizes.memory[self.limits.lowest_precision]
             smallest[gpu] = int(memory[0, -1] if self.mode is Mode.TENSOR else memory[sizes.allowed].min())
         return smallest
+
+
+def served_context(plans: Iterable[ReplicaPlan], request: PlanRequest) -> int | None:
+    """Returns the context that clients were told of for this model and spec, from the plans in a status.
+
+    A plan that has never been loaded has told nobody, so it only passes on what earlier ones did.
+    """
+    contexts = (
+        plan.max_seq_len if all(shard.device for shard in plan.shards) else plan.served_seq_len
+        for plan in plans
+        if (plan.model, plan.spec_digest) == (request.model, request.spec_digest)
+    )
+    return max(filter(None, contexts), default=None)

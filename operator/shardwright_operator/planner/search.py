@@ -1,7 +1,8 @@
 """The search for the cheapest way to lay a model's layers over devices, by dynamic programming.
 
 A cost is one integer. From its high digits down: shards at Int4, layers at Int4, shards at Int8, layers at Int8, and
-the strategy's objective. So no strategy trades precision for its objective.
+the strategy's objective. So no strategy trades precision for its objective. Where experts may go to host RAM, their
+layers take the place of Int8, which has given way before. Where CPUs are avoided, their layers come first of all.
 
 A boundary is a position between layers, from 0 to the number of layers. A shard's range is a pair of boundaries.
 """
@@ -15,9 +16,9 @@ from numpy.typing import NDArray
 
 from shardwright.api.slices import Slice
 from shardwright.api.spec import MAX_SHARDS, Precision
-from shardwright_operator.planner.cost.memory import Footprint, RangeTable
-from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom
-from shardwright_operator.planner.inventory.nodes import DevicePool
+from shardwright_operator.planner.cost.limits import MemoryLimits
+from shardwright_operator.planner.cost.memory import RangeTable
+from shardwright_operator.planner.inventory.devices import PlannedDevice
 
 EXACT_DEVICES = 8  # up to here, every choice and order is covered
 INFEASIBLE = 2**61  # the cost of what does not fit. Two of these add up without overflow
@@ -38,6 +39,7 @@ class PlannedShard:
     precision: Precision
     rank: int | None = None
     slice: Slice | None = None
+    experts_in_ram: int = 0  # of so many of its first layers
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Layout:
     """A candidate for a plan: shards in pipeline order that cover the model once, and their cost."""
 
     shards: tuple[PlannedShard, ...]
-    precision_loss: int  # the high digits of the cost; 0 if every shard has the preferred precision
+    precision_loss: int  # the high digits of the cost; 0 if the shards have given up nothing
     cost: int
 
     @property
@@ -57,56 +59,29 @@ def cheapest(*layouts: Layout | None) -> Layout | None:
     return min(filter(None, layouts), key=lambda layout: layout.cost, default=None)
 
 
-@dataclass(frozen=True)
-class MemoryLimits:
-    """The rule for which ranges of layers fit on a device, at each precision that the spec allows."""
-
-    footprint: Footprint  # on a CPU, which holds every weight in one memory
-    gpu_footprint: Footprint
-    precisions: Sequence[Precision]  # best first
-    headroom_percent: int
-
-    @property
-    def lowest_precision(self) -> Precision:
-        return self.precisions[-1]
-
-    def footprint_on(self, pool: DevicePool) -> Footprint:
-        return self.gpu_footprint if pool.is_gpu else self.footprint
-
-    def may_hold(self, devices: Sequence[PlannedDevice]) -> bool:
-        """Returns False if the weights alone rule these devices out, which saves a search."""
-        least = self.gpu_footprint.weights[self.lowest_precision][0, -1]
-        return bool(least <= sum(device.budget for device in devices))
-
-    def fits(self, device: PlannedDevice, precision: Precision) -> NDArray[np.bool_]:
-        """Tells, for each range, whether the device can hold it."""
-        available = after_headroom(device.budget, self.headroom_percent)
-        return self.footprint.allowed & (self.footprint_on(device.pool).memory[precision] <= available)
-
-    def range_lengths(self) -> RangeTable:
-        boundaries = np.arange(self.footprint.layer_count + 1, dtype=np.int64)
-        lengths: RangeTable = boundaries[None, :] - boundaries[:, None]
-        return lengths
-
-    def range_fractions(self) -> NDArray[np.float64]:
-        """Returns, for each range, its fraction of the model's layers."""
-        return self.range_lengths() / self.footprint.layer_count
-
-
 class LayoutSearch:
     """A search for the layout of least cost under one objective."""
 
-    def __init__(self, limits: MemoryLimits, objective: Objective, hop_seconds: HopSeconds = lambda a, b: 0.0) -> None:
+    def __init__(
+        self,
+        limits: MemoryLimits,
+        objective: Objective,
+        hop_seconds: HopSeconds = lambda a, b: 0.0,
+        objective_counts_experts: bool = False,
+    ) -> None:
         self._limits = limits
         self._objective = objective
         self._hop_seconds = hop_seconds
+        self._objective_counts_experts = objective_counts_experts
         self._layers = limits.footprint.layer_count
-        # A lowered shard costs one unit for each layer, and for itself more than all layers together.
-        lowered_units = limits.range_lengths().clip(0) + self._layers + 1
-        int4_factor = (MAX_SHARDS + 1) * (self._layers + 1)  # more than any layout's units at Int8
-        self._loss_unit = INFEASIBLE // (int4_factor * int4_factor + 1)
-        factors = (0, 1, int4_factor)[: len(limits.precisions)]
-        self._precision_costs = [lowered_units * (self._loss_unit * factor) for factor in factors]
+        self._lengths = limits.range_lengths().clip(0)
+        if limits.avoids_cpus:  # the digit for CPUs leaves no room to count shards
+            self._lowered_units = self._lengths
+            self._radix = self._layers + 1
+        else:  # a lowered shard costs one unit for each layer, and for itself more than all layers together
+            self._lowered_units = self._lengths + self._layers + 1
+            self._radix = (MAX_SHARDS + 1) * (self._layers + 1)
+        self._loss_unit = INFEASIBLE // (self._radix ** (3 if limits.avoids_cpus else 2) + 1)
         # With this cap, the objectives of all shards and hops together stay below one unit of lost precision.
         self._objective_cap = self._loss_unit // (2 * MAX_SHARDS + 1)
         self._costs_by_device: dict[PlannedDevice, RangeTable] = {}
@@ -127,7 +102,9 @@ class LayoutSearch:
             # Of equal boundaries take the latest, so that spare layers go to the earlier shards.
             start = _last_argmin(before + self._range_costs(device)[:, end])
             precision = next(each for each in self._limits.precisions if self._limits.fits(device, each)[start, end])
-            shards.append(PlannedShard(device, start, end, precision))
+            in_ram = self._limits.experts_in_ram(device, precision)
+            layers_in_ram = 0 if in_ram is None else int(in_ram[start, end])
+            shards.append(PlannedShard(device, start, end, precision, experts_in_ram=layers_in_ram))
             end = start
         hop_costs = sum(self._hop_cost(*pair) for pair in pairwise(order))
         return Layout(tuple(reversed(shards)), total // self._loss_unit, total + hop_costs)
@@ -257,14 +234,29 @@ class LayoutSearch:
     def _range_costs(self, device: PlannedDevice) -> RangeTable:
         """Returns what each range costs on a device, at the best precision that fits."""
         if device not in self._costs_by_device:
-            costs = np.full_like(self._precision_costs[0], INFEASIBLE)
-            for precision, precision_cost in zip(self._limits.precisions, self._precision_costs, strict=True):
+            costs = np.full_like(self._lengths, INFEASIBLE)
+            for rank, precision in enumerate(self._limits.precisions):
                 objective = self._objective(device, precision)
-                cost = precision_cost + np.clip(objective * _RESOLUTION, 0, self._objective_cap).astype(np.int64)
+                cost = np.clip(objective * _RESOLUTION, 0, self._objective_cap).astype(np.int64)
+                cost = cost + self._loss(device, precision, rank) * self._loss_unit
                 is_possible = self._limits.fits(device, precision) & np.isfinite(objective)
                 np.copyto(costs, cost, where=is_possible & (costs == INFEASIBLE))
             self._costs_by_device[device] = costs
         return self._costs_by_device[device]
+
+    def _loss(self, device: PlannedDevice, precision: Precision, rank: int) -> RangeTable | int:
+        """Returns the high digits of each range's cost. `rank` counts the better precisions that are allowed."""
+        limits = self._limits
+        loss: RangeTable | int = 0
+        if rank and precision is Precision.INT4:
+            loss = self._lowered_units * self._radix
+        elif rank and not limits.precisions_with_experts_in_ram:
+            loss = self._lowered_units
+        if not self._objective_counts_experts and (in_ram := limits.experts_in_ram(device, precision)) is not None:
+            loss = loss + in_ram
+        if limits.avoids_cpus and not device.pool.is_gpu:
+            loss = loss + self._lengths * self._radix**2
+        return loss
 
     def _hop_cost(self, a: PlannedDevice, b: PlannedDevice) -> int:
         return min(int(self._hop_seconds(a, b) * _RESOLUTION), self._objective_cap)

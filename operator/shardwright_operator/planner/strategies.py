@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from shardwright.api.plan import CPU, Shard
 from shardwright.api.spec import MAX_SHARDS, Precision, Strategy
+from shardwright_operator.planner.cost.limits import MemoryLimits
 from shardwright_operator.planner.cost.memory import RangeTable
-from shardwright_operator.planner.cost.timing import Timing
+from shardwright_operator.planner.cost.timing import EXPERT_HANDOVER_SECONDS, Timing
 from shardwright_operator.planner.inventory.devices import PlannedDevice
-from shardwright_operator.planner.inventory.nodes import DevicePool
-from shardwright_operator.planner.search import Layout, LayoutSearch, MemoryLimits, Objective, cheapest
+from shardwright_operator.planner.inventory.pools import DevicePool
+from shardwright_operator.planner.search import Layout, LayoutSearch, Objective, PlannedShard, cheapest
 
 WORTH_MOVING = 0.15  # the share of a token's time that must be gained to move a whole model
 WORTH_BALANCING = 0.005  # the share that Fastest gives up for even shards, which overlap requests better
@@ -40,9 +41,18 @@ class SplitTask:
         bytes_read = self.limits.footprint.bytes_read
         computing = sum(
             bytes_read[shard.precision][shard.start, shard.end] / self.timing.speed(shard.device.pool)
+            + self.host_seconds(shard)
             for shard in layout.shards
         )
         return float(computing + sum(self.hop_seconds(*pair) for pair in pairwise(layout.devices)))
+
+    def host_seconds(self, shard: PlannedShard) -> float:
+        """Returns how much longer a shard's decode step takes because of its experts in host RAM."""
+        read = self.limits.footprint.experts_read[shard.precision][shard.start, shard.start + shard.experts_in_ram]
+        return float(read * self.host_seconds_per_byte(shard.device) + shard.experts_in_ram * EXPERT_HANDOVER_SECONDS)
+
+    def host_seconds_per_byte(self, device: PlannedDevice) -> float:
+        return 1 / self.timing.host_speed(device.pool) - 1 / self.timing.speed(device.pool)
 
     def missing_bytes(self, device: PlannedDevice, precision: Precision) -> RangeTable:
         """Returns, for each range, the bytes of weights that the device has not loaded."""
@@ -72,6 +82,10 @@ def fastest(task: SplitTask) -> Layout | None:
 
     def seconds(device: PlannedDevice, precision: Precision) -> NDArray[np.float64]:
         table: NDArray[np.float64] = bytes_read[precision] / speed(device.pool) + imbalance_penalty
+        if (in_ram := limits.experts_in_ram(device, precision)) is not None:
+            before = limits.footprint.experts_read[precision][0]
+            read = before[np.arange(len(before))[:, None] + in_ram] - before[:, None]
+            table += read * task.host_seconds_per_byte(device) + in_ram * EXPERT_HANDOVER_SECONDS
         return table
 
     def seconds_per_byte(device: PlannedDevice) -> float:
@@ -84,7 +98,7 @@ def fastest(task: SplitTask) -> Layout | None:
     ]
 
     def minimise(objective: Objective) -> Layout | None:
-        search = LayoutSearch(limits, objective, task.hop_seconds)
+        search = LayoutSearch(limits, objective, task.hop_seconds, objective_counts_experts=True)
         return search.in_order(task.devices) if task.pinned else search.any_order(rankings, task.shard_count)
 
     best = minimise(seconds)

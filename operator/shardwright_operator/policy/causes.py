@@ -4,7 +4,7 @@ from enum import StrEnum, auto
 
 from shardwright.api.plan import ReplicaPlan
 from shardwright.api.status import QuarantinedNode, Status
-from shardwright_operator.planner.inventory.nodes import Inventory
+from shardwright_operator.planner.inventory.pools import Inventory
 
 
 class PlanCause(StrEnum):

@@ -164,6 +164,8 @@ def _member_problem(observation: Observation, plans: list[ReplicaPlan]) -> Probl
     """Returns the first lasting problem of a gateway, or of a worker of these plans."""
     titles = {GATEWAY: "the gateway"}
     titles |= dict.fromkeys(gateways.starting(observation), "a new gateway")
+    if not plans:
+        titles |= {each.worker: f"the worker on {each.node}" for each in observation.status.measuring or []}
     titles |= {shard.worker: f"the worker on {shard.node}" for plan in plans for shard in plan.shards}
     failure_threshold = observation.spec.fault_tolerance.failure_threshold
     for name, title in titles.items():
@@ -188,6 +190,8 @@ def _activity(
     plans = status.plans
     if draining := [str(plan.replica) for plan in plans if plan.draining_since is not None]:
         return "Draining", f"answers are ending on replica {', '.join(draining)}"
+    if status.measuring and not plans:
+        return "MeasuringGpus", f"measuring the GPUs of {', '.join(sorted({each.node for each in status.measuring}))}"
     if wanted and all(plan.model != status.model for plan in plans):
         return "ReadingModel", f"the gateway is reading {shown_source(observation.spec.model.source)}"
     for plan in not_serving:

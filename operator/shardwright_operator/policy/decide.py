@@ -1,16 +1,18 @@
 """The decision of one reconcile: from an observation to the next status, on Kubernetes and on local processes alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardwright.api import labels
 from shardwright.api.plan import Plan, ReplicaPlan
 from shardwright.api.status import Measurements, Status
+from shardwright.errors import NoFitError
 from shardwright.protocol.control import GatewayReport
-from shardwright_operator.planner.cost import timing
+from shardwright_operator.planner.cost.measurements import update_measurements
+from shardwright_operator.planner.inventory.findings import corrected, still_holds
 from shardwright_operator.planner.planner import make_plan
 from shardwright_operator.planner.replicas import Planner, join_plans
-from shardwright_operator.planner.request import PlanRequest
-from shardwright_operator.policy import gateways, gpus, link_quality, quarantine
+from shardwright_operator.planner.request import PlanRequest, served_context
+from shardwright_operator.policy import gateways, gpus, link_quality, measuring, quarantine
 from shardwright_operator.policy.conditions import judge_conditions, serving_plans
 from shardwright_operator.policy.health import worker_health
 from shardwright_operator.policy.observation import Event, Observation
@@ -52,9 +54,10 @@ def decide(observation: Observation, planner: Planner = make_plan) -> Decision:
     planning = None
     if report and report.model and report.profile:
         model = report.model
-        of_these_pods = [gpu for gpu in gpu_findings if gpu.pods_digest == observation.pods_digest]
-        inventory = observation.inventory.corrected(of_these_pods, spec.placement.headroom_percent)
+        holding = [gpu for gpu in gpu_findings if still_holds(gpu, observation.inventory, observation.pods_digest)]
+        inventory = corrected(observation.inventory, holding, spec.placement.headroom_percent)
         request = PlanRequest(spec, model, report.profile, inventory, measurements, pods_digest=observation.pods_digest)
+        request = replace(request, served_seq_len=served_context(before.plans, request))
         exclusion_sets = quarantine.exclusion_sets(observation, quarantined, health, model)
         planning = PlanningInputs(request, planner, exclusion_sets, links)
     outcome = rollout.advance(planning)
@@ -85,6 +88,13 @@ def decide(observation: Observation, planner: Planner = make_plan) -> Decision:
         suspects=quarantined,
         gpus=gpu_findings or None,
     )
+    if wanted and planning:
+        idle = measuring.measuring_workers(observation, status, planning.base.gpu_host_bytes)
+        status = status.model_copy(update={"measuring": idle or None})
+    does_not_fit = outcome.problem and outcome.problem.reason == NoFitError.reason
+    if does_not_fit and not current and measuring.may_still_find_memory(observation, status):
+        outcome.problem = None
+        outcome.replicas.clear()
     serving = serving_plans(observation, status, health)
     conditions, condition_events = judge_conditions(observation, status, health, outcome, serving, wanted)
     status = status.model_copy(update={"conditions": conditions, "ready_replicas": len(serving)})
@@ -118,7 +128,7 @@ def _measurements(observation: Observation, settled_plans: list[ReplicaPlan]) ->
     inventory = observation.inventory
     nodes = {pool.node for pool in inventory.pools} | {item.node for item in inventory.excluded}
     for plan in settled_plans:
-        measurements = timing.update_measurements(measurements, plan, reports, nodes)
+        measurements = update_measurements(measurements, plan, reports, nodes, observation.now)
     return measurements
 
 

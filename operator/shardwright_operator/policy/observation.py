@@ -8,7 +8,7 @@ from shardwright.api.plan import ModelRef, ReplicaPlan
 from shardwright.api.spec import Spec
 from shardwright.api.status import Status
 from shardwright.protocol.control import GATEWAY, GatewayReport, MemberReport, Problem, WorkerReport
-from shardwright_operator.planner.inventory.nodes import Inventory
+from shardwright_operator.planner.inventory.pools import Inventory
 
 
 class Contact(Enum):

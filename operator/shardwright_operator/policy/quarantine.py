@@ -1,11 +1,12 @@
 """Quarantine: the nodes that plans avoid after a failure or packet loss, and when each is trusted again.
 
 Status lists them as `suspects`. A quarantined node keeps one idle worker, whose health shows when it is well again.
+Where only the worker on one of several GPUs fails, only that GPU is avoided, and the idle worker holds it.
 """
 
-from shardwright.api.plan import ModelRef, Shard, ShardState
+from shardwright.api.plan import CPU, ModelRef, Shard, ShardState
 from shardwright.api.spec import Precision
-from shardwright.api.status import QuarantinedNode
+from shardwright.api.status import QuarantinedNode, card_place
 from shardwright_operator.policy.health import Health, HealthByWorker
 from shardwright_operator.policy.link_quality import LinkQuality, lossy_nodes
 from shardwright_operator.policy.observation import Contact, Event, Observation
@@ -28,17 +29,19 @@ def review(
     for entry in observation.status.suspects:
         if not entry.left_out:
             if observation.now - (entry.good_since or 0) < STRIKE_SECONDS:
-                entries[entry.node] = entry
+                entries[entry.place] = entry
         # A node that Kubernetes knows to be unusable needs no watching, and new pods deserve a new try.
         elif entry.node not in usable or entry.pods_digest != observation.pods_digest:
-            entries[entry.node] = _released(entry, observation.now)
+            entries[entry.place] = _released(entry, observation.now)
         else:
-            entries[entry.node] = _watch(observation, entry, health[entry.worker], links)
-            if not entries[entry.node].left_out:
-                events.append(Event("NodeRestored", f"{entry.node} is well again, and plans may use it"))
+            entries[entry.place] = _watch(observation, entry, health[entry.worker], links)
+            if not entries[entry.place].left_out:
+                events.append(Event("NodeRestored", f"{entry.place} is well again, and plans may use it"))
 
     def quarantine(shard: Shard, reason: str, lossy: bool) -> None:
-        before = entries.get(shard.node)
+        card_only = not lossy and _is_only_its_card(observation, shard)
+        place = card_place(shard.node, shard.slot) if card_only else shard.node
+        before = entries.get(place)
         if before is None:
             strikes = 1
         elif not before.left_out:
@@ -47,16 +50,17 @@ def review(
             strikes = before.strikes  # a failure is news on a node that was only lossy, or was recovering
         else:
             return
-        entries[shard.node] = QuarantinedNode(
+        entries[place] = QuarantinedNode(
             node=shard.node,
             worker=shard.worker,
             resource=shard.resource,
             pods_digest=observation.pods_digest,
             lossy=lossy,
+            card_only=card_only or None,
             reason=reason,
             strikes=strikes,
         )
-        events.append(Event("NodeLossy" if lossy else "ShardFailed", f"{shard.node}: {reason}", warning=True))
+        events.append(Event("NodeLossy" if lossy else "ShardFailed", f"{place}: {reason}", warning=True))
 
     for plan in observation.current_plans:
         if plan.pods_digest != observation.pods_digest:
@@ -73,13 +77,21 @@ def review(
     return [entries[node] for node in sorted(entries)], events
 
 
+def _is_only_its_card(observation: Observation, shard: Shard) -> bool:
+    """Tells whether the node has other GPUs, and the failure says nothing against them."""
+    if shard.resource == CPU or observation.member(shard.worker).contact is Contact.UNREACHABLE:
+        return False
+    pools = observation.inventory.pools
+    return sum(pool.units for pool in pools if pool.node == shard.node and pool.resource != CPU) > 1
+
+
 def _released(entry: QuarantinedNode, now: float) -> QuarantinedNode:
     return entry.model_copy(update={"left_out": False, "good_since": int(now)})
 
 
 def _watch(observation: Observation, entry: QuarantinedNode, health: Health, links: LinkQuality) -> QuarantinedNode:
     """Releases a node once it has been well for a time that doubles with each strike."""
-    quarantined = {other.node for other in observation.status.suspects if other.left_out}
+    quarantined = {other.node for other in observation.status.suspects if other.left_out and not other.card_only}
     peers = {probe.node for probe in observation.members.values() if probe.node} - quarantined
     has_clean_links = all(links.precision(entry.node, peer) is Precision.FULL for peer in peers)
     # A link that has not been measured looks clean, which does not clear a node that lost packets.
@@ -115,4 +127,4 @@ def exclusion_sets(
     readmitted: list[list[QuarantinedNode]] = [[]]
     readmitted += [[entry] for entry in fallbacks]
     readmitted += [fallbacks[:count] for count in range(2, len(fallbacks) + 1)]
-    return [{entry.node: entry.reason for entry in quarantined if entry not in group} for group in readmitted]
+    return [{entry.place: entry.reason for entry in quarantined if entry not in group} for group in readmitted]

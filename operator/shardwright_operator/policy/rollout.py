@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from shardwright.api.plan import Exclusion, ReplicaPlan
 from shardwright.protocol.control import DRAIN_SECONDS, Problem
 from shardwright_operator.planner.explain.shortlist import shortlist
+from shardwright_operator.planner.explain.warnings import overlooked_gpus
 from shardwright_operator.planner.overlap import overlap
 from shardwright_operator.planner.planner import left_out
 from shardwright_operator.planner.replicas import NodeAllotment, free_numbers, nodes_of
@@ -249,9 +250,13 @@ class Rollout:
         outcome = self._outcome
         outcome.epoch += 1
         plan = plan.with_pipeline(replica=replica.number).model_copy(update={"epoch": outcome.epoch})
+        conceded_before = replica.current.concessions if replica.current else None
         replica.start_loading(plan, previous, self._health)
         whose = f" for replica {replica.number}" if self._wanted > 1 else ""
         outcome.events.append(Event("Planned", f"epoch {plan.epoch}{whose}, because {plan.reason}: {plan.summary()}"))
+        if plan.concessions and plan.concessions != conceded_before:
+            outcome.events.append(Event("GaveWay", ". ".join(map(str, plan.concessions))))
+        outcome.events += [Event("GpuOverlooked", text, warning=True) for text in overlooked_gpus(planning.base, plan)]
 
     def _must_wait_for_others(self, replica: ReplicaRollout, is_update: bool, planning: PlanningInputs) -> bool:
         """One replica changes at a time. An update that fails on one goes no further, and becomes the problem."""

@@ -23,7 +23,7 @@ SHARING = model(changed=range(3, 8), can_start_shard=False)  # layers 2 to 7 sha
 
 
 def total(profile, **fields):
-    plan = make_plan(request(profile, NODES, make_spec(**fields)))
+    plan = make_plan(request(profile, NODES, make_spec(cacheTokens=profile.max_seq_len, **fields)))
     return sum(shard.memory_bytes for shard in plan.shards) - 8 * GIB
 
 

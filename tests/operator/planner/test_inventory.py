@@ -1,11 +1,18 @@
 """Reading device pools from Node objects, labels and claims."""
 
+import re
+from dataclasses import replace
+
 import pytest
 
 from shardwright.api.plan import Plan
-from shardwright.api.status import Status
+from shardwright.api.status import GpuFinding, Status
+from shardwright.errors import NoFitError
 from shardwright.quantity import GIB, MIB
+from shardwright_operator.planner.explain.warnings import warnings_about
 from shardwright_operator.planner.inventory.claims import pod_requests
+from shardwright_operator.planner.inventory.findings import corrected
+from shardwright_operator.planner.inventory.nodes import read_inventory
 from shardwright_operator.planner.planner import make_plan
 from tests.support.manifests import gpu_node, node, pod
 from tests.support.planning import inventory, make_spec, profile, request
@@ -156,3 +163,77 @@ def test_another_inference_clusters_plan_counts_once_with_or_without_its_pod(wit
 
 def test_a_node_listed_twice_counts_once():
     assert len(inventory([node("a"), node("a")]).pools) == 1
+
+
+UNLIKE = {f"{NVIDIA}.memory": "24564", f"{NVIDIA}.count": "1", f"{NVIDIA}.sharing-strategy": "none"}
+
+
+def finding(slot, gib, device_id, **more):
+    sizes = {"memory_bytes": gib * GIB, "total_bytes": gib * GIB}
+    return GpuFinding(worker=f"{slot}-0", node="a", resource=NVIDIA, found=True, device_id=device_id, **sizes, **more)
+
+
+@pytest.mark.parametrize(
+    ("override", "before", "after"), [(None, 24564, [24564, 12288]), ("16Gi", 16384, [16384, 12288])]
+)
+def test_unlike_cards_are_not_halved_and_the_override_is_for_each(override, before, after):
+    item = node("a", labels=UNLIKE | ({OVERRIDE: override} if override else {}), offers={NVIDIA: "2"})
+    assert devices(item) == [(NVIDIA, 2, before * MIB)]
+    found = corrected(inventory([item]), [finding("a", 24, "01"), finding("a-2", 12, "02")], 10)
+    assert [pool.budget // MIB for pool in found.pools if not pool.spare] == after
+
+
+def test_a_worker_on_a_time_sliced_card_does_not_get_all_that_it_sees():
+    item = gpu_node("a", 24576, labels={f"{NVIDIA}.replicas": "4"}, offers={NVIDIA: "4"})
+    found = corrected(inventory([item]), [finding("a", 24, "01")], 10)
+    assert {pool.budget for pool in found.pools if not pool.spare} == {6 * GIB}
+
+
+@pytest.mark.parametrize(
+    ("labels", "findings"),
+    [
+        ({f"{NVIDIA}.product": "NVIDIA-GB10", OVERRIDE: "100Gi"}, []),
+        ({OVERRIDE: "110Gi"}, []),
+        ({OVERRIDE: "100Gi", "shardwright.dev/shared-memory": "true"}, []),
+        ({OVERRIDE: "100Gi"}, [finding("a", 100, "01", shares_host_memory=True)]),
+    ],
+)
+def test_memory_that_the_gpu_and_the_cpu_share_counts_once(labels, findings):
+    item = node("a", "119Gi", labels=labels, offers={NVIDIA: "1"})
+
+    def plan(gib, **fields):
+        asked = request(profile([GIB] * gib), [item], make_spec(**fields))
+        return make_plan(replace(asked, inventory=corrected(asked.inventory, findings, 0)))
+
+    with pytest.raises(NoFitError):
+        plan(150, shardCount=2)
+    cluster = {"metadata": {"name": "other"}, "status": Status(plan=Plan.joined([plan(80)])).to_json()}
+    ((_, _, left),) = devices(item, make_spec(useGpu=False), clusters=[cluster])
+    assert left <= 39 * GIB
+
+
+def test_a_card_as_large_as_its_node_s_ram_by_chance_has_memory_of_its_own():
+    assert not inventory([gpu_node("a", 32768, memory="32Gi")]).pools[0].shares_host_memory
+
+
+def test_a_node_that_the_image_cannot_run_on_is_left_out():
+    nodes = [node(name, labels={"kubernetes.io/arch": name}) for name in ("amd64", "arm64")]
+    found = read_inventory(nodes, {}, make_spec(), ["amd64"])
+    assert [pool.node for pool in found.pools] == ["amd64"]
+    assert "is arm64, and the image runs only on amd64" in found.why_excluded("arm64")
+
+
+def test_a_gpu_of_a_generic_plugin_is_pointed_out_and_a_label_makes_it_usable():
+    def with_labels(labels):
+        return node("a", labels={OVERRIDE: "16Gi", **labels}, offers={"example.com/gpu": "1"})
+
+    asked = request(profile([GIB] * 4), [with_labels({})])
+    (warning,) = warnings_about(asked, make_plan(asked))
+    assert "a is used as a CPU" in warning
+    label, value = re.search(r"label the node (\S+)=(\S+)", warning).groups()
+    assert devices(with_labels({label: value})) == [("example.com/gpu", 1, 16 * GIB)]
+    assert "which it does not offer" in reason(with_labels({label: "example.com_typo"}))
+
+
+def test_a_memory_label_in_bytes_gets_a_true_reason():
+    assert "seems to count bytes, and must count MiB" in reason(gpu_node("a", 24 * GIB))

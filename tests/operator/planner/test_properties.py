@@ -52,7 +52,7 @@ class Case:
             round_trips=[RoundTrip(nodes=list(pair), microseconds=trip) for pair, trip in self.trips.items()],
         )
         count = {"shardCount": self.count} if self.count else {}
-        spec = make_spec(strategy=strategy, minimum=self.allowed[-1], headroomPercent=10, **count)
+        spec = make_spec(strategy=strategy, minimum=self.allowed[-1], headroomPercent=10, cacheTokens=4096, **count)
         model = profile(self.layers, self.embedding, self.head, CACHE // 4096)
         try:
             return make_plan(request(model, nodes or self.nodes, spec, OVERHEAD, measurements=measured))
@@ -69,12 +69,21 @@ class Case:
     def fits(self, node, start, end, precision):
         return self.memory(node, start, end, precision) <= self.budgets[node] * MIB * 9 // 10
 
+    @property
+    def gpus_lead(self):
+        """Whether the GPUs hold a quarter of the model, so that CPUs get only what they must."""
+        offered = sum(max(self.budgets[node] * MIB * 9 // 10 - OVERHEAD, 0) for node in self.gpus)
+        return offered >= (self.read(0, len(self.layers), self.allowed[-1]) + CACHE * len(self.layers)) / 4
+
     def score(self, shards):
-        """The precision that is lost, then the seconds for a token."""
+        """The layers on CPUs and the precision that is lost, then the seconds for a token."""
         lowered = [[end - start for _, start, end, at in shards if at == p] for p in ("Int4", "Int8")]
         seconds = sum(self.read(start, end, at) / self.speeds[node] for node, start, end, at in shards)
         seconds += sum(HANDOVER + self.trips[tuple(sorted((a[0], b[0])))] / 2e6 for a, b in pairwise(shards))
-        return [figure for widths in lowered for figure in (len(widths), sum(widths))], seconds
+        on_cpus = sum(end - start for node, start, end, _ in shards if node not in self.gpus)
+        if on_cpus and self.gpus_lead:
+            return [on_cpus, *map(sum, lowered)], seconds
+        return [0, *(figure for widths in lowered for figure in (len(widths), sum(widths)))], seconds
 
     def brute_force(self):
         total = len(self.layers)
@@ -90,7 +99,7 @@ class Case:
                 for order in permutations(self.budgets, count):
                     shards = [(node, *span, best[node, *span]) for node, span in zip(order, spans, strict=True)]
                     if all(shard[3] for shard in shards):
-                        scores.append(self.score(shards))
+                        scores.append((*self.score(shards), max(self.budgets[node] for node in order)))
         return min(scores, default=None)
 
     def check(self, plan):
@@ -116,7 +125,8 @@ def test_against_brute_force():
                 lost, seconds = case.score([(s.node, s.layer_start, s.layer_end, s.weights) for s in plan.shards])
                 assert lost == best[0], (seed, strategy)
         if plan:
-            assert seconds <= 1.02 * best[1], seed
+            leaves_largest_free = max(shard.budget_bytes for shard in plan.shards) < best[2] * MIB
+            assert seconds <= (1.15 if leaves_largest_free else 1) * 1.02 * best[1], seed
         outcomes.add(plan and (plan.precision, len(plan.shards) > 3))
     assert {None, ("Full", True), ("Int8", True), ("Int4", False)} <= outcomes  # the cases are varied enough
 

@@ -62,7 +62,7 @@ def test_it_moves_only_for_a_large_gain(speed_of_b, epoch):
 )
 def test_speed_alone_stops_a_model_only_if_held_requests_outlast_the_download(card_gib, hold_seconds, moves, overlaps):
     model = profile([GIB] * 24, cache_per_token=GIB // 4096 // 10)  # on 20 GiB, 6 layers would move: 515 s
-    spec = make_spec(faultTolerance={"holdSeconds": hold_seconds})
+    spec = make_spec(cacheTokens=4096, faultTolerance={"holdSeconds": hold_seconds})
     first = make_plan(request(model, gpus(a=20, b=20), spec))
     measured = Measurements(speeds=speeds(a=100e9, b=300e9))
     asked = request(model, gpus(a=card_gib, b=card_gib), spec, current=first, measurements=measured)
@@ -124,3 +124,11 @@ def test_a_switch_claims_no_more_of_a_neighbours_node_than_it_takes():
 def test_doubled_shards_spread_out_when_nodes_join():
     nodes = [node(name, "32Gi") for name in "abc"]
     assert sorted(shard.node for shard in replan(nodes[:1], nodes, shardCount=3)[1].shards) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("layer_gib", "moves"), [(1, True), (8, False)])
+def test_a_faster_plan_must_repay_its_download_even_if_the_old_one_serves_meanwhile(layer_gib, moves):
+    model = profile([layer_gib * GIB] * 8)
+    first = make_plan(request(model, gpus(a=80)))
+    measured = Measurements(speeds=speeds(a=100e9, b=150e9))
+    assert make_plan(request(model, gpus(a=80, b=80), current=first, measurements=measured)).epoch == 1 + moves

@@ -13,6 +13,7 @@ from shardwright.quantity import GIB, MIB
 from shardwright_operator.planner.cost.memory import GPU_RUNTIME_BYTES
 from shardwright_operator.planner.cost.step_size import GPU_STEP_TOKENS
 from shardwright_operator.planner.inventory.claims import GPU_WORKER_HOST_BYTES, read_claims
+from shardwright_operator.planner.inventory.findings import corrected
 from shardwright_operator.planner.overlap import overlap
 from shardwright_operator.planner.planner import make_plan
 from tests.operator.planner.test_splits import speeds
@@ -31,7 +32,7 @@ def on_gpu(layers, step, is_last=True):
 
 
 def ask(nodes, model=MODEL, current=None, **spec):
-    return request(model, nodes, make_spec(**spec), overhead=None, current=current)
+    return request(model, nodes, make_spec(cacheTokens=4096, **spec), overhead=None, current=current)
 
 
 @pytest.mark.parametrize(("mib", "step"), [(on_gpu(16, LARGE), LARGE), (on_gpu(16, LARGE) - 1, LEAST)])
@@ -140,8 +141,8 @@ def test_a_shard_is_counted_for_the_device_that_its_worker_finds():
     asked = ask([gpu_node("a", 81920)])
     plan = make_plan(asked)
     for found, step, device in [(False, CPU_STEP_TOKENS, "the CPU"), (True, LARGE, "its GPU")]:
-        gpu = GpuFinding(worker="w", node="a", resource="nvidia.com/gpu", pods_digest="", found=found)
-        corrected = replace(asked, inventory=asked.inventory.corrected([gpu], 0))
-        plan = make_plan(replace(corrected, current=plan))
+        gpu = GpuFinding(worker="a-00000", node="a", resource="nvidia.com/gpu", pods_digest="", found=found)
+        as_found = replace(asked, inventory=corrected(asked.inventory, [gpu], 0))
+        plan = make_plan(replace(as_found, current=plan))
         assert (plan.step_tokens, plan.reason) == (step, f"the worker on a computes on {device}")
-        assert make_plan(replace(corrected, current=plan)) == plan
+        assert make_plan(replace(as_found, current=plan)) == plan

@@ -134,7 +134,7 @@ def test_a_spare_takes_the_lost_rank_and_the_others_keep_their_weights():
     second = make_plan(asked)
     assert (placed(first), placed(second)) == (["abc"], ["dbc"])
     for shard in overlap(first, second, asked).shards[1:]:
-        cache = 16 * 1024 * 4096 * (shard.slice.heads.end - shard.slice.heads.start) // 8
+        cache = 16 * 1024 * first.cache_tokens * (shard.slice.heads.end - shard.slice.heads.start) // 8
         logits = (2 * 4 * 16 + 32) * model.vocab_size  # sixteen rows in the graph and for sampling, and its own arrays
         assert shard.memory_bytes - shard.shared_bytes == pytest.approx(cache + logits, abs=2**16)
     asked = ask(nodes("bc", 10), shardCount=3, model=model, current=first)

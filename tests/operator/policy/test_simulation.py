@@ -8,6 +8,7 @@ import pytest
 
 from shardwright.errors import NoFitError
 from shardwright.quantity import GIB
+from shardwright_operator.planner.inventory.findings import corrected
 from shardwright_operator.planner.planner import make_plan
 from shardwright_operator.planner.request import PlanRequest
 from tests.operator.policy.world import Machine, World
@@ -120,7 +121,7 @@ def simulate(seed):
     else:
         pytest.fail("it never settles")
     spec, inventory = world.spec_and_inventory([name for name, m in machines.items() if m.down_since or m.crashing])
-    inventory = inventory.corrected(world.status.gpus or [], 0)
+    inventory = corrected(inventory, world.status.gpus or [], 0)
     if not spec.replicas:
         assert (world.processes, world.status.condition("Ready").reason) == ({}, "ScaledToZero")
         return "off"

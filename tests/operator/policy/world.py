@@ -29,6 +29,10 @@ class Machine:
     taken: float = 0  # GiB of its GPU that something unknown to Kubernetes holds
     driver: bool = True  # whether a worker finds its GPU
     host: str = "600Mi"  # enough for its GPU's worker, and too little for a shard beside that
+    cards: tuple = ()  # the GiB of each unit's card, if they are unlike. The labels then give one card of `gib`
+    shares_one_card: bool = False  # all of those units are the first card
+    broken_card: int | None = None  # which crashes its worker
+    speed: object = None  # a function that gives what its worker reports
     down_since: float | None = None
     cordoned: bool = False
     crashing: bool = False
@@ -58,6 +62,7 @@ class World:
         self.status = Status()
         self.events = []
         self.processes = {}  # by worker
+        self.card_of = {}  # by worker: the unit of its node that its pod was given
         self.serving = None  # the newest epoch that takes requests
         self.image = "first"
         self.operator_cut_since = None
@@ -95,7 +100,7 @@ class World:
             spec = make_spec(**self.spec_fields)
             spec = spec.model_copy(update={"model": spec.model.model_copy(update={"revision": self.revision})})
             nodes = [
-                gpu_node(name, gib * 1024, memory=host, ready=ready, unschedulable=cordoned)
+                gpu_node(name, gib * 1024, memory=host, ready=ready, unschedulable=cordoned, **self._unlike(name))
                 if gpu
                 else node(name, f"{gib}Gi", ready=ready, unschedulable=cordoned)
                 for name, gib, gpu, host, cordoned, ready in states
@@ -103,12 +108,30 @@ class World:
             self._inventories[key] = spec, inventory(nodes, spec)
         return self._inventories[key]
 
+    def _unlike(self, name):
+        cards = self.machines[name].cards
+        labels = {"nvidia.com/gpu.sharing-strategy": "none"}
+        return {"labels": labels, "offers": {"nvidia.com/gpu": str(len(cards))}} if cards else {}
+
+    def _give_out_cards(self):
+        """As a device plugin, which knows nothing of the plan: each new pod gets the first card that is free."""
+        self.card_of = {worker: card for worker, card in self.card_of.items() if worker in self.processes}
+        for worker, process in self.processes.items():
+            cards = self.machines[process.node].cards
+            if cards and worker not in self.card_of:
+                held = [card for other, card in self.card_of.items() if self.processes[other].node == process.node]
+                self.card_of[worker] = next(card for card in range(len(cards)) if card not in held)
+
+    def _is_crashing(self, worker):
+        machine = self.machines[self.processes[worker].node]
+        return machine.crashing or (worker in self.card_of and self.card_of[worker] == machine.broken_card)
+
     def is_up(self, worker):
         process = self.processes.get(worker)
         machine = process and self.machines[process.node]
         return bool(
             process
-            and not (machine.down_since or machine.crashing or process.frozen_since)
+            and not (machine.down_since or self._is_crashing(worker) or process.frozen_since)
             and self.now >= process.born + START_SECONDS
         )
 
@@ -136,13 +159,15 @@ class World:
         decision = decide(Observation(spec, 1, self.status, nodes, members, self.now, self.image), self._planner)
         self.status = decision.status
         self.events += [f"{event.reason}: {event.message}" for event in decision.events]
-        node_of = {s.worker: s.node for s in [*self.status.suspects, *(s for p in self.status.plans for s in p.shards)]}
+        idle = self.status.idle_workers
+        node_of = {s.worker: s.node for s in [*idle, *(s for p in self.status.plans for s in p.shards)]}
         self.processes = {
             worker: self.processes[worker]
             if worker in self.processes and worker not in decision.restart
             else Process(node_of[worker], self.now)
             for worker in self.status.workers
         }
+        self._give_out_cards()
 
     def _advance(self, seconds):
         for machine in self.machines.values():
@@ -150,7 +175,7 @@ class World:
         for worker, process in self.processes.items():
             machine = self.machines[process.node]
             given = {plan.model.revision for plan in self.status.plans if plan.shard(worker)}
-            crashing = machine.crashing or bool(given & self.fatal)
+            crashing = self._is_crashing(worker) or bool(given & self.fatal)
             if machine.down_since or crashing:
                 crashes = process.crashes + 1 if crashing else process.crashes
                 self.processes[worker] = Process(process.node, self.now, crashes=crashes)
@@ -186,13 +211,18 @@ class World:
         machine = self.machines[process.node]
         on_gpu = machine.gpu and machine.driver
         left = max([0, *(when - self.now for when in process.loaded_at.values())])
+        card = 0 if machine.shares_one_card else self.card_of.get(name, 0)
+        gib = machine.cards[card] if machine.cards else machine.gib
         return WorkerReport(
             ready=[epoch for epoch, when in process.loaded_at.items() if when + self.report_delay <= self.now],
             loaded_bytes=int(self.load_seconds - left) * GIB if left else 0,
             total_bytes=self.load_seconds * GIB if left else 0,
             device="GPU" if on_gpu else "CPU",
             on_gpu=on_gpu,
-            gpu_bytes=max(int((machine.gib - machine.taken) * GIB), 0) if on_gpu else None,
+            gpu_bytes=max(int((gib - machine.taken) * GIB), 0) if on_gpu else None,
+            gpu_total_bytes=gib * GIB if on_gpu else None,
+            gpu_id=f"0000:0{card}:00.0" if on_gpu else None,
+            bytes_per_second=machine.speed and int(machine.speed()),
             links=self._links(name, process.node),
         )
 

@@ -6,7 +6,7 @@ from shardwright.api.plan import Plan
 from shardwright.api.spec import Spec
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json
-from shardwright_operator.planner.inventory.nodes import Inventory
+from shardwright_operator.planner.inventory.pools import Inventory
 
 _ADVICE = "use a ReadOnlyMany or ReadWriteMany claim"
 

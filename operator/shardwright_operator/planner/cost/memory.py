@@ -35,6 +35,18 @@ class Footprint:
     overhead: int  # what any shard takes with no layers
     runtime: int  # the part of that which a worker takes once, however many plans it holds
     all_reduces: RangeTable  # how often the ranks of a tensor-parallel group wait for each other in one token
+    experts: dict[Precision, RangeTable]  # the part of the weights that a GPU's worker may keep in host RAM
+    experts_read: dict[Precision, RangeTable]  # the part of bytes_read that they are
+    expert_staging: dict[Precision, int]  # with any in host RAM, long prompts bring one layer's to the GPU at a time
+    working: int  # a step's intermediate results
+
+    def with_experts_in_ram(self, precision: Precision, start: int, end: int, layers: int) -> tuple[int, int]:
+        """Returns what a shard takes of its GPU, and what the experts of its first `layers` take of host RAM."""
+        whole = int(self.memory[precision][start, end])
+        if not layers:
+            return whole, 0
+        experts = int(self.experts[precision][start, start + layers])
+        return whole - experts + self.expert_staging[precision], experts + self.working
 
     @cached_property
     def allowed(self) -> NDArray[np.bool_]:
@@ -52,22 +64,28 @@ def footprint(
     """
     layers = profile.layers
     cache_by_layer = [
-        layer.cache_bytes_per_token * capacity.cells(layer.window) + layer.state_bytes * capacity.slots
+        layer.cache_bytes(capacity.cache_precision) * capacity.cells(layer.window) + layer.state_bytes * capacity.slots
         for layer in layers
     ]
     cache = _sum_over_ranges(cache_by_layer)
     runtime = 0
+    working = capacity.step_tokens * profile.working_bytes_per_token
     if overhead is None:
         runtime = GPU_RUNTIME_BYTES if gpu else RUNTIME_BYTES
         mask_copies = 1 if gpu else 2  # a CPU has numpy's copy too
-        working = capacity.step_tokens * profile.working_bytes_per_token
         overhead = runtime + working + mask_copies * _mask_bytes(profile, capacity, gpu)
+        if gpu:
+            overhead += _widened_cache_bytes(profile, capacity)
     output_bytes = _logits_bytes(profile, capacity)
     if not gpu:
         output_bytes += _sampling_bytes(profile, capacity)
 
-    memory, weights, bytes_read = {}, {}, {}
+    memory, weights, bytes_read, experts, experts_read, expert_staging = {}, {}, {}, {}, {}, {}
     for precision in Precision:
+        experts_by_layer = [layer.experts[precision] if layer.experts else 0 for layer in layers]
+        experts[precision] = _sum_over_ranges(experts_by_layer)
+        experts_read[precision] = _sum_over_ranges([layer.expert_work(precision) for layer in layers])
+        expert_staging[precision] = max(experts_by_layer)
         bytes_read[precision] = _sum_over_ranges([layer.work(precision) for layer in layers])
         bytes_read[precision][:, -1] += profile.head[precision]
         weights[precision] = _sum_over_ranges([layer.weights[precision] for layer in layers])
@@ -84,9 +102,20 @@ def footprint(
     all_reduces = 1 + _sum_over_ranges([layer.sums for layer in layers])  # one more for broadcasting the step
     all_reduces[0, :] += 1
     all_reduces[:, -1] += 2
-    cache_bytes = int(cache[0, -1])
     return Footprint(
-        len(layers), profile.cuts, memory, weights, bytes_read, cache_bytes, overhead, runtime, all_reduces
+        layer_count=len(layers),
+        boundaries=profile.cuts,
+        memory=memory,
+        weights=weights,
+        bytes_read=bytes_read,
+        cache_bytes=int(cache[0, -1]),
+        overhead=overhead,
+        runtime=runtime,
+        all_reduces=all_reduces,
+        experts=experts,
+        experts_read=experts_read,
+        expert_staging=expert_staging,
+        working=working,
     )
 
 
@@ -118,6 +147,16 @@ def _mask_bytes(profile: ModelProfile, capacity: ShardCapacity, gpu: bool) -> in
         # labels do not always tell which kind a card is.
         cells[None] = max(cells[None], capacity.max_seq_len * 5 // 4)
     return F16.size(capacity.step_tokens * sum(cells.values()))
+
+
+def _widened_cache_bytes(profile: ModelProfile, capacity: ShardCapacity) -> int:
+    """For a prefill, a GPU copies one layer's quantized keys and values to float16."""
+    sizes = (
+        layer.cache_bytes_per_token * capacity.cells(layer.window)
+        for layer in profile.layers
+        if layer.cache_bytes(capacity.cache_precision) < layer.cache_bytes_per_token
+    )
+    return max(sizes, default=0)
 
 
 def _logits_bytes(profile: ModelProfile, capacity: ShardCapacity) -> int:

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardwright.api.spec import MAX_SHARDS, Mode, Parallelism, Precision, Spec, Strategy
+from shardwright.api.plan import Exclusion
+from shardwright.api.spec import MAX_SHARDS, CachePrecision, ExpertPlacement, Mode, Parallelism, Precision, Strategy
 from shardwright.errors import NoFitError
 from shardwright.quantity import MIB, counted, format_bytes
+from shardwright_operator.planner.cost.limits import MemoryLimits
+from shardwright_operator.planner.fitting import can_hold, steps_for
 from shardwright_operator.planner.inventory.devices import after_headroom
-from shardwright_operator.planner.inventory.nodes import DevicePool
-from shardwright_operator.planner.layouts import best_layout, split_task
+from shardwright_operator.planner.inventory.pools import DevicePool
+from shardwright_operator.planner.layouts import split_task
 from shardwright_operator.planner.request import PlanRequest
-from shardwright_operator.planner.search import MemoryLimits
 from shardwright_operator.planner.strategies import SplitTask, even_ranges
 from shardwright_operator.planner.tensor_parallel.shares import ShareCounts
 
@@ -18,7 +20,10 @@ _SHORTEST_CONTEXT = 256
 _NODES_NAMED = 3
 
 
-def explain_shortfall(request: PlanRequest, task: SplitTask) -> str:
+def explain_shortfall(request: PlanRequest) -> str:
+    """Explains it on the terms where all has given way. Raises NoFitError if the spec names unusable nodes."""
+    request = request.on(steps_for(request)[-1])
+    task = split_task(request)
     limits = request.limits
     most_shards = ShareCounts.of(request.profile).largest_group if request.mode is Mode.TENSOR else MAX_SHARDS
     devices = task.devices[: task.shard_count or most_shards]
@@ -33,6 +38,9 @@ def explain_shortfall(request: PlanRequest, task: SplitTask) -> str:
 
     nodes = len({pool.node for pool in pools})
     offer = f"{counted(nodes, 'node')} {'offers' if nodes == 1 else 'offer'} {format_bytes(offered)}"
+    if limits.precisions_with_experts_in_ram and (ram := sum(map(limits.ram_for_experts, devices))):
+        offer += f" and {format_bytes(ram)} of RAM for experts"
+        offered += min(ram, int(limits.footprint.experts[limits.lowest_precision][0, -1]))
     if limits.headroom_percent:
         offer += f" after {limits.headroom_percent}% headroom"
     wanted = task.shard_count or request.group_size
@@ -48,8 +56,11 @@ def explain_shortfall(request: PlanRequest, task: SplitTask) -> str:
     else:
         problem = f"though {offer}, {_why_no_split(request, task)}"
     remedies = ", or ".join(["add a node or free memory", *_remedies(request, task)])
+    at = str(limits.lowest_precision)
+    if request.terms.max_seq_len < request.best_terms.max_seq_len:
+        at += f" with a context of {request.terms.max_seq_len} tokens"
     return (
-        f"the model does not fit: it needs {format_bytes(needed)} at {limits.lowest_precision}, but {problem}; "
+        f"the model does not fit: it needs {format_bytes(needed)} at {at}, but {problem}; "
         f"{remedies}{_excluded_nodes(request)}"
     )
 
@@ -65,7 +76,9 @@ def _needed_bytes(limits: MemoryLimits, pools: list[DevicePool], shards: int) ->
 def _excluded_nodes(request: PlanRequest) -> str:
     # The nodes that the current plan has lost explain the most.
     used = {shard.node for shard in request.current.shards} if request.current else set()
-    excluded = sorted(request.offered.excluded, key=lambda item: item.node not in used)
+    advice = {pool.node: pool.advice for pool in request.offered.pools if pool.advice}
+    partly_used = (Exclusion(node=node, reason=text) for node, text in advice.items())
+    excluded = sorted([*request.offered.excluded, *partly_used], key=lambda item: item.node not in used)
     shown = [f"{item.node} ({item.reason})" for item in excluded[:_NODES_NAMED]]
     if len(excluded) > _NODES_NAMED:
         shown.append(f"{len(excluded) - _NODES_NAMED} more")
@@ -88,29 +101,16 @@ def _why_no_split(request: PlanRequest, task: SplitTask) -> str:
             return f"layers {start}-{end} need {format_bytes(needed)} and {device.node} is {format_bytes(short)} short"
 
     # Bisect for the least that every device would have to grow by.
-    trial = _feasibility_trial(request, spec)
     too_little, enough = 0, 10 * int(memory[0, -1])
     while enough - too_little > max(enough // 16, MIB):
         extra = (too_little + enough) // 2
-        grown = [replace(device, budget=device.budget + extra) for device in task.devices]
-        if best_layout(trial, replace(task, limits=trial.limits, devices=grown)):
+        grown = [replace(device, budget=device.budget + extra) for device in task.devices[:MAX_SHARDS]]
+        if can_hold(request, replace(task, devices=grown)):
             enough = extra
         else:
             too_little = extra
     units = "layers" if request.mode is Mode.PIPELINE else "heads and blocks"
     return f"whole {units} leave gaps, and each device is about {format_bytes(enough)} short"
-
-
-def _feasibility_trial(request: PlanRequest, spec: Spec) -> PlanRequest:
-    """Returns a request that fits exactly if `spec` does, and is quick to plan.
-
-    It has only the lowest precision, and Pack, which finds a layout whenever Fastest or Proportional would.
-    """
-    strategy = Strategy.EVEN if spec.placement.strategy is Strategy.EVEN else Strategy.PACK
-    placement = spec.placement.model_copy(update={"strategy": strategy})
-    quantization = spec.quantization.model_copy(update={"preferred": spec.quantization.minimum})
-    quick_spec = spec.model_copy(update={"placement": placement, "quantization": quantization})
-    return replace(request, spec=quick_spec, current=None)
 
 
 def _remedies(request: PlanRequest, task: SplitTask) -> list[str]:
@@ -121,9 +121,10 @@ def _remedies(request: PlanRequest, task: SplitTask) -> list[str]:
         spec = spec.model_copy(update={"placement": placement})
 
     def fits(**changes: object) -> bool:
-        trial = _feasibility_trial(request, spec.model_copy(update=changes))
+        trial = replace(request, spec=spec.model_copy(update=changes), current=None, trial_terms=None)
+        trial = trial.on(steps_for(trial)[-1])
         try:
-            return best_layout(trial, split_task(trial)) is not None
+            return can_hold(trial, split_task(trial))
         except NoFitError:
             return False
 
@@ -132,6 +133,12 @@ def _remedies(request: PlanRequest, task: SplitTask) -> list[str]:
         if fits(quantization=spec.quantization.model_copy(update={"minimum": precision})):
             remedies.append(f"set spec.quantization.minimum to {precision}")
             break
+    int8_cache = spec.quantization.model_copy(update={"cache": CachePrecision.INT8})
+    if request.terms.cache_precision is Precision.FULL and fits(quantization=int8_cache):
+        remedies.append("set spec.quantization.cache to Int8")
+    experts_in_ram = spec.placement.model_copy(update={"experts_in_ram": ExpertPlacement.AUTO})
+    if experts_in_ram != spec.placement and fits(placement=experts_in_ram):
+        remedies.append("set spec.placement.expertsInRam to Auto")
     if shorter_context := _shorter_context(request, fits):
         remedies.append(shorter_context)
     if request.slots and request.slots > 1 and fits(max_concurrency=1):
@@ -143,6 +150,8 @@ def _remedies(request: PlanRequest, task: SplitTask) -> list[str]:
         remedies.append("remove spec.shards")
     elif spec.placement.shard_count and fits(placement=spec.placement.model_copy(update={"shard_count": None})):
         remedies.append("remove spec.placement.shardCount")
+    if count := _shard_count_with_spare_ram(request, task, fits):
+        remedies.append(f"set spec.placement.shardCount to {count}, which puts layers on the CPUs beside the GPUs")
     uneven = spec.placement.model_copy(update={"strategy": Strategy.FASTEST})
     if spec.placement.strategy is Strategy.EVEN and fits(placement=uneven):
         remedies.append("set spec.placement.strategy to Fastest")
@@ -151,14 +160,26 @@ def _remedies(request: PlanRequest, task: SplitTask) -> list[str]:
     return remedies
 
 
+def _shard_count_with_spare_ram(request: PlanRequest, task: SplitTask, fits: Callable[..., bool]) -> int | None:
+    """A GPU node's own RAM takes only the shards that outnumber the devices, so it has to be asked for."""
+    spare_pools = sum(pool.spare for pool in request.offered.pools)
+    if request.shard_count or request.mode is not Mode.PIPELINE or not spare_pools:
+        return None
+    for count in dict.fromkeys([len(task.devices) + 1, len(task.devices) + spare_pools]):
+        placement = request.spec.placement.model_copy(update={"shard_count": count})
+        if count <= min(MAX_SHARDS, len(request.profile.cuts) - 1) and fits(placement=placement):
+            return count
+    return None
+
+
 def _shorter_context(request: PlanRequest, fits: Callable[..., bool]) -> str | None:
     """Names the largest power of two, below the present number of tokens, for which the KV cache would fit."""
     spec = request.spec
-    tokens = 2 ** ((request.cache_tokens - 1).bit_length() - 1)
+    tokens = 2 ** ((request.terms.cache_tokens - 1).bit_length() - 1)
     while tokens >= _SHORTEST_CONTEXT:
         if fits(cache_tokens=tokens, model=spec.model.model_copy(update={"max_seq_len": 0})):
             settings = []
-            if tokens < request.max_seq_len:
+            if tokens < request.terms.max_seq_len:
                 settings.append("spec.model.maxSeqLen")
             if spec.cache_tokens:
                 settings.append("spec.cacheTokens")

@@ -11,12 +11,17 @@ from shardwright_operator.planner.tensor_parallel.membership import longest_roun
 
 
 def warnings_about(request: PlanRequest, plan: ReplicaPlan) -> list[str]:
-    """Returns a warning for each tensor-parallel group that a plain pipeline should beat."""
+    """Returns a warning for each tensor-parallel group that a plain pipeline should beat, and each overlooked GPU."""
     task = SplitTask(request.limits, Timing(request.inventory, request.measurements), devices=[])
     planner = group_planner(request, task)
     groups = [group for group in groups_of(request.planned_shards(plan)) if len(group) > 1]
     warnings = (_shared_cores(group) or _slow_links(planner, group) for group in groups)
-    return [warning for warning in warnings if warning]
+    return [*filter(None, warnings), *overlooked_gpus(request, plan)]
+
+
+def overlooked_gpus(request: PlanRequest, plan: ReplicaPlan) -> list[str]:
+    pools = dict.fromkeys(request.offered.pool_of(shard) for shard in plan.shards if shard.resource == CPU)
+    return [f"{pool.node} is used as a CPU; {pool.advice}" for pool in pools if pool and pool.advice]
 
 
 def _shared_cores(group: list[PlannedShard]) -> str | None:

@@ -23,6 +23,8 @@ class Claims:
 
     total: Amounts = field(default_factory=Counter)
     shard_memory: int = 0  # the part of it that CPU shards hold
+    models: set[str] = field(default_factory=set)  # the InferenceClusters with workers there, as namespace/name
+    models_with_gpus: set[str] = field(default_factory=set)
 
 
 def amounts(resources: Json | None) -> Amounts:
@@ -87,13 +89,16 @@ def read_claims(pods: Iterable[Json], clusters: Iterable[Json], own: tuple[str, 
             claims[node].total += pod_requests(pod["spec"])
         elif owner != own:
             by_worker[node, *owner, pod_labels[labels.WORKER]] |= pod_requests(pod["spec"])
-    for (node, *_), requests in by_worker.items():
+    for (node, namespace, name, _), requests in by_worker.items():
         claims[node].total += requests
+        claims[node].models.add(f"{namespace}/{name}")
+        if requests.keys() - {CPU, "cpu", "pods"}:
+            claims[node].models_with_gpus.add(f"{namespace}/{name}")
     return dict(claims)
 
 
 def _gpu_worker_host_bytes(status: Status, shard: Shard) -> int:
-    host_bytes = shard.host_memory_bytes or GPU_WORKER_HOST_BYTES
+    host_bytes = shard.host_request_bytes or shard.host_memory_bytes or GPU_WORKER_HOST_BYTES
     finding = status.gpu(shard.worker)
     if finding and not finding.found:  # so the whole shard is in host RAM
         return max(host_bytes, shard.memory_bytes)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shardwright.api.plan import CPU, Shard
 from shardwright.records import digest
-from shardwright_operator.planner.inventory.nodes import DevicePool
+from shardwright_operator.planner.inventory.pools import DevicePool
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class PlannedDevice:
     name: str
     pool: DevicePool
     budget: int  # in bytes, before headroom
+    ram_budget: int = 0  # of its node's RAM, likewise, if it may keep experts there
 
     @property
     def node(self) -> str:
@@ -56,23 +57,37 @@ def divide_cpu_memory(
     return True
 
 
-def name_devices(device_counts: Mapping[DevicePool, int], current: Iterable[Shard]) -> list[PlannedDevice]:
+def name_devices(
+    device_counts: Mapping[DevicePool, int], current: Iterable[Shard], barred: set[str]
+) -> list[PlannedDevice]:
     """Returns the devices, largest first. A worker that already runs on a pool keeps its name, and so its pod."""
+    taken = barred | {pool.slot for pool in device_counts if pool.slot}
     running = defaultdict(list)
     for shard in current:
-        running[shard.node, shard.resource].append(shard.slot)
-    taken = {name for names in running.values() for name in names}
+        if shard.slot not in taken:
+            running[shard.node, shard.resource].append(shard.slot)
+    taken.update(*running.values())
+    ram_is_for_shards = {pool.node for pool, count in device_counts.items() if pool.spare and count}
     devices = []
     for pool, count in device_counts.items():
-        names = running[pool.node, pool.resource]
+        names = [pool.slot] if pool.slot else running[pool.node, pool.resource]
+        budget = pool.budget // (count or 1) if pool.resource == CPU else pool.budget
+        has_ram = pool.is_gpu and not pool.shares_host_memory and pool.node not in ram_is_for_shards
         for index in range(count):
-            name = names[index] if index < len(names) else _take_new_name(pool.node, taken)
-            budget = pool.budget // count if pool.resource == CPU else pool.budget
-            devices.append(PlannedDevice(name, pool, budget))
-    return sorted(devices, key=lambda device: -device.budget)
+            name = names[index] if index < len(names) else take_new_name(pool.node, taken)
+            devices.append(PlannedDevice(name, pool, budget, (pool.host_budget or 0) if has_ram else 0))
+    return sorted(devices, key=lambda device: (-device.budget, -device.ram_budget))
 
 
-def _take_new_name(node: str, taken: set[str]) -> str:
+def worker_name(slot: str, node: str, resource: str, pods_digest: str, host_request: int | None = None) -> str:
+    """All that its pod is made from is in a worker's name, so a pod is never changed, only replaced."""
+    parts: list[object] = [node, resource, pods_digest]
+    if host_request:
+        parts.append(host_request)
+    return f"{slot}-{digest(parts)[:5]}"
+
+
+def take_new_name(node: str, taken: set[str]) -> str:
     """Makes a name that can be part of a pod's, and adds it to `taken`."""
     stem = re.sub("[^a-z0-9]+", "-", node.lower())[:40].strip("-")
     if stem != node:

@@ -18,6 +18,10 @@ _MEMORY_LABELS = {NVIDIA: [f"{NVIDIA}.memory", *(f"{cloud}-memory" for cloud in 
 _COUNT_LABELS = [f"{NVIDIA}.count", *(f"{cloud}-count" for cloud in _CLOUDS)]
 _REPLICA_LABELS = [f"{NVIDIA}.replicas", "cloud.google.com/gke-max-shared-clients-per-gpu"]
 _OTHER_SIGNS = ["cloud.google.com/gke-accelerator", "kubernetes.azure.com/accelerator", f"{NVIDIA}.product"]
+_PRODUCT_LABELS = [f"{NVIDIA}.product", f"{AMD}.product-name"]
+# Chips whose GPU has no memory of its own: DGX Spark, Jetson and Strix Halo.
+_SHARED_MEMORY_PRODUCTS = re.compile(r"GB10(?![0-9])|Tegra|Orin|Thor|80[456]0S|Strix.Halo", re.IGNORECASE)
+_LARGE_GPU_BYTES = 64 * GIB
 
 
 class UnusableError(Exception):
@@ -29,11 +33,42 @@ class LabelledGpu:
     """One kind of GPU on a node, as its labels describe it."""
 
     memory: int  # of one card or MIG slice
-    replicas: int  # how many units of the resource share that memory
+    replicas: int = 1  # how many units of the resource are taken to share that memory
+    # With more units than labelled cards and no label for sharing, the cards are unlike or this many share each.
+    possible_replicas: int = 1
+    is_overridden: bool = False  # the user has stated its memory
 
 
-def gpu_resources(offered: Amounts) -> list[str]:
-    return sorted(name for name, count in offered.items() if count and _RESOURCE.fullmatch(name))
+def gpu_resources(offered: Amounts, node_labels: dict[str, str]) -> list[str]:
+    named = node_labels.get(labels.GPU_RESOURCE, "").replace("_", "/", 1)  # a label's value cannot hold a slash
+    found = sorted(name for name, count in offered.items() if count and (name == named or _RESOURCE.fullmatch(name)))
+    if named and named not in found:
+        raise UnusableError(
+            f"its label {labels.GPU_RESOURCE} names {named[:63]!r}, which it does not offer; check its device plugin, "
+            "and write the resource with _ in place of /"
+        )
+    return found
+
+
+def advice_on_unknown_gpu(offered: Amounts) -> str:
+    """Says how to use a resource that looks like a GPU, if the node offers one."""
+    for name, count in sorted(offered.items()):
+        if count and "/" in name and re.search("gpu|render|/dri", name, re.IGNORECASE):
+            value = name.replace("/", "_")
+            return f"if its {name} is a GPU, label the node {labels.GPU_RESOURCE}={value} and {labels.MEMORY}"
+    return ""
+
+
+def shares_host_memory(node_labels: dict[str, str], gpu_bytes: int, node_bytes: int) -> bool:
+    """Tells whether a GPU's memory is the node's RAM. No vendor labels that, so a worker has the last word."""
+    if (stated := node_labels.get(labels.SHARED_MEMORY)) is not None:
+        if stated not in ("true", "false"):
+            raise UnusableError(f"its label {labels.SHARED_MEMORY}={stated[:63]!r} is neither true nor false")
+        return stated == "true"
+    if any(_SHARED_MEMORY_PRODUCTS.search(node_labels.get(label, "")) for label in _PRODUCT_LABELS):
+        return True
+    # A small card often has as much memory as its machine by chance, and a very large one hardly ever.
+    return gpu_bytes > _LARGE_GPU_BYTES and 0.9 * node_bytes <= gpu_bytes <= 1.02 * node_bytes
 
 
 def back_end(resource: str) -> str:
@@ -81,12 +116,17 @@ def read_gpu(resource: str, node_labels: dict[str, str], offered: Amounts) -> La
         replica_labels = _REPLICA_LABELS if base == NVIDIA else []
     if not memory:
         raise UnusableError(f"the memory of its {resource} is unknown; label the node {labels.MEMORY}, such as 24Gi")
+    is_overridden = labels.MEMORY in node_labels
     if offered[f"{resource}.shared"]:  # the shared cards have their own name, so these are whole
-        return LabelledGpu(memory, 1)
-    # More units than cards means sharing, whether or not a label says so.
+        return LabelledGpu(memory, is_overridden=is_overridden)
     cards = _number(node_labels, count_labels)
     implied = math.ceil(Fraction(offered[resource], cards)) if cards else 1
-    return LabelledGpu(memory, max(_number(node_labels, replica_labels) or 1, implied))
+    stated = _number(node_labels, replica_labels) or 1
+    if stated > 1 or "/mig-" in base:
+        return LabelledGpu(memory, max(stated, implied), is_overridden=is_overridden)
+    # GPU Feature Discovery counts only the cards of one product, and says that they are not shared.
+    is_unshared = node_labels.get(f"{NVIDIA}.sharing-strategy") == "none"
+    return LabelledGpu(memory, 1 if is_unshared else implied, implied, is_overridden)
 
 
 def _memory(node_labels: dict[str, str], names: list[str]) -> int | None:
@@ -96,9 +136,14 @@ def _memory(node_labels: dict[str, str], names: list[str]) -> int | None:
         size, unit = _number(node_labels, names), MIB
     if size is None:
         return None
+    label = next(name for name in names if name in node_labels)
     if size == 0:
-        label = next(name for name in names if name in node_labels)
         raise UnusableError(f"its label {label} is 0, as for an invalid MIG setup")
+    if unit == MIB and size >= 16 * MIB:  # which would be 16 TiB
+        raise UnusableError(
+            f"its label {label}={size} seems to count bytes, and must count MiB; correct it, or label the node "
+            f"{labels.MEMORY}={size // MIB}Mi"
+        )
     return min(size * unit, MAX_DEVICE_BYTES)
 
 
@@ -107,7 +152,9 @@ def _number(node_labels: dict[str, str], names: list[str], suffix: str = "") -> 
     for name in names:
         if name in node_labels:
             value = node_labels[name]
-            if not re.fullmatch(f"[0-9]{{1,9}}{suffix}", value):
-                raise UnusableError(f"its label {name}={value[:63]!r} is not a whole number such as 16{suffix}")
+            if not re.fullmatch(f"[0-9]{{1,15}}{suffix}", value):
+                raise UnusableError(
+                    f"its label {name}={value[:63]!r} is not a whole number of up to 15 digits, such as 16{suffix}"
+                )
             return int(value.removesuffix(suffix))
     return None

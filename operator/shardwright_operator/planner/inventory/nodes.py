@@ -1,126 +1,21 @@
-"""The inventory of device pools that a plan may use, read from Node objects, with a reason for each unusable node."""
+"""Reading an inventory from Node objects, with a reason for each node that cannot be used."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import replace
 
 from shardwright.api import labels
 from shardwright.api.plan import CPU, Exclusion
 from shardwright.api.spec import MAX_SHARDS, Spec
-from shardwright.api.status import GpuFinding
-from shardwright.quantity import GIB, format_bytes
+from shardwright.quantity import format_bytes
 from shardwright.records import Json
 from shardwright_operator.planner.inventory import gpu_labels
 from shardwright_operator.planner.inventory.claims import GPU_WORKER_HOST_BYTES, Amounts, Claims, amounts
 from shardwright_operator.planner.inventory.eligibility import as_text, check_eligible
-from shardwright_operator.planner.inventory.gpu_labels import UnusableError
+from shardwright_operator.planner.inventory.gpu_labels import MAX_DEVICE_BYTES, LabelledGpu, UnusableError
+from shardwright_operator.planner.inventory.pools import DevicePool, Inventory, cpu_speed, gpu_speed
 
-_BYTES_PER_CORE_SECOND = 5e9
-_ASSUMED_CORES = 4  # of a node that does not say
-_MOST_USEFUL_CORES = 8
-
-
-@dataclass(frozen=True)
-class DevicePool:
-    """The free units of one kind of device on one node. CPU memory is one unit, which shards can divide."""
-
-    node: str
-    resource: str
-    units: int
-    budget: int  # of each unit
-    speed: float = 20e9  # an estimate, in bytes of weights a second
-    location: tuple[str, str] = ("", "")  # region and zone
-    max_workers: int = MAX_SHARDS
-    spare: bool = False  # a GPU node's own memory, only for shards that outnumber the devices
-    schedulable: int | None = None  # the memory request that the scheduler would still accept
-    host_budget: int | None = None  # each GPU's share of the node's own memory, for a worker that finds no GPU
-    gpu_missing: bool = False  # its workers find none, and compute on the CPU
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.resource != CPU and not self.gpu_missing
-
-    def is_short(self, gpu: GpuFinding, headroom_percent: int) -> bool:
-        """Tells whether a worker found less memory than this pool promises.
-
-        A driver always takes some of a card. That is what the first half of the headroom is for.
-        """
-        slack = headroom_percent if gpu.found else 0  # in half percent
-        return gpu.memory_bytes is not None and gpu.memory_bytes * 200 < self.budget * (200 - slack)
-
-
-@dataclass(frozen=True)
-class Inventory:
-    """The device pools that one InferenceCluster may use, and the nodes that it may not."""
-
-    pools: tuple[DevicePool, ...]
-    excluded: tuple[Exclusion, ...] = ()
-
-    def pool(self, node: str, resource: str) -> DevicePool | None:
-        return next((pool for pool in self.pools if (pool.node, pool.resource) == (node, resource)), None)
-
-    def without(self, reasons: Mapping[str, str]) -> "Inventory":
-        """Returns the inventory with these nodes left out too, for these reasons."""
-        gone = {pool.node for pool in self.pools} & reasons.keys()
-        if not gone:
-            return self
-        more = (Exclusion(node=node, reason=reasons[node]) for node in sorted(gone))
-        return Inventory(tuple(pool for pool in self.pools if pool.node not in gone), (*self.excluded, *more))
-
-    def corrected(self, findings: list[GpuFinding], headroom_percent: int) -> "Inventory":
-        """Returns the inventory with no more memory than workers found.
-
-        A pod may get any unit of a pool, so the smallest counts.
-        """
-        pools: list[DevicePool] = []
-        nodes = {finding.node for finding in findings}
-        host_ram_taken = Counter[str]()  # by workers that find no GPU
-        for pool in self.pools:  # a node's spare memory comes after its GPUs
-            if pool.node not in nodes:
-                pools.append(pool)
-                continue
-            of_pool = [each for each in findings if (each.node, each.resource) == (pool.node, pool.resource)]
-            if pool.spare:
-                budget = pool.budget - host_ram_taken[pool.node]
-            else:
-                short = [finding.memory_bytes or 0 for finding in of_pool if pool.is_short(finding, headroom_percent)]
-                budget = min(short, default=pool.budget)
-            found = [finding.found for finding in of_pool]
-            if not all(found):
-                host_ram_taken[pool.node] += budget * pool.units
-            if budget > 0 or not pool.spare:
-                pools.append(replace(pool, budget=budget, gpu_missing=bool(found) and not any(found)))
-        return self if tuple(pools) == self.pools else Inventory(tuple(pools), self.excluded)
-
-    def limited_by_host_ram(self, host_bytes: int) -> "Inventory":
-        """Keeps only the GPUs whose workers can each have this much host RAM, and the spare memory that they leave."""
-        pools: list[DevicePool] = []
-        excluded = list(self.excluded)
-        for node, group in groupby(self.pools, lambda pool: pool.node):
-            node_pools = list(group)
-            gpu_pools = [pool for pool in node_pools if pool.host_budget is not None]
-            gpus = sum(pool.units for pool in gpu_pools)
-            free = sum((pool.host_budget or 0) * pool.units for pool in gpu_pools)
-            if gpus * host_bytes <= free:
-                extra = gpus * (host_bytes - GPU_WORKER_HOST_BYTES)  # reading the node already reserved the rest
-                for pool in node_pools:
-                    if not pool.spare:
-                        pools.append(pool)
-                    elif pool.budget > extra:
-                        pools.append(replace(pool, budget=pool.budget - extra))
-            elif workers := free // host_bytes:
-                for pool in sorted(gpu_pools, key=lambda pool: -pool.budget):
-                    if units := min(pool.units, workers):
-                        pools.append(replace(pool, units=units, max_workers=units))
-                        workers -= units
-            else:
-                asked = f"a GPU worker of this model asks {format_bytes(host_bytes)}"
-                excluded.append(Exclusion(node=node, reason=f"has {format_bytes(free)} of memory free, and {asked}"))
-        return Inventory(tuple(pools), tuple(excluded))
-
-    def why_excluded(self, node: str) -> str | None:
-        return next((item.reason for item in self.excluded if item.node == node), None)
+_MODELS_NAMED = 3
 
 
 def read_inventory(
@@ -154,55 +49,81 @@ def _read_pools(name: str, status: Json, node_labels: dict[str, str], claims: Cl
         node_labels.get("topology.kubernetes.io/region", ""),
         node_labels.get("topology.kubernetes.io/zone", ""),
     )
+    speed = cpu_speed(offered["cpu"] / 1000)
+    cpu = DevicePool(name, CPU, 1, 0, speed, location, workers, schedulable=free.get(CPU), host_speed=speed)
     installed = offered + amounts(status.get("capacity"))
-    has_gpu = gpu_labels.mention_gpu(node_labels) or bool(gpu_labels.gpu_resources(installed))
+    has_gpu = labels.GPU_RESOURCE in node_labels or gpu_labels.mention_gpu(node_labels)
+    has_gpu = has_gpu or bool(gpu_labels.gpu_resources(installed, {}))
+    if has_gpu and spec.use_gpu:
+        return _gpu_pools(cpu, node_labels, offered, claims)
+    # On a GPU node the label describes the GPU.
+    labelled = None if has_gpu else gpu_labels.memory_override(node_labels)
+    advice = gpu_labels.advice_on_unknown_gpu(offered) if spec.use_gpu else ""
+    return [replace(cpu, budget=_cpu_budget(labelled, offered, claims), advice=advice)]
 
-    def cpu_pool(budget: int, max_workers: int, spare: bool = False) -> DevicePool:
-        cores = offered["cpu"] / 1000 or _ASSUMED_CORES
-        speed = _BYTES_PER_CORE_SECOND * min(max(cores, 1), _MOST_USEFUL_CORES)
-        return DevicePool(name, CPU, 1, budget, speed, location, max_workers, spare, free.get(CPU))
 
-    if not (has_gpu and spec.use_gpu):
-        labelled = (
-            None if has_gpu else gpu_labels.memory_override(node_labels)
-        )  # on a GPU node the label describes the GPU
-        return [cpu_pool(_cpu_budget(labelled, offered, claims), workers)]
-
-    if CPU in free:
-        workers = min(workers, free[CPU] // GPU_WORKER_HOST_BYTES)
+def _gpu_pools(cpu: DevicePool, node_labels: dict[str, str], offered: Amounts, claims: Claims) -> list[DevicePool]:
+    """Returns a pool for each kind of GPU on the node of `cpu`, and then one for the RAM that their workers leave."""
+    workers, free_ram = cpu.max_workers, cpu.schedulable
+    if free_ram is not None:
+        workers = min(workers, free_ram // GPU_WORKER_HOST_BYTES)
         if workers < 1:
             raise UnusableError(
                 f"lacks the {format_bytes(GPU_WORKER_HOST_BYTES)} of free memory that a GPU worker asks"
             )
     pools, reasons = [], []
-    for resource in gpu_labels.gpu_resources(offered):
+    for resource in gpu_labels.gpu_resources(offered, node_labels):
         try:
             gpu = gpu_labels.read_gpu(resource, node_labels, offered)
         except UnusableError as error:
             reasons.append(str(error))
             continue
-        units = min(free[resource], workers)
+        units = min(offered[resource] - claims.total[resource], workers)
         if units < 1:
-            reasons.append(f"other pods hold all of its {resource} ({offered[resource]})")
+            reasons.append(f"other pods hold all of its {resource} ({offered[resource]}){_of(claims.models_with_gpus)}")
             continue
         workers -= units
-        budget = gpu.memory // gpu.replicas
-        pools.append(DevicePool(name, resource, units, budget, gpu_speed(gpu.memory), location, max_workers=units))
+        is_shared = gpu_labels.shares_host_memory(node_labels, gpu.memory, offered[CPU])
+        advice = f"other pods hold some of its GPUs{_of(claims.models_with_gpus)}" if claims.models_with_gpus else ""
+        pools.append(replace(_gpu_pool(cpu, resource, units, gpu), shares_host_memory=is_shared, advice=advice))
     if not pools:
-        plugin = "has a GPU, but none is allocatable; check its device plugin, or set spec.useGpu to false"
+        cure = gpu_labels.advice_on_unknown_gpu(offered) or "check its device plugin"
+        plugin = f"has a GPU, but none is allocatable; {cure}, or set spec.useGpu to false"
         raise UnusableError(reasons[0] if reasons else plugin)
+    if free_ram is None:
+        return pools
     gpus = sum(pool.units for pool in pools)
-    if CPU in free:
-        pools = [replace(pool, host_budget=free[CPU] // gpus) for pool in pools]
-    spare_bytes = free.get(CPU, 0) - GPU_WORKER_HOST_BYTES * gpus
+    pools = [replace(pool, host_budget=free_ram // gpus) for pool in pools]
+    spare_bytes = free_ram - GPU_WORKER_HOST_BYTES * gpus
     if spare_bytes > 0 and workers:
-        pools.append(cpu_pool(spare_bytes, workers, spare=True))
+        pools.append(replace(cpu, budget=spare_bytes, max_workers=workers, spare=True))
     return pools
 
 
-def gpu_speed(memory: int) -> float:
-    """Labels give no speed, but a card's bandwidth roughly follows its memory."""
-    return max(25e9 * memory / GIB, 100e9)
+def _gpu_pool(cpu: DevicePool, resource: str, units: int, gpu: LabelledGpu) -> DevicePool:
+    is_shared = gpu.replicas > gpu.possible_replicas  # each worker then sees the whole card, but has only a share
+    ceiling = gpu.memory if gpu.is_overridden else MAX_DEVICE_BYTES
+    return DevicePool(
+        cpu.node,
+        resource,
+        units,
+        budget=gpu.memory // gpu.replicas,
+        speed=gpu_speed(gpu.memory),
+        location=cpu.location,
+        max_workers=units,
+        host_speed=cpu.speed,
+        ceiling=0 if is_shared else ceiling,
+        possible_replicas=gpu.possible_replicas,
+        card_bytes=gpu.memory,
+    )
+
+
+def _of(models: set[str]) -> str:
+    """Names the InferenceClusters that some of a node's pods belong to, to end a sentence about those pods."""
+    if not models:
+        return ""
+    more = f" and {len(models) - _MODELS_NAMED} more" if len(models) > _MODELS_NAMED else ""
+    return f", among them workers of the model {', '.join(sorted(models)[:_MODELS_NAMED])}{more}"
 
 
 def _worker_limit(free: Mapping[str, int], spec: Spec) -> int:
@@ -226,5 +147,5 @@ def _cpu_budget(labelled: int | None, offered: Amounts, claims: Claims) -> int:
     if labelled is not None:
         budget = min(budget, labelled - claims.shard_memory)
     if budget <= 0:
-        raise UnusableError("other pods hold all of its memory")
+        raise UnusableError(f"other pods hold all of its memory{_of(claims.models)}")
     return budget

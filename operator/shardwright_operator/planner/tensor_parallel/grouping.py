@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from shardwright.api.slices import Slice
 from shardwright.api.spec import MAX_SHARDS, Precision, Strategy
 from shardwright.model.profile import ModelProfile
+from shardwright_operator.planner.cost.limits import MemoryLimits
 from shardwright_operator.planner.cost.memory import Footprint
 from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom
-from shardwright_operator.planner.search import Layout, LayoutSearch, MemoryLimits, PlannedShard
+from shardwright_operator.planner.search import Layout, LayoutSearch, PlannedShard
 from shardwright_operator.planner.strategies import WORTH_BALANCING, WORTH_MOVING, SplitTask, allow_only, even_ranges
 from shardwright_operator.planner.tensor_parallel import shares
 from shardwright_operator.planner.tensor_parallel.membership import DeviceGroup, candidate_groupings, longest_round_trip
@@ -94,7 +95,8 @@ class GroupPlanner:
     def compute_seconds(self, group: Sequence[PlannedShard]) -> float:
         devices = tuple(shard.device for shard in group)
         slices = tuple(shard.slice for shard in group)
-        return float(self._compute_table(devices, slices, group[0].precision)[group[0].start, group[0].end])
+        on_devices = self._compute_table(devices, slices, group[0].precision)[group[0].start, group[0].end]
+        return float(on_devices) + self.task.host_seconds(group[0])
 
     def all_reduce_seconds(self, group: Sequence[PlannedShard]) -> float:
         return float(self._all_reduce_table([shard.device for shard in group])[group[0].start, group[0].end])
@@ -132,7 +134,9 @@ class GroupPlanner:
             for group in groups
             for precision in limits.precisions
         }
-        group_limits = _GroupLimits(limits.footprint, limits.gpu_footprint, limits.precisions, 0, slicings)
+        group_limits = _GroupLimits(
+            limits.footprint, limits.gpu_footprint, limits.precisions, 0, (), 0, limits.avoids_cpus, slicings
+        )
 
         def objective(leader: PlannedDevice, precision: Precision) -> NDArray[np.float64]:
             return self._objective(groups, group_of[leader], precision, slicings[leader, precision])

@@ -1,0 +1,179 @@
+"""Whether the current plan has to change, and whether a change that it does not need is worth making."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import pairwise
+
+from shardwright.api.plan import CPU, ReplicaPlan
+from shardwright.api.spec import Strategy
+from shardwright_operator.planner.cost.timing import SLOW_LINE_BYTES_PER_SECOND, Timing
+from shardwright_operator.planner.explain.estimate import prompt_tokens_per_second
+from shardwright_operator.planner.fitting import Fit, Losses
+from shardwright_operator.planner.layouts import group_planner
+from shardwright_operator.planner.overlap import bytes_to_fetch, overlap, why_overcommitted
+from shardwright_operator.planner.request import PlanRequest
+from shardwright_operator.planner.search import PlannedShard
+from shardwright_operator.planner.strategies import WORTH_MOVING
+from shardwright_operator.planner.tensor_parallel.grouping import GroupPlanner, groups_of
+from shardwright_operator.planner.terms import AMPLE_CONTEXT, SHORT_CONTEXT
+
+_NOTABLY_LONGER = 1.25
+_REPAY_SECONDS = 3600  # of decoding, within which a faster plan must win back the time that the change costs
+
+
+def why_invalid(request: PlanRequest) -> str | None:
+    """Returns why there has to be a new plan, if there has."""
+    current = request.current
+    if current is None:
+        return "the first plan"
+    if current.model != request.model:
+        return "the model changed"
+    if current.spec_digest != request.spec_digest:
+        return "the spec changed"
+    if current.pods_digest != request.pods_digest:
+        return "the workers' image or settings changed"
+    return why_overcommitted(current.shards, request.offered, headroom_percent=0) or _why_miscounted(request, current)
+
+
+def _why_miscounted(request: PlanRequest, plan: ReplicaPlan) -> str | None:
+    """A shard takes other amounts on a GPU than on a CPU, and a worker may not find the device that was planned on."""
+    as_planned = request.on_terms_of(plan)
+    for shard, planned in zip(plan.shards, request.planned_shards(plan), strict=True):
+        if shard.host_memory_bytes and as_planned.memory_of(planned) != shard.memory_bytes:
+            return f"the worker on {shard.node} computes on {'its GPU' if planned.device.pool.is_gpu else 'the CPU'}"
+        if planned.device.pool.shares_host_memory and not shard.host_request_bytes:
+            return f"the GPU of {shard.node} shares the node's memory"
+    return None
+
+
+def gives_up_more(current: ReplicaPlan, fit: Fit) -> bool:
+    """Tells whether the fit has a shorter context or, on the whole, a lower precision than a plan that still works."""
+    now, then = _losses_now(current, fit), fit.losses
+    if fit.terms.max_seq_len < current.max_seq_len:
+        return True
+    is_lowered = any(shard.precision is not fit.request.spec.quantization.preferred for shard in fit.layout.shards)
+    has_more_lowered = is_lowered and (then.int4_shards, then.int8_shards) > (now.int4_shards, now.int8_shards)
+    has_lower_cache = fit.terms.cache_precision.rank > current.cache_precision.rank
+    return (has_more_lowered or has_lower_cache) and _rank(fit) >= _rank_now(current, fit)
+
+
+def why_better(current: ReplicaPlan, fit: Fit) -> str | None:
+    """Returns why the fit is closer to the spec than a plan that still works, if it is."""
+    request, layout, shards = fit.request, fit.layout, current.shards
+    if _rank(fit) < _rank_now(current, fit) and (reason := _what_comes_back(current, fit)):
+        return reason
+    if lacks_headroom := why_overcommitted(shards, request.offered, request.limits.headroom_percent):
+        return lacks_headroom
+    if len(shards) < len(layout.shards) <= (request.shard_count or 0):
+        return "there is room for more of the shards asked for"
+    smallest_group_now = min(map(len, current.groups))
+    smallest_group_then = min(Counter(shard.start for shard in layout.shards).values())
+    if smallest_group_now < request.group_size <= smallest_group_then:
+        return "there is room for whole groups"
+    cpu_nodes = [shard.node for shard in shards if shard.resource == CPU]
+    some_share_a_node = len(set(cpu_nodes)) < len(cpu_nodes)
+    if some_share_a_node and len({device.node for device in layout.devices}) > len({shard.node for shard in shards}):
+        return "shards that share a node can spread out"
+    return None
+
+
+def why_roomier(current: ReplicaPlan, fit: Fit) -> str | None:
+    """Returns what the KV cache would gain. That is welcome, but not worth a failed request."""
+    slows_prompts = fit.losses.layers_with_experts_in_ram and (fit.request.step_tokens or 0) < current.step_tokens
+    if slows_prompts or _rank(fit) >= _rank_now(current, fit):
+        return None
+    if fit.terms.cache_precision.rank < current.cache_precision.rank:
+        return "there is room for a Full KV cache"
+    return _why_longer(current, fit, fit.request.best_terms.max_seq_len)
+
+
+def why_faster(current: ReplicaPlan, fit: Fit) -> str | None:
+    """Returns what the fit gains in speed, if the strategy seeks that and noise cannot explain the gain."""
+    if fit.request.spec.placement.strategy is not Strategy.FASTEST:
+        return None
+    now = fit.request.planned_shards(current)
+    seconds_now, seconds_then = group_planner(fit.request, fit.task).token_seconds(now), fit.token_seconds
+    if min(seconds_now - seconds_then, _least_gain(now, fit)) > seconds_now * WORTH_MOVING:
+        return f"a token should take {seconds_then * 1000:.1f} ms in place of {seconds_now * 1000:.1f} ms"
+    return None
+
+
+def repays_itself(current: ReplicaPlan, new: ReplicaPlan, fit: Fit) -> bool:
+    """A change costs its download, and the prefill of a whole conversation, since the KV cache starts empty."""
+    request = fit.request
+    download = sum(bytes_to_fetch(current, new, request).values()) / SLOW_LINE_BYTES_PER_SECOND
+    prefill = current.max_seq_len / prompt_tokens_per_second(request, new)
+    seconds_now = group_planner(request, fit.task).token_seconds(request.planned_shards(current))
+    return download + prefill < _REPAY_SECONDS * (1 - fit.token_seconds / seconds_now)
+
+
+def fails_no_request(current: ReplicaPlan, new: ReplicaPlan, request: PlanRequest) -> bool:
+    """Either the current plan serves meanwhile, or the download leaves half of the hold for starting and loading."""
+    if overlap(current, new, request):
+        return True
+    download_seconds = sum(bytes_to_fetch(current, new, request).values()) / SLOW_LINE_BYTES_PER_SECOND
+    return download_seconds < request.spec.fault_tolerance.hold_seconds / 2
+
+
+def _what_comes_back(current: ReplicaPlan, fit: Fit) -> str | None:
+    now, then = _losses_now(current, fit), fit.losses
+    if then.cpu_layers <= now.cpu_layers // 2 and now.cpu_layers:
+        return "there is room for more layers on GPUs"
+    is_lowered = any(shard.weights is not fit.request.spec.quantization.preferred for shard in current.shards)
+    if is_lowered and (then.int4_shards, then.int8_shards) < (now.int4_shards, now.int8_shards):
+        return "there is room for a better precision"
+    if now.layers_with_experts_in_ram and not then.layers_with_experts_in_ram:
+        return "there is room for all experts on GPUs"
+    return _why_longer(current, fit, min(AMPLE_CONTEXT, fit.request.best_terms.max_seq_len))
+
+
+def _why_longer(current: ReplicaPlan, fit: Fit, wanted: int) -> str | None:
+    context = fit.terms.max_seq_len
+    if current.max_seq_len < wanted and context >= min(current.max_seq_len * _NOTABLY_LONGER, wanted):
+        return f"there is room for a context of {context} tokens"
+    return None
+
+
+def _losses_now(current: ReplicaPlan, fit: Fit) -> Losses:
+    return Losses.of(fit.request.planned_shards(current), fit.terms.cpus)
+
+
+def _rank(fit: Fit) -> tuple[int, ...]:
+    return _in_order_of_gravity(fit.losses, fit.terms.max_seq_len, fit.terms.cache_precision.rank)
+
+
+def _rank_now(current: ReplicaPlan, fit: Fit) -> tuple[int, ...]:
+    return _in_order_of_gravity(_losses_now(current, fit), current.max_seq_len, current.cache_precision.rank)
+
+
+def _in_order_of_gravity(losses: Losses, context: int, cache_rank: int) -> tuple[int, ...]:
+    """Returns all that a plan has given up, in the reverse of the order in which things give way. Less is better."""
+    short, ample = min(context, SHORT_CONTEXT), min(context, AMPLE_CONTEXT)
+    return losses.cpu_layers, -short, *losses[1:3], -ample, *losses[3:], cache_rank, -context
+
+
+def _least_gain(now: list[PlannedShard], fit: Fit) -> float:
+    """Returns the seconds that a token gains, with each device and link at whichever extreme makes that the least."""
+    request = fit.request
+    gains = []
+    for fastest in (False, True):
+        timing = Timing.at_extreme(request.inventory, request.measurements, fastest)
+        planner = group_planner(request, replace(fit.task, timing=timing))
+        gain = _seconds_by_part(planner, now)
+        for part, seconds in _seconds_by_part(planner, list(fit.layout.shards)).items():
+            gain[part] = gain.get(part, 0) - seconds
+        gains.append(gain)
+    return sum(min(gain[part] for gain in gains) for part in gains[0])
+
+
+def _seconds_by_part(planner: GroupPlanner, shards: list[PlannedShard]) -> dict[object, float]:
+    """Splits a token's time between the devices and the links, each of which has noise of its own."""
+    seconds: dict[object, float] = {}
+    groups = groups_of(shards)
+    for group in groups:
+        devices = frozenset(shard.device.pool for shard in group)
+        seconds[devices] = seconds.get(devices, 0) + planner.compute_seconds(group) + planner.all_reduce_seconds(group)
+    for group, after in pairwise(groups):
+        link = frozenset((group[0].device.node, after[0].device.node))
+        seconds[link] = seconds.get(link, 0) + planner.task.hop_seconds(group[0].device, after[0].device)
+    return seconds

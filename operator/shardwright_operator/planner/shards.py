@@ -1,0 +1,68 @@
+"""The shards of a plan, made from a layout: their workers' names, and the memory that their pods request."""
+
+from shardwright.api.plan import CPU, Shard
+from shardwright_operator.planner.fitting import Fit
+from shardwright_operator.planner.inventory.devices import after_headroom, worker_name
+from shardwright_operator.planner.search import PlannedShard
+from shardwright_operator.planner.terms import may_keep_experts_in_ram
+
+
+def shards_of(fit: Fit) -> list[Shard]:
+    names = [shard.name for shard in fit.request.spec.shards] or [None] * len(fit.layout.shards)
+    return [_shard(fit, name, planned) for name, planned in zip(names, fit.layout.shards, strict=True)]
+
+
+def _shard(fit: Fit, name: str | None, planned: PlannedShard) -> Shard:
+    request, device = fit.request, planned.device
+    resource = device.pool.resource
+    host_request = None if resource == CPU else _host_request(fit, planned)
+    return Shard(
+        name=name or device.name,
+        worker=worker_name(device.name, device.node, resource, request.pods_digest, host_request),
+        node=device.node,
+        resource=resource,
+        layer_start=planned.start,
+        layer_end=planned.end,
+        rank=planned.rank,
+        slice=planned.slice,
+        weights=planned.precision,
+        memory_bytes=request.memory_of(planned),
+        host_memory_bytes=None if resource == CPU else request.host_memory_of(planned),
+        experts_in_ram=planned.experts_in_ram or None,
+        host_request_bytes=host_request,
+        budget_bytes=device.budget,
+    )
+
+
+def _host_request(fit: Fit, planned: PlannedShard) -> int | None:
+    """Returns the RAM that a GPU's worker requests, if it may come to hold weights there.
+
+    A larger request takes a new pod, which has to load everything again. So a worker keeps its request while that is
+    enough, and a new one also has room for the largest other shard, which it may have to take over.
+    """
+    request, device = fit.request, planned.device
+    is_shared = device.pool.shares_host_memory
+    needed = request.host_memory_of(planned) + (request.memory_of(planned) if is_shared else 0)
+    current = request.current
+    for running in current.shards if current and current.pods_digest == request.pods_digest else []:
+        if (running.slot, running.resource) == (device.name, device.pool.resource):
+            if running.host_request_bytes is None and needed == request.gpu_host_bytes:
+                return None
+            if device.name in fit.task.running and (running.host_request_bytes or 0) >= needed:
+                return running.host_request_bytes
+
+    others = [shard for shard in fit.layout.shards if shard is not planned]
+    takeover = max((request.memory_of(shard) + request.host_memory_of(shard) for shard in others), default=0)
+    headroom = request.limits.headroom_percent
+    if is_shared:
+        most = request.gpu_host_bytes + after_headroom(device.budget, headroom)
+    elif device.ram_budget and may_keep_experts_in_ram(request.spec, request.profile):
+        sizes = request.limits.gpu_footprint
+        all_experts = int(sizes.experts[planned.precision][0, -1]) + sizes.working
+        most = request.gpu_host_bytes + min(all_experts, request.limits.ram_for_experts(device))
+    else:
+        return None
+    if not others and needed > request.gpu_host_bytes:  # a little more must not cost a new pod either
+        takeover = needed // 10
+    requested = max(needed, min(needed + takeover, most))
+    return requested if requested > request.gpu_host_bytes else None
