@@ -60,7 +60,7 @@ def main():
         assert len(even.shards()) == len(fastest.shards()) == 3
         report("Even", split(even))
         report("Fastest, from estimates", split(fastest))
-        eventually(lambda: speed(fastest) and fastest.status()["plan"]["epoch"] > 1, 120)
+        eventually(lambda: speed(fastest) and fastest.status()["plan"]["epoch"] > 1, 300)
         report("Fastest, once measured", f"{split(fastest)} ({fastest.status()['plan']['reason']})")
         ratio = median(speed(fastest) / speed(even) for _ in range(PAIRS))
         report("decode speed, Fastest over Even", f"{ratio:.2f}", ratio >= 1.2)

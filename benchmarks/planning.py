@@ -41,7 +41,8 @@ def main():
     mixed = [8, 12, 16, 24, 48, 80]
     cases = {f"{name}, cards of 8 to 80 GiB": (mixed, {"strategy": name}) for name in ("Fastest", "Pack", "Even")}
     cases["Fastest, 16 shards"] = (mixed, {"shardCount": 16})
-    cases["Fastest, cards of 8 and 12 GiB, requantized"] = ([8, 12], {})
+    for name in ("Fastest", "Pack", "Even", "Proportional"):
+        cases[f"{name}, cards of 8 and 12 GiB, requantized"] = ([8, 12], {"strategy": name})
     cases["Fastest, cards of 24 GiB, with experts in RAM"] = ([24], {"model": EXPERTS})
     cases["Fastest, cards of 2 GiB, refused"] = ([2], {})
     for name, (cards, spec) in cases.items():

@@ -22,7 +22,9 @@ def profile(layers, embedding=0, head=0, cache_per_token=0, context=4096, kv_hea
     def layer(size):
         heads = Divisible(units=kv_heads, weights=sizes(size // 4))
         mlp = Divisible(units=64, weights=sizes(size * 3 // 4))
-        return LayerProfile(weights=sizes(size), cache_bytes_per_token=cache_per_token, heads=heads, feed=[mlp])
+        return LayerProfile(
+            weights=sizes(size), parameters=size // 2, cache_bytes_per_token=cache_per_token, heads=heads, feed=[mlp]
+        )
 
     return ModelProfile(
         layers=list(map(layer, layers)),

@@ -108,6 +108,11 @@ class ModelProfile(Record):
         return any(layer.window or layer.state_bytes for layer in self.layers)
 
     @property
+    def is_complete(self) -> bool:
+        """Whether it is from this version. An earlier gateway's lacks the experts and the Int8 KV cache."""
+        return all(layer.parameters for layer in self.layers)
+
+    @property
     def has_experts(self) -> bool:
         return any(layer.experts for layer in self.layers)
 

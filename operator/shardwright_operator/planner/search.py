@@ -7,7 +7,7 @@ layers take the place of Int8, which has given way before. Where CPUs are avoide
 A boundary is a position between layers, from 0 to the number of layers. A shard's range is a pair of boundaries.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -68,7 +68,10 @@ class LayoutSearch:
         objective: Objective,
         hop_seconds: HopSeconds = lambda a, b: 0.0,
         objective_counts_experts: bool = False,
+        kind_of: Callable[[PlannedDevice], Hashable] = lambda device: device,
     ) -> None:
+        """Devices of one kind must have the same limits and objective, so that their costs are worked out once."""
+        self._kind_of = kind_of
         self._limits = limits
         self._objective = objective
         self._hop_seconds = hop_seconds
@@ -84,7 +87,7 @@ class LayoutSearch:
         self._loss_unit = INFEASIBLE // (self._radix ** (3 if limits.avoids_cpus else 2) + 1)
         # With this cap, the objectives of all shards and hops together stay below one unit of lost precision.
         self._objective_cap = self._loss_unit // (2 * MAX_SHARDS + 1)
-        self._costs_by_device: dict[PlannedDevice, RangeTable] = {}
+        self._costs_by_kind: dict[Hashable, RangeTable] = {}
         self._with_no_shards = np.full(self._layers + 1, INFEASIBLE, dtype=np.int64)  # the cost of each boundary
         self._with_no_shards[0] = 0
 
@@ -163,8 +166,8 @@ class LayoutSearch:
         best = self.subsequence(sorted(promising, key=lambda device: device.pool.location), count)
         if best is None or best.precision_loss:  # memory is tight, so size matters more than the rankings
             largest = sorted(devices, key=lambda device: -device.budget)[:most]
-            for precision in self._limits.precisions:
-                best = cheapest(best, self.subsequence(self._with_best_ends(largest, precision), count))
+            orders = (tuple(self._with_best_ends(largest, precision)) for precision in self._limits.precisions)
+            best = cheapest(best, *(self.subsequence(order, count) for order in dict.fromkeys(orders)))
         if best is None or len(best.shards) <= EXACT_DEVICES:
             preferred = best.devices if best else largest
             few = list(dict.fromkeys([*preferred, *promising]))[:EXACT_DEVICES]
@@ -233,7 +236,8 @@ class LayoutSearch:
 
     def _range_costs(self, device: PlannedDevice) -> RangeTable:
         """Returns what each range costs on a device, at the best precision that fits."""
-        if device not in self._costs_by_device:
+        kind = self._kind_of(device)
+        if kind not in self._costs_by_kind:
             costs = np.full_like(self._lengths, INFEASIBLE)
             for rank, precision in enumerate(self._limits.precisions):
                 objective = self._objective(device, precision)
@@ -241,8 +245,8 @@ class LayoutSearch:
                 cost = cost + self._loss(device, precision, rank) * self._loss_unit
                 is_possible = self._limits.fits(device, precision) & np.isfinite(objective)
                 np.copyto(costs, cost, where=is_possible & (costs == INFEASIBLE))
-            self._costs_by_device[device] = costs
-        return self._costs_by_device[device]
+            self._costs_by_kind[kind] = costs
+        return self._costs_by_kind[kind]
 
     def _loss(self, device: PlannedDevice, precision: Precision, rank: int) -> RangeTable | int:
         """Returns the high digits of each range's cost. `rank` counts the better precisions that are allowed."""

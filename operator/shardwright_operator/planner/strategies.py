@@ -1,7 +1,7 @@
 """The strategies of spec.placement. Each says what to minimise and which orders to try; the search does the rest."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -97,8 +97,17 @@ def fastest(task: SplitTask) -> Layout | None:
         task.devices,
     ]
 
+    def kind_of(device: PlannedDevice) -> Hashable:
+        if device.name in task.running:
+            return device.name
+        return _size_of(device), speed(device.pool), task.timing.host_speed(device.pool)
+
+    kinds = {device.name: kind_of(device) for device in task.devices}
+
     def minimise(objective: Objective) -> Layout | None:
-        search = LayoutSearch(limits, objective, task.hop_seconds, objective_counts_experts=True)
+        search = LayoutSearch(
+            limits, objective, task.hop_seconds, objective_counts_experts=True, kind_of=lambda each: kinds[each.name]
+        )
         return search.in_order(task.devices) if task.pinned else search.any_order(rankings, task.shard_count)
 
     best = minimise(seconds)
@@ -121,8 +130,10 @@ def pack(task: SplitTask) -> Layout | None:
     penalty = {device: index / MAX_SHARDS for index, device in enumerate(devices)}
     fractions = task.limits.range_fractions()
     search = LayoutSearch(task.limits, lambda device, precision: penalty[device] * fractions)
+    if task.pinned:
+        return search.in_order(devices)
     best = search.subsequence(devices, task.shard_count)
-    if task.pinned or (best and not best.precision_loss):
+    if best and not best.precision_loss:
         return best
     # The embedding and the LM head may only fit in another order.
     reordered = search.any_order([devices], task.shard_count)
@@ -139,7 +150,7 @@ def proportional(task: SplitTask) -> Layout | None:
     total = sum(device.budget for device in packed.devices)
     # The sum of layers squared over budget is least where layers are in proportion to budget.
     squares = task.limits.range_fractions() ** 2
-    search = LayoutSearch(task.limits, lambda device, precision: squares * (total / device.budget))
+    search = LayoutSearch(task.limits, lambda device, precision: squares * (total / device.budget), kind_of=_size_of)
     return search.in_order(packed.devices)
 
 
@@ -164,7 +175,7 @@ def fixed(task: SplitTask, ranges: LayerRanges) -> Layout | None:
     if len(devices) < len(ranges):
         return None
     objective = allow_only(limits, ranges)
-    search = LayoutSearch(limits, lambda device, precision: objective)
+    search = LayoutSearch(limits, lambda device, precision: objective, kind_of=_size_of)
     best = search.in_order(_with_budgets_by_need(devices, ranges, limits.footprint.memory[limits.precisions[0]]))
     if best and not best.precision_loss:
         return best
@@ -200,6 +211,11 @@ def allow_only(limits: MemoryLimits, ranges: LayerRanges) -> NDArray[np.float64]
     for start, end in ranges:
         table[start, end] = 0
     return table
+
+
+def _size_of(device: PlannedDevice) -> Hashable:
+    """Returns all that decides what fits on a device."""
+    return device.pool.is_gpu, device.budget, device.ram_budget
 
 
 def _with_budgets_by_need(devices: list[PlannedDevice], ranges: LayerRanges, needs: RangeTable) -> list[PlannedDevice]:

@@ -52,7 +52,8 @@ def decide(observation: Observation, planner: Planner = make_plan) -> Decision:
     model = observation.wanted_model
     report = _report_on_wanted_model(observation)
     planning = None
-    if report and report.model and report.profile:
+    # In an upgrade, a plan from the old gateway's profile could requantize a model that has no need of that.
+    if report and report.model and report.profile and report.profile.is_complete:
         model = report.model
         holding = [gpu for gpu in gpu_findings if still_holds(gpu, observation.inventory, observation.pods_digest)]
         inventory = corrected(observation.inventory, holding, spec.placement.headroom_percent)

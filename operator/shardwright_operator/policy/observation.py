@@ -68,7 +68,7 @@ class Observation:
             for probe in probes
             if isinstance(probe.report, GatewayReport) and probe.contact is Contact.ANSWERED
         ]
-        return max(answered or reports, key=lambda report: report.profile is not None, default=None)
+        return max(answered or reports, key=_knowledge_of_model, default=None)
 
     @property
     def current_plans(self) -> list[ReplicaPlan]:
@@ -78,6 +78,10 @@ class Observation:
     @property
     def wanted_model(self) -> ModelRef:
         return self.status.pinned(ModelRef(source=self.spec.model.source, revision=self.spec.model.revision))
+
+
+def _knowledge_of_model(report: GatewayReport) -> tuple[bool, bool]:
+    return report.profile is not None, report.profile is not None and report.profile.is_complete
 
 
 @dataclass(frozen=True)
