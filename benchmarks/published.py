@@ -123,7 +123,7 @@ def describe(request, plan):
 
 def table_cell(request, plan):
     if plan is None:
-        return "Does not fit"
+        return "Refused"
     parts = [f"{plan.max_seq_len:,}"]
     if plan.cache_precision is not Precision.FULL:
         parts.append(f"{plan.cache_precision} cache")

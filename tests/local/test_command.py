@@ -105,13 +105,13 @@ def test_plan_without_a_cluster_says_what_to_do(command, tmp_path, model):
     assert (done.code, "--gpus" in done.err, "--nodes" in done.err, "Traceback" in done.err) == (1, True, True, False)
 
 
-def test_run_acts_out_nodes_of_any_architecture(command, tmp_path):
+def test_run_acts_out_nodes_of_any_architecture(tmp_path):
     nodes = [node(name, labels={"kubernetes.io/arch": name}) for name in ("amd64", "arm64")]
     body = manifest(tiny.write(tmp_path / "m"), model={"maxSeqLen": 16}, shards=[{"node": "amd64"}, {"node": "arm64"}])
-    done = command(
+    done = shardwright(
         "run", save(tmp_path / "m.yaml", body), "--nodes", save(tmp_path / "n.yaml", *nodes), "--prompt", "A"
     )
-    assert (done.code, "2 shards" in done.out) == (0, True)
+    assert (done.returncode, "2 shards" in done.stdout) == (0, True)
 
 
 def test_the_70b_example_fits_its_four_unequal_gpus(command, tmp_path):

@@ -242,7 +242,9 @@ def test_links_are_graded_by_the_specs_thresholds_in_colour_line_and_words(page,
 def test_a_plan_that_loads_shows_its_progress_beside_the_one_that_serves(page, served):
     loading = {"state": "Recovering", "progress": {"loadedBytes": 3 << 29, "totalBytes": 6 << 30, "at": 0}}
     show(page, served, nextPlan=plan_of(served, loading, epoch=7, reason="the model changed"))
-    expect(page.locator("#next-plan h3")).to_have_text("Loading epoch 7 the model changed")
+    expect(page.locator("#next-plan h3")).to_have_text(
+        re.compile("^Loading epoch 7 the model changed · context of 16,")
+    )
     expect(page.locator("#next-plan .shard")).to_contain_text("1.5 GiB of 6 GiB")
     expect(page.get_by_role("meter", name="Loaded")).to_have_attribute("aria-valuenow", "25")
     expect(page.locator("#plan .shard")).to_have_count(3)
