@@ -28,7 +28,7 @@ def review(observation: Observation) -> tuple[list[GpuFinding], list[Event]]:
     findings = {}
     for finding in status.gpus or []:
         if finding.worker in running:
-            findings[finding.worker] = finding
+            findings[finding.worker] = finding.model_copy(update={"larger_since": None})
         elif _is_worth_keeping(observation, finding, idle_since := finding.idle_since or int(observation.now)):
             findings[finding.worker] = finding.model_copy(update={"idle_since": idle_since, "larger_since": None})
     fresh = {name: found for name, worker in running.items() if (found := _read_finding(observation, worker))}

@@ -131,6 +131,7 @@ def test_each_remedy_brings_back_what_it_says(model, gib):
             remedied.append(plan(model, cards(*gib), **{section: {field: int(value) if value.isdigit() else value}}))
         for better in remedied:
             is_raised = concession.kind == "Weights" and better.precision.rank < found.precision.rank
+            is_raised |= concession.remedy.endswith("for 32768") and better.max_seq_len >= 32768
             assert is_raised or concession.kind not in gave_way(better), concession
 
 

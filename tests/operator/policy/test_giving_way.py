@@ -23,7 +23,7 @@ def test_status_and_one_event_say_what_gave_way():
 
 
 def test_a_served_context_outlasts_a_loss_a_new_operator_and_a_new_image():
-    world = long_context_world(a=18, b=10)
+    world = long_context_world(a=22, b=10)
     world.machines["b"].down_since = world.now
     world.run(30)
     world.restart_operator()

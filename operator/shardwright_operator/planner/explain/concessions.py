@@ -1,5 +1,6 @@
 """What gave way in a plan, and what would bring it back. Each setting that it names has been tried."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,8 +10,6 @@ from shardwright.quantity import counted, format_bytes
 from shardwright_operator.planner.fitting import Fit, can_hold, steps_for
 from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom, before_headroom
 from shardwright_operator.planner.terms import AMPLE_CONTEXT, CpuUse, Terms
-
-_SHARDS_NAMED = 3
 
 
 def concessions_of(plan: ReplicaPlan, fit: Fit) -> list[Concession]:
@@ -34,7 +33,12 @@ def _concessions(plan: ReplicaPlan, fit: Fit) -> Iterator[tuple[ConcessionKind, 
         whole = spec.model.model_copy(update={"max_seq_len": best.max_seq_len})
         setting = _if_it_fits(fit, f"spec.model.maxSeqLen to {best.max_seq_len}", model=whole)
         message = f"the context is {plan.max_seq_len} tokens, of the model's {best.max_seq_len}"
-        yield ConcessionKind.CONTEXT, message, [_more_memory(fit, steps[0], "for all of it"), setting]
+        if plan.max_seq_len < AMPLE_CONTEXT < best.max_seq_len:  # all of it would be a long way off
+            terms = [terms for terms in steps if terms.max_seq_len >= AMPLE_CONTEXT][-1]
+            memory = _more_memory(fit, terms, f"for {terms.max_seq_len}")
+        else:
+            memory = _more_memory(fit, steps[0], "for all of it with nothing else given up")
+        yield ConcessionKind.CONTEXT, message, [memory, setting]
 
     if plan.cache_precision is not best.cache_precision:
         terms = [terms for terms in steps if terms.cache_precision is best.cache_precision][-1]
@@ -48,9 +52,9 @@ def _concessions(plan: ReplicaPlan, fit: Fit) -> Iterator[tuple[ConcessionKind, 
         terms = [terms for terms in steps if terms.lowest_weights.rank <= better.rank][-1]
         floor = spec.quantization.model_copy(update={"minimum": better})
         setting = _if_it_fits(fit, f"spec.quantization.minimum to {better}", quantization=floor)
-        spans = list(dict.fromkeys(f"{shard.span} to {shard.weights}" for shard in lowered))
-        more = f" and {len(spans) - _SHARDS_NAMED} more ranges" if len(spans) > _SHARDS_NAMED else ""
-        message = f"layers are requantized: {', '.join(spans[:_SHARDS_NAMED])}{more}"
+        layers = Counter(precision for precision, _ in {(each.weights, n) for each in lowered for n in each.layers})
+        counts = " and ".join(f"{layers[each]} to {each}" for each in Precision if layers[each])
+        message = f"of {len(request.profile.layers)} layers, it requantizes {counts}"
         yield ConcessionKind.WEIGHTS, message, [*_room_for(fit, terms, f"for {better}"), shorter, setting]
 
     if in_ram := sum(shard.experts_in_ram or 0 for shard in plan.shards):
@@ -104,6 +108,10 @@ def _more_memory(fit: Fit, terms: Terms, purpose: str) -> str:
     gaps = (len(fit.layout.shards) + 1) * layer_bytes
     missing = before_headroom(max(_missing_bytes(fit, terms) + gaps, layer_bytes), limits.headroom_percent)
     kind = "GPU memory" if is_on_gpus else "memory"
+    experts = sizes.experts[limits.lowest_precision][0, -1]
+    ram = sum(map(limits.ram_for_experts, _devices_for(fit, terms)))
+    if terms.experts_in_ram and ram and ram + missing < experts:
+        kind += " or of RAM beside the GPUs"
     if fit.request.shard_count:
         return (
             f"give its {counted(fit.request.shard_count, 'shard')} about {format_bytes(missing)} more {kind} {purpose}"

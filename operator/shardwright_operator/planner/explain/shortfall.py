@@ -54,7 +54,7 @@ def explain_shortfall(request: PlanRequest) -> str:
             f"of its own or {format_bytes(request.smallest_shard_bytes(gpu=False))} at the least"
         )
     else:
-        problem = f"though {offer}, {_why_no_split(request, task)}"
+        problem = f"{_why_no_split(request, task)}, though {offer}"
     remedies = ", or ".join(["add a node or free memory", *_remedies(request, task)])
     at = str(limits.lowest_precision)
     if request.terms.max_seq_len < request.best_terms.max_seq_len:
