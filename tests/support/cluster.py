@@ -140,6 +140,7 @@ class Cluster:
         repository, _, tag = self.image.rpartition(":")
         values = [f"image.repository={repository}", f"image.tag={tag}", f"hfEndpoint={self.hub_url}"]
         values += [rf"nodeSelector.kubernetes\.io/hostname={node}" for node in self.others[:1]]
+        values += ["policy.env={*,PYTHONPATH}"]  # through which workers get their stand-in GPUs
         flags = [flag for value in values for flag in ("--set-string", value)] + ["--reset-values", "--timeout", "2m"]
         flags += [flag for value in more for flag in ("--set", value)]
         self.helm("upgrade", "--install", "shardwright", ROOT / "helm/shardwright", "--wait", *flags)
