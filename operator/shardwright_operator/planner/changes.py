@@ -62,8 +62,6 @@ def why_better(current: ReplicaPlan, fit: Fit) -> str | None:
     request, layout, shards = fit.request, fit.layout, current.shards
     if _rank(fit) < _rank_now(current, fit) and (reason := _what_comes_back(current, fit)):
         return reason
-    if lacks_headroom := why_overcommitted(shards, request.offered, request.limits.headroom_percent):
-        return lacks_headroom
     if len(shards) < len(layout.shards) <= (request.shard_count or 0):
         return "there is room for more of the shards asked for"
     smallest_group_now = min(map(len, current.groups))
@@ -77,6 +75,24 @@ def why_better(current: ReplicaPlan, fit: Fit) -> str | None:
     return None
 
 
+def why_cramped(current: ReplicaPlan, fit: Fit) -> str | None:
+    """Returns why the current plan lacks its headroom. It still runs, so that is not worth a layer on a CPU."""
+    if fit.losses.cpu_layers > _losses_now(current, fit).cpu_layers:
+        return None
+    return why_overcommitted(current.shards, fit.request.offered, fit.request.limits.headroom_percent)
+
+
+def replaces_pods(current: ReplicaPlan, new: ReplicaPlan) -> bool:
+    workers = {shard.slot: shard.worker for shard in current.shards}
+    return any(workers.get(shard.slot, shard.worker) != shard.worker for shard in new.shards)
+
+
+def brings_experts_back(current: ReplicaPlan, fit: Fit) -> bool:
+    """Tells whether at least half of the experts in RAM return to GPUs, as they do when a lost node is back."""
+    in_ram = _losses_now(current, fit).layers_with_experts_in_ram
+    return in_ram > 0 and fit.losses.layers_with_experts_in_ram <= in_ram // 2
+
+
 def why_roomier(current: ReplicaPlan, fit: Fit) -> str | None:
     """Returns what the KV cache would gain. That is welcome, but not worth a failed request."""
     slows_prompts = fit.losses.layers_with_experts_in_ram and (fit.request.step_tokens or 0) < current.step_tokens
@@ -84,7 +100,8 @@ def why_roomier(current: ReplicaPlan, fit: Fit) -> str | None:
         return None
     if fit.terms.cache_precision.rank < current.cache_precision.rank:
         return "there is room for a Full KV cache"
-    return _why_longer(current, fit, fit.request.best_terms.max_seq_len)
+    longer = min(current.max_seq_len * _NOTABLY_LONGER, fit.request.best_terms.max_seq_len)
+    return _room_for_context(fit) if current.max_seq_len < longer <= fit.terms.max_seq_len else None
 
 
 def why_faster(current: ReplicaPlan, fit: Fit) -> str | None:
@@ -122,16 +139,15 @@ def _what_comes_back(current: ReplicaPlan, fit: Fit) -> str | None:
     is_lowered = any(shard.weights is not fit.request.spec.quantization.preferred for shard in current.shards)
     if is_lowered and (then.int4_shards, then.int8_shards) < (now.int4_shards, now.int8_shards):
         return "there is room for a better precision"
-    if now.layers_with_experts_in_ram and not then.layers_with_experts_in_ram:
-        return "there is room for all experts on GPUs"
-    return _why_longer(current, fit, min(AMPLE_CONTEXT, fit.request.best_terms.max_seq_len))
+    # Fastest weighs experts by their speed, like any other move.
+    if fit.request.spec.placement.strategy is not Strategy.FASTEST and brings_experts_back(current, fit):
+        return "there is room for more experts on GPUs"
+    is_longer = current.max_seq_len * _NOTABLY_LONGER <= min(fit.terms.max_seq_len, AMPLE_CONTEXT)
+    return _room_for_context(fit) if is_longer else None
 
 
-def _why_longer(current: ReplicaPlan, fit: Fit, wanted: int) -> str | None:
-    context = fit.terms.max_seq_len
-    if current.max_seq_len < wanted and context >= min(current.max_seq_len * _NOTABLY_LONGER, wanted):
-        return f"there is room for a context of {context} tokens"
-    return None
+def _room_for_context(fit: Fit) -> str:
+    return f"there is room for a context of {fit.terms.max_seq_len} tokens"
 
 
 def _losses_now(current: ReplicaPlan, fit: Fit) -> Losses:

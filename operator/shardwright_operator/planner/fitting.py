@@ -153,16 +153,21 @@ def _take_back(request: PlanRequest, task: SplitTask, best: Terms) -> Fit | None
     int4_digits = 3 if lowers_weights and terms.lowest_weights is Precision.INT4 else cpu_digits
     all_digits = len(Losses._fields) if lowers_weights or terms.experts_in_ram or cpu_digits else 0
     room = _Room(request, task)
-    is_cut_short = False
+
+    def ceiling(tokens: int, is_in_place_of_something: object) -> int:
+        """A served context is kept for good. So it must not grow into room that something graver may need back."""
+        served = request.served_seq_len
+        return min(tokens, best.max_seq_len, served if served and is_in_place_of_something else tokens)
+
     for tokens, digits in ((SHORT_CONTEXT, cpu_digits), (AMPLE_CONTEXT, int4_digits)):
-        is_cut_short = is_cut_short or not room.lengthen_context(min(tokens, best.max_seq_len), digits)
-    if is_cut_short:
-        return room.best_fit()
+        if not room.lengthen_context(ceiling(tokens, digits), digits):
+            return room.best_fit()
     # The gaps between whole layers of experts come and go as memory grows, and the precision must not follow them.
     with_experts = terms.experts_in_ram and (fit := room.best_fit()) and fit.losses.layers_with_experts_in_ram
     if terms.cache_precision is not best.cache_precision and not with_experts:
         room.take(replace(room.terms, cache_precision=best.cache_precision), all_digits)
-    room.lengthen_context(best.max_seq_len, all_digits)
+    has_lower_cache = room.terms.cache_precision is not best.cache_precision
+    room.lengthen_context(ceiling(best.max_seq_len, all_digits or has_lower_cache), all_digits)
     return room.best_fit()
 
 

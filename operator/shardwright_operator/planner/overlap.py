@@ -42,15 +42,20 @@ def bytes_to_fetch(old: ReplicaPlan | None, new: ReplicaPlan, request: PlanReque
 def why_overcommitted(shards: list[Shard], inventory: Inventory, headroom_percent: int) -> str | None:
     """Returns why these shards cannot all be loaded at once, if they cannot."""
     needs_by_pool: dict[DevicePool, Counter[str]] = defaultdict(Counter)
+    in_ram: dict[str, Counter[str]] = defaultdict(Counter)  # by node and worker, of those with experts there
     for shard in shards:
         pool = inventory.pool_of(shard)
         if pool is None:
             why = inventory.why_excluded(shard.node) or inventory.why_excluded(card_place(shard.node, shard.slot))
             return f"{shard.node} is left out: {why or f'it or its {shard.resource} is gone'}"
         needs_by_pool[pool][shard.worker] += shard.memory_bytes - (shard.shared_bytes or 0)
-        in_ram = (shard.host_memory_bytes or 0) if shard.experts_in_ram else 0
-        if pool.is_gpu and in_ram > (ram := 0 if pool.shares_host_memory else pool.host_budget or 0):
-            return f"{shard.node} now offers {format_bytes(ram)} of RAM for experts that take {format_bytes(in_ram)}"
+        if pool.is_gpu and shard.experts_in_ram:
+            in_ram[shard.node][shard.worker] = max(in_ram[shard.node][shard.worker], shard.host_memory_bytes or 0)
+            if pool.shares_host_memory:
+                return f"the GPU of {shard.node} shares the node's memory"
+    for node, ram_by_worker in in_ram.items():
+        if (needed := ram_by_worker.total()) > (ram := inventory.ram_beside_gpus(node)):
+            return f"{node} now offers {format_bytes(ram)} of RAM for experts that take {format_bytes(needed)}"
     for pool, need_by_worker in needs_by_pool.items():
         if len(need_by_worker) > pool.max_workers:
             return f"{pool.node} has room for only {pool.max_workers} workers"

@@ -33,9 +33,15 @@ def make_plan(request: PlanRequest) -> ReplicaPlan:
     if not request.settled:
         return current
     fit = best_fit(replace(request, served_seq_len=current.max_seq_len))
-    if better := fit and _better_plan(current, with_largest_step(on_best_devices(fit))):
-        return better
-    return current.model_copy(update={"excluded": left_out(request, current.shards)})
+    outcome = fit and _better_plan(current, with_largest_step(on_best_devices(fit)))
+    if isinstance(outcome, ReplicaPlan):
+        return outcome
+    held_back = outcome or {}
+    excluded = [
+        item.model_copy(update={"reason": held_back[item.node]}) if item.node in held_back else item
+        for item in left_out(request, current.shards)
+    ]
+    return current.model_copy(update={"excluded": excluded})
 
 
 def left_out(request: PlanRequest, shards: list[Shard]) -> list[Exclusion]:
@@ -66,20 +72,34 @@ def left_out(request: PlanRequest, shards: list[Shard]) -> list[Exclusion]:
     return [Exclusion(node=node, reason=why) for node, why in sorted(reasons.items()) if why and node not in used]
 
 
-def _better_plan(current: ReplicaPlan, fit: Fit) -> ReplicaPlan | None:
-    """Returns a plan that is worth putting in the place of one that still works."""
+def _better_plan(current: ReplicaPlan, fit: Fit) -> ReplicaPlan | dict[str, str]:
+    """Returns a plan that is worth putting in the place of one that still works, or else why nodes go unused."""
     if changes.gives_up_more(current, fit):
-        return None
+        return {}
     if reason := changes.why_better(current, fit):
         return _new_plan(fit, reason)
-    roomier = changes.why_roomier(current, fit)
-    if reason := roomier or changes.why_faster(current, fit):
-        plan = _new_plan(fit, reason)
-        if changes.fails_no_request(current, plan, fit.request) and (
-            roomier or changes.repays_itself(current, plan, fit)
-        ):
-            return plan
-    return None
+    if (reason := changes.why_cramped(current, fit)) and not changes.replaces_pods(
+        current, plan := _new_plan(fit, reason)
+    ):
+        return plan
+    roomier, faster = changes.why_roomier(current, fit), changes.why_faster(current, fit)
+    if not (reason := roomier or faster):
+        return {}
+    plan = _new_plan(fit, reason)
+    repays = bool(faster) and changes.repays_itself(current, plan, fit)
+    if repays and changes.brings_experts_back(current, fit):
+        return plan
+    if not (roomier or repays):
+        why = "not needed: it would be faster, but that would not repay the download"
+    elif changes.fails_no_request(current, plan, fit.request):
+        return plan
+    else:
+        gain = "give the KV cache more room" if roomier else "be faster"
+        why = (
+            f"it would {gain}, but the move would stop the model for longer than spec.faultTolerance.holdSeconds "
+            "allows; to move anyway, change a field that shapes the plan, such as spec.placement.headroomPercent"
+        )
+    return {shard.node: why for shard in plan.shards}
 
 
 def _new_plan(fit: Fit, reason: str) -> ReplicaPlan:

@@ -74,7 +74,7 @@ def with_largest_step(fit: Fit) -> Fit:
         tolerance = _WORTH_A_LARGER_STEP_WITH_EXPERTS if has_experts_in_ram else _WORTH_A_LARGER_STEP
         for tokens in gpu_step_sizes(fit.request.profile):
             if larger := _making_room(fit, fit.request.on(fit.terms, tokens), tolerance, has_experts_in_ram):
-                return _with_longest_context(larger) if larger.losses > fit.losses else larger
+                return larger if fit.request.served_seq_len else _with_longest_context(larger)
     # With GPUs too, if a CPU shard among them has no memory for more.
     return replace(fit, request=fit.request.on(fit.terms, CPU_STEP_TOKENS))
 

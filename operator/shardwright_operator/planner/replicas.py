@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count, islice
 
-from shardwright.api.plan import Plan, ReplicaPlan
+from shardwright.api.plan import CPU, Plan, ReplicaPlan
 from shardwright.errors import NoFitError
 from shardwright_operator.planner.fitting import steps_for
 from shardwright_operator.planner.planner import make_plan
 from shardwright_operator.planner.request import PlanRequest
+from shardwright_operator.planner.terms import AMPLE_CONTEXT
 
 Planner = Callable[[PlanRequest], ReplicaPlan]
 PlansByReplica = Mapping[int, ReplicaPlan]
@@ -29,24 +30,47 @@ class Arrangement:
     error: NoFitError | None = None  # why not all fit
 
     @property
-    def score(self) -> tuple[int, int, int]:
-        """Higher is better. Replicas come before precision, which spec.quantization.minimum bounds."""
-        ranks = [plan.precision.rank for plan in self.plans.values()]
-        return len(ranks), -max(ranks, default=0), -sum(ranks)
+    def score(self) -> tuple[int, ...]:
+        """Higher is better. Replicas come first, and then what they give up, the gravest first."""
+        plans = self.plans.values()
+        ranks = [plan.precision.rank for plan in plans]
+        on_cpus = sum(any(shard.resource == CPU for shard in plan.shards) for plan in plans)
+        with_experts_in_ram = sum(any(shard.experts_in_ram for shard in plan.shards) for plan in plans)
+        has_short_context = sum(plan.max_seq_len < AMPLE_CONTEXT for plan in plans)
+        return len(ranks), -on_cpus, -max(ranks, default=0), -sum(ranks), -has_short_context, -with_experts_in_ram
 
 
 def arrange(base: PlanRequest, current: PlansByReplica, wanted: int, planner: Planner = make_plan) -> Arrangement:
     """Plans all the replicas. Raises SpecError."""
     numbers = [*sorted(current), *free_numbers(current, wanted - len(current))]
     greedy = _plan_each(base, current, numbers, None, planner)
-    all_fit_as_preferred = (wanted, -base.spec.quantization.preferred.rank)
-    if wanted < 2 or greedy.score[:2] >= all_fit_as_preferred:
+    if wanted < 2 or (len(greedy.plans) == wanted and not any(_is_starved(base, p) for p in greedy.plans.values())):
         return greedy
+    on_all, on_gpus = _memory_by_node(base, gpus_only=False), _memory_by_node(base, gpus_only=True)
+    best = greedy
+    for memory in [on_gpus, on_all] if on_gpus and on_gpus != on_all else [on_all]:
+        partitioned = _partitioned(base, current, wanted, greedy, memory, planner)
+        if partitioned and partitioned.score > best.score:
+            best = replace(partitioned, error=greedy.error)
+    return best
 
+
+def _is_starved(base: PlanRequest, plan: ReplicaPlan) -> bool:
+    """Tells whether a replica has given up more than a part of a long context."""
+    if plan.precision is not base.spec.quantization.preferred or any(shard.experts_in_ram for shard in plan.shards):
+        return True
+    if any(shard.resource == CPU for shard in plan.shards) and any(pool.is_gpu for pool in base.inventory.pools):
+        return True
+    return plan.max_seq_len < min(AMPLE_CONTEXT, base.best_terms.max_seq_len)
+
+
+def _partitioned(
+    base: PlanRequest, current: PlansByReplica, wanted: int, greedy: Arrangement, memory: Counter[str], planner: Planner
+) -> Arrangement | None:
+    """Returns the most replicas that fit on even partitions of the nodes in `memory`, if no fewer than `greedy` has."""
     # Those that fit stay, and so does one that does not if it is the last, since it may still serve.
     staying = [number for number in current if number in greedy.plans] or sorted(current)[:1]
     kept = {number: current[number] for number in staying}
-    memory = _memory_by_node(base)
     most, fewest = min(wanted, len(memory)), max(len(greedy.plans), 1)
     for replicas in reversed(range(fewest, most + 1)):
         partitions = _partition(memory, replicas)
@@ -59,8 +83,8 @@ def arrange(base: PlanRequest, current: PlansByReplica, wanted: int, planner: Pl
             continue
         partitioned = _plan_each(base, first_round.plans, list(allotment), allotment, planner)
         if len(partitioned.plans) == replicas:
-            return replace(partitioned, error=greedy.error) if partitioned.score > greedy.score else greedy
-    return greedy
+            return partitioned
+    return None
 
 
 def request_for(
@@ -119,11 +143,11 @@ def _plan_each(
     return Arrangement(fitting, allotment, first_error)
 
 
-def _memory_by_node(base: PlanRequest) -> Counter[str]:
+def _memory_by_node(base: PlanRequest, gpus_only: bool) -> Counter[str]:
     memory: Counter[str] = Counter()
     humblest = base.on(steps_for(base)[-1])
     for pool in base.offered.pools:
-        if not (pool.spare or humblest.is_too_small(pool)):
+        if (pool.is_gpu or not gpus_only) and not (pool.spare or humblest.is_too_small(pool)):
             memory[pool.node] += pool.units * pool.budget
     return memory
 

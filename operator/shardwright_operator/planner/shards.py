@@ -1,6 +1,8 @@
 """The shards of a plan, made from a layout: their workers' names, and the memory that their pods request."""
 
-from shardwright.api.plan import CPU, Shard
+from collections import Counter
+
+from shardwright.api.plan import CPU, ReplicaPlan, Shard
 from shardwright_operator.planner.fitting import Fit
 from shardwright_operator.planner.inventory.devices import after_headroom, worker_name
 from shardwright_operator.planner.search import PlannedShard
@@ -9,13 +11,27 @@ from shardwright_operator.planner.terms import may_keep_experts_in_ram
 
 def shards_of(fit: Fit) -> list[Shard]:
     names = [shard.name for shard in fit.request.spec.shards] or [None] * len(fit.layout.shards)
-    return [_shard(fit, name, planned) for name, planned in zip(names, fit.layout.shards, strict=True)]
+    named = list(zip(names, fit.layout.shards, strict=True))
+    shards = [_shard(fit, name, planned, fit.request.current) for name, planned in named]
+    if crowded := _crowded_nodes(fit, shards):
+        pairs = zip(shards, named, strict=True)
+        return [_shard(fit, *each, current=None) if shard.node in crowded else shard for shard, each in pairs]
+    return shards
 
 
-def _shard(fit: Fit, name: str | None, planned: PlannedShard) -> Shard:
+def _crowded_nodes(fit: Fit, shards: list[Shard]) -> set[str]:
+    """Returns the nodes where the requests that running workers keep leave too little RAM for the others."""
+    requested = Counter[str]()
+    for shard in shards:
+        requested[shard.node] += shard.host_request_bytes or shard.host_memory_bytes or shard.memory_bytes
+    reserving = {shard.node for shard in shards if shard.host_request_bytes}
+    return {node for node in reserving if requested[node] > fit.request.offered.ram_beside_gpus(node) > 0}
+
+
+def _shard(fit: Fit, name: str | None, planned: PlannedShard, current: ReplicaPlan | None) -> Shard:
     request, device = fit.request, planned.device
     resource = device.pool.resource
-    host_request = None if resource == CPU else _host_request(fit, planned)
+    host_request = None if resource == CPU else _host_request(fit, planned, current)
     return Shard(
         name=name or device.name,
         worker=worker_name(device.name, device.node, resource, request.pods_digest, host_request),
@@ -34,7 +50,7 @@ def _shard(fit: Fit, name: str | None, planned: PlannedShard) -> Shard:
     )
 
 
-def _host_request(fit: Fit, planned: PlannedShard) -> int | None:
+def _host_request(fit: Fit, planned: PlannedShard, current: ReplicaPlan | None) -> int | None:
     """Returns the RAM that a GPU's worker requests, if it may come to hold weights there.
 
     A larger request takes a new pod, which has to load everything again. So a worker keeps its request while that is
@@ -43,7 +59,6 @@ def _host_request(fit: Fit, planned: PlannedShard) -> int | None:
     request, device = fit.request, planned.device
     is_shared = device.pool.shares_host_memory
     needed = request.host_memory_of(planned) + (request.memory_of(planned) if is_shared else 0)
-    current = request.current
     for running in current.shards if current and current.pods_digest == request.pods_digest else []:
         if (running.slot, running.resource) == (device.name, device.pool.resource):
             if running.host_request_bytes is None and needed == request.gpu_host_bytes:

@@ -86,7 +86,7 @@ def decide(observation: Observation, planner: Planner = make_plan) -> Decision:
         excluded=outcome.excluded,
         measurements=measurements,
         lossy_links=list(links.lossy.values()),
-        suspects=quarantined,
+        suspects=quarantine.watched_by_planned_workers(quarantined, current),
         gpus=gpu_findings or None,
     )
     if wanted and planning:

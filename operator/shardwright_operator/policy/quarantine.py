@@ -4,7 +4,7 @@ Status lists them as `suspects`. A quarantined node keeps one idle worker, whose
 Where only the worker on one of several GPUs fails, only that GPU is avoided, and the idle worker holds it.
 """
 
-from shardwright.api.plan import CPU, ModelRef, Shard, ShardState
+from shardwright.api.plan import CPU, ModelRef, ReplicaPlan, Shard, ShardState, slot_of
 from shardwright.api.spec import Precision
 from shardwright.api.status import QuarantinedNode, card_place
 from shardwright_operator.policy.health import Health, HealthByWorker
@@ -103,6 +103,17 @@ def _watch(observation: Observation, entry: QuarantinedNode, health: Health, lin
     if observation.now - good_since < wait:
         return entry.model_copy(update={"good_since": good_since})
     return _released(entry, observation.now)
+
+
+def watched_by_planned_workers(entries: list[QuarantinedNode], plans: list[ReplicaPlan]) -> list[QuarantinedNode]:
+    """A plan may fall back on a quarantined GPU with a new pod. The idle worker must then give that GPU up."""
+    planned = {(shard.node, shard.resource, shard.slot): shard.worker for plan in plans for shard in plan.shards}
+    return [
+        entry.model_copy(
+            update={"worker": planned.get((entry.node, entry.resource, slot_of(entry.worker)), entry.worker)}
+        )
+        for entry in entries
+    ]
 
 
 def exclusion_sets(

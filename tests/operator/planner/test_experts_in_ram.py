@@ -14,7 +14,7 @@ from shardwright_operator.planner.inventory.claims import read_claims
 from shardwright_operator.planner.overlap import bytes_to_fetch
 from shardwright_operator.planner.planner import make_plan
 from tests.support.large_models import Q4_K_M, Q8_0, experts_30b, experts_235b
-from tests.support.manifests import node
+from tests.support.manifests import gpu_node, node
 from tests.support.planning import by_default, cards, gave_way
 
 MODEL = experts_30b(Q8_0)
@@ -72,7 +72,7 @@ def test_survivors_take_a_lost_shard_into_ram_in_their_own_pods_and_give_it_back
     lost = next(shard for shard in first.shards if shard.node == "a")
     assert bytes_to_fetch(first, second, asked).total() < lost.memory_bytes
     third = make_plan(by_default(MODEL, nodes, current=second, **fields))
-    assert (third.reason, gave_way(third)) == ("there is room for all experts on GPUs", [])
+    assert (third.epoch, gave_way(third)) == (3, [])
 
 
 def test_a_worker_that_outgrows_its_request_gets_a_new_pod():
@@ -105,3 +105,26 @@ def test_the_estimate_counts_the_experts_in_ram_and_what_each_node_fetches():
     assert with_ram.prompt_tokens_per_second < on_gpus.prompt_tokens_per_second
     stored = sum(layer.weights["Full"] for layer in MODEL.layers) + 2 * MODEL.head["Full"]
     assert (sum(on_gpus.fetch_bytes.values()), with_ram.fetch_bytes, on_gpus.measured) == (stored, {"a": stored}, False)
+
+
+def test_a_node_that_returns_is_used_again_though_some_experts_stay_in_ram():
+    nodes = cards(24, 12)
+    first = make_plan(by_default(MODEL, nodes))
+    second = make_plan(by_default(MODEL, nodes[1:], served=first.max_seq_len, current=first))
+    third = make_plan(by_default(MODEL, nodes, served=first.max_seq_len, current=second))
+    assert (len(third.shards), third.max_seq_len) == (2, first.max_seq_len)
+
+
+def test_a_distant_node_that_would_gain_little_does_not_stop_the_model():
+    first = make_plan(by_default(MODEL, cards(24)))
+    far = gpu_node("far", 24576, labels={"topology.kubernetes.io/region": "far"})
+    assert make_plan(by_default(MODEL, [*cards(24), far], current=first)).epoch == 1
+
+
+def test_a_card_that_comes_free_neither_stops_the_model_nor_overbooks_the_ram():
+    model = experts_235b(Q4_K_M)
+    first = make_plan(by_default(model, [gpu_node("a", 24576, memory="160Gi")]))
+    asked = by_default(model, [gpu_node("a", 24576, count=2, memory="160Gi")], current=first)
+    assert make_plan(asked).epoch == 1
+    forced = make_plan(replace(asked, current=first.model_copy(update={"spec_digest": "another"})))
+    assert (len(forced.shards), sum(shard.host_request_bytes for shard in forced.shards) <= 160 * GIB) == (2, True)

@@ -9,6 +9,7 @@ from shardwright.api.plan import ReplicaPlan
 from shardwright.errors import NoFitError
 from shardwright.quantity import GIB
 from shardwright_operator.planner.planner import make_plan
+from shardwright_operator.planner.replicas import arrange
 from shardwright_operator.planner.request import served_context
 from tests.support import large_models as models
 from tests.support.large_models import BF16, Q4_K_M, Q8_0
@@ -205,7 +206,29 @@ def test_a_model_that_ran_on_the_released_version_keeps_its_context_through_the_
 def test_a_longer_context_alone_does_not_stop_a_model_for_a_download():
     model = models.experts_30b(Q8_0)
     first = as_served(plan(model, cards(24, 24)))
-    assert replan(model, [*cards(24, 24), gpu_node("new", 24576)], first).epoch == first.epoch
+    kept = replan(model, [*cards(24, 24), gpu_node("new", 24576)], first)
+    assert (kept.epoch, "would stop the model" in kept.excluded[0].reason) == (first.epoch, True)
+
+
+def test_a_context_does_not_grow_during_a_loss_so_all_comes_back_with_the_node():
+    model, cpu = models.dense_70b(Q4_K_M), node("cpu", "64Gi")
+    plans = [plan(model, [*cards(24.5, 24.5), cpu])]
+    for nodes in (cards(24.5), cards(24.5), cards(24.5, 24.5)):
+        plans.append(replan(model, [*nodes, cpu], as_served(plans[-1])))
+    assert {each.max_seq_len for each in plans} == {plans[0].max_seq_len}
+    assert ("Cpu" in gave_way(plans[1]), gave_way(plans[-1])) == (True, gave_way(plans[0]))
+
+
+def test_lost_headroom_alone_puts_no_layer_on_a_cpu():
+    model, cpu = models.dense_32b(Q8_0), node("cpu", "64Gi")
+    first = as_served(plan(model, [*cards(24), cpu]))
+    assert replan(model, [*cards(22.5), cpu], first).epoch == first.epoch
+
+
+def test_a_cpu_node_does_not_let_one_replica_take_the_other_s_card():
+    asked = by_default(models.dense_32b(Q4_K_M), [*cards(24, 24), node("cpu", "64Gi")], replicas=2)
+    plans = arrange(asked, {}, 2).plans.values()
+    assert sorted([shard.node for shard in each.shards] for each in plans) == [["a"], ["b"]]
 
 
 def test_fewer_requests_at_once_are_offered_where_their_windows_cost_precision():

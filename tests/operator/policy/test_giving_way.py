@@ -2,6 +2,7 @@
 
 from shardwright.quantity import GIB
 from tests.operator.policy.world import Machine, World
+from tests.support.large_models import Q8_0, experts_30b
 from tests.support.planning import profile
 
 
@@ -45,3 +46,16 @@ def test_an_upgrade_plans_nothing_from_the_profile_of_the_old_gateway():
     world.profile = complete
     world.run(20)
     assert (world.status.holds("Ready"), world.status.plan.epoch) == (True, 2)
+
+
+def test_a_quarantined_node_s_idle_worker_gives_its_gpu_to_the_pod_that_a_plan_needs_there():
+    world = World({name: Machine(24, host="64Gi") for name in "ab"})
+    world.profile = experts_30b(Q8_0)
+    world.run(30)
+    world.machines["a"].loss = 0.3
+    world.run(60)
+    assert world.nodes_in_use == ["b"]
+    world.machines["b"].down_since = world.now
+    world.run(30)
+    assert (world.status.holds("Ready"), world.nodes_in_use) == (True, ["a"])
+    assert [worker for worker, process in world.processes.items() if process.node == "a"] == [world.worker_on("a")]

@@ -135,6 +135,10 @@ class Inventory:
                 excluded.append(Exclusion(node=node, reason=f"has {format_bytes(free)} of memory free, and {asked}"))
         return Inventory(tuple(pools), tuple(excluded))
 
+    def ram_beside_gpus(self, node: str) -> int:
+        """Returns the free RAM of a GPU node, which all of its workers share."""
+        return sum((pool.host_budget or 0) * pool.units for pool in self.pools if pool.node == node)
+
     def why_excluded(self, place: str) -> str | None:
         return next((item.reason for item in self.excluded if item.node == place), None)
 
