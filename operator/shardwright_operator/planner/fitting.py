@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeVar
 
+from shardwright.api.plan import CPU
 from shardwright.api.spec import MAX_SHARDS, Mode, Precision, Strategy
 from shardwright.errors import NoFitError
 from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom
@@ -11,7 +12,7 @@ from shardwright_operator.planner.layouts import best_layout, group_planner, spl
 from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.search import Layout, PlannedShard
 from shardwright_operator.planner.strategies import SplitTask
-from shardwright_operator.planner.terms import AMPLE_CONTEXT, SHORT_CONTEXT, CpuUse, Terms, giving_way
+from shardwright_operator.planner.terms import AMPLE_CONTEXT, SHORT_CONTEXT, CpuUse, Terms, giving_way, is_context_free
 
 CONTEXT_UNIT = 1024
 _LEAST_GPU_SHARE = 0.25  # of the model. GPUs that hold less speed it up too little to give anything up for
@@ -98,13 +99,24 @@ def steps_for(request: PlanRequest, kept_context: int = 0) -> list[Terms]:
         usable = ((after_headroom(pool.budget, limits.headroom_percent), pool.units) for pool in pools if pool.is_gpu)
         if sum(max(size - sizes.overhead, 0) * units for size, units in usable) >= _LEAST_GPU_SHARE * needed:
             return steps
-    return giving_way(spec, profile, kept_context, CpuUse.ANY)
+    steps = giving_way(spec, profile, kept_context, CpuUse.ANY)
+    served = request.served_seq_len
+    if served and is_context_free(spec) and _may_get_gpus_back(request):
+        # A context that grew in the CPUs' memory would keep the model there.
+        steps = [terms.with_context(min(terms.max_seq_len, served)) for terms in steps]
+    return list(dict.fromkeys(steps))
+
+
+def _may_get_gpus_back(request: PlanRequest) -> bool:
+    shards = request.current.shards if request.current else []
+    resources = {each.resource for each in shards} | {each.resource for each in request.measurements.speeds}
+    return bool(resources - {CPU}) or any(pool.is_gpu for pool in request.offered.pools)
 
 
 def lay_out(request: PlanRequest, task: SplitTask) -> Fit | None:
     task = replace(task, limits=request.limits)
     layout = best_layout(request, task)
-    if layout is None and task.limits.avoids_cpus and not task.pinned:
+    if layout is None and request.terms.cpus is CpuUse.FEWEST and not task.pinned:
         # GPUs come first, so a strategy that takes only the first few devices may not have reached a large CPU.
         layout = best_layout(request, replace(task, devices=_largest_first(task.devices)))
     return Fit(request, task, layout) if layout else None

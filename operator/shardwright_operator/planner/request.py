@@ -151,7 +151,7 @@ class PlanRequest:
             headroom_percent=self.spec.placement.headroom_percent,
             precisions_with_experts_in_ram=with_experts_in_ram,
             gpu_host_bytes=self.gpu_host_bytes,
-            avoids_cpus=terms.cpus is CpuUse.FEWEST,
+            avoids_cpus=terms.cpus is CpuUse.FEWEST and self.mode is Mode.PIPELINE,
         )
 
     def memory_of(self, shard: PlannedShard) -> int:

@@ -210,10 +210,11 @@ def test_a_longer_context_alone_does_not_stop_a_model_for_a_download():
     assert (kept.epoch, "would stop the model" in kept.excluded[0].reason) == (first.epoch, True)
 
 
-def test_a_context_does_not_grow_during_a_loss_so_all_comes_back_with_the_node():
-    model, cpu = models.dense_70b(Q4_K_M), node("cpu", "64Gi")
-    plans = [plan(model, [*cards(24.5, 24.5), cpu])]
-    for nodes in (cards(24.5), cards(24.5), cards(24.5, 24.5)):
+@pytest.mark.parametrize("gib", [(24.5, 24.5), (8, 42)])
+def test_a_context_does_not_grow_during_a_loss_so_all_comes_back_with_the_node(gib):
+    model, cpu = models.dense_70b(Q4_K_M), node("cpu", "128Gi")
+    plans = [plan(model, [*cards(*gib), cpu])]
+    for nodes in (cards(gib[0]), cards(gib[0]), cards(*gib)):
         plans.append(replan(model, [*nodes, cpu], as_served(plans[-1])))
     assert {each.max_seq_len for each in plans} == {plans[0].max_seq_len}
     assert ("Cpu" in gave_way(plans[1]), gave_way(plans[-1])) == (True, gave_way(plans[0]))

@@ -135,7 +135,7 @@ class GroupPlanner:
             for precision in limits.precisions
         }
         group_limits = _GroupLimits(
-            limits.footprint, limits.gpu_footprint, limits.precisions, 0, (), 0, limits.avoids_cpus, slicings
+            limits.footprint, limits.gpu_footprint, limits.precisions, 0, (), 0, False, slicings
         )
 
         def objective(leader: PlannedDevice, precision: Precision) -> NDArray[np.float64]:
