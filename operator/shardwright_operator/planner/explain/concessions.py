@@ -23,7 +23,8 @@ def concessions_of(plan: ReplicaPlan, fit: Fit) -> list[Concession]:
 def _concessions(plan: ReplicaPlan, fit: Fit) -> Iterator[tuple[ConcessionKind, str, list[str | None]]]:
     request = fit.request
     spec, best = request.spec, request.best_terms
-    steps = steps_for(request, plan.max_seq_len)  # once it has served, more memory will not shorten its context
+    # Once it has served, more memory will not shorten its context.
+    steps = steps_for(replace(request, served_seq_len=None), kept_context=plan.max_seq_len)
     on_gpus = [terms for terms in steps if terms.cpus is not CpuUse.FEWEST]
     shorter = None
     if plan.max_seq_len > AMPLE_CONTEXT and plan.max_seq_len == request.served_seq_len and not spec.model.max_seq_len:
