@@ -33,7 +33,7 @@ class MemoizedPlanner:
             result = _plan_or_refusal(request)
         else:
             raise NotAskedYetError
-        self._results.insert(0, (replace(request), result))  # a copy, without the tables that planning cached on it
+        self._results.insert(0, (replace(request, footprints=None), result))  # without the tables that planning made
         del self._results[_KEPT_PER_REPLICA * max(request.spec.replicas, 1) :]
         if isinstance(result, ShardwrightError):
             raise result.with_traceback(None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
 
 from shardwright.api.capacity import CPU_STEP_TOKENS, ShardCapacity
@@ -14,7 +14,7 @@ from shardwright.errors import SpecError
 from shardwright.model.profile import ModelProfile
 from shardwright.records import digest
 from shardwright_operator.planner.cost.limits import MemoryLimits
-from shardwright_operator.planner.cost.memory import Footprint, footprint, gpu_host_bytes
+from shardwright_operator.planner.cost.memory import Footprint, Footprints, gpu_host_bytes
 from shardwright_operator.planner.cost.step_size import gpu_step_sizes
 from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom
 from shardwright_operator.planner.inventory.pools import DevicePool, Inventory
@@ -41,6 +41,12 @@ class PlanRequest:
     step_tokens: int | None = None  # if None, each device is counted for the smallest step that suits it
     served_seq_len: int | None = None  # the context that clients have been told of
     trial_terms: Terms | None = None  # set by the planner, as it tries what fits
+    # Requests that are derived from this one share them.
+    footprints: Footprints | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.footprints is None or not self.footprints.is_for(self.profile, self.overhead):
+            object.__setattr__(self, "footprints", Footprints(self.profile, self.overhead))
 
     @cached_property
     def best_terms(self) -> Terms:
@@ -53,7 +59,8 @@ class PlanRequest:
     def on(self, terms: Terms, step_tokens: int | None = None) -> "PlanRequest":
         """Returns the request with its limits and sizes counted on these terms."""
         trial = replace(self, trial_terms=terms, step_tokens=step_tokens or self.step_tokens)
-        vars(trial)["offered"] = self.offered  # it does not depend on them, and takes long for many nodes
+        # These do not depend on the terms, and take long for many nodes.
+        vars(trial).update(offered=self.offered, gpu_host_bytes=self.gpu_host_bytes, spec_digest=self.spec_digest)
         return trial
 
     def on_terms_of(self, plan: ReplicaPlan) -> "PlanRequest":
@@ -112,17 +119,12 @@ class PlanRequest:
 
     @cached_property
     def footprint_of(self) -> Callable[[Slice | None, bool], Footprint]:
-        """A cached function that gives the footprint of a slice, or of whole layers, on a GPU or on a CPU."""
-        profile, overhead = self.profile, self.overhead  # a closure over self would be a reference cycle
+        """A function that gives the footprint of a slice, or of whole layers, on a GPU or on a CPU."""
+        footprints = self.footprints  # a closure over self would be a reference cycle
+        assert footprints is not None
         cpu_capacity = self._capacity(self.step_tokens or CPU_STEP_TOKENS)
-        gpu_capacity = self._capacity(self.step_tokens or gpu_step_sizes(profile)[-1])
-
-        @cache
-        def compute(rank_slice: Slice | None, gpu: bool) -> Footprint:
-            part = profile.sliced(rank_slice) if rank_slice else profile
-            return footprint(part, gpu_capacity if gpu else cpu_capacity, overhead, gpu)
-
-        return compute
+        gpu_capacity = self._capacity(self.step_tokens or gpu_step_sizes(self.profile)[-1])
+        return lambda rank_slice, gpu: footprints.get(rank_slice, gpu, gpu_capacity if gpu else cpu_capacity)
 
     @cached_property
     def gpu_host_bytes(self) -> int:

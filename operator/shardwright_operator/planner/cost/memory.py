@@ -1,12 +1,13 @@
 """The memory model: how much each possible shard of a model takes. docs/planning.md gives the terms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.api.capacity import ShardCapacity
+from shardwright.api.slices import Slice
 from shardwright.api.spec import Precision
 from shardwright.model.profile import ModelProfile
 from shardwright.model.storage import F16
@@ -51,7 +52,8 @@ class Footprint:
     @cached_property
     def allowed(self) -> NDArray[np.bool_]:
         """The ranges that a shard may have."""
-        is_boundary = np.isin(np.arange(self.layer_count + 1), self.boundaries)
+        is_boundary = np.zeros(self.layer_count + 1, dtype=np.bool_)
+        is_boundary[self.boundaries] = True
         return np.triu(is_boundary[:, None] & is_boundary[None, :], 1)
 
 
@@ -62,25 +64,36 @@ def footprint(
 
     In each table, row 0 is the first shard, which has the embedding, and column -1 is the last, which has the LM head.
     """
-    layers = profile.layers
-    cache_by_layer = [
-        layer.cache_bytes(capacity.cache_precision) * capacity.cells(layer.window) + layer.state_bytes * capacity.slots
-        for layer in layers
-    ]
-    cache = _sum_over_ranges(cache_by_layer)
-    runtime = 0
-    working = capacity.step_tokens * profile.working_bytes_per_token
-    if overhead is None:
-        runtime = GPU_RUNTIME_BYTES if gpu else RUNTIME_BYTES
-        mask_copies = 1 if gpu else 2  # a CPU has numpy's copy too
-        overhead = runtime + working + mask_copies * _mask_bytes(profile, capacity, gpu)
-        if gpu:
-            overhead += _widened_cache_bytes(profile, capacity)
-    output_bytes = _logits_bytes(profile, capacity)
-    if not gpu:
-        output_bytes += _sampling_bytes(profile, capacity)
+    return _with_capacity(_of_weights(profile, gpu), profile, capacity, overhead, gpu)
 
-    memory, weights, bytes_read, experts, experts_read, expert_staging = {}, {}, {}, {}, {}, {}
+
+class Footprints:
+    """The footprints of one model, each worked out once. The planner tries dozens of capacities for one plan."""
+
+    def __init__(self, profile: ModelProfile, overhead: int | None) -> None:
+        self._profile = profile
+        self._overhead = overhead
+        self._of_weights: dict[tuple[Slice | None, bool], tuple[ModelProfile, Footprint]] = {}
+        self._whole: dict[tuple[Slice | None, bool, ShardCapacity], Footprint] = {}
+
+    def is_for(self, profile: ModelProfile, overhead: int | None) -> bool:
+        return profile is self._profile and overhead == self._overhead
+
+    def get(self, rank_slice: Slice | None, gpu: bool, capacity: ShardCapacity) -> Footprint:
+        if found := self._whole.get((rank_slice, gpu, capacity)):
+            return found
+        if (rank_slice, gpu) not in self._of_weights:
+            part = self._profile.sliced(rank_slice) if rank_slice else self._profile
+            self._of_weights[rank_slice, gpu] = part, _of_weights(part, gpu)
+        part, of_weights = self._of_weights[rank_slice, gpu]
+        found = self._whole[rank_slice, gpu, capacity] = _with_capacity(of_weights, part, capacity, self._overhead, gpu)
+        return found
+
+
+def _of_weights(profile: ModelProfile, gpu: bool) -> Footprint:
+    """Returns the footprint of the weights alone, with no KV cache and no overhead."""
+    layers = profile.layers
+    weights, bytes_read, experts, experts_read, expert_staging = {}, {}, {}, {}, {}
     for precision in Precision:
         experts_by_layer = [layer.experts[precision] if layer.experts else 0 for layer in layers]
         experts[precision] = _sum_over_ranges(experts_by_layer)
@@ -95,27 +108,54 @@ def footprint(
         else:
             weights[precision][0, :] += profile.embedding[precision]
             weights[precision][0, -1] -= profile.tied[precision]
-        # The KV cache is made after the weights are in, so it takes the memory that loading needed.
-        memory[precision] = weights[precision] + np.maximum(cache, profile.staging[precision]) + overhead
-        memory[precision][:, -1] += output_bytes
-
     all_reduces = 1 + _sum_over_ranges([layer.sums for layer in layers])  # one more for broadcasting the step
     all_reduces[0, :] += 1
     all_reduces[:, -1] += 2
     return Footprint(
         layer_count=len(layers),
         boundaries=profile.cuts,
-        memory=memory,
+        memory=weights,
         weights=weights,
         bytes_read=bytes_read,
-        cache_bytes=int(cache[0, -1]),
-        overhead=overhead,
-        runtime=runtime,
+        cache_bytes=0,
+        overhead=0,
+        runtime=0,
         all_reduces=all_reduces,
         experts=experts,
         experts_read=experts_read,
         expert_staging=expert_staging,
-        working=working,
+        working=0,
+    )
+
+
+def _with_capacity(
+    of_weights: Footprint, profile: ModelProfile, capacity: ShardCapacity, overhead: int | None, gpu: bool
+) -> Footprint:
+    cells = {window: capacity.cells(window) for window in {layer.window for layer in profile.layers}}
+    cache = _sum_over_ranges(
+        [
+            layer.cache_bytes(capacity.cache_precision) * cells[layer.window] + layer.state_bytes * capacity.slots
+            for layer in profile.layers
+        ]
+    )
+    runtime = 0
+    working = capacity.step_tokens * profile.working_bytes_per_token
+    if overhead is None:
+        runtime = GPU_RUNTIME_BYTES if gpu else RUNTIME_BYTES
+        mask_copies = 1 if gpu else 2  # a CPU has numpy's copy too
+        overhead = runtime + working + mask_copies * _mask_bytes(profile, capacity, gpu)
+        if gpu:
+            overhead += _widened_cache_bytes(profile, capacity)
+    output_bytes = _logits_bytes(profile, capacity)
+    if not gpu:
+        output_bytes += _sampling_bytes(profile, capacity)
+    memory = {}
+    for precision, weights in of_weights.weights.items():
+        # The KV cache is made after the weights are in, so it takes the memory that loading needed.
+        memory[precision] = weights + np.maximum(cache, profile.staging[precision]) + overhead
+        memory[precision][:, -1] += output_bytes
+    return replace(
+        of_weights, memory=memory, cache_bytes=int(cache[0, -1]), overhead=overhead, runtime=runtime, working=working
     )
 
 
@@ -141,7 +181,7 @@ def _sum_over_ranges(per_layer: list[int]) -> RangeTable:
 
 def _mask_bytes(profile: ModelProfile, capacity: ShardCapacity, gpu: bool) -> int:
     """Returns the size of one step's attention masks, in float16. There is one for each size of sliding window."""
-    cells: dict[int | None, int] = {layer.window: capacity.cells(layer.window) for layer in profile.layers}
+    cells = {window: capacity.cells(window) for window in {layer.window for layer in profile.layers}}
     if gpu and None in cells:
         # Paged attention covers one request, padded to a bucket. Vulkan and older cards cover the whole KV cache, and
         # labels do not always tell which kind a card is.
