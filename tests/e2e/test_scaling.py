@@ -24,7 +24,6 @@ def settled(lab, replicas):
 
 
 def test_no_request_fails_through_scaling_an_update_a_lost_gateway_and_a_power_cut(lab):
-    lab.set_memory("2Gi", "2Gi", "2Gi")  # room to load the update beside a KV cache that has grown into spare memory
     lab.apply(lab.guarded_model(placement={"shardCount": 1}, gateways=2))
     first = settled(lab, 1)["plan"]["model"]["commit"]
     with lab.load(clients=2) as load:

@@ -17,7 +17,7 @@ _WORTH_A_FREE_CARD = 0.15
 _WORTH_A_LARGER_STEP = 0.02
 _WORTH_A_LARGER_STEP_WITH_EXPERTS = 0.05  # each step of a prefill copies the experts in RAM, whatever its size
 _WORTH_A_LARGER_CACHE = 0.05
-# RAM is shared with other pods, and a successor plan loads beside this one, so a CPU's cache takes only a little.
+# RAM is shared with other pods, so a CPU's KV cache takes only a little of it.
 _CPU_SHARE_OF_SPARE = 0.25
 _CPU_CONVERSATIONS = 4
 _CACHE_SIZES_PER_CONTEXT = 4
@@ -103,8 +103,11 @@ def with_spare_cache(fit: Fit) -> Iterator[Fit]:
         if not on_cpus:
             return _making_room(fit, trial, _WORTH_A_LARGER_CACHE)
         for shard in on_cpus:
-            spare = after_headroom(shard.device.budget, request.limits.headroom_percent) - request.memory_of(shard)
-            if trial.memory_of(shard) - request.memory_of(shard) > _CPU_SHARE_OF_SPARE * spare:
+            needed = request.memory_of(shard)
+            spare = after_headroom(shard.device.budget, request.limits.headroom_percent) - needed
+            if spare >= needed:  # an update can then load beside this plan, which must stay so
+                spare -= needed
+            if trial.memory_of(shard) - needed > _CPU_SHARE_OF_SPARE * spare:
                 return None
         return replace(fit, request=trial) if all(map(trial.holds, fit.layout.shards)) else None
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from shardwright.api import labels
 from shardwright.api.plan import Plan, ReplicaPlan
 from shardwright.api.status import Measurements, Status
-from shardwright.errors import NoFitError
 from shardwright.protocol.control import GatewayReport
 from shardwright_operator.planner.cost.measurements import update_measurements
 from shardwright_operator.planner.inventory.findings import corrected, still_holds
@@ -61,7 +60,7 @@ def decide(observation: Observation, planner: Planner = make_plan) -> Decision:
         request = replace(request, served_seq_len=served_context(before.plans, request))
         exclusion_sets = quarantine.exclusion_sets(observation, quarantined, health, model)
         planning = PlanningInputs(request, planner, exclusion_sets, links)
-    outcome = rollout.advance(planning)
+    outcome = rollout.advance(None if measuring.is_too_early_to_plan(observation, gpu_findings) else planning)
     if report and outcome.problem is None:
         outcome.problem = report.problem
     new_workers = {shard.worker for plan in outcome.current_plans.values() for shard in plan.shards} - health.keys()
@@ -92,10 +91,6 @@ def decide(observation: Observation, planner: Planner = make_plan) -> Decision:
     if wanted and planning:
         idle = measuring.measuring_workers(observation, status, planning.base.gpu_host_bytes)
         status = status.model_copy(update={"measuring": idle or None})
-    does_not_fit = outcome.problem and outcome.problem.reason == NoFitError.reason
-    if does_not_fit and not current and measuring.may_still_find_memory(observation, status):
-        outcome.problem = None
-        outcome.replicas.clear()
     serving = serving_plans(observation, status, health)
     conditions, condition_events = judge_conditions(observation, status, health, outcome, serving, wanted)
     status = status.model_copy(update={"conditions": conditions, "ready_replicas": len(serving)})

@@ -7,12 +7,14 @@ only way to get a certain one is to hold the others meanwhile.
 from collections import defaultdict
 
 from shardwright.api.plan import CPU, slot_of
-from shardwright.api.status import MeasuringWorker, Status
+from shardwright.api.status import GpuFinding, MeasuringWorker, Status
 from shardwright_operator.planner.inventory.devices import take_new_name, worker_name
 from shardwright_operator.planner.inventory.pools import DevicePool
 from shardwright_operator.policy.observation import Observation
 
-PATIENCE_SECONDS = 600  # for which one worker that never reports may keep the others, and a refusal, waiting
+# For how long one worker that never reports may keep the others, and a first plan, waiting.
+_HOLD_SECONDS = 600
+_FIRST_PLAN_WAIT_SECONDS = 300
 _MOST_WORKERS = 16  # at once
 _MOST_FINDINGS = 64  # beyond these, a large cluster's other cards are measured only when a plan uses them
 
@@ -36,7 +38,7 @@ def measuring_workers(observation: Observation, status: Status, host_bytes: int)
         unseen = _for_unseen_cards(observation, status, pool, planned, taken) if has_room else []
         is_waiting = any(shard.worker in planned and not _has_reported(status, shard.worker) for shard in shards)
         holding = _for_seen_cards(observation, status, pool, planned) if unseen or is_waiting else []
-        holding = [name for name in holding if observation.now - since.get(name, observation.now) < PATIENCE_SECONDS]
+        holding = [name for name in holding if observation.now - since.get(name, observation.now) < _HOLD_SECONDS]
         for name in [*holding, *unseen][: max(pool.units - len(planned), 0)]:
             began = since.get(name, int(observation.now))
             workers.append(
@@ -47,11 +49,16 @@ def measuring_workers(observation: Observation, status: Status, host_bytes: int)
     return workers
 
 
-def may_still_find_memory(observation: Observation, status: Status) -> bool:
-    """Tells whether a card is about to be measured, so that it is too early to say that a model does not fit."""
+def is_too_early_to_plan(observation: Observation, findings: list[GpuFinding]) -> bool:
+    """A first plan waits for the cards' true sizes. By the labels it could take the wrong card, or be refused."""
+    if observation.status.plans:
+        return False
+    status = observation.status.model_copy(update={"gpus": findings, "measuring": None})
     return any(
-        observation.now - each.since < PATIENCE_SECONDS and not _has_reported(status, each.worker)
-        for each in status.measuring or []
+        observation.now - each.since < _FIRST_PLAN_WAIT_SECONDS
+        and observation.member(each.worker).crashes < observation.spec.fault_tolerance.failure_threshold
+        and not _has_reported(status, each.worker)
+        for each in measuring_workers(observation, status, host_bytes=0)
     )
 
 

@@ -90,3 +90,11 @@ def test_a_node_that_goes_down_is_quarantined_whole():
     world.machines["a"].down_since = world.now
     world.run(20)
     assert ([entry.place for entry in world.status.suspects], world.nodes_in_use) == (["a"], ["b"])
+
+
+@pytest.mark.parametrize("cards", [(12, 11), (11, 12)])
+@pytest.mark.parametrize("label", [12, 11])
+def test_a_first_plan_waits_for_the_sizes_and_so_leaves_the_larger_card_free(label, cards):
+    world = World({"a": Machine(label, cards=cards, host="8Gi")}, layers=4)
+    run_within_cards(world, 30)
+    assert (world.status.plan.epoch, budgets(world), len(world.processes)) == (1, [11], 1)
