@@ -7,8 +7,6 @@ FOLDER has `configs/` with config.json files, and `gguf/` with a JSON file for e
 are planned, and what gave way is printed in full.
 
 Whether a model fits is asked with the spec's fields pinned, so the answer does not depend on the order of giving way.
-It fits if the cards hold it, with the RAM beside them for experts. Whole layers go to that RAM only if the spec asks
-for it, so the refusal of a model that needs this must name the setting.
 """
 
 import json
@@ -46,7 +44,6 @@ WELL_KNOWN = {  # the rows of the table in docs/models.md
     "Qwen3-235B-A22B-128K-Q4_K_M, Q4_K_M": "Qwen3-235B-A22B, Q4_K_M",
 }
 REFUSED = "Refused, although it fits at 4,096 tokens"
-NO_REMEDY = "Refused without the setting that puts whole layers in the RAM beside the cards"
 REQUANTIZED = "Requantized, although it fits as stored at 8,192 tokens"
 OVER_BUDGET = "Over the budget of a device or of a node's RAM"
 
@@ -95,13 +92,10 @@ def cpu_layers(plan):
     return sum(len(shard.layers) for shard in plan.shards if shard.resource == CPU)
 
 
-def faults_of(plan, refusal, model, is_quantized, machines):
+def faults_of(plan, model, is_quantized, machines):
     if plan is None:
-        fitting = list(pinned_plans(model, machines, 4096, "Int4"))
-        if not all(map(cpu_layers, fitting)):
+        if any(pinned_plans(model, machines, 4096, "Int4")):
             yield REFUSED
-        elif fitting and "set spec.placement.shardCount to" not in refusal:
-            yield NO_REMEDY
         return
     # Layers go to CPUs only after the weights have given way, so a fit that needs CPUs does not count.
     as_stored = (pinned for pinned in pinned_plans(model, machines, 8192, "Full") if not cpu_layers(pinned))
@@ -163,13 +157,13 @@ def main():
                 print(f"  {gpus:<11}", f"\n{'':<16}".join(lines), flush=True)
                 cells[name].append(table_cell(request, plan))
                 outcomes.append(plan is not None)
-                for fault in faults_of(plan, lines[0], model, is_quantized, machines):
+                for fault in faults_of(plan, model, is_quantized, machines):
                     faults[fault].append(f"{name} on {gpus}")
     for name in filter(cells.get, WELL_KNOWN):
         print(f"| {WELL_KNOWN[name]} | {' | '.join(cells[name])} |")
     counts = f"{len(outcomes) // len(SETUPS)}, {sum(outcomes)} and {outcomes.count(False)}"
     report("Model files, plans and refusals", counts, bool(outcomes))
-    for fault in (REFUSED, NO_REMEDY, REQUANTIZED, OVER_BUDGET):
+    for fault in (REFUSED, REQUANTIZED, OVER_BUDGET):
         report(fault, "; ".join(faults[fault]) or "none", not faults[fault])
     finish()
 
