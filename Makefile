@@ -53,6 +53,7 @@ test-vulkan: $(MESA) $(VULKAN)/libggml-vulkan.so $(VENV)/.test
 	  $(BIN)/pytest tests/worker/test_architectures.py tests/worker/test_batching.py tests/worker/test_gpu_path.py \
 	  tests/worker/test_int8_cache.py tests/worker/test_transfer.py tests/worker/test_experts_in_ram.py tests/local/test_experts_in_ram.py \
 	  tests/worker/test_checkpoints.py::test_an_answer_from_a_checkpoint_has_the_logits_of_one_computed_afresh \
+	  tests/worker/drafting/test_mtp.py tests/worker/drafting/test_recurrent_drafts.py \
 	  tests/local/test_gpus.py tests/worker/tensor_parallel/test_slices.py::test_every_architecture_matches_the_unsplit_model
 
 lint: $(VENV)/.test

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,10 @@ _SETTINGS = ("CMAKE_ARGS", "CPU_VARIANTS", "CUDA_ARCHITECTURES", "CUDACXX", "VUL
 # A wheel may be installed on another machine, so it also has variants that any processor of its kind can run.
 _WHEEL_VARIANTS = "native x64 haswell armv8.0_1 apple_m1"
 
-_KERNELS = "worker/shardwright_worker/ggml/kernels-avx2.so"
+_KERNELS = "worker/shardwright_worker/ggml/kernels-{}.so"
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+_INSTRUCTION_SETS = {"avx2": _AVX2, "avx512": _AVX512}  # a library for each, of which a worker loads the best
 # Sums are fused only where the source says so, or a row's rounding would depend on how many are beside it.
 _FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-ffp-contract=off"]
 
@@ -51,7 +54,7 @@ class NativeLibraries(BuildHookInterface):  # type: ignore[type-arg]  # how many
         # On other systems a worker uses ggml's kernels.
         if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
             compile_kernels()
-            build_data["artifacts"].append(_KERNELS)
+            build_data["artifacts"] += map(_KERNELS.format, _INSTRUCTION_SETS)
 
 
 def _bundles_ggml() -> bool:
@@ -100,4 +103,12 @@ def _is_loaded_by_name(file: Path) -> bool:
 
 def compile_kernels() -> None:
     compiler, sources = shlex.split(os.environ.get("CXX", "c++")), sorted(_ROOT.glob("worker/kernels/*.cpp"))
-    subprocess.run([*compiler, *_FLAGS, *_AVX2, *sources, "-o", _ROOT / _KERNELS], check=True)
+
+    def compile_for(name: str) -> None:
+        library = _ROOT / _KERNELS.format(name)
+        fresh = library.with_name(f"new-{os.getpid()}-{library.name}")
+        subprocess.run([*compiler, *_FLAGS, *_INSTRUCTION_SETS[name], *sources, "-o", fresh], check=True)
+        fresh.replace(library)  # writing over it would crash a worker that has it loaded
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(compile_for, _INSTRUCTION_SETS))

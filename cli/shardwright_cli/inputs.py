@@ -88,10 +88,11 @@ def _without_scheme(given: str) -> str | None:
 
 
 def _for_this_machine(manifest: Manifest) -> Manifest:
-    source = manifest.spec.model.source
-    if source.startswith("pvc://"):
-        raise SpecError(f"{source} can be read only in a cluster; here, use file:///path or hf://owner/repo")
-    if hub_name(source) and "HF_TOKEN" not in os.environ:
+    sources = manifest.spec.model.sources.values()
+    for source in sources:
+        if source.startswith("pvc://"):
+            raise SpecError(f"{source} can be read only in a cluster; here, use file:///path or hf://owner/repo")
+    if any(map(hub_name, sources)) and "HF_TOKEN" not in os.environ:
         from huggingface_hub import get_token
 
         if token := get_token():  # from `hf auth login`

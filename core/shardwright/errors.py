@@ -25,6 +25,12 @@ class UnsupportedModelError(ModelError):
     reason = "UnsupportedModel"
 
 
+class UnsuitableDraftError(SpecError):
+    """The draft model is readable, but cannot draft for this model."""
+
+    reason = "UnsuitableDraft"
+
+
 class NoFitError(ShardwrightError):
     """The model does not fit the nodes that may be used."""
 

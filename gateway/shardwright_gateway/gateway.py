@@ -18,6 +18,7 @@ from shardwright.protocol.control import Assignment, GatewayReport, Problem, Pro
 from shardwright.protocol.frames import PAGE_TOKENS
 from shardwright.quantity import format_bytes
 from shardwright.sources.peers.directory import PeerDirectory
+from shardwright_gateway.draft_inspection import DraftInspector
 from shardwright_gateway.engine.balancer import Balancer
 from shardwright_gateway.engine.load_watcher import LoadWatcher
 from shardwright_gateway.engine.recoveries import RecoveryLog
@@ -66,6 +67,7 @@ class Gateway:
         self._silence = silence
         self._loads = LoadWatcher(caller)
         self._peers = peers or PeerDirectory()
+        self._drafts = DraftInspector(self._peers, self._model_named)
         self._balancers: dict[ModelRef, Balancer] = {}
         self._models: dict[ModelRef, Model | Problem] = {}
         self._loaders: dict[ModelRef, asyncio.Task[None]] = {}  # one for each model that is named, even when done
@@ -84,6 +86,7 @@ class Gateway:
         self.fault_history.record(assignment.standing.faults, time.time())
         planned = {plan.model for plan in assignment.plans}
         self._load_only(planned | {assignment.model})
+        self._drafts.assign(assignment.draft, assignment.model)
         for ref in planned - self._balancers.keys():
             self._balancers[ref] = Balancer(
                 self._caller, ref, self._silence, self._loads, self.recoveries, self._mark_superseded
@@ -133,7 +136,11 @@ class Gateway:
         return bool(self.serving_plans()) or not self._loads.has_waited_too_long(-math.inf, _PROGRESS_SECONDS)
 
     def has_read(self, ref: ModelRef) -> bool:
-        return isinstance(self._models.get(ref), Model)
+        return self._model_named(ref) is not None
+
+    def _model_named(self, ref: ModelRef) -> Model | None:
+        model = self._models.get(ref)
+        return model if isinstance(model, Model) else None
 
     def pooling(self) -> Pooling | None:
         """Returns that of the model which takes requests or, if none does, of the one that is wanted."""
@@ -238,6 +245,7 @@ class Gateway:
             profile=model.profile if model else None,
             profile_digest=model.profile_digest if model else None,
             problem=outcome if isinstance(outcome, Problem) else None,
+            draft=self._drafts.finding,
             connected=sorted(set(connected)),
             in_use=sorted(in_use),
             draining=[plan.epoch for plan in self._assigned_plans if plan.draining_since is not None],

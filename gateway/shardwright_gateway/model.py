@@ -9,14 +9,15 @@ from tokenizers import Tokenizer
 
 from shardwright.api.plan import ModelRef
 from shardwright.errors import ModelError
-from shardwright.model.checkpoint import TEXT_FILES, open_checkpoint, read_json
+from shardwright.model.checkpoint import TEXT_FILES, open_checkpoint
+from shardwright.model.formats.json_files import read_json
 from shardwright.model.pooling import Pooling
 from shardwright.model.profile import ModelProfile
 from shardwright.records import Json, digest
 from shardwright.sources import ReadContext, Source, open_source
 from shardwright.sources.peers.directory import PeerDirectory
 from shardwright.text import decode_text
-from shardwright_gateway.chat import mistral_templates, tool_formats
+from shardwright_gateway.chat import deepseek_template, mistral_templates, tool_formats
 from shardwright_gateway.chat.template import ChatTemplate
 from shardwright_gateway.sampling_defaults import SamplingDefaults
 from shardwright_gateway.structured_output.grammar import GrammarCompiler
@@ -106,6 +107,11 @@ def load_model(ref: ModelRef, peers: PeerDirectory | None = None) -> Model:
     )
 
 
+def read_tokenizer(source: Source, settings: Json) -> Tokenizer:
+    """Reads only the tokenizer of a checkpoint that was opened with its vocabulary."""
+    return vocabulary.tokenizer_from_gguf(source.name, settings) if source.file else _read_tokenizer(source)
+
+
 def _suppressed_ids(name: str, listed: object, vocab_size: int) -> tuple[int, ...]:
     """Returns the ids in a model's `suppress_tokens`. Those beyond its vocabulary mean nothing, as in transformers."""
     if not listed:
@@ -127,7 +133,8 @@ def _call_stop_ids(tokenizer: Tokenizer, template: ChatTemplate | None) -> froze
 
 def _from_gguf(source: Source, metadata: Json) -> _TextSettings:
     tokenizer = vocabulary.tokenizer_from_gguf(source.name, metadata)
-    template = _compile_template(metadata.get("tokenizer.chat_template"), vocabulary.special_tokens(metadata))
+    text = metadata.get("tokenizer.chat_template") or _built_in_template(metadata["general.architecture"])
+    template = _compile_template(text, vocabulary.special_tokens(metadata))
     recommended = {
         key: metadata.get(f"general.sampling.{_GGUF_SAMPLING_KEYS.get(key, key)}")
         for key in SamplingDefaults.model_fields
@@ -143,7 +150,8 @@ def _from_files(source: Source, config: Json) -> _TextSettings:
     special_tokens_map = read_json(source, "special_tokens_map.json") or {}
     generation_config = read_json(source, "generation_config.json") or {}
     special_tokens = _special_tokens(special_tokens_map | tokenizer_config)
-    template = _compile_template(_read_template(source, tokenizer_config), special_tokens)
+    text = _read_template(source, tokenizer_config) or _built_in_template(config.get("model_type"))
+    template = _compile_template(text, special_tokens)
 
     eos_ids = [tokenizer.token_to_id(special_tokens.get("eos_token", ""))]
     for settings in (config, config.get("text_config"), generation_config):
@@ -152,6 +160,10 @@ def _from_files(source: Source, config: Json) -> _TextSettings:
     stop_ids = frozenset(token for token in eos_ids if isinstance(token, int))
     sampling_defaults = SamplingDefaults.from_recommended(generation_config)
     return _TextSettings(tokenizer, template, stop_ids, sampling_defaults, generation_config.get("suppress_tokens"))
+
+
+def _built_in_template(architecture: object) -> str | None:
+    return deepseek_template.TEMPLATE if architecture in deepseek_template.ARCHITECTURES else None
 
 
 def _compile_template(text: object, special_tokens: dict[str, str]) -> ChatTemplate | None:

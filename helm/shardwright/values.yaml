@@ -106,7 +106,7 @@ namespaces: []
 
 # What an InferenceCluster may ask for. See docs/installing.md. An empty list allows nothing.
 policy:
-  # The allowed prefixes of spec.model.source, such as hf://my-org, https://models.example/approved or pvc://.
+  # The allowed prefixes of a model's or a draft's source, such as hf://my-org, https://models.example/approved or pvc://.
   sources: ["*"]
   # The allowed prefixes of images in models' pods, such as registry.example/ai. This covers images that a webhook adds.
   images: ["*"]

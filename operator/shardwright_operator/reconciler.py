@@ -14,6 +14,7 @@ from shardwright_operator.planner.memo import MemoizedPlanner, NotAskedYetError
 from shardwright_operator.platform import Platform, RefusedError, Snapshot
 from shardwright_operator.policy.causes import PlanCause, causes
 from shardwright_operator.policy.decide import Decision, decide
+from shardwright_operator.policy.drafts import to_inspect
 from shardwright_operator.policy.gateways import holds_requests
 from shardwright_operator.policy.gpus import held_back
 from shardwright_operator.policy.observation import Contact, Observation, ProbeResult
@@ -128,6 +129,7 @@ def _assignment(snapshot: Snapshot, decision: Decision, holding: bool) -> Assign
     return Assignment(
         name=snapshot.name,
         model=status.model,
+        draft=to_inspect(snapshot.spec, status),
         plans=status.plans,
         last_epoch=status.epoch,
         asleep=bool(status.asleep),

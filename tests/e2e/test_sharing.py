@@ -35,9 +35,10 @@ def test_p3_a_time_sliced_gpu_counts_once_and_p6_a_held_one_not_at_all(lab, tmp_
     assert (on_cpu["node"], on_cpu["resource"]) == (sliced, "memory")
 
     lab.set_gpu(sliced, 4400, units=4, replicas=4)
-    lab.apply(model)
+    # Once the workers have found no GPU, one shard would be faster than four that share the node's cores.
+    lab.apply(small_model(quantization=FULL_ONLY, placement={"shardCount": 4}))
     shards = lab.await_settled()
-    assert {(shard["node"], shard["budgetBytes"]) for shard in shards} == {(sliced, 1100 * 2**20)}
+    assert [(shard["node"], shard["budgetBytes"]) for shard in shards] == [(sliced, 1100 * 2**20)] * 4
     assert all(pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "1"} for pod in lab.pods())
     assert [pod["status"]["phase"] for pod in lab.pods()] == ["Running"] * len(shards)
     reasons = {item["node"]: item["reason"] for item in lab.status()["plan"]["excluded"]}

@@ -9,8 +9,9 @@ import pytest
 from tests.local.test_models import with_words
 from tests.support import architectures
 from tests.support.architectures import CASES
+from tests.support.incidents import wait_for_copies
 from tests.support.local import serve
-from tests.support.manifests import manifest
+from tests.support.manifests import manifest, node
 from tests.worker.test_checkpoints import words
 
 # As in Qwen's templates, the answer opens with a marker that the history does not have.
@@ -46,3 +47,26 @@ def test_c15_a_chat_on_recurrent_layers_is_cheap_again_after_a_worker_was_killed
         assert ask(chat)[0] == answer
         assert ask([*chat, {"role": "assistant", "content": answer}, message("user", 100, 2)])[1] <= 112 + 200
         assert ask([chat[0], message("user", 100, 3)])[1] <= 102 + 200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepseek-v4", "glm-5.3-flash", "qwen3.8-flash-next"])
+def test_sparse_attention_s_entries_and_state_outlive_their_worker(tmp_path, name):
+    """Such a layer has two parts in the KV store, and the worker that comes back pulls both from the other node."""
+    architectures.save(CASES[name], tmp_path)
+    with_words(tmp_path)
+    body = manifest(f"file://{tmp_path}", placement={"strategy": "Even", "shardCount": 2}, maxConcurrency=2)
+    with serve(body, [node(each, "1Gi") for each in "ab"]) as served:
+
+        def ask():
+            """Returns the logprobs of an answer, and how many of the prompt's tokens were not computed."""
+            reply = served.complete(architectures.IDS, max_tokens=1, logprobs=5)
+            return reply.choices[0].logprobs.top_logprobs[0], reply.usage.prompt_tokens_details.cached_tokens
+
+        expected, cached = ask()
+        assert not cached
+        wait_for_copies(served.workers())
+        os.kill(served.worker_pid(1), signal.SIGKILL)
+        found, cached = ask()
+        assert found == pytest.approx(expected, abs=0.01)
+        assert cached + served.metric("tokens_restored_total") >= 128

@@ -15,7 +15,7 @@ import pytest
 from cryptography import x509
 
 from shardwright.api.plan import ReplicaPlan
-from shardwright.protocol import frames
+from shardwright.protocol import frames, wire
 from shardwright.protocol.control import Address, Assignment
 from shardwright.runtime.tls import Credentials, operator_client_context
 from shardwright_operator.certificates import LIFETIME_VARIABLE
@@ -89,13 +89,13 @@ def test_r7_other_versions_and_epochs_are_refused_at_the_handshake(served):
     worker, epoch = served.workers()[0], served.epoch()
     hello = frames.Hello(role=0, to=f"{worker.uid}/{worker.name}")
     tls = Credentials(worker.keys / "worker").context(server=False)
-    other_version = bytearray(frames.encode(hello, epoch))
-    struct.pack_into("<H", other_version, 4, frames.PROTOCOL_VERSION + 1)
-    versions = f"{frames.PROTOCOL_VERSION + 1} and {frames.PROTOCOL_VERSION}"
+    other_version = bytearray(wire.encode(hello, epoch))
+    struct.pack_into("<H", other_version, 4, wire.PROTOCOL_VERSION + 1)
+    versions = f"{wire.PROTOCOL_VERSION + 1} and {wire.PROTOCOL_VERSION}"
     for data, cause in [
         (other_version, f"protocol versions {versions} cannot work together"),
-        (frames.encode(hello, 99), "epoch 99 is not loaded"),
-        (frames.encode(hello.model_copy(update={"to": "another/worker"}), epoch), "another worker"),
+        (wire.encode(hello, 99), "epoch 99 is not loaded"),
+        (wire.encode(hello.model_copy(update={"to": "another/worker"}), epoch), "another worker"),
     ]:
         connection = tls.wrap_socket(socket.create_connection(("127.0.0.1", worker.port)))
         connection.sendall(data)
@@ -172,7 +172,7 @@ def test_a_capture_shows_frames_only_with_encryption_off(servers, served, plain,
     streams = capture(served)
     assert max(map(len, streams)) > 40 * 576 * 2  # the prompt's activations are in it
     for stream in streams:
-        assert MAGIC + frames.PROTOCOL_VERSION.to_bytes(2, "little") not in stream
+        assert MAGIC + wire.PROTOCOL_VERSION.to_bytes(2, "little") not in stream
         kinds, at = [], 0
         while at < len(stream):  # nothing but TLS records
             kinds.append(stream[at])

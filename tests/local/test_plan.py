@@ -258,7 +258,9 @@ def test_the_estimates_and_what_gave_way_are_in_the_table_and_beside_the_plan(co
 
     table = command("plan", large, "--gpus", "24,24").out
     speeds = [float(figure) for figure in re.findall(r"about ([\d.]+) tokens/s", table.partition("Estimates:")[2])]
-    assert speeds == pytest.approx([estimate["decodeTokensPerSecond"], estimate["promptTokensPerSecond"]], rel=0.05)
+    kinds = ("decode", "throughput", "prompt")
+    assert speeds == pytest.approx([estimate[f"{kind}TokensPerSecond"] for kind in kinds], rel=0.05)
+    assert "1000 Mbit/s on the slowest, assumed" in table
     assert "131.4 GiB, which takes about 3.1 h at 100 Mbit/s" in table
     assert {"Context", "Weights"} <= {concession["kind"] for concession in document["concessions"]}
     assert all(f"{each['message']}; {each['remedy']}" in table for each in document["concessions"])
@@ -278,3 +280,29 @@ def test_a_running_model_keeps_the_context_that_it_has_served_and_fetches_nothin
     running = body | {"status": {"plan": serving}}
     assert not any(plan_on(*nodes, running)["estimates"][0]["fetchBytes"].values())
     assert plan_on(*nodes[:2])["maxSeqLen"] < serving["maxSeqLen"] == plan_on(*nodes[:2], running)["maxSeqLen"]
+
+
+def with_draft(folder, tmp_path, draft):
+    return save(tmp_path / "drafted.yaml", manifest(folder, model={"draft": {"source": f"file://{draft}"}}))
+
+
+def test_a_draft_may_differ_in_its_added_tokens(command, folder, tmp_path):
+    draft = tiny.write(tmp_path / "draft", added=["<think>"], layers=1)
+    path = with_draft(folder, tmp_path, draft)
+    planned = Plan.model_validate_json(command("plan", path, "--gpus", "8", "-o", "json").out).draft
+    assert (planned.model.source, planned.layers, planned.weights) == (f"file://{draft}", 1, "Int8")
+    assert "machine1 drafts with" in command("plan", path, "--gpus", "8").out
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("other.gguf", ["another vocabulary", "such as 0, which is '@' in the draft and '!' in", "the same family"]),
+        ("missing", ["spec.model.draft.source"]),
+    ],
+)
+def test_a_draft_that_cannot_be_used_is_refused_with_its_cause(command, folder, tmp_path, name, words):
+    write_gguf(tmp_path / "other.gguf")
+    done = command("plan", with_draft(folder, tmp_path, tmp_path / name), "--gpus", "8")
+    assert done.code == 1
+    assert [each for each in words if each not in " ".join(done.err.split())] == []

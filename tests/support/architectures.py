@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from tests.support import deepseek_v4, indexers
 from tests.support.accuracy import assert_near
 
 VOCABULARY = 320
@@ -58,6 +59,19 @@ LATENT |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_si
 EXPERT_GROUPS = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2}
 DEEPSEEK_YARN = YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}
 MISTRAL4 = MINISTRAL3 | {"llama_4_scaling_beta": 0.1, "factor": 16.0, "original_max_position_embeddings": 32}
+DEEPSEEK_V4 = {"head_dim": 128, "num_key_value_heads": 1, "qk_rope_head_dim": 32, "q_lora_rank": 160, "o_groups": 2}
+DEEPSEEK_V4 |= {"o_lora_rank": 96, "sliding_window": 24, "compress_ratios": [0, 4, 128, 4], "num_hash_layers": 1}
+DEEPSEEK_V4 |= {"index_n_heads": 32, "index_topk": 12, "n_routed_experts": 8, "num_experts_per_tok": 3}
+DEEPSEEK_V4 |= {"moe_intermediate_size": 128, "swiglu_limit": 1.5, "rope_theta": 100.0, "compress_rope_theta": 500.0}
+KIMI_DELTA = {"num_heads": 8, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -0.5}
+GLM5 = LATENT | {"qk_rope_head_dim": 0, "mla_use_nope": True, "linear_attn_config": KIMI_DELTA, "swiglu_limit": 1.5}
+GLM5 |= {"layer_types": ["linear_attention", FULL] * 2, "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
+GLM5 |= {"index_n_heads": 32, "index_topk": 48, "index_kpool": 4, "routed_scaling_factor": 1.25}
+QWEN4 = RECURRENT | EXPERTS | {"shared_expert_intermediate_size": 64, "output_gate_type": "sigmoid", "hc_lowrank": 32}
+QWEN4 |= {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_compress_ratio": 4}
+QWEN4 |= {"indexer_budget": 48, "ple_layer_ids": [1], "ple_embed_dim": 128, "heads_per_ngram": 2}
+QWEN4 |= {"ngram_vocab_size_base": 300, "split_ngram_parts": 4, "eos_token_id": IDS[20]}
+QWEN4 |= {"rope_parameters": PLAIN | {"partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}}
 
 
 @dataclass(frozen=True)
@@ -72,6 +86,7 @@ class Case:
     in_gguf: bool = True  # whether a GGUF can say all of it
     zeroed: tuple = ()  # endings of the names of tensors that no setting turns off, but zeros do
     tensor_parallel: bool = True
+    is_sparse: bool = False  # its attention has one back end on every device
     is_variant: bool = False  # another case has the same layers, so only the reading of its checkpoint is new
 
 
@@ -147,6 +162,15 @@ CASES = {
     "qwen3-next": Case(
         "qwen3_next", RECURRENT | EXPERTS | {"shared_expert_intermediate_size": 64}, [{"norm_topk_prob": False}]
     ),
+    "qwen3.8-flash-next": Case(
+        "qwen4_exp_text",
+        QWEN4,
+        [{"indexer_budget": 52}, {"eos_token_id": 2}, {"output_gate_type": "silu"}, {"norm_topk_prob": False}],
+        outer="qwen4_exp",
+        zeroed=("ple.conv1d.weight", "ple.norm_key.weight", "k_layernorm.weight", "block_inject_weight.weight"),
+        tensor_parallel=False,
+        is_sparse=True,
+    ),
     "glm-4.5": Case(
         "glm4_moe",
         {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "n_shared_experts": 2}
@@ -174,6 +198,23 @@ CASES = {
         [{"rope_parameters": MISTRAL4 | {"llama_4_scaling_beta": 0}}, {"norm_topk_prob": False}],
         outer="mistral3",
         tensor_parallel=False,
+    ),
+    "deepseek-v4": Case(
+        "deepseek_v4",
+        DEEPSEEK_V4 | {"rope_parameters": YARN},
+        [{"index_topk": 13}, ONE_MORE, {"swiglu_limit": 10}, {"hc_sinkhorn_iters": 1}, {"routed_scaling_factor": 1}],
+        zeroed=("layers.2.attn.compressor.wkv.weight", "attn.compressor.ape", "attn_sink", "gate.bias"),
+        tensor_parallel=False,
+        is_sparse=True,
+    ),
+    "glm-5.3-flash": Case(
+        "glm5_next_text",
+        GLM5,
+        [{"index_topk": 52}, {"swiglu_limit": 10}, {"linear_attn_config": KIMI_DELTA | {"gate_lower_bound": -1}}],
+        outer="glm5_next",
+        zeroed=("compress_ape", "compress_gate", "k_norm.bias", "f_b_proj.weight", "g_b_proj.weight", "A_log"),
+        tensor_parallel=False,
+        is_sparse=True,
     ),
     "minimax-m2": Case(
         "minimax_m2",
@@ -223,8 +264,10 @@ _OUTER = {
     "mistral3": {"vision_config": _VISION | {"model_type": "pixtral", "head_dim": 16}, "tie_word_embeddings": False},
     "gemma3": {"vision_config": _VISION | {"image_size": 32}},
     "qwen3_5": {"vision_config": _QWEN_VISION},
+    "qwen4_exp": {"vision_config": _QWEN_VISION},
     "qwen3_vl": {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]}},
     "qwen3_vl_moe": {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]}},
+    "glm5_next": {"vision_config": _QWEN_VISION | {"num_heads": 2, "projection_intermediate_size": 32}},
     "gemma4": {},
     "gemma4_unified": {},
 }
@@ -241,8 +284,12 @@ def build(case):
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
+        if not tensor.is_floating_point():
+            continue
         if "conv1d" in name and tensor.ndim > 1:
             tensor.copy_(noise * 0.4)
+        elif name.endswith(("position_bias", "compress_ape")):
+            tensor.copy_(noise)
         elif tensor.ndim > 1:
             is_wide = "o_proj" in name or "_b_proj" in name or case.model_type in ("phi3", "granite")
             tensor.copy_(noise * (0.075 if is_wide else 0.15))
@@ -257,23 +304,27 @@ def build(case):
         else:
             tensor.copy_(noise * 0.5)
         tensor.copy_(tensor.to(case.dtype))
-    _part_near_ties(model.eval(), case)
+    part_near_ties(model.eval(), case)
     return model
 
 
-def _part_near_ties(model, case):
+def part_near_ties(model, case):
     """Nudge the routers until every choice of experts for IDS is clear. Rounding would tip a close one either way."""
     used = case.settings.get("num_experts_per_tok") or case.settings.get("top_k_experts")
 
     def nudge(router, inputs):
         x = inputs[0].flatten(0, -2)
-        if used == len(router.weight):
+        if used == len(router.weight) or hasattr(router, "tid2eid"):
             return
         # A sigmoid router has its bias itself, or is passed it.
         selection_bias = inputs[1] if len(inputs) > 1 else getattr(router, "e_score_correction_bias", None)
         for _ in range(500):
             logits = torch.nn.functional.linear(x, router.weight, getattr(router, "bias", None))
-            scores = logits if selection_bias is None else logits.sigmoid() + selection_bias
+            scores = (
+                logits
+                if selection_bias is None
+                else getattr(router, "score_fn", torch.sigmoid)(logits) + selection_bias
+            )
             values, experts = _closest_choice(router, scores, used)
             margin = 0.08 * logits.std()
             close = values[:, -2] - values[:, -1] < 0.08 * scores.std()
@@ -286,6 +337,10 @@ def _part_near_ties(model, case):
     endings = ("mlp.gate", "mixer.gate", "mlp.router", "router.proj")
     routers = [it for name, it in model.named_modules() if name.endswith(endings)]
     hooks = [router.register_forward_pre_hook(nudge) for router in routers]
+    if case.model_type == "deepseek_v4":
+        hooks += deepseek_v4.prepare(model, IDS)
+    if case.model_type in ("glm5_next_text", "qwen4_exp_text"):
+        hooks += indexers.hook_indexers(model)
     if hooks:
         with torch.no_grad():
             model(input_ids=torch.tensor([IDS]), use_cache=False)
@@ -315,6 +370,21 @@ def save(case, folder):
         expected = model(input_ids=torch.tensor([IDS]), use_cache=False).logits[0].numpy()
     model.to(case.dtype).save_pretrained(folder, max_shard_size="300KB")
     return expected
+
+
+def save_as_deepseek_does(case, folder, as_held=False):
+    """Save a case of DeepSeek V4 in MXFP4 and FP8, and return the logits for IDS of those values in float32.
+
+    With `as_held`, the logits are of the Q8_0 that the FP8 becomes in a GGUF or on a worker.
+    """
+    model = build(case)
+    quantized = deepseek_v4.quantize(model)
+    if as_held:
+        deepseek_v4.round_to_q8_0(model)
+    part_near_ties(model, case)
+    deepseek_v4.publish(model, quantized, folder)
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([IDS]), use_cache=False).logits[0].numpy()
 
 
 def reconfigured(folder, other, changes):

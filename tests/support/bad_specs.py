@@ -19,6 +19,16 @@ def _shards(*ranges):
     return {"model": MODEL, "shards": [dict(zip(keys, span, strict=False)) for span in ranges]}
 
 
+def _draft(source, draft):
+    return {"model": {"source": source, "draft": {"source": draft}}}
+
+
+GOOD_DRAFTS = [
+    _draft("pvc://claim", "pvc://claim/small.gguf"),
+    _draft("pvc://claim/m", "hf://owner/small-GGUF:Q8_0"),
+    _draft("hf://owner/model", "https://a.example/small.gguf?signature=a"),
+    _draft("https://a.example/m.gguf", "https://a.example/small.gguf"),
+]
 BAD_SPECS = [
     ({"model": MODEL, "placement": {"shardCont": 3}}, "shardCont"),
     ({"placement": {"shardCount": 3}}, "spec.model"),
@@ -31,6 +41,12 @@ BAD_SPECS = [
     ({"model": {"source": "pvc://claim/../etc"}}, "must not contain '..'"),
     ({"model": MODEL | {"querySecretRef": {"name": "a"}}}, "querySecretRef is for an https:// source"),
     ({"model": {"source": "https://a.example/m?a", "querySecretRef": {"name": "a"}}}, "no query of its own"),
+    (_draft(MODEL["source"], "owner/small"), "source must be hf://owner/repo"),
+    (_draft(MODEL["source"], "https://user:secret@models.example/m.gguf"), "must not hold a user or password"),
+    (_draft("pvc://claim/m", "pvc://claim/../etc"), "must not contain '..'"),
+    (_draft("pvc://claim/m", "pvc://claim2/small"), "must be on the claim of model.source"),
+    (_draft("hf://claim/m", "pvc://claim/small"), "must be on the claim of model.source"),
+    (_draft("https://a.example/m", "https://a.example.org/small"), "both are sent the same credentials"),
     ({"model": MODEL, "service": {"type": "ExternalName"}}, "LoadBalancer"),
     ({"model": MODEL, "service": {"loadBalancerSourceRanges": ["10.0.0.0/8"]}}, "is for the type LoadBalancer"),
     ({"model": MODEL, "service": {"type": "LoadBalancer", "loadBalancerSourceRanges": ["10.0.0.1"]}}, "should match"),

@@ -13,7 +13,7 @@ from shardwright.api.capacity import ShardCapacity
 from shardwright.api.plan import ModelRef
 from shardwright.api.spec import Precision
 from shardwright.model.checkpoint import open_checkpoint
-from shardwright.protocol import frames
+from shardwright.protocol import frames, wire
 from shardwright.sources import open_source
 from shardwright_worker import ggml
 from shardwright_worker.ggml.kernels import load_kernels
@@ -66,8 +66,8 @@ def manual_ids(folder, count):
 
 
 def through_link(frame, precision=Precision.FULL):
-    data = frames.encode(frame, 1, precision)
-    return frames.decode_body(frames.decode_header(data[: frames.HEADER.size])[0], data[frames.HEADER.size :])
+    data = wire.encode(frame, 1, precision)
+    return wire.decode_body(wire.decode_header(data[: wire.HEADER.size])[0], data[wire.HEADER.size :])
 
 
 def step_of(data, request=1, position=0):
@@ -103,7 +103,7 @@ def pipeline(path, cuts=(), weights="Full", capacity=CAPACITY):
             checkpoint = open_checkpoint(source)
             for layers in map(range, (0, *cuts), (*cuts, len(checkpoint.layers))):
                 held.append(Weights(checkpoint, device()))
-                held[-1].load(held[-1].keys(layers, precision))
+                held[-1].load(held[-1].keys(layers, precision, mtp=capacity.mtp))
                 runners.append(ModelRunner(held[-1], layers, precision, capacity))
         yield runners, held
     finally:

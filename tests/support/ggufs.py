@@ -11,6 +11,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shardwright.model.storage import WEIGHT_TYPES
 from shardwright_worker import ggml
+from tests.support import deepseek_v4, glm5_next, qwen4_exp
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _NAMES = {"mistral": "llama", "mixtral": "llama", "ministral3": "mistral3", "gemma4_unified": "gemma4"}
@@ -24,8 +25,10 @@ def write(path, architecture, keys, tensors, parts=1):
     """A key that starts with a dot is the architecture's. A tensor is an array, or packed bytes and their type."""
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=-(-len(tensors) // parts) if parts > 1 else 0)
     for key, value in keys.items():
-        if value is not None:
-            full_key = architecture + key if key.startswith(".") else key
+        full_key = architecture + key if key.startswith(".") else key
+        if isinstance(value, np.ndarray):
+            writer.add_key_value(full_key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        elif value is not None:
             writer.add_key_value(full_key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor.astype(np.float32), "F32")
@@ -46,11 +49,19 @@ def convert(folder, path, kind_of=lambda name: "F32", parts=1, keys=None):
     raw = raw.get("text_config", raw)
     if plain == "nemotron_h":
         architecture, own_keys, tensors = _nemotron_h(folder, config)
+    elif plain == "deepseek_v4":
+        architecture, (own_keys, tensors) = "deepseek4", deepseek_v4.gguf_contents(folder, config)
+    elif plain == "glm5_next":
+        architecture, own_keys, tensors = "glm5-next", glm5_next.keys(config), dict(glm5_next.tensors(folder, config))
+    elif plain == "qwen4_exp":
+        raw["layer_types"] = [kind.replace("indexed", "full") for kind in raw["layer_types"]]
+        as_qwen35 = _keys("qwen35moe", raw, config), dict(_tensors(folder, "qwen35moe", raw))
+        own_keys, tensors = qwen4_exp.gguf_contents(folder, config, *as_qwen35)
     else:
         own_keys = _keys(architecture, raw, config)
         tensors = dict(_tensors(folder, architecture, raw)) | _rope_tensors(config, raw)
     for name, values in tensors.items():
-        if values.ndim > 1 and (kind := kind_of(name)) != "F32":
+        if not isinstance(values, tuple) and values.ndim > 1 and (kind := kind_of(name)) != "F32":
             tensors[name] = gguf.quantize(values, gguf.GGMLQuantizationType[kind]), kind
     return write(path, architecture, own_keys | (keys or {}), tensors, parts)
 

@@ -71,6 +71,15 @@ class Hooks:
         """Returns the position and the length of each entry that the first worker has computed."""
         return [tuple(map(int, line.split())) for line in (self._folder / "steps").read_text().splitlines()]
 
+    @contextmanager
+    def crawling(self, position):
+        """Slows decoding down from this position on, so that an answer outlasts the body."""
+        self._write("crawl", position)
+        try:
+            yield
+        finally:
+            (self._folder / "crawl").unlink()
+
     def order(self, name):
         """Has the first worker that comes to it carry out an order, such as `blank-page`."""
         self._write(name, "once")

@@ -22,6 +22,7 @@ from tests.support.manifests import save
 
 COMMAND = str(Path(sys.executable).with_name("shardwright"))
 _MODEL_VARIABLE = "TEST_MODEL"  # tells apart the processes of one command's models
+_SERVING = re.compile(r"^Serving .* at (http://\S+)/v1", re.M)  # the word alone is also in the Event NotServing
 # A shell starts a background job with SIGINT ignored, and the command would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -79,14 +80,14 @@ class Served(Client):
 
     def __init__(self, process, log, folder, key=None, start_seconds=120):
         self.process, self._log, self.nodes_file = process, log, folder / "nodes.yaml"
-        eventually(lambda: "Serving" in self.log() or process.poll() is not None, start_seconds, every=0.02)
+        eventually(lambda: _SERVING.search(self.log()) or process.poll() is not None, start_seconds, every=0.02)
         assert process.poll() is None, self.log()
         self._key = key
         self._connect()
         eventually(lambda: all("pid" in shard for shard in self.shards()))
 
     def _connect(self):
-        super().__init__(re.search(r"(http://\S+)/v1", self.log())[1])
+        super().__init__(_SERVING.search(self.log())[1])
         if self._key:
             self.http.headers["Authorization"] = f"Bearer {self._key}"
             self.openai.api_key = self._key
@@ -194,7 +195,7 @@ class Routed(Client):
     def __init__(self, process, log, folder, key=None, start_seconds=120):
         self.process, self._log, self.nodes_file = process, log, folder / "nodes.yaml"
         started = eventually(
-            lambda: re.search(r"^Serving .* at (http://\S+)/v1", self.log(), re.M) or process.poll() is not None,
+            lambda: _SERVING.search(self.log()) or process.poll() is not None,
             start_seconds,
             every=0.02,
         )

@@ -66,21 +66,24 @@ class Node:
     def requantized(self):
         return self.store.tensors_requantized
 
-    def assign(self, shard=None, orders=(), peers=(), model=MODEL):
+    def assign(self, shard=None, orders=(), peers=(), model=MODEL, draft=None, mtp=None):
         """`shard` is a weight range, which gets a new epoch. `peers` have a name and an address."""
         plans = []
         if shard:
             self.epoch += 1
             fields = shard.model_dump(exclude={"model_digest"}) | {"memory_bytes": 1, "budget_bytes": 1}
             pipeline = Pipeline(shards=[Shard(name=self.name, worker=self.name, node=self.name, **fields)])
-            plans = [ReplicaPlan(epoch=self.epoch, model=model, max_seq_len=64, cache_tokens=64, pipelines=[pipeline])]
+            terms = {"epoch": self.epoch, "model": model, "max_seq_len": 64, "cache_tokens": 64, "draft": draft}
+            plans = [ReplicaPlan(**terms, mtp=mtp, pipelines=[pipeline])]
         addresses = {peer.name: peer.address for peer in (self, *peers)}
         fetch = {self.name: list(orders)}
         self.manager.assign(Assignment(name="test", model=model, plans=plans, addresses=addresses, fetch=fetch))
 
-    def load(self, shard, **more):
-        self.assign(shard, **more)
-        return self.until(lambda report: self.epoch in report.ready)
+    def load(self, shard, model=MODEL, **more):
+        """It also waits for the tokenizer and configs, which another thread caches, so that the disk is at rest."""
+        self.assign(shard, model=model, **more)
+        assigned = self.store._survey.demand.models[model]
+        return self.until(lambda report: self.epoch in report.ready and assigned.has_tried_text_files)
 
     def fetch(self, *orders, **more):
         self.assign(orders=orders, **more)

@@ -16,6 +16,7 @@ QUOTE = '<|"|>'
 DEEPSEEK_TOKENS = tuple(
     f"<\uff5ctool▁{word}\uff5c>" for word in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
 )
+DSML = "\uff5cDSML\uff5c"
 HELLO = [{"role": "user", "content": "Hello"}]
 _SHOWS_ALL = "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
 
@@ -41,6 +42,14 @@ def minimax_call(name, arguments):
 def deepseek_call(name, arguments):
     calls_begin, call_begin, separator, call_end, calls_end = DEEPSEEK_TOKENS
     return f"{calls_begin}{call_begin}{name}{separator}{as_json(arguments)}{call_end}{calls_end}"
+
+
+def dsml_call(name, arguments):
+    parameters = "\n".join(
+        f'<{DSML}parameter name="{key}" string="{as_json(isinstance(arguments[key], str))}">{text}</{DSML}parameter>'
+        for key, text in as_texts(arguments)
+    )
+    return f'<{DSML}tool_calls>\n<{DSML}invoke name="{name}">\n{parameters}\n</{DSML}invoke>\n</{DSML}tool_calls>'
 
 
 def xml_call(name, arguments):
@@ -82,6 +91,7 @@ FAMILIES = {
     "glm-4.5": Family("<tool_call></arg_key>\n<arg_key><think>", partial(glm_call, gap="\n"), added=_GLM_TOKENS),
     "glm-4.7": Family("<tool_call></arg_key><arg_value><think>", partial(glm_call, gap=""), added=_GLM_TOKENS),
     "deepseek": Family(DEEPSEEK_TOKENS[2] + "<think>", deepseek_call, added=DEEPSEEK_TOKENS),
+    "dsml": Family(f"{DSML}tool_calls><think>", dsml_call, added=(DSML, "<think>", "</think>")),
     "minimax": Family(
         "<minimax:tool_call><invoke name=<think>", minimax_call, added=("<minimax:tool_call>", "</minimax:tool_call>")
     ),

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from shardwright.api.spec import Spec
+from tests.support.bad_specs import BAD_SPECS, GOOD_DRAFTS
 from tests.support.control_plane import wait_until
 from tests.support.manifests import ROOT, manifest
 
@@ -168,3 +169,14 @@ def test_an_administrator_can_apply_every_example(server):
     assert len(examples) >= 4
     for path in examples:
         server.kubectl("apply", "--dry-run=server", "-f", path)
+
+
+def test_the_api_server_holds_a_draft_to_the_same_rules_as_the_command(api_server):
+    def create(spec):
+        return api_server.try_kubectl("create", "--dry-run=server", "-f", "-", body=model("drafted") | {"spec": spec})
+
+    for spec in GOOD_DRAFTS:
+        assert create(spec).returncode == 0
+    for spec, cause in BAD_SPECS:
+        if "draft" in spec.get("model", {}):
+            assert cause in create(spec).stderr

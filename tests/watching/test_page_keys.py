@@ -107,6 +107,11 @@ def test_the_routers_page_lists_a_keys_models_and_leads_to_its_own_copy_of_their
         page.get_by_label("Connect to team/test").click()
         expect(page.locator("#how dd code")).to_have_text([f"{router}/v1", "team/test"])
         look(page, "router")
+        expect(page.locator("#how")).to_contain_text("/v1/chat/completions")
+        page.route("**/models/team/test/status", lambda route: route.fulfill(json={"pooling": {"mode": "mean"}}))
+        expect(page.locator("#how")).to_contain_text("/v1/embeddings")
+        expect(page.locator("#how")).not_to_contain_text("/v1/chat/completions")
+        page.unroute("**/models/team/test/status")
 
         assert page.goto(page.get_by_role("link", name="team/test").evaluate("a => a.href")).ok
         enter(page, "first")

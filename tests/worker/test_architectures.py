@@ -34,7 +34,8 @@ from tests.support.architectures import (
 from tests.support.engine import CAPACITY, describe, logits, pipeline, steps
 
 every_case = pytest.mark.parametrize("name", CASES)
-WITH_SLOTS = ["gemma-3", "gemma-4-shared", "qwen3.5", "nemotron-h"]
+WITH_SLOTS = ["gemma-3", "deepseek-v4", "gemma-4-shared", "qwen3.5", "nemotron-h"]
+WITH_SLOTS += ["qwen3.8-flash-next"]
 FEWER_CUTS = {"gemma-4-shared": [1, 2]} | {name: [2, 3] for name in CASES if name.startswith("nemotron")}
 
 
@@ -145,6 +146,15 @@ def test_qwen3_next_s_first_ggufs_have_its_projections_fused(saved, tmp_path, mo
     assert_matches(expected, logits(ggufs.convert(folder, tmp_path / "model.gguf"), IDS), FULL_ERRORS["qwen3-next"])
 
 
+@pytest.mark.parametrize(
+    ("name", "stated", "default"),
+    [("nemotron-h", 2**20, 2**17), ("nemotron-3-nano", 2**20, 2**18), ("nemotron-h", 2**18, None)],
+)
+def test_the_placeholder_context_of_nemotron_s_ggufs_is_not_the_default(saved, name, stated, default, tmp_path):
+    profile = describe(ggufs.convert(saved(name)[0], tmp_path / "model.gguf", keys={".context_length": stated}))
+    assert (profile.max_seq_len, profile.default_seq_len) == (stated, default)
+
+
 @pytest.mark.parametrize("setting", ["attention_factor", "attn_factor"])
 def test_yarn_s_attention_factor_counts_under_only_one_of_its_names(saved, setting, tmp_path):
     """DeepSeek-R1-0528-Qwen3-8B has the other, with a value that would cancel YaRN's. A GGUF has one key for both."""
@@ -197,8 +207,11 @@ def test_every_tensor_type_runs_as_stored(kind, tmp_path):
 
 
 def test_every_kind_of_layer_has_a_module_in_the_worker():
-    assert set(Mixer.__subclasses__()) == set(registry.MIXERS)
-    assert set(FeedForward.__subclasses__()) == set(registry.FEED_FORWARDS)
+    def kinds(base):
+        return {each for kind in base.__subclasses__() for each in (kind, *kinds(kind))}
+
+    assert kinds(Mixer) == set(registry.MIXERS)
+    assert kinds(FeedForward) == set(registry.FEED_FORWARDS)
 
 
 def test_no_type_of_the_gguf_package_is_left_out():

@@ -239,7 +239,7 @@ def test_a_request_that_overflows_fails_alone_and_spoils_no_page(saved, backend)
         assert requests.run(Step(entries[1:], hidden[:10])).tokens == result.tokens[1:]
 
 
-@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0"])
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_K"])
 def test_our_products_give_the_same_bits_in_steps_of_any_size(backend, kind, tmp_path):
     packed, plain = ggufs.random_llama(tmp_path, kind)
     ids = [token % 64 for token in IDS[:70]]

@@ -31,7 +31,16 @@ from tests.support.clients import eventually
 from tests.support.experts import finding_a_gpu, gpu, runner_of, shard, weights_on
 
 WITH_EXPERTS = ["mixtral", "qwen3-moe", "qwen3-moe-mixed", "gpt-oss", "qwen3.5-moe", "qwen3-next"]
-WITH_EXPERTS += ["glm-4.5", "deepseek-v3", "mistral-small-4", "minimax-m2", "nemotron-3-super", "gemma-4-moe"]
+WITH_EXPERTS += [
+    "qwen3.8-flash-next",
+    "glm-4.5",
+    "deepseek-v3",
+    "mistral-small-4",
+    "deepseek-v4",
+    "glm-5.3-flash",
+    "minimax-m2",
+]
+WITH_EXPERTS += ["nemotron-3-super", "gemma-4-moe"]
 CAPACITY = ShardCapacity(cache_tokens=2048, max_seq_len=512, slots=4, step_tokens=256)
 NONE, SOME, ALL = range(0), range(3), range(4)
 # The tokens of three requests in each step: large and small prefills, alone and beside decode, drafts, and decode.

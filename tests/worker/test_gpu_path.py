@@ -227,7 +227,7 @@ def test_attention_never_leaves_the_device(saved):
         with pipeline(saved(name)[0]) as ((runner,), _):
             for mixer in (layer.mixer for layer in runner.model.layers if hasattr(layer.mixer, "rope")):
                 if hasattr(mixer, "latent_dim"):
-                    assert (mixer.head_dim, mixer.latent_dim, mixer.heads % 8) == (192, 128, 0)
+                    assert (mixer.head_dim, mixer.latent_dim, mixer.heads % 8) in ((192, 128, 0), (128, 128, 0))
                 else:
                     assert mixer.head_dim in (64, 128)
             list(engine.steps([runner], IDS[:8], decoded=1))

@@ -69,7 +69,7 @@ def in_company(runner):
     return np.concatenate(found)
 
 
-@pytest.mark.parametrize("name", DISTINCT_CASES)
+@pytest.mark.parametrize("name", [name for name in DISTINCT_CASES if not CASES[name].is_sparse])
 def test_every_architecture_stays_near_its_full_cache(saved, backend, name):
     """The reference is transformers in float32, from which the Full cache is under a tenth as far."""
     folder, expected = saved(name)

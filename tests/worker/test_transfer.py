@@ -49,6 +49,11 @@ def path_of(saved, tmp_path_factory):
     return path
 
 
+def key_of(part, place, head):
+    """A layer of sparse attention has both pages and a recurrent state."""
+    return part.layer, part.window == RECURRENT, place.number, head
+
+
 class Request:
     """One request in a pipeline of model runners or of groups."""
 
@@ -88,7 +93,7 @@ class Request:
             piece = transfer.read(part, place)
             for head, data in zip(part.heads, np.split(np.array(piece.data), len(part.heads)), strict=True):
                 one_head = part._replace(heads=range(head, head + 1))
-                pieces[part.layer, place.number, head] = LayerPiece(one_head, piece.encoding, data.tobytes())
+                pieces[key_of(part, place, head)] = LayerPiece(one_head, piece.encoding, data.tobytes())
         return pieces
 
     def write(self, pieces, tokens=TOKENS, joined=False):
@@ -96,7 +101,7 @@ class Request:
             stage.allocate(BlockTable(), 0, 70)  # so that it gets other pages and another slot
             stage.allocate(self.tables[index], 0, tokens)
         for transfer, part, place in self.places(tokens):
-            own = [pieces[part.layer, place.number, head] for head in part.heads]
+            own = [pieces[key_of(part, place, head)] for head in part.heads]
             if joined:
                 own = [LayerPiece(part, own[0].encoding, b"".join(piece.data for piece in own))]
             transfer.write(part, place, own)
@@ -240,8 +245,11 @@ def test_a_snapshot_is_possible_for_exactly_as_long_as_the_slot_has_it(path_of):
         assert request.read() != pieces
     for name, after_drafts in ((HYBRID, False), (PAGED, True)):
         with engine.pipeline(path_of(name), capacity=FULL) as ((runner,), _):
-            assert runner.transfer.can_snapshot(TOKENS, TOKENS)
-            assert runner.transfer.can_snapshot(TOKENS, TOKENS + 1) == after_drafts
+            table = BlockTable()
+            engine.run(runner, (table, 0, [5] * 9))
+            assert runner.transfer.can_snapshot(8, 9)
+            assert runner.settle(table.slot, 9)
+            assert runner.settle(table.slot, 8) == after_drafts
 
 
 def test_what_is_unfit_is_refused_and_nothing_is_written(path_of):

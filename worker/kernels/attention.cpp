@@ -9,6 +9,9 @@
 // An Int8 cache has Q8_0's numbers in another order. In each block, a head's codes lie as above, and are followed by
 // their F16 scales as [run][cell], where a run is 32 values of a cell. Scales are applied outside the inner loops.
 //
+// A context is dealt out to 8 partitions in stripes of 128 positions. Each has its own softmax, and they are merged in
+// order. So threads can share one KV head when there are few tokens, and the result is that of a single thread.
+//
 // Latent attention has one cache, which is laid out as values are. A whole cell is the key, and its start is the value.
 
 #include "vectors.h"
@@ -17,9 +20,12 @@ namespace {
 
 constexpr int BLOCK = 64;
 constexpr int TILE = 6;          // rows whose sums fit in registers
-constexpr int VECTORS = 2;       // for each of them
 constexpr int GROUP = 8 * TILE;  // rows that share a pass over the cache
 constexpr int RUN = 32;          // values of an Int8 cache that share a scale
+constexpr int PARTITIONS = 8, STRIPE = 2 * BLOCK;
+// Of sums for each of so many rows. With too few in all, each addition would wait for the one before it.
+template <int COUNT>
+constexpr int VECTORS = REGISTERS == 32 || COUNT <= 2 ? 4 : 2;
 constexpr float LOG2_E = 1.44269504f, NEVER = -3e38f;
 
 struct Settings {
@@ -72,7 +78,8 @@ INLINE void multiply(float *const *sums, const float *keep, const float *const *
     UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < WIDE; v++)
         held[r][v] = keep ? ((Floats *)(sums[r] + column))[v] * all(keep[r]) : all(0);
     for (int i = from; i < to; i++) {
-        __builtin_prefetch(next + i * step + column);
+        UNROLL for (int at = 0; at < WIDE * LANES; at += 64 / sizeof(Value))
+            __builtin_prefetch(next + i * step + column + at);
         Floats line[WIDE];
         UNROLL for (int v = 0; v < WIDE; v++) line[v] = widen(matrix + i * step + column + v * LANES);
         UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < WIDE; v++)
@@ -102,18 +109,19 @@ struct Segment {
 
 template <int COUNT>
 INLINE void score(const Settings &s, float *const *scores, const float *const *queries, const Segment<Half> &segment) {
-    for (int column = 0; column < BLOCK; column += VECTORS * LANES)
-        multiply<COUNT, VECTORS>(scores, nullptr, queries, segment.keys, segment.values, BLOCK, 0, s.head_dim, column);
+    for (int column = 0; column < BLOCK; column += VECTORS<COUNT> * LANES)
+        multiply<COUNT, VECTORS<COUNT>>(scores, nullptr, queries, segment.keys, segment.values, BLOCK, 0, s.head_dim,
+                                        column);
 }
 
 template <int COUNT>
 INLINE void score(const Settings &s, float *const *scores, const float *const *queries,
                   const Segment<int8_t> &segment) {
     for (int run = 0; run < s.head_dim / RUN; run++)
-        for (int column = 0; column < BLOCK; column += VECTORS * LANES) {
+        for (int column = 0; column < BLOCK; column += VECTORS<COUNT> * LANES) {
             __builtin_prefetch(scales_of(s, segment.values, run) + column);
-            multiply<COUNT, VECTORS>(scores, nullptr, queries, segment.keys, segment.values, BLOCK, run * RUN,
-                                     (run + 1) * RUN, column, scales_of(s, segment.keys, run));
+            multiply<COUNT, VECTORS<COUNT>>(scores, nullptr, queries, segment.keys, segment.values, BLOCK, run * RUN,
+                                            (run + 1) * RUN, column, scales_of(s, segment.keys, run));
         }
 }
 
@@ -121,21 +129,22 @@ INLINE void score(const Settings &s, float *const *scores, const float *const *q
 template <int COUNT, class Value>
 INLINE void score_latents(const Settings &s, float *const *scores, const float *const *queries,
                           const Segment<Value> &segment) {
-    for (int cell = 0; cell < BLOCK; cell += VECTORS) {
-        Floats held[COUNT][VECTORS] = {};
+    constexpr int CELLS = VECTORS<COUNT>;
+    for (int cell = 0; cell < BLOCK; cell += CELLS) {
+        Floats held[COUNT][CELLS] = {};
         for (int i = 0; i < s.head_dim; i += LANES) {
-            Floats line[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; v++) {
+            Floats line[CELLS];
+            UNROLL for (int v = 0; v < CELLS; v++) {
                 line[v] = widen(segment.keys + (cell + v) * s.head_dim + i);
                 if constexpr (HAS_SCALES<Value>) {
                     const Half scale = scales_of(s, segment.keys, unsigned(i) / RUN)[cell + v];
-                    line[v] *= _mm256_cvtph_ps(_mm_set1_epi16(scale));
+                    line[v] *= all(_cvtsh_ss(scale));
                 }
             }
-            UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < VECTORS; v++)
+            UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < CELLS; v++)
                 held[r][v] = fused(*(const Floats *)(queries[r] + i), line[v], held[r][v]);
         }
-        UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < VECTORS; v++)
+        UNROLL for (int r = 0; r < COUNT; r++) UNROLL for (int v = 0; v < CELLS; v++)
             scores[r][cell + v] = total(held[r][v]);
     }
 }
@@ -144,9 +153,9 @@ template <int COUNT>
 INLINE void add_values(const Settings &s, float *const *sums, const float *keep, const float *const *weights,
                        const Segment<Half> &segment) {
     int column = 0;
-    for (; column + VECTORS * LANES <= s.value_dim(); column += VECTORS * LANES)
-        multiply<COUNT, VECTORS>(sums, keep, weights, segment.values, segment.next_keys, s.head_dim, segment.from,
-                                 segment.to, column);
+    for (; column + VECTORS<COUNT> * LANES <= s.value_dim(); column += VECTORS<COUNT> * LANES)
+        multiply<COUNT, VECTORS<COUNT>>(sums, keep, weights, segment.values, segment.next_keys, s.head_dim,
+                                        segment.from, segment.to, column);
     for (; column < s.value_dim(); column += LANES)
         multiply<COUNT, 1>(sums, keep, weights, segment.values, segment.next_keys, s.head_dim, segment.from,
                            segment.to, column);
@@ -156,6 +165,7 @@ INLINE void add_values(const Settings &s, float *const *sums, const float *keep,
 template <int COUNT>
 INLINE void add_values(const Settings &s, float *const *sums, const float *keep, const float *const *weights,
                        const Segment<int8_t> &segment) {
+    constexpr int WIDE = VECTORS<COUNT> < RUN / LANES ? VECTORS<COUNT> : RUN / LANES;
     alignas(64) float scaled[COUNT][BLOCK];
     const float *each[COUNT];
     for (int r = 0; r < COUNT; r++) each[r] = scaled[r];
@@ -166,9 +176,9 @@ INLINE void add_values(const Settings &s, float *const *sums, const float *keep,
             UNROLL for (int r = 0; r < COUNT; r++)
                 *(Floats *)(scaled[r] + cell) = *(const Floats *)(weights[r] + cell) * scales;
         }
-        for (int column = run * RUN; column < (run + 1) * RUN; column += VECTORS * LANES)
-            multiply<COUNT, VECTORS>(sums, keep, each, segment.values, segment.next_keys, s.head_dim, segment.from,
-                                     segment.to, column);
+        for (int column = run * RUN; column < (run + 1) * RUN; column += WIDE * LANES)
+            multiply<COUNT, WIDE>(sums, keep, each, segment.values, segment.next_keys, s.head_dim, segment.from,
+                                  segment.to, column);
     }
 }
 
@@ -204,38 +214,116 @@ constexpr decltype(&attend_segment<1, Value>) ATTEND_SEGMENT[TILE] = {
     attend_segment<1, Value>, attend_segment<2, Value>, attend_segment<3, Value>,
     attend_segment<4, Value>, attend_segment<5, Value>, attend_segment<6, Value>};
 
-template <class Value>
-void attend_group(Tensor *out, const Settings &s, const PageTable &table, const Entry &entry, int kv_head, int first,
-                  int count) {
-    const Tensor *queries = out->inputs[1], *sinks = out->inputs[4];
+// The first position from this one on that belongs to a partition.
+INLINE int next_in(int partition, int position) {
+    const int stripes_ahead = (partition + PARTITIONS - position / STRIPE % PARTITIONS) % PARTITIONS;
+    return stripes_ahead ? (position / STRIPE + stripes_ahead) * STRIPE : position;
+}
+
+INLINE int first_seen(const Settings &s, int position) { return s.window ? greater(position + 1 - s.window, 0) : 0; }
+
+// A row's result over some of the context is its weighted sum of values, and then these.
+struct Softmax {
+    float peak, denominator;
+};
+
+// In floats, and whole lines of the processor's cache.
+INLINE int partial_size(const Settings &s) { return s.value_dim() + 16; }
+
+// Some rows of one request that share a KV head. A request's rows go through that head's query heads for each token.
+struct Group {
+    const Settings &s;
+    const Entry &entry;
+    int kv_head, first, count;
+
+    int sharing() const { return s.heads / s.kv_heads; }
+    int token(int r) const { return (first + r) / sharing(); }
+    int head(int r) const { return kv_head * sharing() + (first + r) % sharing(); }
+    int position(int r) const { return entry.position + token(r); }
+    int64_t index(int r) const { return int64_t(entry.row + token(r)) * s.heads + head(r); }  // among the step's rows
+    int start(int partition) const { return next_in(partition, first_seen(s, position(0))); }
+    int end() const { return position(count - 1) + 1; }
+};
+
+// Writes each row's result over one partition to partial_of(row).
+template <class Value, class Place>
+void attend_partition(const Tensor *out, const Group &group, int partition, Place partial_of) {
+    const Settings &s = group.s;
+    const PageTable table = {(const int32_t *)out->inputs[0]->data, s.window_cells};
+    const Tensor *queries = out->inputs[1];
     const Value *keys = (const Value *)out->inputs[2]->data, *values = (const Value *)out->inputs[3]->data;
-    const int sharing = s.heads / s.kv_heads;
     Rows rows;
-    for (int r = 0; r < count; r++) {
-        const int token = (first + r) / sharing, head = kv_head * sharing + (first + r) % sharing;
-        const int64_t row = entry.row + token;
-        rows.queries[r] = (const float *)(queries->data + row * queries->steps[2] + head * queries->steps[1]);
-        rows.sums[r] = (float *)out->data + (row * s.heads + head) * s.value_dim();
+    for (int r = 0; r < group.count; r++) {
+        const int64_t row = group.entry.row + group.token(r);
+        rows.queries[r] = (const float *)(queries->data + row * queries->steps[2] + group.head(r) * queries->steps[1]);
+        rows.sums[r] = partial_of(r);
         __builtin_memset(rows.sums[r], 0, s.value_dim() * sizeof(float));
-        rows.peaks[r] = sinks ? ((const float *)sinks->data)[head] * LOG2_E : NEVER;
-        rows.denominators[r] = all(0), rows.denominators[r][0] = sinks != nullptr;
-        rows.positions[r] = entry.position + token;
+        rows.peaks[r] = NEVER, rows.denominators[r] = all(0), rows.positions[r] = group.position(r);
     }
-    const auto block_of = [&](int position) { return block_start<Value>(s, table.cell(entry, position), kv_head); };
-    const int end = rows.positions[count - 1] + 1;
-    for (int position = s.window ? greater(rows.positions[0] + 1 - s.window, 0) : 0; position < end;) {
+    const auto block_of = [&](int position) {
+        return block_start<Value>(s, table.cell(group.entry, position), group.kv_head);
+    };
+    const int end = group.end(), tiles = (group.count + TILE - 1) / TILE, tile = (group.count + tiles - 1) / tiles;
+    for (int position = group.start(partition); position < end;) {
         const int64_t at = block_of(position);
-        const int from = table.cell(entry, position) % BLOCK;
+        const int from = table.cell(group.entry, position) % BLOCK;
         const int until_wrap = s.window_cells ? s.window_cells - position % s.window_cells : BLOCK;
-        const int length = lesser(lesser(BLOCK - from, end - position), until_wrap);
-        const Value *next_keys = keys + block_of(lesser(position + length, end - 1));
+        const int length = lesser(lesser(BLOCK - from, end - position), lesser(until_wrap, STRIPE - position % STRIPE));
+        const int next = next_in(partition, position + length);
+        const Value *next_keys = keys + block_of(lesser(next, end - 1));
         const Segment<Value> segment = {keys + at, values + at, next_keys, from, from + length, position - from};
-        for (int r = 0; r < count; r += TILE) ATTEND_SEGMENT<Value>[lesser(TILE, count - r) - 1](s, rows, r, segment);
-        position += length;
+        for (int r = 0; r < group.count; r += tile)
+            ATTEND_SEGMENT<Value>[lesser(tile, group.count - r) - 1](s, rows, r, segment);
+        position = next;
     }
-    for (int r = 0; r < count; r++) {
-        const Floats factor = all(1 / total(rows.denominators[r]));
-        for (int v = 0; v < s.value_dim() / LANES; v++) ((Floats *)rows.sums[r])[v] *= factor;
+    for (int r = 0; r < group.count; r++)
+        *(Softmax *)(rows.sums[r] + s.value_dim()) = {rows.peaks[r], total(rows.denominators[r])};
+}
+
+// Begins a row's result, which then has only its sink, if there are sinks.
+Softmax begin_row(const Settings &s, float *sums, const Tensor *sinks, int head) {
+    __builtin_memset(sums, 0, s.value_dim() * sizeof(float));
+    return sinks ? Softmax{((const float *)sinks->data)[head] * LOG2_E, 1} : Softmax{NEVER, 0};
+}
+
+// A partition of which the row saw nothing changes no bit, so it makes no difference whether that one is merged.
+void merge(const Settings &s, float *sums, Softmax &whole, const float *partial) {
+    const Softmax &part = *(const Softmax *)(partial + s.value_dim());
+    const float peak = part.peak > whole.peak ? part.peak : whole.peak;
+    const Floats kept = power_of_two(all(whole.peak - peak)), added = power_of_two(all(part.peak - peak));
+    for (int v = 0; v < s.value_dim() / LANES; v++)
+        ((Floats *)sums)[v] = fused(((const Floats *)partial)[v], added, ((Floats *)sums)[v] * kept);
+    whole = {peak, whole.denominator * kept[0] + part.denominator * added[0]};
+}
+
+void finish_row(const Settings &s, float *sums, const Softmax &whole) {
+    const Floats factor = all(1 / whole.denominator);
+    for (int v = 0; v < s.value_dim() / LANES; v++) ((Floats *)sums)[v] *= factor;
+}
+
+template <class Value>
+void attend_group(Tensor *out, const Group &group) {
+    const Settings &s = group.s;
+    float *partials = (float *)__builtin_alloca_with_align(group.count * partial_size(s) * sizeof(float), 512);
+    const auto partial_of = [&](int r) { return partials + r * partial_size(s); };
+    const auto sums_of = [&](int r) { return (float *)out->data + group.index(r) * s.value_dim(); };
+    Softmax wholes[GROUP];
+    for (int r = 0; r < group.count; r++) wholes[r] = begin_row(s, sums_of(r), out->inputs[4], group.head(r));
+    for (int partition = 0; partition < PARTITIONS; partition++) {
+        if (group.start(partition) >= group.end()) continue;
+        attend_partition<Value>(out, group, partition, partial_of);
+        for (int r = 0; r < group.count; r++) merge(s, sums_of(r), wholes[r], partial_of(r));
+    }
+    for (int r = 0; r < group.count; r++) finish_row(s, sums_of(r), wholes[r]);
+}
+
+template <class Visit>
+void for_each_group(const Settings &s, const Tensor *table, Visit visit) {
+    for (const Entry &entry : PageTable{(const int32_t *)table->data, s.window_cells}) {
+        const int rows = entry.tokens * (s.heads / s.kv_heads);
+        for (int kv_head = 0; kv_head < s.kv_heads; kv_head++)
+            for (int first = 0; first < rows; first += GROUP)
+                visit(Group{s, entry, kv_head, first, lesser(GROUP, rows - first)});
     }
 }
 
@@ -248,12 +336,15 @@ void store(const Settings &s, const float *head, int8_t *block, int first, int s
     for (int run = 0; run < s.head_dim / RUN; run++) {
         const Floats *values = (const Floats *)(head + run * RUN);
         Floats sizes = all(0);
-        UNROLL for (int v = 0; v < RUN / LANES; v++) sizes = _mm256_max_ps(sizes, _mm256_max_ps(values[v], -values[v]));
+        UNROLL for (int v = 0; v < RUN / LANES; v++) {
+            const Floats size = values[v] > -values[v] ? values[v] : -values[v];
+            sizes = sizes > size ? sizes : size;
+        }
         const float largest = highest(sizes);
         scales_of(s, block, run)[cell] = narrow(largest / 127);
         const Floats factor = all(largest ? 127 / largest : 0);
         for (int v = 0; v < RUN / LANES; v++) {
-            const Ints codes = (Ints)_mm256_cvtps_epi32(values[v] * factor);
+            const Ints codes = nearest(values[v] * factor);
             UNROLL for (int i = 0; i < LANES; i++) block[first + (run * RUN + v * LANES + i) * step] = codes[i];
         }
     }
@@ -293,16 +384,43 @@ EXPORT void write_kv_cache(Tensor *out, int thread, int threads, const Settings 
 
 // Inputs: the table, the queries, the caches of keys and of values, and perhaps sinks.
 EXPORT void attend(Tensor *out, int thread, int threads, const Settings *s) {
-    const PageTable table = {(const int32_t *)out->inputs[0]->data, s->window_cells};
-    const auto attend_rows = s->is_int8 ? attend_group<int8_t> : attend_group<Half>;
     int task = 0;
-    for (const Entry &entry : table) {
-        const int rows = entry.tokens * (s->heads / s->kv_heads);
-        // With one KV head for all query heads, a decoding request would otherwise be left to one thread.
-        const int group = s->latent_dim ? lesser(GROUP, (rows + threads - 1) / threads) : GROUP;
-        for (int head = 0; head < s->kv_heads; head++)
-            for (int first = 0; first < rows; first += group)
-                if (task++ % threads == thread)
-                    attend_rows(out, *s, table, entry, head, first, lesser(group, rows - first));
-    }
+    for_each_group(*s, out->inputs[0], [&](const Group &group) {
+        if (task++ % threads != thread) return;
+        s->is_int8 ? attend_group<int8_t>(out, group) : attend_group<Half>(out, group);
+    });
+}
+
+EXPORT int attention_lanes() { return LANES; }
+EXPORT int partials_size(const Settings *s) { return PARTITIONS * partial_size(*s); }
+
+// The first half of `attend` for a few tokens. It has the same inputs but for sinks, and gives each row's partials.
+EXPORT void attend_partitions(Tensor *out, int thread, int threads, const Settings *s) {
+    int task = 0;
+    for (int partition = 0; partition < PARTITIONS; partition++)
+        for_each_group(*s, out->inputs[0], [&](const Group &group) {
+            if (group.start(partition) >= group.end() || task++ % threads != thread) return;
+            const auto partial_of = [&](int r) {
+                return (float *)out->data + (group.index(r) * PARTITIONS + partition) * partial_size(*s);
+            };
+            s->is_int8 ? attend_partition<int8_t>(out, group, partition, partial_of)
+                       : attend_partition<Half>(out, group, partition, partial_of);
+        });
+}
+
+// The second half. Inputs: the table, the partials, and perhaps sinks.
+EXPORT void merge_partitions(Tensor *out, int thread, int threads, const Settings *s) {
+    int task = 0;
+    for_each_group(*s, out->inputs[0], [&](const Group &group) {
+        if (task++ % threads != thread) return;
+        for (int r = 0; r < group.count; r++) {
+            float *sums = (float *)out->data + group.index(r) * s->value_dim();
+            const float *partials = (const float *)out->inputs[1]->data + group.index(r) * partials_size(s);
+            Softmax whole = begin_row(*s, sums, out->inputs[2], group.head(r));
+            for (int partition = 0; partition < PARTITIONS; partition++)
+                if (group.start(partition) < group.end())
+                    merge(*s, sums, whole, partials + partition * partial_size(*s));
+            finish_row(*s, sums, whole);
+        }
+    });
 }

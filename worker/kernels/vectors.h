@@ -1,4 +1,4 @@
-// The little that the kernels need of ggml and of the processor. They are written for AVX2.
+// The little that the kernels need of ggml and of the processor. They are compiled for AVX2 and for AVX-512.
 #pragma once
 
 #include <immintrin.h>
@@ -22,18 +22,38 @@ struct Tensor {
     char *data;
 };
 
-constexpr int LANES = 8;
+// A file that defines EIGHT_LANES before it includes this one has AVX2's vectors in both libraries.
+#if defined(__AVX512F__) && !defined(EIGHT_LANES)
+#define WIDE_VECTORS 1
+constexpr int LANES = 16, REGISTERS = 32;
+#else
+#define WIDE_VECTORS 0
+constexpr int LANES = 8, REGISTERS = 16;
+#endif
 
 using Half = uint16_t;
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+#if WIDE_VECTORS
+INLINE Floats all(float x) { return _mm512_set1_ps(x); }
+INLINE Floats widen(const Half *at) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)at)); }
+INLINE Floats widen(const int8_t *at) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)at)));
+}
+INLINE Floats fused(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
+INLINE Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
+INLINE float total(Floats x) { return _mm512_reduce_add_ps(x); }
+INLINE float highest(Floats x) { return _mm512_reduce_max_ps(x); }
+constexpr Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#else
 INLINE Floats all(float x) { return _mm256_set1_ps(x); }
 INLINE Floats widen(const Half *at) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)at)); }
 INLINE Floats widen(const int8_t *at) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)at)));
 }
 INLINE Floats fused(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+INLINE Ints nearest(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE float total(Floats x) { return ((x[0] + x[4]) + (x[1] + x[5])) + ((x[2] + x[6]) + (x[3] + x[7])); }
 INLINE float highest(Floats x) {
     x = _mm256_max_ps(x, _mm256_permute2f128_ps(x, x, 1));
@@ -41,6 +61,7 @@ INLINE float highest(Floats x) {
     return _mm256_max_ps(x, _mm256_permute_ps(x, 0xb1))[0];
 }
 constexpr Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7};
+#endif
 
 INLINE Half narrow(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE int lesser(int a, int b) { return a < b ? a : b; }
@@ -55,20 +76,4 @@ INLINE Floats power_of_two(Floats x) {
     UNROLL for (float term : terms) series = fused(series, y, all(term));
     const Floats whole = (Floats)(((Ints)shifted + 127) << 23);
     return x < all(-80) ? all(0) : series * whole;
-}
-
-constexpr int ROWS = 2 * LANES;  // in a tile of a matrix
-
-// The processor's own look-ahead stops at the end of each page of memory.
-INLINE void read_ahead(const void *from, size_t bytes) {
-    UNROLL for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)from + at + 2048);
-}
-
-// One thread's share of a product. A tile stays in the cache while all tokens pass it, at `most` so many at a time.
-template <class Work>
-INLINE void for_each_tile(const Tensor *out, int most, int thread, int threads, Work work) {
-    const int64_t tiles = out->shape[0] / ROWS;
-    const int tokens = out->shape[1], passes = (tokens + most - 1) / most, each = (tokens + passes - 1) / passes;
-    for (int64_t at = tiles * thread / threads; at < tiles * (thread + 1) / threads; at++)
-        for (int first = 0; first < tokens; first += each) work(at * ROWS, first, lesser(each, tokens - first));
 }

@@ -14,8 +14,10 @@ from shardwright_cli.inputs import ClusterObjects, read_cluster_objects, read_ma
 from shardwright_cli.machines import Machine, read_machines
 from shardwright_cli.render import tables, terminal
 from shardwright_cli.render.estimates import print_estimates
+from shardwright_gateway.draft_inspection import inspect_draft
 from shardwright_gateway.model import Model, load_model
 from shardwright_gateway.processing.preflight import refused_requests
+from shardwright_operator.planner.cost.speculation import DraftModel
 from shardwright_operator.planner.explain.estimate import Estimate, estimate
 from shardwright_operator.planner.explain.warnings import warnings_about
 from shardwright_operator.planner.inventory.findings import corrected, still_holds
@@ -51,6 +53,8 @@ def show_plan(given: str, hardware: Hardware, output_format: Output) -> None:
     model = load_model(status.pinned(asked)).with_tool_format(manifest.spec.model.tool_format)
     findings = [finding for machine in machines for finding in machine.findings()]
     request = _request(manifest.spec, model, inventory, status, findings)
+    if draft := status.pinned_draft(manifest.spec):
+        request = replace(request, draft=DraftModel(*inspect_draft(draft, model)))
     console = terminal.console()
     if machines and output_format is Output.TABLE:
         tables.print_machines(console, machines, is_default_ram=hardware.ram is None)

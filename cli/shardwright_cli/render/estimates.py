@@ -18,7 +18,16 @@ def print_estimates(console: Console, by_replica: Mapping[int, Estimate]) -> Non
         basis = "from what its workers have measured" if estimate.measured else "from the devices' sizes alone"
         decode, prompt = map(_rounded, (estimate.decode_tokens_per_second, estimate.prompt_tokens_per_second))
         print_text(console, f"  Decoding  {prefix}about {decode} tokens/s for one request, {basis}")
-        print_text(console, f"  Prompts   {prefix}about {prompt} tokens/s")
+        if estimate.streams > 1:
+            each = f"{estimate.streams} requests at once, with {estimate.stream_tokens} tokens of context each"
+            throughput = _rounded(estimate.throughput_tokens_per_second)
+            print_text(console, f"            {prefix}about {throughput} tokens/s in all for {each}")
+        whole = f"{_duration(estimate.long_prompt_seconds)} for one of {estimate.long_prompt_tokens} tokens"
+        print_text(console, f"  Prompts   {prefix}about {prompt} tokens/s, and {whole}")
+        if estimate.link_bytes_per_second:
+            megabits = _rounded(8 * estimate.link_bytes_per_second / 1e6)
+            basis = "as measured" if estimate.link_measured else "assumed until workers have measured it"
+            print_text(console, f"  Links     {prefix}{megabits} Mbit/s on the slowest, {basis}")
     by_node = {node: size for each in by_replica.values() for node, size in each.fetch_bytes.items() if size}
     if not by_node:
         print_text(console, "  Download  nothing, since the workers have loaded all that they need")

@@ -38,6 +38,8 @@ def draw_model(console: Console, view: ModelView, target: Target, now: datetime)
         title = _plan_title(replica_plan, replica_plans)
         limits = line((f"  A context of {replica_plan.max_seq_len} tokens, and {terms.cache_of(replica_plan)}", "dim"))
         sections.append([title, limits, *_pipeline(console, replica_plan.shards, view.quantization)])
+        if speculation := terms.speculation_of(replica_plan):
+            sections.append([line(speculation)])
         if concessions := replica_plan.concessions:
             sections.append([line((terms.GAVE_WAY, "bold")), *(line(f"  {each}") for each in concessions)])
     if view.excluded:

@@ -41,8 +41,8 @@ def print_plan(console: Console, plan: Plan) -> None:
             print_text(console, f"Replica {replica_plan.replica}: {limits}", style="bold")
         for shard in (shard for shard in replica_plan.shards if shard.experts_in_ram):
             print_text(console, f"{shard.node} keeps {terms.experts_of(shard)} in host RAM.")
-        if stores := terms.kv_stores_of(replica_plan):
-            print_text(console, stores)
+        for text in filter(None, [terms.kv_stores_of(replica_plan), terms.speculation_of(replica_plan)]):
+            print_text(console, text)
         if replica_plan.concessions:
             console.print(f"{terms.GAVE_WAY}:", style="bold")
         for concession in replica_plan.concessions or []:

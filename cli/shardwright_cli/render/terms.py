@@ -1,6 +1,7 @@
-"""The words for a plan's context, KV cache, experts and concessions, which `plan`, `run` and `status` share."""
+"""The words for a plan's context, KV cache, drafts and concessions, which `plan`, `run` and `status` share."""
 
 from shardwright.api.plan import Plan, ReplicaPlan, Shard
+from shardwright.api.spec import shown_source
 from shardwright.quantity import format_bytes
 
 GAVE_WAY = "Because memory is short"
@@ -19,6 +20,13 @@ def experts_of(shard: Shard) -> str:
     """Name the experts that the shard keeps in host RAM."""
     layers = shard.layers_with_experts_in_ram
     return f"the experts of layers {layers.start}-{layers.stop}"
+
+
+def speculation_of(plan: ReplicaPlan) -> str | None:
+    node = plan.drafting_shard.node
+    if draft := plan.draft:
+        return f"{node} drafts with {shown_source(draft.model.source)}, which takes {format_bytes(draft.memory_bytes)}."
+    return f"{node} drafts with the model's own MTP layer." if plan.mtp else None
 
 
 def kv_stores_of(plan: ReplicaPlan) -> str | None:

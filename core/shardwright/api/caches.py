@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from pydantic import Field
 
-from shardwright.api.plan import ModelRef, ReplicaPlan, Shard
+from shardwright.api.plan import ModelRef, PlannedDraft, ReplicaPlan, Shard
 from shardwright.api.slices import Slice
 from shardwright.api.spec import Precision
 from shardwright.records import Record, digest
@@ -21,7 +21,9 @@ class WeightRange(Record):
 
     model_digest: str = Field(description="A hash of the model's source and commit.")
     layer_start: int = Field(description="The first layer, counted from 0.")
-    layer_end: int = Field(description="The end of the range, which is exclusive.")
+    layer_end: int = Field(
+        description="The end of the range, which is exclusive. A model's MTP layer counts as the one after its last."
+    )
     weights: Precision = Field(description="Their precision. Full means as the source stores them.")
     slice: Slice | None = Field(None, description="The part of each layer, for a shard of a tensor-parallel group.")
 
@@ -33,6 +35,21 @@ class WeightRange(Record):
             layer_end=shard.layer_end,
             weights=shard.weights,
             slice=shard.slice,
+        )
+
+    @classmethod
+    def of_draft(cls, draft: PlannedDraft) -> "WeightRange":
+        return cls(model_digest=model_digest(draft.model), layer_start=0, layer_end=draft.layers, weights=draft.weights)
+
+    @classmethod
+    def of_mtp(cls, plan: ReplicaPlan, weights: Precision | None = None) -> "WeightRange":
+        """The MTP layer, with the embedding that it reads. By default it has the last shard's precision."""
+        last = plan.drafting_shard
+        return cls(
+            model_digest=model_digest(plan.model),
+            layer_start=last.layer_end,
+            layer_end=last.layer_end + 1,
+            weights=weights or last.weights,
         )
 
     @property

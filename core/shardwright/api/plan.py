@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from pydantic import Field
 
-from shardwright.api.capacity import CPU_STEP_TOKENS, ShardCapacity
+from shardwright.api.capacity import CPU_STEP_TOKENS, ShardCapacity, draft_capacity
 from shardwright.api.slices import Slice
 from shardwright.api.spec import Precision, shown_source
 from shardwright.records import Record
@@ -29,6 +29,16 @@ class ModelRef(Record):
     source: str = Field(description="The value of spec.model.source.")
     revision: str = Field("main", description="The value of spec.model.revision.")
     commit: str | None = Field(None, description="The commit that the revision was resolved to.")
+
+
+class PlannedDraft(Record):
+    """A draft model, which the pipeline's last shard holds whole."""
+
+    model: ModelRef = Field(description="The draft model's source and commit.")
+    layers: int = Field(description="How many layers it has.")
+    weights: Precision = Field(description="The precision of its weights, which cannot change an answer.")
+    max_seq_len: int = Field(description="The most tokens of a request that it sees. Its KV cache holds twice that.")
+    memory_bytes: int = Field(description="The part of the last shard's memoryBytes that it takes.")
 
 
 class ShardState(StrEnum):
@@ -146,6 +156,7 @@ class Shard(Record):
 class ConcessionKind(StrEnum):
     """What can give way when memory is short."""
 
+    SPECULATION = "Speculation"
     CONTEXT = "Context"
     CACHE = "Cache"
     WEIGHTS = "Weights"
@@ -162,6 +173,14 @@ class Concession(Record):
 
     def __str__(self) -> str:
         return f"{self.message}; {self.remedy}"
+
+
+class AwaitedMtp(Record):
+    """Where the MTP layer's weights are being fetched to, so that a later plan can run it without a wait."""
+
+    node: str = Field(description="The node that would hold the last shard.")
+    resource: str = Field(description="The resource name of the device that would load them.")
+    weights: Precision = Field(description="Their precision.")
 
 
 class PlanTerms(Record):
@@ -196,6 +215,18 @@ class PlanTerms(Record):
         exclude_if=lambda tokens: tokens == CPU_STEP_TOKENS,
         description="The most tokens that the shards process in one batch.",
     )
+    draft: PlannedDraft | None = Field(None, description="The draft model for speculative decoding, if it has one.")
+    mtp: bool | None = Field(
+        None, description="True if the last shard holds the model's own multi-token prediction layer, to draft with."
+    )
+    awaited_mtp: AwaitedMtp | None = Field(
+        None, description="Where the MTP layer is fetched to while this plan serves, if a plan with it is to follow."
+    )
+    draft_tokens: int | None = Field(
+        None,
+        description="For how many draft tokens of each request the recurrent layers have rollback memory. A model "
+        "with such layers does not speculate without it.",
+    )
     spec_digest: str = Field("", description="A hash of the parts of the spec that the plan depends on.")
     pods_digest: str = Field("", description="A hash of the image and settings that the plan's workers start with.")
 
@@ -208,7 +239,14 @@ class PlanTerms(Record):
             self.step_tokens,
             self.cache_precision,
             self.checkpoints or 0,
+            self.draft_tokens or 0,
+            bool(self.mtp),
         )
+
+    @property
+    def draft_capacity(self) -> ShardCapacity | None:
+        """What the draft model is loaded with."""
+        return draft_capacity(self.draft.max_seq_len, self.step_tokens) if self.draft else None
 
 
 class Pipeline(Record):
@@ -291,6 +329,11 @@ class ReplicaPlan(_PlanDocument):
         """The shards that share each range of layers, by rank. The first of each is on the chain of links."""
         return [list(group) for _, group in groupby(self.shards, lambda shard: shard.layers)]
 
+    @property
+    def drafting_shard(self) -> Shard:
+        """The shard that samples, and so holds the draft model or the MTP layer if there is one."""
+        return self.groups[-1][0]
+
     def receivers(self, shard: Shard) -> list[Shard]:
         """The shards that `shard` sends activations to: the rest of its group and, from rank 0, the next group."""
         groups = self.groups
@@ -357,5 +400,9 @@ def _terms_of(terms: PlanTerms) -> dict[str, Any]:
 
 
 def _shown(terms: T) -> T:
-    model = terms.model.model_copy(update={"source": shown_source(terms.model.source)})
-    return terms.model_copy(update={"model": model})
+    draft = terms.draft and terms.draft.model_copy(update={"model": _shown_model(terms.draft.model)})
+    return terms.model_copy(update={"model": _shown_model(terms.model), "draft": draft})
+
+
+def _shown_model(model: ModelRef) -> ModelRef:
+    return model.model_copy(update={"source": shown_source(model.source)})

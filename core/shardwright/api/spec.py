@@ -18,6 +18,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 MAX_SHARDS = 64
 MAX_REPLICAS = 64
 MAX_TOKENS = 2**24
+DRAFT_FIELD = "spec.model.draft.source"
 
 # It names a Service.
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$"
@@ -33,6 +34,11 @@ _SOURCE_RULE = (
 _PASSWORD_PATTERN = "^https?://[^/?#]*@"
 _NO_PASSWORD = "source must not hold a user or password, which status would show; use a signed URL"
 _QUERY_FOR_URLS = "querySecretRef is for an https:// source with no query of its own; remove one of the two"
+_DRAFT_CLAIM = "a pvc:// draft must be on the claim of model.source, the only one that is mounted; copy it there"
+_DRAFT_HOST = (
+    "an https:// draft must be on the host of an https:// model, since both are sent the same credentials; copy it "
+    "there, or write a source on the Hugging Face hub as hf://owner/repo"
+)
 _RANGES_NEED_BALANCER = "loadBalancerSourceRanges is for the type LoadBalancer; set that type, or remove the ranges"
 _CONTROL_PATTERN = r"[\x00-\x1f\x7f]"
 _NO_CONTROLS = "source must not contain a line break or other control character"
@@ -111,6 +117,7 @@ class ToolFormatName(StrEnum):
     GLM_45 = "Glm45"
     GLM_47 = "Glm47"
     DEEPSEEK_31 = "DeepSeek31"
+    DEEPSEEK_4 = "DeepSeek4"
     MINIMAX = "MiniMax"
     GRANITE = "Granite3"
     NEMOTRON = "Nemotron2"
@@ -203,6 +210,48 @@ class ApiKeySecretRef(Reference):
     )
 
 
+_SOURCE_CEL = _cel(
+    (f"!self.matches('{_PASSWORD_PATTERN}')", _NO_PASSWORD),
+    (f"!self.matches(r'{_CONTROL_PATTERN}')", _NO_CONTROLS),
+    (f"self.matches('{_SOURCE_PATTERN}')", _SOURCE_RULE),
+    ("!(self + '/').contains('/../')", _NO_DOTS),
+)
+_SAME_ORIGIN_CEL = "self.draft.source.split('/', 4)[2] == self.source.split('/', 4)[2]"
+
+
+def _check_source(source: str) -> None:
+    _require(not re.match(_PASSWORD_PATTERN, source), _NO_PASSWORD)
+    _require(not re.search(_CONTROL_PATTERN, source), _NO_CONTROLS)
+    _require(re.fullmatch(_SOURCE_PATTERN, source), f"{_SOURCE_RULE}, not {shown_source(source)!r}")
+    _require("/../" not in f"{source}/", _NO_DOTS)
+
+
+def _origin(source: str, scheme: str) -> str | None:
+    """Returns the host or the claim of a source with this scheme."""
+    return source.split("/")[2] if source.startswith(f"{scheme}://") else None
+
+
+class DraftSpec(Section):
+    """A small model with the same vocabulary, whose tokens the model verifies several at a time."""
+
+    source: str = Field(
+        max_length=4096,
+        description="Where the draft model is, in any form of model.source. It is read with the model's Secrets.",
+        json_schema_extra=_SOURCE_CEL,
+    )
+    revision: str = Field(
+        "main",
+        min_length=1,
+        max_length=255,
+        description="The branch, tag or commit of an hf:// draft. Like the model's, it is resolved to a commit once.",
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _check_source(self.source)
+        return self
+
+
 class ModelSpec(Section):
     """Where the model comes from, and how long a context it is served with."""
 
@@ -211,7 +260,17 @@ class ModelSpec(Section):
             (
                 "!has(self.querySecretRef) || (self.source.startsWith('https://') && !self.source.contains('?'))",
                 _QUERY_FOR_URLS,
-            )
+            ),
+            (
+                "!has(self.draft) || !self.draft.source.startsWith('pvc://')"
+                f" || (self.source.startsWith('pvc://') && {_SAME_ORIGIN_CEL})",
+                _DRAFT_CLAIM,
+            ),
+            (
+                "!has(self.draft) || !self.draft.source.startsWith('https://') || !self.source.startsWith('https://')"
+                f" || {_SAME_ORIGIN_CEL}",
+                _DRAFT_HOST,
+            ),
         )
     )
 
@@ -222,12 +281,7 @@ class ModelSpec(Section):
         "quantization, a link to a page of the Hugging Face hub, https://host/path, pvc://claim/path "
         "and, outside a cluster, file:///path. Those who can read the InferenceCluster or its ConfigMap "
         "can read a URL's query here, so give a signature with querySecretRef.",
-        json_schema_extra=_cel(
-            (f"!self.matches('{_PASSWORD_PATTERN}')", _NO_PASSWORD),
-            (f"!self.matches(r'{_CONTROL_PATTERN}')", _NO_CONTROLS),
-            (f"self.matches('{_SOURCE_PATTERN}')", _SOURCE_RULE),
-            ("!(self + '/').contains('/../')", _NO_DOTS),
-        ),
+        json_schema_extra=_SOURCE_CEL,
     )
     revision: str = Field(
         "main",
@@ -258,22 +312,33 @@ class ModelSpec(Section):
         "describes the tools in the system message, which is always done if the template takes no tools. A change "
         "applies to the next request, and loads nothing again.",
     )
+    draft: DraftSpec | None = Field(
+        None,
+        description="A draft model for speculative decoding, which runs beside the last shard. It must have the "
+        "model's vocabulary. Its memory can shorten an automatic context or move experts to RAM, but never lowers a "
+        "precision. If it cannot be read or does not fit so, the model serves without it.",
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _require(not re.match(_PASSWORD_PATTERN, self.source), _NO_PASSWORD)
-        _require(not re.search(_CONTROL_PATTERN, self.source), _NO_CONTROLS)
-        _require(re.fullmatch(_SOURCE_PATTERN, self.source), f"{_SOURCE_RULE}, not {shown_source(self.source)!r}")
-        _require("/../" not in f"{self.source}/", _NO_DOTS)
+        _check_source(self.source)
         is_bare_url = self.source.startswith("https://") and "?" not in self.source
         _require(is_bare_url or not self.query_secret_ref, _QUERY_FOR_URLS)
+        if self.draft:
+            _require(_origin(self.draft.source, "pvc") in (None, self.claim), _DRAFT_CLAIM)
+            hosts = {_origin(source, "https") for source in self.sources.values()} - {None}
+            _require(len(hosts) < 2, _DRAFT_HOST)
         return self
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """Every source that the pods read, by its field."""
+        return {"spec.model.source": self.source} | ({DRAFT_FIELD: self.draft.source} if self.draft else {})
 
     @property
     def claim(self) -> str | None:
         """The PersistentVolumeClaim that a pvc:// source names."""
-        scheme, _, rest = self.source.partition("://")
-        return rest.partition("/")[0] if scheme == "pvc" else None
+        return _origin(self.source, "pvc")
 
 
 class Toleration(Section):
@@ -675,8 +740,9 @@ class Spec(Section):
     )
     speculation: bool = Field(
         True,
-        description="Turns on speculative decoding. Draft tokens are looked up in the request's own text and "
-        "verified in one step, when that saves time.",
+        description="Turns on speculative decoding. Draft tokens come from the request's own text, and from "
+        "model.draft or the model's own MTP layer. They are verified in one step, when that saves time. "
+        "Turning it off replaces a plan that has a draft model or the MTP layer.",
     )
     standby_fetch: bool = Field(
         True,
@@ -747,6 +813,11 @@ class Spec(Section):
             shown = ", ".join(f"{start}-{end}" for start, end in ranges)
             _require(all(a[1] == b[0] for a, b in pairwise([(0, 0), *ranges])), f"{_COVER} (shards has {shown})")
         return self
+
+    @property
+    def draft(self) -> DraftSpec | None:
+        """The draft model, unless speculation is off."""
+        return self.model.draft if self.speculation else None
 
     @property
     def ranges(self) -> list[tuple[int, int]]:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from shardwright.api.caches import EarlierLayout, NodeCache, PreparingWorker, Standby
 from shardwright.api.plan import FORMAT_VERSION, Exclusion, ModelRef, Plan, ReplicaPlan, slot_of
-from shardwright.api.spec import Precision
+from shardwright.api.spec import Precision, Spec
 from shardwright.api.turns import Turn
 from shardwright.errors import ShardwrightError
 from shardwright.records import Json, Record
@@ -50,11 +50,15 @@ class DeviceSpeed(Record):
 
 
 class RoundTrip(Record):
-    """The measured delay between two nodes."""
+    """The measured delay and bandwidth between two nodes."""
 
     nodes: list[str] = Field(description="The two nodes, in alphabetical order.")
     microseconds: int = Field(description="The round-trip time.")
     samples: Samples | None = Field(None, description="The measurements that microseconds is the median of.")
+    bytes_per_second: int | None = Field(None, description="The link's bandwidth, in its slower direction.")
+    bandwidth_samples: Samples | None = Field(
+        None, description="The measurements that bytesPerSecond is the median of."
+    )
 
 
 class Measurements(Record):
@@ -62,7 +66,7 @@ class Measurements(Record):
 
     speeds: list[DeviceSpeed] = Field([], description="The speed of each device that has held a shard.")
     round_trips: list[RoundTrip] = Field(
-        [], description="The round-trip times between nodes that have been in the same plan."
+        [], description="The round-trip times and bandwidths between nodes that have been in the same plan."
     )
 
 
@@ -138,6 +142,18 @@ class MeasuringWorker(Record):
     since: int = Field(description="The Unix time since which it has run without a shard.")
 
 
+class InspectedDraft(Record):
+    """What a gateway found when it read a draft model's headers and compared it with the model."""
+
+    model: ModelRef = Field(description="The draft model, with its commit once that is resolved.")
+    target_digest: str = Field(description="A hash of the model that it was compared with.")
+    profile: str | None = Field(
+        None, description="The sizes of its layers, as compressed JSON in Base64. Only a usable draft has this."
+    )
+    reason: str | None = Field(None, description="Why it cannot be used, as one CamelCase word.")
+    message: str | None = Field(None, description="Why it cannot be used, as a sentence for people to read.")
+
+
 class ServedSpec(Record):
     """The last spec that served, with all that the operator needs to make new plans and pods for it."""
 
@@ -145,6 +161,7 @@ class ServedSpec(Record):
     spec: Json = Field(description="The spec.")
     model: ModelRef = Field(description="Its model, with the commit.")
     profile: str = Field(description="The sizes of the model's layers, as compressed JSON in Base64.")
+    draft: InspectedDraft | None = Field(None, description="Its draft model.")
     max_seq_len: int | None = Field(None, description="The context length that it served.")
     longest_seq_len: int = Field(0, description="The longest context that it has served, which it grows back to.")
     spec_digest: str = Field("", description="A hash of the parts of the spec that its plans depend on.")
@@ -189,6 +206,9 @@ class Status(Record):
     endpoint: str | None = Field(None, description="The base URL for OpenAI clients.")
     model: ModelRef | None = Field(
         None, description="The model that the spec asks for, with its commit once that is resolved."
+    )
+    draft: InspectedDraft | None = Field(
+        None, description="The draft model that the spec asks for, once a gateway has tried to read it."
     )
     replicas: int | None = Field(None, description="How many replicas the plan has.")
     ready_replicas: int | None = Field(None, description="How many replicas are serving.")
@@ -274,6 +294,14 @@ class Status(Record):
         """Adds the commit that `asked` was first resolved to, for as long as the spec names the same revision."""
         known = (self.served and self.served.model, self.model)
         return next((each for each in known if each and each.model_copy(update={"commit": None}) == asked), asked)
+
+    def pinned_draft(self, spec: Spec) -> ModelRef | None:
+        """Does the same for the spec's draft model."""
+        if spec.draft is None:
+            return None
+        asked = ModelRef(source=spec.draft.source, revision=spec.draft.revision)
+        known = (each.model for each in (self.served and self.served.draft, self.draft) if each and each.model.commit)
+        return next((each for each in known if each.model_copy(update={"commit": None}) == asked), asked)
 
     @property
     def workers(self) -> list[str]:

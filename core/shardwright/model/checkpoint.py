@@ -1,6 +1,6 @@
 """A checkpoint's settings and headers, checked against each other before any weight is fetched."""
 
-import json
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -14,8 +14,10 @@ from shardwright.model.blueprint import Blueprint
 from shardwright.model.formats import fp8, ollama
 from shardwright.model.formats.catalog import TensorCatalog
 from shardwright.model.formats.gguf import read_gguf
-from shardwright.model.formats.safetensors import find_tensors, has_safetensors
+from shardwright.model.formats.json_files import MAX_CONFIG_BYTES, read_json
+from shardwright.model.formats.safetensors import find_tensors, has_safetensors, pop_integers
 from shardwright.model.formats.safetensors_names import SafetensorsCatalog
+from shardwright.model.mtp import MtpLayer, find_mtp_layer
 from shardwright.model.pooling import read_pooling
 from shardwright.model.profile import Divisible, LayerProfile, ModelProfile
 from shardwright.model.registry import from_config, from_gguf
@@ -37,7 +39,6 @@ from shardwright.sources import Source
 
 _SAMPLE_BYTES = 256
 _SAMPLED_PIECES = 8  # of a weight, which may have one for each of hundreds of experts
-MAX_CONFIG_BYTES = 16 * MIB
 # What a gateway reads beside a safetensors checkpoint, and the largest size of each. Workers keep these for it.
 TEXT_FILES = {
     "tokenizer.json": 128 * MIB,
@@ -59,6 +60,7 @@ class Checkpoint:
     embedding: ModuleWeights
     layers: list[ModuleWeights]
     lm_head: ModuleWeights
+    mtp: MtpLayer | None = None
 
     def sliced(self, rank_slice: Slice) -> "Checkpoint":
         """Return the checkpoint as one rank of a tensor-parallel group sees it."""
@@ -71,6 +73,7 @@ class Checkpoint:
             embedding=slice_vocabulary(self.embedding, ids),
             layers=[weights for _, weights in sliced],
             lm_head=slice_vocabulary(self.lm_head, ids),
+            mtp=None,
         )
 
     def fingerprint(self) -> str:
@@ -89,8 +92,9 @@ class Checkpoint:
     def profile(self) -> ModelProfile:
         embedding = weights_of(self.embedding)
         lm_head = weights_of(self.lm_head)
-        in_layers = weights_of(*self.layers)
+        in_layers = weights_of(*self.layers, self.mtp.weights if self.mtp else {})
         staging = {precision: max(_staging_bytes(weight, precision) for weight in in_layers) for precision in Precision}
+        sparsities = {layer.mixer.sparsity for layer in self.blueprint.layers}
         return ModelProfile(
             layers=[self.layer_profile(index) for index in range(len(self.layers))],
             embedding=total_sizes(embedding),
@@ -100,10 +104,19 @@ class Checkpoint:
             working_bytes_per_token=F32.size(self.blueprint.working_values),
             vocab_size=self.blueprint.vocab_size,
             max_seq_len=self.blueprint.max_seq_len,
-            link_bytes_per_token=F32.size(self.blueprint.link_width(0)),
+            default_seq_len=self.blueprint.default_seq_len,
+            link_bytes_per_token=F32.size(max(map(self.blueprint.link_width, (0, 1)))),
             beside_embedding=_bytes_on_every_rank(embedding),
             beside_head=_bytes_on_every_rank(lm_head),
+            sparse_bytes_per_page=sum(sparsity.context_bytes_per_page for sparsity in sparsities if sparsity),
+            mtp=self._mtp_profile(),
         )
+
+    def _mtp_profile(self) -> LayerProfile | None:
+        if not self.mtp:
+            return None
+        extended = replace(self, blueprint=self.mtp.model, layers=[*self.layers, self.mtp.weights])
+        return extended.layer_profile(self.mtp.index)
 
     def layer_profile(self, index: int) -> LayerProfile:
         layer, weights = self.blueprint.layers[index], self.layers[index]
@@ -112,16 +125,20 @@ class Checkpoint:
             return Divisible(units=axis.units, weights=total_sizes(axis.weights(weights)), obstacle=axis.obstacle)
 
         experts = layer.feed_forward.routed_experts(weights)
+        tables = [weight for weight in weights_of(weights) if weight.role is WeightRole.LOOKUP]
         return LayerProfile(
             weights=total_sizes(weights_of(weights)),
             experts=total_sizes(experts) if experts else None,
             idle=layer.feed_forward.idle_bytes(weights),
+            lookup_table=total_sizes(tables) if tables else None,
             parameters=sum(math.prod(weight.shape) for weight in weights_of(weights)),
             cache_bytes_per_token=layer.mixer.cache_bytes_per_token(Precision.FULL),
             int8_cache_bytes_per_token=layer.mixer.cache_bytes_per_token(Precision.INT8),
             window=layer.mixer.window,
             state_bytes=layer.mixer.state_bytes,
+            draft_bytes_per_token=F32.size(sum(layer.mixer.draft_input_sizes)),
             can_start_shard=self.blueprint.can_cut(index),
+            reads_token_ids=layer.reads_token_ids,
             lacks_mixer=not layer.mixer.is_present,
             heads=divisible(layer.mixer.split_axis(weights)),
             feed=[divisible(axis) for axis in layer.feed_forward.split_axes(weights)],
@@ -144,20 +161,6 @@ def _staging_bytes(weight: Weight, precision: Precision) -> int:
     return weight.size(precision) // experts if is_quantized else 0
 
 
-def read_json(source: Source, file: str) -> Json | None:
-    """Return the JSON object in one of a model's files, or None if it has no such file."""
-    data = source.read(file, MAX_CONFIG_BYTES)
-    if data is None:
-        return None
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{file} of {source.name} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ModelError(f"{file} of {source.name} is not a JSON object")
-    return value
-
-
 def open_checkpoint(source: Source, vocabulary: bool = False) -> Checkpoint:
     """Read a model's settings and headers. With `vocabulary`, a GGUF's settings include its tokenizer."""
     raw_settings, settings, model, catalog = _read_headers(source, vocabulary)
@@ -166,7 +169,7 @@ def open_checkpoint(source: Source, vocabulary: bool = False) -> Checkpoint:
     lm_head = weight_layout.lm_head(model, catalog, settings.tie_word_embeddings)
     layers = [weight_layout.layer(model, catalog, index) for index in range(len(model.layers))]
     catalog.refuse_leftovers(len(layers))
-    return Checkpoint(source, raw_settings, model, embedding, layers, lm_head)
+    return Checkpoint(source, raw_settings, model, embedding, layers, lm_head, find_mtp_layer(settings, model, catalog))
 
 
 class _Headers(NamedTuple):
@@ -197,7 +200,8 @@ def _read_safetensors_headers(source: Source, config: Json | None) -> _Headers:
             f"no model was found at {source.name}: there is no config.json; check spec.model.source and "
             ".revision, and for a GGUF add the file's name to the source"
         )
-    settings, model = from_config(source.name, config)
+    tensors = functools.cache(lambda: find_tensors(source))  # not before config.json has had its chance to be refused
+    settings, model = from_config(source.name, config, lambda ending: pop_integers(source, tensors(), ending))
     fp8_blocks = fp8.block_sizes(fp8.scheme_of(config))
-    catalog = SafetensorsCatalog(source.name, find_tensors(source), settings, model, fp8_blocks)
+    catalog = SafetensorsCatalog(source.name, tensors(), settings, model, fp8_blocks)
     return _Headers(config, settings, model, catalog)

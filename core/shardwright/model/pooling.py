@@ -1,14 +1,12 @@
 """The pooling that an embedding model states: in sentence-transformers' files, or in a GGUF's header."""
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
 
 from shardwright.errors import ModelError, UnsupportedModelError
-from shardwright.quantity import MIB
+from shardwright.model.formats.json_files import read_json, read_json_list
 from shardwright.records import Json
 from shardwright.sources import Source
 
@@ -70,7 +68,7 @@ def _from_gguf(source: Source, metadata: Json, hidden_size: int) -> Pooling | No
 
 
 def _from_modules(source: Source, hidden_size: int) -> Pooling | None:
-    modules = _read(source, _MODULES_FILE, list) or []
+    modules = read_json_list(source, _MODULES_FILE) or []
     if not all(isinstance(module, dict) and isinstance(module.get("type"), str) for module in modules):
         raise ModelError(f"{_MODULES_FILE} of {source.name} is not a list of modules that each have a type")
     types = [module["type"] for module in modules]
@@ -85,7 +83,7 @@ def _from_modules(source: Source, hidden_size: int) -> Pooling | None:
     folder = modules[1].get("path")
     if not (isinstance(folder, str) and re.fullmatch(r"\w[\w.-]{0,99}", folder)):
         raise ModelError(f"{_MODULES_FILE} of {source.name} does not name a folder beside it as Pooling's path")
-    config = _read(source, f"{folder}/config.json", dict)
+    config = read_json(source, f"{folder}/config.json")
     if config is None:
         raise ModelError(f"{source.name} has no {folder}/config.json, which states its pooling; copy that folder too")
     return Pooling(_mode(source, _stated_modes(config)), normalize=len(types) == len(_MODULES), dimensions=hidden_size)
@@ -107,16 +105,3 @@ def _mode(source: Source, stated: list[object]) -> PoolingMode:
             f"supported; use an embedding model whose pooling is {' or '.join(PoolingMode)}"
         )
     return PoolingMode(str(stated[0]))
-
-
-def _read(source: Source, file: str, expected: type) -> Any:
-    data = source.read(file, MIB)
-    if data is None:
-        return None
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{file} of {source.name} is not valid JSON: {error}") from None
-    if not isinstance(value, expected):
-        raise ModelError(f"{file} of {source.name} is not a JSON {'object' if expected is dict else 'list'}")
-    return value

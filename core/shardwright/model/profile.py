@@ -21,12 +21,15 @@ class LayerProfile(Record):
     weights: Sizes
     experts: Sizes | None = None  # of those, the routed experts, which may be kept in host RAM
     idle: Sizes | None = None  # of those, the experts that one token does not use
+    lookup_table: Sizes | None = None  # of those, a table that is always in host RAM
     parameters: int = 0
     cache_bytes_per_token: int
     int8_cache_bytes_per_token: int | None = None
     window: int | None = None
     state_bytes: int = 0  # of recurrent state, for each request
+    draft_bytes_per_token: int = 0  # of the inputs that it keeps of a draft token, if it is recurrent and can
     can_start_shard: bool = True  # not without a mixer, nor if it or a later layer reads an earlier one's KV cache
+    reads_token_ids: bool = False  # no shard but the first can have it
     lacks_mixer: bool = False  # it is only a feed-forward block
     heads: Divisible = Divisible()  # its KV cache and its state go with them
     feed: list[Divisible] = [Divisible()]  # the feed-forward block; routed experts come last
@@ -34,7 +37,10 @@ class LayerProfile(Record):
 
     def work(self, precision: Precision) -> int:
         """Return the bytes of weights that are read for one token."""
-        return self.weights[precision] - (self.idle[precision] if self.idle else 0)
+        return self.weights[precision] - (self.idle[precision] if self.idle else 0) - self.table_bytes(precision)
+
+    def table_bytes(self, precision: Precision) -> int:
+        return self.lookup_table[precision] if self.lookup_table else 0
 
     def expert_work(self, precision: Precision) -> int:
         """Return the part of `work` that is its routed experts."""
@@ -64,6 +70,7 @@ class LayerProfile(Record):
             "cache_bytes_per_token": heads.scaled(self.cache_bytes_per_token, self.heads.units),
             "int8_cache_bytes_per_token": heads.scaled(self.cache_bytes(Precision.INT8), self.heads.units),
             "state_bytes": heads.scaled(self.state_bytes, self.heads.units),
+            "draft_bytes_per_token": heads.scaled(self.draft_bytes_per_token, self.heads.units),
         }
         return self.model_copy(update=update)
 
@@ -79,9 +86,13 @@ class ModelProfile(Record):
     working_bytes_per_token: int
     vocab_size: int
     max_seq_len: int
+    default_seq_len: int | None = None  # a shorter limit, unless the spec names a context
     link_bytes_per_token: int = 0
     beside_embedding: int = 0  # the part that is not split by vocabulary
     beside_head: int = 0  # likewise
+    # With sparse attention, in place of masks: what each token of a step takes for each page of the longest context.
+    sparse_bytes_per_page: int = 0
+    mtp: LayerProfile | None = None  # its layer for multi-token prediction, which only an unsliced last shard can run
 
     def sliced(self, rank_slice: Slice) -> "ModelProfile":
         """Return the model's profile on one rank of a tensor-parallel group."""
@@ -100,6 +111,7 @@ class ModelProfile(Record):
             "embedding": by_vocabulary(self.embedding, self.beside_embedding),
             "head": by_vocabulary(self.head, self.beside_head),
             "tied": by_vocabulary(self.tied, 0),
+            "mtp": None,
             "working_bytes_per_token": self.working_bytes_per_token + all_reduce_bytes,
         }
         return self.model_copy(update=update)
@@ -127,6 +139,11 @@ class ModelProfile(Record):
     @property
     def is_recurrent(self) -> bool:
         return any(layer.state_bytes for layer in self.layers)
+
+    @property
+    def can_verify_drafts(self) -> bool:
+        """Whether every layer can take back draft tokens that turn out to be wrong."""
+        return all(layer.draft_bytes_per_token for layer in self.layers if layer.state_bytes)
 
     @property
     def cuts(self) -> list[int]:

@@ -1,6 +1,6 @@
 """From a model's settings to its blueprint, or to a refusal that names what stands in the way."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pydantic import ValidationError
@@ -20,13 +20,16 @@ from shardwright.sources import Source
 _CHOICES = f"use one of {', '.join(architecture.title for architecture in ARCHITECTURES)}"
 
 
-def from_config(name: str, config: Json) -> tuple[ModelSettings, Blueprint]:
-    """Describe the model that has this config.json."""
+def from_config(
+    name: str, config: Json, read_integers: Callable[[str], list[int] | None] = lambda ending: None
+) -> tuple[ModelSettings, Blueprint]:
+    """Describe the model that has this config.json. `read_integers` gives the settings that are in its tensors."""
     # A multimodal model keeps its language model's settings one level down.
     text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     architecture = _find_architecture(name, config, text_config)
     _check_quantization(name, fp8.scheme_of(config), architecture)
-    overrides = {"is_gguf": False}
+    overrides: Json = {setting: read_integers(ending) for setting, ending in architecture.settings_in_tensors.items()}
+    overrides["is_gguf"] = False
     if config.get("tie_word_embeddings") is True:
         overrides["tie_word_embeddings"] = True
     with _as_model_errors(name, f"config.json of {name} is"):

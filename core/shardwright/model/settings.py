@@ -40,6 +40,7 @@ class ModelSettings(BaseModel):
     rope_interleaved_in_gguf: ClassVar[bool] = False  # the converter reorders the rows of queries and keys
     norms_around_zero: ClassVar[bool] = False  # safetensors has the weights of norms less one
     experts_transposed: ClassVar[bool] = False  # in safetensors as published, unless they are MXFP4
+    settings_in_tensors: ClassVar[dict[str, str]] = {}  # with the end of the name that each has in safetensors
 
     is_gguf: bool = False
     vocab_size: Size

@@ -61,6 +61,7 @@ F32, F16, BF16, Q8_0, MXFP4 = (WEIGHT_TYPES[name] for name in ("F32", "F16", "BF
 FLOAT_TYPES = {kind.name: kind for kind in (F32, F16, BF16)}
 I32 = TensorType("I32", 26, 1, 4)
 I64 = TensorType("I64", 27, 1, 8)
+INTEGER_TYPES = {kind.name: kind for kind in (I32, I64)}
 # These two are only ever read from safetensors, and ggml never sees them.
 FP8 = TensorType("F8_E4M3", -1, 1, 1)
 E8M0 = TensorType("F8_E8M0", -2, 1, 1)  # a power of two, as a scale
@@ -155,6 +156,8 @@ class WeightRole(Enum):
     EMBEDDING = auto()  # the embeddings and the LM head, which 4 bits would harm the most
     GATE = auto()  # routers and the like: small, and a slight error changes much
     PER_HEAD = auto()  # a small matrix for each head, applied in one product; never held in 4 bits
+    SENSITIVE = auto()  # a narrow matrix that makes gates, picks or compressed keys; never held in 4 bits
+    LOOKUP = auto()  # a layer's table, of which a token reads a few rows; always in host RAM
     VECTOR = auto()
 
 
@@ -178,7 +181,8 @@ class Weight:
             stored = BF16 if self.role is WeightRole.GATE or columns % Q8_0.block_values else Q8_0
         if precision is Precision.FULL or self.role is WeightRole.GATE:
             return stored
-        wanted = _FOUR_BITS if precision is Precision.INT4 and self.role is WeightRole.MATRIX else (Q8_0,)
+        takes_four_bits = precision is Precision.INT4 and self.role in (WeightRole.MATRIX, WeightRole.LOOKUP)
+        wanted = _FOUR_BITS if takes_four_bits else (Q8_0,)
         best = next((kind for kind in wanted if columns % kind.block_values == 0), stored)
         return best if best.size(columns) < stored.size(columns) else stored
 

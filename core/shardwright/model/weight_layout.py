@@ -21,7 +21,10 @@ def embedding(model: Blueprint, catalog: TensorCatalog) -> ModuleWeights:
 
 def lm_head(model: Blueprint, catalog: TensorCatalog, may_be_tied: bool) -> ModuleWeights:
     picker = WeightPicker(catalog)
-    picker.vector("norm", "output_norm.weight", model.hidden_size)
+    if model.hyper_connection:
+        model.hyper_connection.pick_collapse_weights(picker, model.hidden_size)
+    if model.has_input_norms:
+        picker.vector("norm", "output_norm.weight", model.hidden_size)
     if model.pooling:
         catalog.ignore("output.weight")
         return picker.weights
@@ -34,12 +37,16 @@ def layer(model: Blueprint, catalog: TensorCatalog, index: int) -> ModuleWeights
     picker = WeightPicker(catalog, f"blk.{index}.")
     hidden_size = model.hidden_size
     mixer, feed_forward = model.layers[index].mixer, model.layers[index].feed_forward
-    picker.vector("mixer_norm" if mixer.is_present else "ffn_norm", "attn_norm.weight", hidden_size)
+    if model.hyper_connection:
+        model.hyper_connection.pick_weights(picker, hidden_size, "attn")
+        model.hyper_connection.pick_weights(picker, hidden_size, "ffn")
+    if model.has_input_norms:
+        picker.vector("mixer_norm" if mixer.is_present else "ffn_norm", "attn_norm.weight", hidden_size)
     mixer.pick_weights(picker, hidden_size)
     if model.output_norms:
         picker.vector("mixer_out_norm", "post_attention_norm.weight", hidden_size)
         picker.vector("ffn_out_norm", "post_ffw_norm.weight", hidden_size)
-    if mixer.is_present and feed_forward.is_present:
+    if mixer.is_present and feed_forward.is_present and model.has_input_norms:
         # Where there is only one norm between the two blocks, files name it after either.
         is_ffn_norm = model.output_norms or picker.has("ffn_norm.weight")
         picker.vector("ffn_norm", "ffn_norm.weight" if is_ffn_norm else "post_attention_norm.weight", hidden_size)

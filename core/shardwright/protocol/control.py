@@ -6,9 +6,9 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, SerializerFunctionWrapHandler, field_serializer
 
 from shardwright.api.caches import WeightRange
-from shardwright.api.plan import FORMAT_VERSION, Exclusion, ModelRef, ReplicaPlan
+from shardwright.api.plan import FORMAT_VERSION, Exclusion, ModelRef, PlannedDraft, ReplicaPlan
 from shardwright.api.spec import FaultTolerance, Quantization, Section, Timeouts
-from shardwright.api.status import Condition
+from shardwright.api.status import Condition, InspectedDraft
 from shardwright.model.profile import ModelProfile
 from shardwright.quantity import counted
 from shardwright.records import Json, Record, digest
@@ -87,6 +87,11 @@ class FetchOrder(Record):
     model: ModelRef
     range: WeightRange
     standby: bool = False  # nothing waits for them, so they give way to requests and evict nothing that is in use
+    optional: bool = False  # a plan can serve without them, so an order that fails counts as carried out
+
+    @classmethod
+    def of_draft(cls, draft: PlannedDraft) -> Self:
+        return cls(model=draft.model, range=WeightRange.of_draft(draft), optional=True)
 
 
 class Assignment(Record):
@@ -95,6 +100,7 @@ class Assignment(Record):
     format_version: int = FORMAT_VERSION
     name: str
     model: ModelRef  # for the gateway to describe; each plan names the one that it serves
+    draft: ModelRef | None = None  # for the gateway to describe too; each plan names the one that it runs
     plans: list[ReplicaPlan] = []  # oldest first
     last_epoch: int = 0  # the highest so far, which none of them need have
     asleep: bool = False  # there is no plan, and a request would bring one
@@ -136,6 +142,7 @@ class LinkReport(Record):
     received: int
     silent_seconds: float
     round_trip_microseconds: int | None = None
+    bytes_per_second: int | None = None  # of the link from that member
 
 
 class MemberReport(Record):
@@ -175,6 +182,7 @@ class WorkerReport(MemberReport):
     fetch_problem: Problem | None = None  # what holds up the order under way, which it goes on trying
     fetch_bytes: int = 0  # how much of that order is done
     fetch_total_bytes: int = 0
+    draft_problem: Problem | None = None  # why it serves without the draft model that its plan has
 
 
 class Recovery(Record):
@@ -207,6 +215,7 @@ class GatewayReport(MemberReport):
     model: ModelRef | None = None  # what `profile` and `problem` are about
     profile: ModelProfile | None = None
     profile_digest: str | None = None
+    draft: InspectedDraft | None = None
     connected: list[int] = []  # the epochs that it has links to
     in_use: list[int] = []  # those that new requests go to, and any on which answers are ending
     draining: list[int] = []  # those that it was told to send no new request to

@@ -1,56 +1,21 @@
-"""The binary frames on links. docs/protocol.md describes the protocol.
+"""The frames on links. docs/protocol.md describes the protocol, and wire.py has their byte layout."""
 
-Every frame is a fixed header and a body. The header's layout never changes, so any two versions can refuse each other.
-A link keeps the version of its Hello. That may be the one before ours, since an upgrade mixes gateways and workers.
-"""
-
-import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
-from pydantic import ValidationError
 
 from shardwright.api.capacity import PAGE_CELLS
-from shardwright.api.spec import Precision
 from shardwright.errors import ShardwrightError
-from shardwright.protocol import codecs
+from shardwright.protocol.drafts import Draft, DraftParams
 from shardwright.protocol.kv_pages import PageFrame, Restore, Seal
 from shardwright.protocol.sampling_params import SamplingParams
-from shardwright.quantity import MIB
 from shardwright.records import Record
 
-PROTOCOL_VERSION = 5
-PREVIOUS_VERSION = 4  # it has no kinds from Reserve on, and a byte for each count within a step
-PREVIOUS_STEP_TOKENS = 128  # the most that its workers take, whatever their plan says
-MAX_BODY_BYTES = 64 * MIB
 MAX_STEP_TOKENS = 2048  # that a frame can hold; each plan has a limit of its own
 PAGE_TOKENS = PAGE_CELLS  # the KV cache is allocated in pages of this size
-
-_MAGIC = b"SHWR"
-HEADER = struct.Struct("<4sHHII")  # magic, version, kind, epoch, body length
-_STEP = struct.Struct("<HIB?")  # entries, columns, type, alone
-# By version: request, position, tokens, wanted, fault, logits_params' length, sampling
-_ENTRY = {PROTOCOL_VERSION: struct.Struct("<QIHHhIddQId"), PREVIOUS_VERSION: struct.Struct("<QIBBhIddQId")}
-# By version: entry, how many top logprobs follow, logprob
-_LOGPROB = {PROTOCOL_VERSION: struct.Struct("<HBf"), PREVIOUS_VERSION: struct.Struct("<BBf")}
-_TOP_LOGPROB = struct.Struct("<If")
-_POOLED = struct.Struct("<hI")  # an entry's fault, and the length of its sum
-_RELEASE = struct.Struct("<Q?")
-_SHARE = struct.Struct("<QQI")
-_RESERVE = struct.Struct("<QIIQ")
-_SAVE_CHECKPOINT = struct.Struct("<QQI?")
-_TRIM = struct.Struct("<QI")
-_COPY_SLOT = struct.Struct("<III")
-_LOADING = struct.Struct("<QQ")
-_RANK_STEP = struct.Struct("<HIB??HI")  # rows, columns, type, alone, greedy, entries, swaps
-_PLACED_ENTRY = struct.Struct("<IIII")  # position, tokens, slot, and how many pages follow
-_SWAP = struct.Struct("<II")
-_TYPES = (None, Precision.FULL, Precision.INT8, Precision.INT4)  # token ids, or activations at a precision
 
 
 class LinkError(ShardwrightError):
@@ -113,6 +78,16 @@ class BatchEntry:
     sampling: SamplingParams = field(default=SamplingParams())
     fault: int = 0  # if a worker could not run it; then it has no tokens
     logits_params: bytes = b""  # see shardwright.protocol.sampling_params
+    # How many of the request's tokens, back from this entry's end, are drafts that a later entry may replace. These
+    # are all of its own, and more, if it continues the drafts of entries whose results the gateway has not seen yet.
+    drafts: int = 0
+    draft_params: DraftParams | None = None
+
+    @property
+    def following(self) -> tuple[int, ...]:
+        """The token after each of its own, as far as `draft_params` tells."""
+        params = self.draft_params
+        return params.tokens[self.position + 1 - params.start :][: self.tokens] if params else ()
 
 
 @dataclass(frozen=True)
@@ -122,6 +97,9 @@ class Step:
     entries: tuple[BatchEntry, ...]
     data: NDArray[Any]
     alone: bool = True  # no other shard has work meanwhile
+    busy_seconds: float = field(default=0.0, compare=False)  # that the shards so far have spent on it
+    leads: bool = False  # no step is ahead of it, so the first shard has it while the others wait
+    trails: bool = False  # no step will follow before its result, so the last shard has it while the others wait
 
     def rows(self) -> Iterator[tuple[BatchEntry, slice]]:
         """Yields each entry with its rows of `data`."""
@@ -146,6 +124,10 @@ class StepResult:
     logprobs: dict[int, list[TokenLogprobs]] = field(
         default_factory=dict
     )  # by the index of each entry that asked for them
+    drafts: tuple[Draft, ...] = ()
+    busy_seconds: float = field(default=0.0, compare=False)  # of all shards, without drafting; 0 if it is not known
+    drafting_seconds: float = field(default=0.0, compare=False)
+    was_delayed: bool = False  # the step may have waited behind the draft model's prefill, for an unknown time
 
 
 @dataclass(frozen=True)
@@ -218,6 +200,7 @@ class PlacedEntry(NamedTuple):
     tokens: int
     slot: int
     pages: tuple[int, ...]  # more than it needs, after it has gone back
+    drafts: int = 0
 
 
 @dataclass(frozen=True)
@@ -249,12 +232,7 @@ class PartialSum:
 
 CacheNotice = Release | SharePrefix | Reserve | SaveCheckpoint | Trim | Seal | Restore
 GroupFrame = RankStep | CopySlot | PartialSum
-Frame = Hello | Welcome | Refusal | Ping | Step | StepResult | CacheNotice | GroupFrame | Loading | PageFrame
-_PREVIOUS_KINDS = (Hello, Welcome, Refusal, Ping, Step, StepResult, Release, SharePrefix, RankStep, PartialSum)
-_PAGE_KINDS: dict[type, type[PageFrame]] = {kind: kind for kind in get_args(PageFrame)}
-_KINDS: tuple[type, ...] = (*_PREVIOUS_KINDS, Reserve, Loading, SaveCheckpoint, Trim, CopySlot, *_PAGE_KINDS)
-_KINDS += (PooledResult,)
-_PARTIAL_SUM = _KINDS.index(PartialSum)
+Frame = Hello | Welcome | Refusal | Ping | Step | StepResult | Draft | CacheNotice | GroupFrame | Loading | PageFrame
 
 
 def pages_for(tokens: int) -> int:
@@ -264,241 +242,3 @@ def pages_for(tokens: int) -> int:
 def is_short(new_pages: int, total_pages: int) -> bool:
     """Tells whether a request may pass an older one that waits for pages. Gateways and workers go by the same rule."""
     return new_pages <= max(total_pages // 8, 1)
-
-
-def encode(frame: Frame, epoch: int, precision: Precision = Precision.FULL, version: int = PROTOCOL_VERSION) -> bytes:
-    body: list[bytes] = []
-    match frame:
-        case Hello():
-            body = [frame.model_dump_json().encode()]
-        case Refusal():
-            body = [frame.message.encode(errors="replace")]
-        case Step():
-            body = _encode_step(frame, precision, version)
-        case RankStep():
-            body = _encode_rank_step(frame, precision)
-        case PartialSum():
-            body = [frame.payload]
-        case PooledResult():
-            pairs = zip(frame.tokens, frame.sums, strict=True)
-            body = [_POOLED.pack(fault[0] if fault else 0, len(total)) + total for fault, total in pairs]
-        case StepResult():
-            body = _encode_result(frame, version)
-        case Release():
-            body = [_RELEASE.pack(frame.request, frame.keep)]
-        case SharePrefix():
-            body = [_SHARE.pack(frame.request, frame.source, frame.pages)]
-        case Reserve():
-            body = [_RESERVE.pack(frame.request, frame.cached_tokens, frame.tokens, frame.arrived_at)]
-        case SaveCheckpoint():
-            body = [_SAVE_CHECKPOINT.pack(frame.checkpoint, frame.request, frame.pages, frame.in_ram)]
-        case Trim():
-            body = [_TRIM.pack(frame.request, frame.pages)]
-        case CopySlot():
-            body = [_COPY_SLOT.pack(frame.source, frame.target, frame.tokens)]
-        case Loading():
-            body = [_LOADING.pack(frame.load_bytes, frame.fetch_bytes)]
-        case _ if isinstance(frame, PageFrame):
-            body = [frame.pack()]
-    header = HEADER.pack(_MAGIC, version, _KINDS.index(type(frame)), epoch, sum(map(len, body)))
-    return b"".join([header, *body])
-
-
-def _encode_step(step: Step, precision: Precision, version: int) -> list[bytes]:
-    dtype, payload = _encode_rows(step.data, precision)
-    body = [_STEP.pack(len(step.entries), step.data.shape[1], dtype, step.alone)]
-    for entry in step.entries:
-        params = entry.sampling
-        counts = (entry.request, entry.position, entry.tokens, entry.wanted, entry.fault, len(entry.logits_params))
-        sampling = (params.temperature, params.top_p, params.seed, params.top_k, params.min_p)
-        body += [_ENTRY[version].pack(*counts, *sampling), entry.logits_params]
-    return [*body, payload]
-
-
-def _encode_rank_step(step: RankStep, precision: Precision) -> list[bytes]:
-    dtype, payload = _encode_rows(step.data, precision)
-    body = [_RANK_STEP.pack(*step.data.shape, dtype, step.alone, step.greedy, len(step.entries), len(step.swaps))]
-    for position, tokens, slot, pages in step.entries:
-        body += [_PLACED_ENTRY.pack(position, tokens, slot, len(pages)), struct.pack(f"<{len(pages)}I", *pages)]
-    body += [_SWAP.pack(*pair) for pair in step.swaps]
-    return [*body, payload]
-
-
-def _encode_result(result: StepResult, version: int) -> list[bytes]:
-    numbers = [number for tokens in result.tokens for number in (len(tokens), *tokens)]
-    body = [struct.pack(f"<H{len(numbers)}i", len(numbers), *numbers)]
-    for entry, logprobs in result.logprobs.items():
-        for logprob, top_logprobs in logprobs:
-            body.append(_LOGPROB[version].pack(entry, len(top_logprobs), logprob))
-            body += [_TOP_LOGPROB.pack(*pair) for pair in top_logprobs]
-    return body
-
-
-def _encode_rows(data: NDArray[Any], precision: Precision) -> tuple[int, bytes]:
-    if data.dtype.kind == "i":
-        return _TYPES.index(None), data.astype("<i4", copy=False).tobytes()
-    return _TYPES.index(precision), codecs.pack(data, precision) if len(data) else b""
-
-
-def partial_sum_header(epoch: int, length: int) -> bytes:
-    """The header of a PartialSum. Each token needs dozens of those frames, so they take a shorter way than `encode`."""
-    return HEADER.pack(_MAGIC, PROTOCOL_VERSION, _PARTIAL_SUM, epoch, length)
-
-
-def decode_header(header: bytes) -> tuple[int, int, int]:
-    """Returns the frame's kind, its epoch and the length of its body."""
-    magic, version, kind, epoch, length = HEADER.unpack(header)
-    if magic != _MAGIC:
-        raise LinkError("the peer does not speak Shardwright's protocol")
-    if version not in (PROTOCOL_VERSION, PREVIOUS_VERSION):
-        raise LinkError(f"protocol versions {version} and {PROTOCOL_VERSION} cannot work together; run one image")
-    if kind >= len(_KINDS):
-        raise LinkError(f"a frame of kind {kind} is unknown")
-    if length > MAX_BODY_BYTES:
-        raise LinkError(f"a frame of {length} bytes is over the limit of {MAX_BODY_BYTES}")
-    return kind, epoch, length
-
-
-def version_of(header: bytes) -> int:
-    version: int = HEADER.unpack(header)[1]
-    return version
-
-
-def decode_body(kind: int, body: bytes, version: int = PROTOCOL_VERSION) -> Frame:
-    frame_type = _KINDS[kind]
-    try:
-        if frame_type is Step:
-            return _decode_step(body, version)
-        if frame_type is RankStep:
-            return _decode_rank_step(body)
-        if frame_type is StepResult:
-            return _decode_result(body, version)
-        if frame_type is PooledResult:
-            return _decode_pooled(body)
-        if frame_type is Release:
-            return Release(*_RELEASE.unpack(body))
-        if frame_type is SharePrefix:
-            return SharePrefix(*_SHARE.unpack(body))
-        if frame_type is Reserve:
-            return Reserve(*_RESERVE.unpack(body))
-        if frame_type is SaveCheckpoint:
-            return SaveCheckpoint(*_SAVE_CHECKPOINT.unpack(body))
-        if frame_type is Trim:
-            return Trim(*_TRIM.unpack(body))
-        if frame_type is CopySlot:
-            return CopySlot(*_COPY_SLOT.unpack(body))
-        if frame_type is Loading:
-            return Loading(*_LOADING.unpack(body))
-        if frame_type in _PAGE_KINDS:
-            return _PAGE_KINDS[frame_type].unpack(body)
-        if frame_type is Hello:
-            return Hello.model_validate_json(body)
-    except (struct.error, ValidationError, ValueError, IndexError):
-        raise LinkError(f"a {frame_type.__name__} frame is damaged") from None
-    if frame_type is PartialSum:
-        return PartialSum(body)
-    if frame_type is Refusal:
-        return Refusal(body[:2000].decode(errors="replace"))
-    return Ping() if frame_type is Ping else Welcome()
-
-
-def _decode_step(body: bytes, version: int) -> Step:
-    entry_count, columns, dtype, alone = _STEP.unpack_from(body)
-    if not (0 < entry_count <= MAX_STEP_TOKENS and columns):
-        raise ValueError
-    entries = []
-    rows = 0
-    offset = _STEP.size
-    layout = _ENTRY[version]
-    for _ in range(entry_count):
-        request, position, tokens, wanted, fault, params_length, *settings = layout.unpack_from(body, offset)
-        sampling = SamplingParams(*settings)
-        offset += layout.size + params_length
-        has_tokens_or_fault = fault in (NOT_FINITE, NO_ROOM, MUST_WAIT) if tokens == 0 else fault == 0
-        can_sample = 0 <= sampling.temperature < math.inf and 0 <= sampling.top_p <= 1 and 0 <= sampling.min_p <= 1
-        if not (has_tokens_or_fault and can_sample and wanted <= tokens and offset <= len(body)):
-            raise ValueError
-        logits_params = body[offset - params_length : offset]
-        entries.append(BatchEntry(request, position, tokens, wanted, sampling, fault, logits_params))
-        rows += tokens
-    if rows > MAX_STEP_TOKENS:
-        raise ValueError
-    return Step(tuple(entries), _decode_rows(memoryview(body)[offset:], rows, columns, dtype), alone)
-
-
-def _decode_rank_step(body: bytes) -> RankStep:
-    rows, columns, dtype, alone, greedy, entry_count, swap_count = _RANK_STEP.unpack_from(body)
-    if not (0 < rows <= MAX_STEP_TOKENS and columns and entry_count <= rows):
-        raise ValueError
-    entries = []
-    offset = _RANK_STEP.size
-    for _ in range(entry_count):
-        position, tokens, slot, page_count = _PLACED_ENTRY.unpack_from(body, offset)
-        if page_count < pages_for(position + tokens):
-            raise ValueError
-        pages = struct.unpack_from(f"<{page_count}I", body, offset + _PLACED_ENTRY.size)
-        entries.append(PlacedEntry(position, tokens, slot, pages))
-        offset += _PLACED_ENTRY.size + 4 * page_count
-    sizes = [entry.tokens for entry in entries] or [rows]
-    if sum(sizes) != rows or not all(sizes) or swap_count > sum(len(entry.pages) for entry in entries):
-        raise ValueError
-    payload_start = offset + swap_count * _SWAP.size
-    swaps = tuple(_SWAP.iter_unpack(body[offset:payload_start]))
-    data = _decode_rows(memoryview(body)[payload_start:], rows, columns, dtype)
-    return RankStep(data, tuple(entries), swaps, alone, greedy)
-
-
-def _decode_rows(payload: memoryview, rows: int, columns: int, dtype: int) -> NDArray[Any]:
-    precision = _TYPES[dtype]
-    if precision is None or not rows:
-        return np.frombuffer(payload, "<i4").reshape(rows, columns)
-    return codecs.unpack(payload, rows, columns, precision)
-
-
-def _decode_result(body: bytes, version: int) -> StepResult:
-    if len(body) > 256 * MAX_STEP_TOKENS:
-        raise ValueError
-    # For each entry there is a count, and then that many tokens.
-    numbers = struct.unpack_from(f"<{int.from_bytes(body[:2], 'little')}i", body, 2)
-    tokens = []
-    index = 0
-    while index < len(numbers):
-        count = numbers[index]
-        if not 0 <= count < len(numbers) - index:
-            raise ValueError
-        tokens.append(numbers[index + 1 : index + 1 + count])
-        index += 1 + count
-    result = StepResult(tuple(tokens))
-    offset = 2 + 4 * len(numbers)
-    while offset < len(body):
-        entry, count, logprob = _LOGPROB[version].unpack_from(body, offset)
-        start = offset + _LOGPROB[version].size
-        offset = start + count * _TOP_LOGPROB.size
-        if entry >= len(tokens) or offset > len(body):
-            raise ValueError
-        top_logprobs = tuple(_TOP_LOGPROB.iter_unpack(body[start:offset]))
-        result.logprobs.setdefault(entry, []).append(TokenLogprobs(logprob, top_logprobs))
-    return result
-
-
-def _decode_pooled(body: bytes) -> PooledResult:
-    faults: list[tuple[int, ...]] = []
-    sums: list[bytes] = []
-    offset = 0
-    while offset < len(body):
-        fault, length = _POOLED.unpack_from(body, offset)
-        offset += _POOLED.size + length
-        if offset > len(body) or fault > 0 or len(sums) == MAX_STEP_TOKENS:
-            raise ValueError
-        faults.append((fault,) if fault else ())
-        sums.append(body[offset - length : offset])
-    return PooledResult(tuple(faults), sums=tuple(sums))
-
-
-def admit(frame: Frame, epoch: int, expected: int) -> Frame:
-    """Raises for a refusal, and for a frame of another epoch."""
-    if isinstance(frame, Refusal):
-        raise LinkError(frame.message)
-    if epoch != expected:
-        raise LinkError(f"a frame of epoch {epoch} arrived on a link of epoch {expected}")
-    return frame

@@ -44,7 +44,7 @@ class LogitsParams:
     penalties: Penalties = Penalties()
     bias: tuple[tuple[int, float], ...] = ()
     top_logprobs: int = NO_LOGPROBS  # how many of the likeliest tokens are reported beside the chosen one
-    allowed: bytes = b""  # a bit for each id, if not all are
+    allowed: bytes = b""  # a bit for each id, if not all are. An entry with drafts has such a mask for each row
 
     def pack(self) -> bytes:
         counts = (len(self.tokens), len(self.bias), self.top_logprobs)

@@ -1,4 +1,4 @@
-"""The UDP probes that measure each link's delivery ratio and round-trip time. Nothing retransmits them.
+"""The UDP probes that measure each link's delivery ratio, round trip and bandwidth. Nothing retransmits them.
 
 Probes go in bursts of a known size. A burst of which nothing arrives is not counted: that is an outage, which shows as
 silence, and a second of it must not pass for a lossy link.
@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 from shardwright.api.plan import ReplicaPlan
 from shardwright.protocol.control import GATEWAY, Address, LinkReport, identity
+from shardwright.runtime.bandwidth import TIMESTAMP_BYTES, Trains, arrival_time, prepare_for_trains, send_train
 
 WINDOW_SECONDS = 20
 _BURST_SIZE = 10
@@ -31,12 +32,13 @@ _BURST_SECONDS = 0.2
 _NEIGHBOURS = 4  # on each side, so that up to nine workers all probe each other
 # Workers send bursts only to the gateway in charge. The others hear nothing but echoes, so they request more of them.
 _ECHO_REQUESTS_WITHOUT_BURSTS = 4
+_BURSTS_PER_TRAIN = 5
 _OPEN_BURSTS = 10  # how many may still be arriving
 _DATAGRAMS_PER_READ = 256  # so that a flood cannot hold the event loop
 _PACKET = struct.Struct("<8s8s8s8sBBQd")
 _SIGNATURE_BYTES = 16
 _DATAGRAM_BYTES = _PACKET.size + 2 * _SIGNATURE_BYTES  # signed with two keys, since a peer may have only one of them
-_BURST_PROBE, _ECHO_REQUEST, _ECHO_REPLY = range(3)
+_BURST_PROBE, _ECHO_REQUEST, _ECHO_REPLY, _TRAIN_HEAD, _TRAIN_TAIL = range(5)
 
 
 class _ProbePacket(NamedTuple):
@@ -45,7 +47,7 @@ class _ProbePacket(NamedTuple):
     sender: bytes
     process: bytes  # the sender's: random, since several gateways share a name and a worker may restart
     machine: bytes
-    receiver: bytes  # a member in an echo request, and otherwise a process
+    receiver: bytes  # a member in an echo request or a train, and otherwise a process
     kind: int
     position: int  # in its burst
     burst: int  # the sender's latest
@@ -60,6 +62,7 @@ class ProbeWindow:
     same_machine: bool = False
     bursts: dict[int, tuple[float, int]] = field(default_factory=dict)  # when each began, and how many probes came
     round_trips: deque[float] = field(default_factory=lambda: deque(maxlen=int(WINDOW_SECONDS / _BURST_SECONDS)))
+    trains: Trains = field(default_factory=Trains)
 
     def add(self, burst: int, now: float) -> None:
         """Count one probe, and forget the bursts that have left the window."""
@@ -85,6 +88,7 @@ class ProbeWindow:
             received=sum(counts),
             silent_seconds=now - self.last_heard,
             round_trip_microseconds=round_trip,
+            bytes_per_second=self.trains.bytes_per_second,
         )
 
 
@@ -114,6 +118,11 @@ class _ProbedPeer:
         self.latest_burst = max(self.latest_burst, packet.burst)
         self.window.last_heard = now
         self.window.round_trips.append(round_trip)
+
+    def on_train_probe(self, packet: _ProbePacket, arrived_at: float) -> None:
+        if self.window and packet.process == self.process:
+            trains = self.window.trains
+            (trains.on_head if packet.kind == _TRAIN_HEAD else trains.on_tail)(packet.burst, arrived_at)
 
     def on_burst_probe(self, packet: _ProbePacket, now: float) -> None:
         if not self.window or packet.process != self.process:
@@ -191,6 +200,7 @@ class Prober:
         self._burst = 0
         self._peers: dict[bytes, _ProbedPeer] = {}
         sock.setblocking(False)
+        prepare_for_trains(sock)
 
     def _tag_of(self, member: str) -> bytes:
         return hashlib.sha256(identity(self._cluster_uid, member).encode()).digest()[:8]
@@ -246,7 +256,10 @@ class Prober:
         try:
             while True:
                 self._send_bursts()
-                await asyncio.sleep(_BURST_SECONDS)
+                await asyncio.sleep(_BURST_SECONDS / 2)
+                if self._burst % _BURSTS_PER_TRAIN == 0:  # between two bursts, so that it queues behind neither
+                    self._send_train()
+                await asyncio.sleep(_BURST_SECONDS / 2)
         finally:
             loop.remove_reader(self._socket)
 
@@ -263,19 +276,41 @@ class Prober:
                     for position in range(_BURST_SIZE):
                         self._send(peer.address, peer.process, _BURST_PROBE, position)
 
+    def _send_train(self) -> None:
+        """Let one other worker measure the bandwidth. Only activations are large enough for that to matter."""
+        now = time.monotonic()
+        due = [
+            (tag, peer.address, peer.window.trains)
+            for tag, peer in self._peers.items()
+            if GATEWAY not in (self._member, peer.name)
+            and peer.window
+            and now - peer.window.last_heard < _BURSTS_PER_TRAIN * _BURST_SECONDS
+            and peer.window.trains.is_due(now)
+        ]
+        if due:
+            tag, address, trains = secrets.choice(due)  # so that the workers do not all send to one at once
+            trains.sent += 1
+            trains.sent_at = now
+            with suppress(OSError):
+                send_train(self._socket, address, self._signed(tag, _TRAIN_HEAD), self._signed(tag, _TRAIN_TAIL))
+
     def _send(self, address: Any, receiver: bytes, kind: int, position: int = 0, requested_at: float = 0) -> None:
+        self._socket.sendto(self._signed(receiver, kind, position, requested_at), address)
+
+    def _signed(self, receiver: bytes, kind: int, position: int = 0, requested_at: float = 0) -> bytes:
         body = _PACKET.pack(
             self._tag, self._process, self._machine, receiver, kind, position, self._burst, requested_at
         )
-        self._socket.sendto(body + b"".join(_signature(key, body) for key in self._keys), address)
+        return body + b"".join(_signature(key, body) for key in self._keys)
 
     def _receive(self) -> None:
         with suppress(OSError):  # usually because nothing more has arrived
             for _ in range(_DATAGRAMS_PER_READ):
-                data, source = self._socket.recvfrom(_DATAGRAM_BYTES + 1)  # one more, to notice a longer datagram
-                self._on_datagram(data, source, time.monotonic())
+                # One more byte, to notice a longer datagram.
+                data, ancillary, _flags, source = self._socket.recvmsg(_DATAGRAM_BYTES + 1, TIMESTAMP_BYTES)
+                self._on_datagram(data, source, time.monotonic(), ancillary)
 
-    def _on_datagram(self, data: bytes, source: Any, now: float) -> None:
+    def _on_datagram(self, data: bytes, source: Any, now: float, ancillary: list[tuple[int, int, bytes]]) -> None:
         if len(data) != _DATAGRAM_BYTES or not self._is_signed(data):
             return
         packet = _ProbePacket(*_PACKET.unpack_from(data))
@@ -283,6 +318,9 @@ class Prober:
             self._send(source, packet.process, _ECHO_REPLY, requested_at=packet.requested_at)
             return
         peer = self._peers.get(packet.sender)
+        if peer and packet.kind in (_TRAIN_HEAD, _TRAIN_TAIL) and packet.receiver == self._tag:
+            peer.on_train_probe(packet, arrival_time(ancillary))
+            return
         if peer is None or packet.receiver != self._process:
             return
         if packet.kind == _ECHO_REPLY:

@@ -4,7 +4,9 @@ import hashlib
 import json
 import logging
 import time
-from contextlib import ExitStack, closing
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -34,16 +36,70 @@ WHOLE_HEADERS = {"Content-Type": "application/json"}
 UNBUFFERED = {"X-Accel-Buffering": "no"}  # or nginx would hold back all that keeps the connection alive
 
 
-class GenerationResponse(Response):
-    """The response to a request that a dialect has translated. All the work is done while it is being sent.
+class WorkingResponse(Response, ABC):
+    """A response that does all its work while it is being sent, and keeps its connection alive meanwhile.
 
     Until its first byte, an error is raised and so gets its HTTP status. After that, it goes into the body.
     """
 
-    def __init__(self, gateway: Gateway, http: Request, request: GenerationRequest, reply: DialectReply) -> None:
+    def __init__(self, gateway: Gateway, http: Request) -> None:
         super().__init__()
         self._gateway = gateway
         self._http = http
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._writer = self._make_writer(send)
+        hung_up = await cancel_on_disconnect(self._http, self._answer_or_fail())
+        if hung_up and not self._writer.has_started:
+            await hung_up(scope, receive, send)
+
+    async def _answer_or_fail(self) -> None:
+        try:
+            await self._answer()
+        except Exception as error:
+            if not self._writer.has_started:
+                raise
+            if not isinstance(error, ApiError):
+                log.exception("the request failed")
+            failure = error if isinstance(error, ApiError) else internal_error()
+            self._http.scope[LATE_STATUS] = failure.status
+            await self._fail_late(failure)
+
+    @abstractmethod
+    async def _answer(self) -> None: ...
+
+    @abstractmethod
+    def _make_headers(self) -> dict[str, str]: ...
+
+    def _make_writer(self, send: Send) -> keep_alive.ResponseWriter:
+        return keep_alive.ResponseWriter(send, self._make_headers)
+
+    @contextmanager
+    def _kept_alive(self, first_wait: float) -> Iterator[None]:
+        task = start_task(self._writer.keep_alive(self._filler, first_wait), "keeping a response alive", lambda: None)
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    def _filler(self) -> bytes:
+        """JSON may begin with white space. A request for which nothing is being done keeps its status, for the 503."""
+        return b"\n" if self._writer.has_started or self._gateway.is_making_progress() else b""
+
+    async def _fail_late(self, error: ApiError) -> None:
+        """Leaves the body unfinished, which closes the connection.
+
+        Clients send such a request again, whereas they would take a whole 200 for an answer.
+        """
+        body = error.json_for(self._http.scope["path"], self._http.scope["headers"])
+        await self._writer.write(f"{json.dumps(body)}\n".encode())
+
+
+class GenerationResponse(WorkingResponse):
+    """The response to a request that a dialect has translated."""
+
+    def __init__(self, gateway: Gateway, http: Request, request: GenerationRequest, reply: DialectReply) -> None:
+        super().__init__(gateway, http)
         self._request = request
         self._reply = reply
         self._arrived_at = time.monotonic()
@@ -59,39 +115,22 @@ class GenerationResponse(Response):
             self._is_replaying = self._journal.has_earlier_tokens
         reply.identity = self._request.identity
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._writer = keep_alive.ResponseWriter(send, self._make_headers)
-        if self._journal:
-            self._writer = keep_alive.RelayWriter(send, self._make_headers, self._journal)
-            if self._journal.has_begun and self._request.stream:
-                self._reply.keep_alive()  # this uses up the opening events, which the client has
-        hung_up = await cancel_on_disconnect(self._http, self._answer())
-        if hung_up and not self._writer.has_started:
-            await hung_up(scope, receive, send)
+    def _make_writer(self, send: Send) -> keep_alive.ResponseWriter:
+        if self._journal is None:
+            return super()._make_writer(send)
+        if self._journal.has_begun and self._request.stream:
+            self._reply.keep_alive()  # this uses up the opening events, which the client has
+        return keep_alive.RelayWriter(send, self._make_headers, self._journal)
 
     async def _answer(self) -> None:
-        try:
-            ending = await self._generate_and_keep_alive()
-        except Exception as error:
-            if not self._writer.has_started:
-                raise
-            if not isinstance(error, ApiError):
-                log.exception("the request failed")
-            await self._fail_late(error if isinstance(error, ApiError) else internal_error())
-        else:
-            self._reply.finish()
-            await self._writer.write(ending, is_last=True)
-
-    async def _generate_and_keep_alive(self) -> bytes:
-        """Returns the end of the response, which is all of it unless it is a stream."""
         self._name_model()
-        first_wait = keep_alive.SILENCE_SECONDS if self._request.stream else keep_alive.WHOLE_SILENCE_SECONDS
-        keeping_alive = self._writer.keep_alive(self._filler, first_wait)
-        with ExitStack() as cleanup:
-            cleanup.callback(start_task(keeping_alive, "keeping a response alive", lambda: None).cancel)
+        with self._kept_alive(keep_alive.SILENCE_SECONDS if self._request.stream else keep_alive.WHOLE_SILENCE_SECONDS):
             generation, replayed = await self._start_generation()
-            cleanup.enter_context(closing(generation))
-            return await (self._stream if self._request.stream else self._collect)(generation, replayed)
+            with closing(generation):
+                # The end of the response is all of it, unless it is a stream.
+                ending = await (self._stream if self._request.stream else self._collect)(generation, replayed)
+        self._reply.finish()
+        await self._writer.write(ending, is_last=True)
 
     async def _collect(self, generation: Generation, deltas: list[ChoiceDelta]) -> bytes:
         self._is_replaying = False
@@ -153,22 +192,15 @@ class GenerationResponse(Response):
     def _filler(self) -> bytes:
         if self._is_replaying:  # the reply does not know the output so far, and the router keeps the client alive
             return b""
-        if self._request.stream:
-            return self._reply.keep_alive().encode()
-        # JSON may begin with white space. But a request for which nothing is being done keeps its status, for the 503.
-        return b"\n" if self._writer.has_started or self._gateway.is_making_progress() else b""
+        return self._reply.keep_alive().encode() if self._request.stream else super()._filler()
 
     async def _fail_late(self, error: ApiError) -> None:
-        self._http.scope[LATE_STATUS] = error.status
         if self._request.stream:
             await self._writer.write(self._reply.error_events(error).encode(), is_last=True)
         elif isinstance(self._writer, keep_alive.RelayWriter):
             await self._writer.write_error(error)
         else:
-            # The body is left unfinished, which closes the connection. Clients send such a request again, whereas
-            # they would take a whole 200 for an answer.
-            body = error.json_for(self._http.scope["path"], self._http.scope["headers"])
-            await self._writer.write(f"{json.dumps(body)}\n".encode())
+            await super()._fail_late(error)
 
     def _make_headers(self) -> dict[str, str]:
         headers = (_STREAM_HEADERS if self._request.stream else WHOLE_HEADERS) | UNBUFFERED

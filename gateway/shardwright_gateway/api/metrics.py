@@ -10,6 +10,9 @@ from prometheus_client.registry import Collector
 from shardwright.protocol.control import GATEWAY
 from shardwright.runtime.metrics import CONTENT_TYPE, exposition
 from shardwright_gateway.engine.replica import Replica
+from shardwright_gateway.engine.speculation.grammar_proposer import GrammarProposer
+from shardwright_gateway.engine.speculation.model_proposer import ModelProposer
+from shardwright_gateway.engine.speculation.ngram_proposer import NgramProposer
 from shardwright_gateway.gateway import Gateway
 
 _COUNTERS = {
@@ -17,7 +20,9 @@ _COUNTERS = {
     "tokens_reused": "Tokens of prompts that were not computed again.",
     "tokens_guessed": "Draft tokens that speculative decoding proposed.",
     "tokens_accepted": "Draft tokens that were accepted.",
+    "decode_steps": "Trips of an answer through the pipeline. With draft tokens, a trip can give several tokens.",
 }
+_PROPOSERS = (NgramProposer.name, ModelProposer.name, GrammarProposer.name)
 
 
 def routes(gateway: Gateway) -> APIRouter:
@@ -54,6 +59,7 @@ class GatewayMetrics(Collector):
         totals = self._totals()
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"shardwright_{name}", meaning, totals[name])
+        yield _drafts_by_proposer(totals)
         yield self._kv_cache()
         yield from self._recovery()
         yield self._delivery_ratios()
@@ -111,11 +117,25 @@ class GatewayMetrics(Collector):
         return family
 
 
+def _drafts_by_proposer(totals: Counter[str]) -> Metric:
+    family = CounterMetricFamily(
+        "shardwright_draft_tokens", "Draft tokens, by where they came from.", labels=["proposer", "outcome"]
+    )
+    for proposer in _PROPOSERS:
+        for outcome in ("proposed", "accepted"):
+            family.add_metric([proposer, outcome], totals[f"{outcome} {proposer}"])
+    return family
+
+
 def _counts(replica: Replica) -> Counter[str]:
     scheduler = replica.scheduler
-    return Counter(
+    drafts = scheduler.draft_counts
+    by_proposer = Counter({f"proposed {name}": count for name, count in drafts.proposed.items()})
+    by_proposer.update({f"accepted {name}": count for name, count in drafts.accepted.items()})
+    return by_proposer + Counter(
+        decode_steps=scheduler.decode_steps,
         requests_resumed=replica.resumed,
         tokens_reused=scheduler.prefix_cache_tokens,
-        tokens_guessed=scheduler.proposed_draft_tokens,
-        tokens_accepted=scheduler.accepted_draft_tokens,
+        tokens_guessed=drafts.proposed.total(),
+        tokens_accepted=drafts.accepted.total(),
     )

@@ -149,12 +149,15 @@ class TemplateTraits:
     def efforts(self) -> tuple[str, ...]:
         """The values of `reasoning_effort` that it knows. One that takes any word is given only those that it names."""
 
-        def takes(effort: str) -> bool:
-            return self._render(_chat("u"), {"reasoning_effort": effort, "enable_thinking": True}) is not None
+        def prompt(effort: str) -> str | None:
+            return self._render(_chat("u"), {"reasoning_effort": effort, "enable_thinking": True})
 
-        if takes("unheard-of"):
-            return tuple(effort for effort in EFFORTS if effort in _USUAL_EFFORTS or effort in self._literals)
-        return tuple(filter(takes, EFFORTS))
+        if prompt("unheard-of") is None:
+            return tuple(effort for effort in EFFORTS if prompt(effort) is not None)
+        named = {effort: prompt(effort) for effort in EFFORTS if effort in self._literals}
+        # GLM-5 takes any effort that it does not name for its highest.
+        usual = [effort for effort in _USUAL_EFFORTS if prompt(effort) not in named.values()]
+        return tuple(effort for effort in EFFORTS if effort in named or effort in usual)
 
     @cached_property
     def shows_whole_schemas(self) -> bool:

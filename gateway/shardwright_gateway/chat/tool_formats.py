@@ -17,6 +17,8 @@ class ParameterTags(NamedTuple):
     closing: str
     padding: str = ""  # a newline, if the value has lines of its own
     ending: str = "\n"
+    after_json_key: str = ""  # in place of `after_key` before JSON, if the format tells that from a string
+    in_place_of_none: str = ""  # what the model may write if there are no arguments
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,23 @@ MINIMAX = ToolFormat(
     list_end="</minimax:tool_call>",
     tags=ParameterTags('<parameter name="', '">', "</parameter>"),
 )
+DSML = "\uff5cDSML\uff5c"  # one token, which stands in each tag
+DEEPSEEK_4 = ToolFormat(
+    f"<{DSML}tool_calls>",
+    before_name=f'<{DSML}invoke name="',
+    before_arguments='">\n',
+    after_arguments=f"</{DSML}invoke>\n",
+    separator="",
+    list_start="\n",
+    list_end=f"</{DSML}tool_calls>",
+    tags=ParameterTags(
+        f'<{DSML}parameter name="',
+        '" string="true">',
+        f"</{DSML}parameter>",
+        after_json_key='" string="false">',
+        in_place_of_none="\n",
+    ),
+)
 LLAMA = ToolFormat("<|python_tag|>", before_arguments='", "parameters": ', needs_trigger=False)
 MISTRAL = ToolFormat("[TOOL_CALLS]", separator=", ", list_start="[", list_end="]")
 GRANITE = replace(MISTRAL, trigger="<|tool_call|>")
@@ -153,6 +172,7 @@ BY_NAME: dict[str, ToolFormat] = {
     ToolFormatName.GLM_45: GLM_45,
     ToolFormatName.GLM_47: GLM_47,
     ToolFormatName.DEEPSEEK_31: DEEPSEEK_31,
+    ToolFormatName.DEEPSEEK_4: DEEPSEEK_4,
     ToolFormatName.MINIMAX: MINIMAX,
     ToolFormatName.GRANITE: GRANITE,
     ToolFormatName.NEMOTRON: NEMOTRON,
@@ -160,6 +180,7 @@ BY_NAME: dict[str, ToolFormat] = {
 }
 # Each is keyed by the texts that give it away in a chat template. The first that is found counts.
 _FORMATS = {
+    (DSML, "tool_calls>"): DEEPSEEK_4,
     ("<|channel|>",): HARMONY,
     ("<|tool_call>",): GEMMA,
     ("<function=", "<parameter="): QWEN_XML,

@@ -1,14 +1,16 @@
 """The scheduler's record of each running sequence, and the batch that it builds from them for one step."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwright.protocol.frames import BatchEntry, Step
 from shardwright_gateway.engine.block_table import RequestBlocks
-from shardwright_gateway.engine.ngram_proposer import NgramProposer
 from shardwright_gateway.engine.restoring.sealing import Sealer
 from shardwright_gateway.engine.sequence import Sequence
+from shardwright_gateway.engine.speculation.speculator import EntryDrafts, draft_params
+from shardwright_gateway.engine.speculation.state import SpeculationState
 from shardwright_gateway.engine.step_budget import SentStep
 
 
@@ -18,7 +20,7 @@ class RunningSequence:
 
     sequence: Sequence
     blocks: RequestBlocks
-    proposer: NgramProposer
+    speculation: SpeculationState
     prefill_tokens: int  # how many tokens it began with that were not cached
     sealer: Sealer | None = None
     is_restored: bool = False  # it began with pages from the workers' KV stores
@@ -46,23 +48,41 @@ class RunningSequence:
         return self.sealer.limit_chunk(tokens) if self.sealer else tokens
 
 
+class BatchMember(NamedTuple):
+    """A sequence as it was when it joined a step."""
+
+    running: RunningSequence
+    rejections: int
+    is_decode: bool
+
+    @property
+    def is_stale(self) -> bool:
+        """This is true if its entry continued drafts that have turned out to be wrong."""
+        return self.rejections != self.running.speculation.rejections
+
+
 @dataclass
 class ScheduledBatch:
     """The contents of one step, which the scheduler keeps until the step's result comes back."""
 
     number: int
     began: float
-    members: list[tuple[RunningSequence, list[int]]] = field(default_factory=list)  # each with its draft tokens
+    members: list[BatchMember] = field(default_factory=list)
     entries: list[BatchEntry] = field(default_factory=list)  # in the same order
     token_ids: list[int] = field(default_factory=list)
     sent_steps: list[SentStep] = field(default_factory=list)  # those in flight when it left, and then its own
+    is_continuation: bool = False  # it has only draft tokens, which follow those of an earlier step
+    follows_continuation: bool = False  # such a step was in flight when it left
 
-    def add(self, running: RunningSequence, count: int, draft_tokens: list[int]) -> None:
-        """Adds the sequence's next `count` unsent tokens, followed by its draft tokens."""
+    def add(self, running: RunningSequence, count: int, drafts: EntryDrafts) -> None:
+        """Adds the sequence's next `count` unsent tokens, followed by the newest of its pending draft tokens."""
         sequence = running.sequence
         blocks = running.blocks
+        pending = running.speculation.pending
+        position = blocks.sent + len(pending) - len(drafts.tokens)
+        rows = count + len(drafts.tokens)
         # Nothing is sampled after a chunk of prefill that is not the last.
-        wanted = 1 + len(draft_tokens) if count == running.unsent else 0
+        wanted = min(count, 1) + len(drafts.tokens) if count == running.unsent else 0
         if sequence.pooler:
             wanted = sequence.pooler.wanted(blocks.sent, count)
         logits_params = b""
@@ -72,16 +92,19 @@ class ScheduledBatch:
                 wanted = max(wanted, min(count, blocks.sent + count + 1 - next_logprob))
             if wanted:
                 known = running.known_to_sampler
-                logits_params = guide.pack_logits_params(known, sequence.tokens[known:] + draft_tokens)
+                logits_params = guide.pack_logits_params(known, sequence.tokens[known:] + pending, drafts.masks)
                 running.known_to_sampler = len(sequence.tokens)
-        rows = count + len(draft_tokens)
-        entry = BatchEntry(blocks.request, blocks.sent, rows, wanted, sequence.sampling, logits_params=logits_params)
-        self.members.append((running, draft_tokens))
-        self.entries.append(entry)
-        self.token_ids += sequence.tokens[blocks.sent : blocks.sent + count] + draft_tokens
-        blocks.sent += count
-        blocks.high_water = max(blocks.high_water, blocks.sent + len(draft_tokens))
+        self.token_ids += sequence.tokens[blocks.sent : blocks.sent + count] + drafts.tokens
+        blocks.advance(count, position + rows)
+        order = None
+        if drafts.depth and not sequence.pooler:
+            order = draft_params(sequence.tokens, running.speculation, position, blocks.sent, drafts.depth)
+        self.entries.append(
+            BatchEntry(blocks.request, position, rows, wanted, sequence.sampling, 0, logits_params, len(pending), order)
+        )
+        self.members.append(BatchMember(running, running.speculation.rejections, count <= 1 and not running.unsent))
         running.last_step = self.number
 
-    def to_step(self, alone: bool) -> Step:
-        return Step(tuple(self.entries), np.array(self.token_ids, np.int32)[:, None], alone)
+    def to_step(self, leads: bool, trails: bool) -> Step:
+        token_ids = np.array(self.token_ids, np.int32)[:, None]
+        return Step(tuple(self.entries), token_ids, leads and trails, leads=leads, trails=trails)

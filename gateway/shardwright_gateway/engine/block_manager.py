@@ -100,7 +100,7 @@ class BlockManager:
 
     def reserve(self, blocks: RequestBlocks, arrived_at: int) -> None:
         """Asks the workers for the pages of a new block table, which another gateway's requests may be holding."""
-        blocks.before_reserving = blocks.sent, blocks.high_water
+        blocks.before_reserving = blocks.sent, blocks.high_water, blocks.unsettled
         self._frames.append(Reserve(blocks.request, blocks.sent, len(blocks.tokens), arrived_at))
 
     def prefix_beside_restore(self, prefix: CachedPrefix) -> CachedPrefix:

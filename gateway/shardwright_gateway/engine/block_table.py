@@ -30,8 +30,9 @@ class RequestBlocks:
     sent: int = 0  # how many tokens are in the KV cache, or on their way there
     high_water: int = 0  # the most that there have been, rejected draft tokens included
     pages: list[PageReferences] = field(default_factory=list)
-    # `sent` and `high_water` as they were when it asked for pages, until the workers are known to have granted them
-    before_reserving: tuple[int, int] | None = None
+    unsettled: int = 0  # how far recurrent layers can go back from `high_water`, which is over drafts alone
+    # `sent`, `high_water` and `unsettled` as they were when it asked for pages, until the workers have granted them
+    before_reserving: tuple[int, int, int] | None = None
     source: "RequestBlocks | None" = None  # whose pages it began with, while it runs
 
     # The rest is for models with sliding-window or recurrent layers.
@@ -42,6 +43,12 @@ class RequestBlocks:
     is_checkpoint: bool = False
     in_ram: bool = False  # any other takes one of the device's slots
     reuse: Reuse = field(default_factory=Reuse)
+
+    def advance(self, tokens: int, end: int = 0) -> None:
+        """Counts more tokens as sent. With the draft tokens that follow them they reach `end`."""
+        self.sent += tokens
+        self.high_water = max(self.high_water, end)
+        self.unsettled = self.high_water - self.sent
 
 
 class CachedPrefix(NamedTuple):

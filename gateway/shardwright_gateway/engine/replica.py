@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from shardwright.api.plan import ModelRef, ReplicaPlan
 from shardwright.protocol.control import Address, Assignment, Protection
+from shardwright.protocol.drafts import Draft
 from shardwright.protocol.frames import LinkError, Ping, StepResult
 from shardwright_gateway.engine.load_watcher import LoadWatcher
 from shardwright_gateway.engine.recoveries import RecoveryLog, Resumption
@@ -17,6 +18,7 @@ from shardwright_gateway.engine.restoring.protection import watch_protection
 from shardwright_gateway.engine.scheduler import Scheduler
 from shardwright_gateway.engine.sequence import Sequence
 from shardwright_gateway.engine.session import Caller, Session
+from shardwright_gateway.engine.speculation.speculator import SpeculationTerms
 from shardwright_gateway.errors import ApiError, internal_error, unavailable
 from shardwright_gateway.tasks import start_task
 
@@ -296,9 +298,8 @@ class Replica:
         self.resumed += len(self.scheduler.running) + self.scheduler.handed_over
         self.scheduler.restorer.is_on = not session.is_older
         self.scheduler.max_seq_len = plan.max_seq_len
-        self.scheduler.restart(
-            plan.cache_tokens, len(plan.groups), plan.slots, plan.step_tokens, plan.checkpoints or 0, session.is_older
-        )
+        layout = plan.cache_tokens, len(plan.groups), plan.slots, plan.step_tokens, plan.checkpoints or 0
+        self.scheduler.restart(*layout, session.is_older, SpeculationTerms.of(plan, session.is_older))
         for sequence in self.scheduler.sequences:
             sequence.plan = plan
         self._start_session_task(self._read_results(session), "engine loop")
@@ -329,6 +330,9 @@ class Replica:
                         self._relocate(sequence)
                     self._send_steps()
                     self._record_recovery(session)
+                elif isinstance(frame, Draft):
+                    self.scheduler.take_draft(frame)
+                    self._send_steps()
                 elif self._pings:
                     self._pings.popleft().set()
         except LinkError as error:

@@ -8,10 +8,12 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import takewhile
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
 from shardwright.api.spec import MAX_TOKENS, Timeouts
+from shardwright.protocol.drafts import Draft
 from shardwright.protocol.frames import (
     MUST_WAIT,
     NO_ROOM,
@@ -26,12 +28,13 @@ from shardwright.protocol.frames import (
 from shardwright_gateway.engine.batch import RunningSequence, ScheduledBatch
 from shardwright_gateway.engine.block_manager import BlockManager
 from shardwright_gateway.engine.block_table import NO_PREFIX, CachedPrefix
-from shardwright_gateway.engine.ngram_proposer import DraftLengthPolicy, NgramProposer
 from shardwright_gateway.engine.recoveries import Resumption
 from shardwright_gateway.engine.restoring.lookup import LookupState, PageLookup
 from shardwright_gateway.engine.restoring.restorer import Restorer
 from shardwright_gateway.engine.sequence import Sequence
 from shardwright_gateway.engine.slot_manager import SlotManager
+from shardwright_gateway.engine.speculation.speculator import SpeculationTerms, Speculator
+from shardwright_gateway.engine.speculation.state import DraftCounts
 from shardwright_gateway.engine.step_budget import SentStep, StepBudget, overlapping_chunk
 
 
@@ -58,10 +61,10 @@ class Scheduler:
         self.handed_over = 0  # sequences that it has queued again for a new plan, since it last started over
         self.is_paused = False  # no step is scheduled, since a new plan is taking over
 
-        # Totals of tokens, for the metrics.
-        self.prefix_cache_tokens = 0  # found in the prefix cache
-        self.proposed_draft_tokens = 0  # draft tokens that were proposed
-        self.accepted_draft_tokens = 0  # draft tokens that were right
+        # Totals, for the metrics.
+        self.prefix_cache_tokens = 0  # that were found in the prefix cache
+        self.draft_counts = DraftCounts()
+        self.decode_steps = 0  # one for each sequence in a step
 
         self._clock = clock
         self._refused = set[Sequence]()  # by a worker, since `is_cache_full` was last cleared
@@ -70,7 +73,7 @@ class Scheduler:
         self._depth = 1  # how many steps the pipeline works on at once, which is one for each shard
         self._step_tokens = CPU_STEP_TOKENS
         self._budget = StepBudget(self._step_tokens, self._depth)
-        self._draft_policy = DraftLengthPolicy()
+        self._speculator = Speculator(SpeculationTerms(), self._step_tokens, self.draft_counts)
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -95,6 +98,7 @@ class Scheduler:
         step_tokens: int = CPU_STEP_TOKENS,
         checkpoints: int = 0,
         has_older_workers: bool = False,
+        speculation: SpeculationTerms | None = None,
     ) -> None:
         """Starts over with an empty KV cache. Running sequences go to the front of the queue, to be restored.
 
@@ -116,7 +120,7 @@ class Scheduler:
         self._depth = shards
         self._step_tokens = step_tokens
         self._budget = StepBudget(step_tokens, shards)
-        self._draft_policy = DraftLengthPolicy()
+        self._speculator = Speculator(speculation or SpeculationTerms(), step_tokens, self.draft_counts)
 
     def hand_over(self) -> list[Sequence]:
         """Seals all that the running sequences have computed, and queues them again. No step may be in flight."""
@@ -149,16 +153,23 @@ class Scheduler:
         self._grow_or_preempt()
         self._admit()
         outgoing: list[ScheduledBatch | CacheNotice] = []
-        while batch := self._schedule_batch():
+        while batch := self._schedule_batch() or self._schedule_continuation():
             outgoing += [*self.block_manager.take_frames(), batch]
-            for (running, draft_tokens), entry in zip(batch.members, batch.entries, strict=True):
+            for running, _, is_decode in batch.members:
+                self.decode_steps += is_decode
                 if running.sealer:
-                    is_decode = entry.tokens == 1 + len(draft_tokens) and not running.unsent
                     self.block_manager.seal(running.sealer.after_step(is_decode))
                 self.block_manager.save_checkpoint(running.blocks)
         outgoing += self.block_manager.take_frames()
-        alone = len(self._in_flight) == 1 and not any(running.unsent for running in self.running.values())
-        return [each.to_step(alone) if isinstance(each, ScheduledBatch) else each for each in outgoing]
+        return [self._to_step(each) if isinstance(each, ScheduledBatch) else each for each in outgoing]
+
+    def _to_step(self, batch: ScheduledBatch) -> Step:
+        *ahead, last = self._in_flight
+        # Each step that samples a token is followed by another, as soon as its result is back.
+        more_follow = any(running.unsent for running in self.running.values()) or any(
+            entry.wanted for each in ahead for entry in each.entries
+        )
+        return batch.to_step(leads=batch is self._in_flight[0], trails=batch is last and not more_follow)
 
     def update_from_result(self, result: StepResult) -> list[Sequence]:
         """Applies the result of the oldest step in flight, since results come in the order of their steps.
@@ -174,26 +185,35 @@ class Scheduler:
         if not was_refused:  # a refusal takes no time, and so says nothing of speed
             self._budget.record(batch.sent_steps, now)
             self.restorer.prefill_cost = self._budget.prefill_cost or self.restorer.prefill_cost
-        if len(batch.entries) == 1 and batch.entries[0].wanted == len(batch.token_ids):
-            self._draft_policy.record(len(batch.token_ids), now - batch.began)
+        is_one_decode = len(batch.entries) == 1 and batch.members[0].is_decode
+        if is_one_decode and not (was_refused or batch.is_continuation or batch.follows_continuation):
+            self._speculator.record_trip(len(batch.token_ids), now - batch.began, result, len(batch.sent_steps) == 1)
         outgrown = []
-        for index, ((running, draft_tokens), tokens) in enumerate(zip(batch.members, result.tokens, strict=True)):
+        for index, (member, tokens) in enumerate(zip(batch.members, result.tokens, strict=True)):
+            running = member.running
             if tokens in ((MUST_WAIT,), (NO_ROOM,)):
                 self._queue_again(running, batch.entries[index], tokens[0])
                 continue
             if tokens[:1] == (NOT_FINITE,):  # cached prefixes may be at fault too
                 self.block_manager.evict_all()
                 self.restorer.roots.distrust(running.sequence.cache_scope)
-            if self.running.get(running.sequence) is running:
+            if self.running.get(running.sequence) is running and not member.is_stale:
                 entry = batch.entries[index]
                 self._confirm_start(running)
-                self._advance(running, entry, draft_tokens, tokens, result.logprobs.get(index, []))
+                self._advance(running, entry, tokens, result.logprobs.get(index, []))
                 self._pool(running.sequence, entry, result, index)
                 running.sequence.computed = min(entry.position + entry.tokens, len(running.sequence.tokens) - 1)
                 if running.sequence in self.running and len(running.sequence.tokens) >= self.max_seq_len:
                     self._stop(running.sequence, keep_cache=True)
                     outgrown.append(running.sequence)
+        for draft in result.drafts:
+            self.take_draft(draft)
         return outgrown
+
+    def take_draft(self, draft: Draft) -> None:
+        for sequence, running in self.running.items():
+            if running.blocks.request == draft.request:
+                self._speculator.take_draft(sequence, running.speculation, draft)
 
     def _confirm_start(self, running: RunningSequence) -> None:
         """A result shows that the workers had what the sequence began with."""
@@ -213,7 +233,7 @@ class Scheduler:
         has_lost_prefix = False
         running.sealer = None
         if blocks.before_reserving:
-            blocks.sent, blocks.high_water = blocks.before_reserving
+            blocks.sent, blocks.high_water, blocks.unsettled = blocks.before_reserving
             self.prefix_cache_tokens -= running.first_position
             has_lost_prefix = fault == NO_ROOM and running.first_position > 0
             sequence.failed_restores += has_lost_prefix and running.is_restored
@@ -228,12 +248,7 @@ class Scheduler:
         self._preempt(sequence, keep_cache=fault == MUST_WAIT)
 
     def _advance(
-        self,
-        running: RunningSequence,
-        entry: BatchEntry,
-        draft_tokens: list[int],
-        tokens: tuple[int, ...],
-        logprobs: list[TokenLogprobs],
+        self, running: RunningSequence, entry: BatchEntry, tokens: tuple[int, ...], logprobs: list[TokenLogprobs]
     ) -> None:
         """Appends the sampled tokens to their sequence, and verifies its draft tokens.
 
@@ -263,10 +278,11 @@ class Scheduler:
                 self._stop(sequence, keep_cache=False)
                 sequence.emit(error)
                 return
-            if index >= len(draft_tokens) or draft_tokens[index] != token:
+            if not running.speculation.verify(token):
                 return
-            running.blocks.sent += 1
-            self.accepted_draft_tokens += 1
+            running.blocks.advance(1)
+            if running.sealer:
+                self.block_manager.seal(running.sealer.after_drafts())
 
     def _pool(self, sequence: Sequence, entry: BatchEntry, result: StepResult, index: int) -> None:
         pooler = sequence.pooler
@@ -350,10 +366,10 @@ class Scheduler:
             manager.plan_checkpoints(blocks, sequence)
         self.waiting.remove(sequence)
         self.restorer.forget(sequence)
-        proposer = NgramProposer(self._draft_policy.acceptance_rates)
+        drafts = self._speculator.new_state(sequence)
         sealer = self.restorer.sealer_for(sequence, blocks, self.prefix_reuse)
         uncached = len(sequence.tokens) - blocks.sent
-        self.running[sequence] = RunningSequence(sequence, blocks, proposer, uncached, sealer, restored is not None)
+        self.running[sequence] = RunningSequence(sequence, blocks, drafts, uncached, sealer, restored is not None)
         sequence.is_adopted = False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = blocks.sent
@@ -363,17 +379,38 @@ class Scheduler:
     def _schedule_batch(self) -> ScheduledBatch | None:
         """Builds the next step, if the pipeline has use for one: first its share of decode, and then prefill."""
         decoding = [running for running in self.running.values() if running.is_decoding]
-        if len(self._in_flight) >= self._max_in_flight(bool(decoding)):
+        # A step that corrects wrong drafts must not wait for those that continued them.
+        if sum(not batch.is_continuation for batch in self._in_flight) >= self._max_in_flight(bool(decoding)):
             return None
         prefilling = [running for running in self.running.values() if running.unsent and not running.is_decoding]
         self._step_number += 1
         batch = ScheduledBatch(self._step_number, self._clock())
         self._add_decode(batch, decoding, bool(prefilling))
         prefill_tokens = self._add_prefill(batch, prefilling, bool(decoding)) if prefilling else 0
-        if not batch.entries:
+        return self._dispatch(batch, has_prefill=prefill_tokens > 0) if batch.entries else None
+
+    def _schedule_continuation(self) -> ScheduledBatch | None:
+        """Builds a step of further draft tokens for a sequence whose last step is still in flight."""
+        everyone = self.running.values()
+        if not (self._may_speculate(len(everyone)) and all(running.is_decoding for running in everyone)):
             return None
+        for running in everyone:
+            if running.unsent or running.blocks.before_reserving or not running.sequence.has_output:
+                continue
+            room = min(self._tokens_left(running.sequence), self._budget.max_tokens(self.timeout_seconds))
+            grow = partial(self.block_manager.grow, running.blocks)
+            ahead = len(self._in_flight)
+            if drafts := self._speculator.continue_draft(running.sequence, running.speculation, room, grow, ahead):
+                self._step_number += 1
+                batch = ScheduledBatch(self._step_number, self._clock(), is_continuation=True)
+                batch.add(running, 0, drafts)
+                return self._dispatch(batch, has_prefill=False)
+        return None
+
+    def _dispatch(self, batch: ScheduledBatch, has_prefill: bool) -> ScheduledBatch:
         position_sum = sum(entry.position * entry.tokens for entry in batch.entries)
-        sent = SentStep(batch.began, len(batch.token_ids), position_sum, has_prefill=prefill_tokens > 0)
+        sent = SentStep(batch.began, len(batch.token_ids), position_sum, has_prefill)
+        batch.follows_continuation = any(ahead.is_continuation for ahead in self._in_flight)
         batch.sent_steps = [*(ahead.sent_steps[-1] for ahead in self._in_flight), sent]
         self._in_flight.append(batch)
         return batch
@@ -390,12 +427,12 @@ class Scheduler:
         max_tokens = self._step_tokens // 2 if has_prefill else self._step_tokens
         max_tokens = min(max_tokens, self._budget.max_tokens(self.timeout_seconds))
         share = math.ceil(len(decoding) / self._depth)
-        # With more sequences than shards, no shard has time to spare for draft tokens.
-        may_speculate = len(decoding) <= self._depth and not has_prefill
+        may_speculate = self._may_speculate(len(decoding)) and not has_prefill
         ready = sorted((running for running in decoding if running.unsent), key=lambda running: running.last_step)
         for running in ready[: min(share, max_tokens)]:
-            draft_tokens = self._propose(running, max_tokens - 1) if may_speculate else []
-            batch.add(running, 1, draft_tokens)
+            room = min(self._tokens_left(running.sequence), max_tokens - 1) if may_speculate else 0
+            grow = partial(self.block_manager.grow, running.blocks)
+            batch.add(running, 1, self._speculator.draft(running.sequence, running.speculation, room, grow))
 
     def _add_prefill(self, batch: ScheduledBatch, prefilling: list[RunningSequence], has_decode: bool) -> int:
         """Adds chunks of prompts, and returns how many tokens that was."""
@@ -409,24 +446,17 @@ class Scheduler:
             if added >= limit:
                 break
             count = min(running.max_chunk, limit - added)
-            batch.add(running, count, [])
+            batch.add(running, count, self._speculator.no_drafts)
             added += count
         return added
 
-    def _propose(self, running: RunningSequence, max_count: int) -> list[int]:
-        """Returns the draft tokens for speculative decoding, and allocates their pages."""
-        sequence = running.sequence
-        if not (self.speculation and sequence.can_rewind):
-            return []
-        if sequence.guide and sequence.guide.matcher:  # a grammar's mask holds for the next token only
-            return []
-        running.proposer.update(sequence.tokens)
-        tokens_left = min(sequence.max_length, self.max_seq_len) - len(sequence.tokens) - 1
-        count = min(self._draft_policy.best_length(running.proposer.matched), tokens_left, max_count)
-        if count <= 0 or not self.block_manager.grow(running.blocks, len(sequence.tokens) + count):
-            return []
-        self.proposed_draft_tokens += count
-        return running.proposer.propose(sequence.tokens, count)
+    def _may_speculate(self, sequences: int) -> bool:
+        """With more sequences than shards, no shard has time to spare for draft tokens."""
+        return self.speculation and sequences <= self._depth
+
+    def _tokens_left(self, sequence: Sequence) -> int:
+        """Returns how many draft tokens fit before the last token that the sequence may have."""
+        return min(sequence.max_length, self.max_seq_len) - len(sequence.tokens) - 1
 
     def _preempt(self, sequence: Sequence, keep_cache: bool) -> None:
         self._stop(sequence, keep_cache)

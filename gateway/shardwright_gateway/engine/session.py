@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardwright.api.plan import ReplicaPlan
-from shardwright.protocol import frames
+from shardwright.protocol import frames, wire
 from shardwright.protocol.control import Assignment, identity
 from shardwright.protocol.frames import Frame, Hello, LinkError, LinkRole
 from shardwright.runtime.tcp import tune
@@ -38,12 +38,12 @@ class WorkerLink:
 
     async def receive(self) -> Frame:
         try:
-            header = await self.reader.readexactly(frames.HEADER.size)
-            kind, epoch, length = frames.decode_header(header)
-            if frames.version_of(header) < self.version:
+            header = await self.reader.readexactly(wire.HEADER.size)
+            kind, epoch, length = wire.decode_header(header)
+            if wire.version_of(header) < self.version:
                 raise _OlderWorkerError("it speaks an older protocol")
-            frame = frames.decode_body(kind, await self.reader.readexactly(length), self.version)
-            return frames.admit(frame, epoch, self.epoch)
+            frame = wire.decode_body(kind, await self.reader.readexactly(length), self.version)
+            return wire.admit(frame, epoch, self.epoch)
         except (OSError, EOFError):
             raise LinkError("a link between the workers closed") from None
 
@@ -52,7 +52,7 @@ class WorkerLink:
 
     def send(self, *outgoing: Frame) -> None:
         if outgoing and not self.writer.is_closing():
-            self.writer.write(b"".join([frames.encode(frame, self.epoch, version=self.version) for frame in outgoing]))
+            self.writer.write(b"".join([wire.encode(frame, self.epoch, version=self.version) for frame in outgoing]))
 
 
 class LookupLinks:
@@ -104,9 +104,9 @@ class Session:
 
     def __init__(self, plan: ReplicaPlan, steps: WorkerLink, results: WorkerLink, lookups: LookupLinks) -> None:
         self.plan = plan
-        self.is_older = steps.version == frames.PREVIOUS_VERSION  # its workers are of the previous release
+        self.is_older = steps.version == wire.PREVIOUS_VERSION  # its workers are of the previous release
         if self.is_older:
-            self.plan = plan.model_copy(update={"step_tokens": min(plan.step_tokens, frames.PREVIOUS_STEP_TOKENS)})
+            self.plan = plan.model_copy(update={"step_tokens": min(plan.step_tokens, wire.PREVIOUS_STEP_TOKENS)})
         self.last_heard = time.monotonic()
         self._steps = steps
         self._results = results
@@ -117,9 +117,9 @@ class Session:
     async def open(cls, caller: Caller, assignment: Assignment, plan: ReplicaPlan) -> "Session":
         """Connects, which succeeds only if every worker holds the epoch. This is the barrier between two plans."""
         try:
-            return await cls._open(caller, assignment, plan, frames.PROTOCOL_VERSION)
+            return await cls._open(caller, assignment, plan, wire.PROTOCOL_VERSION)
         except _OlderWorkerError:
-            return await cls._open(caller, assignment, plan, frames.PREVIOUS_VERSION)
+            return await cls._open(caller, assignment, plan, wire.PREVIOUS_VERSION)
 
     @classmethod
     async def _open(cls, caller: Caller, assignment: Assignment, plan: ReplicaPlan, version: int) -> "Session":
@@ -165,7 +165,7 @@ async def dial_worker(
     worker: str,
     hello: Hello,
     plan: ReplicaPlan | None = None,
-    version: int = frames.PROTOCOL_VERSION,
+    version: int = wire.PROTOCOL_VERSION,
 ) -> WorkerLink:
     """Tries each of the worker's hosts, and returns the first link on which it is welcomed."""
     address = assignment.addresses.get(worker)

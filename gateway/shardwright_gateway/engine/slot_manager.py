@@ -114,7 +114,7 @@ class SlotManager(BlockManager):
     def free(self, blocks: RequestBlocks, tokens: list[int] | None = None) -> None:
         if blocks.before_reserving and blocks.source is None:
             # If the workers have refused it, they still hold the tokens of the request that it took over.
-            blocks.sent, earlier_high_water = blocks.before_reserving
+            blocks.sent, earlier_high_water, _ = blocks.before_reserving
             blocks.high_water = max(blocks.high_water, earlier_high_water)
         has_own_slot = not self._awaits_restore(blocks)
         blocks.planned = []
@@ -131,7 +131,7 @@ class SlotManager(BlockManager):
 
     def _can_continue(self, blocks: RequestBlocks, length: int, can_rewind: bool) -> bool:
         """Returns whether a request can go on from `length` in a cached block table."""
-        max_rewind = self._step_tokens if can_rewind else 0
+        max_rewind = self._step_tokens if can_rewind else blocks.unsettled
         if blocks.high_water - length > max_rewind or length < max(blocks.min_position, PAGE_TOKENS):
             return False
         return all(page.total == 1 for page in blocks.pages[length // PAGE_TOKENS :])

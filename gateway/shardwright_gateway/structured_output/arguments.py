@@ -64,19 +64,29 @@ class TaggedArguments(_ObjectWriter):
         self._tags = tags
 
     def write(self) -> str:
-        alternatives = [self._members(branch, "", "") or '""' for branch in self._root_branches()]
+        branches = self._root_branches()
+        alternatives = [self._members(branch, "", "") or '""' for branch in branches]
+        if self._tags.in_place_of_none and not all(branch.get("required") for branch in branches):
+            alternatives.append(quoted(self._tags.in_place_of_none))
         return self._rules.rule(" | ".join(alternatives))
 
     def _member(self, key: str, schema: object, path: str) -> str | None:
         branches = self._function.branches(schema, path)
         if not branches:
             return None
-        rules, before, after = self._rules, self._tags.opening, self._tags.after_key + self._tags.padding
+        by_markup: dict[str, list[Json]] = {}
+        for branch in branches:
+            after_key = self._tags.after_key if branch["type"] == "string" else self._tags.after_json_key
+            by_markup.setdefault(after_key or self._tags.after_key, []).append(branch)
+        return self._rules.rule(" | ".join(self._argument(key, *each, path) for each in by_markup.items()))
+
+    def _argument(self, key: str, after_key: str, branches: list[Json], path: str) -> str:
+        rules, before, after = self._rules, self._tags.opening, after_key + self._tags.padding
         if rules.has_special_token(before + after):
             opening = f"{rules.literal(before)} {rules.terminal(key)} {rules.literal(after)}"
         else:
             opening = rules.terminal(f"{quoted(before)} {key} {quoted(after)}")
-        return rules.rule(f"{opening} ({' | '.join(self._values(branches, path))})")
+        return f"{opening} ({' | '.join(self._values(branches, path))})"
 
     def _values(self, branches: list[Json], path: str) -> list[str]:
         """Returns the alternatives for a value with its closing tag."""

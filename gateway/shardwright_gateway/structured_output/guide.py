@@ -11,6 +11,29 @@ from shardwright_gateway.errors import ApiError
 _MAX_CAUSE_CHARACTERS = 200
 
 
+class Lookahead:
+    """A copy of a grammar's state, to try draft tokens on. One that exceeds its limits harms only the copy."""
+
+    def __init__(self, matcher: LLMatcher, token_mask: bytes) -> None:
+        self._matcher = matcher.deep_copy()
+        self._token_mask = token_mask
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        return self._matcher.validate_tokens(tokens)
+
+    def masks(self, tokens: list[int], first: int = 0) -> list[bytes] | None:
+        """Returns the mask after `first` of these tokens and that after each later one, unless the grammar fails.
+
+        This uses the copy up.
+        """
+        masks = [] if first else [self._token_mask]
+        for count, token in enumerate(tokens, start=1):
+            self._matcher.consume_token(token)
+            if count >= first:
+                masks.append(self._matcher.compute_bitmask())
+        return None if self._matcher.is_error() else masks
+
+
 @dataclass(eq=False)
 class Guide:
     """The state of a sequence that has penalties, a logit bias, logprobs or structured output."""
@@ -28,9 +51,20 @@ class Guide:
         position = self.first_logprob_position + len(self.logprobs)
         return position if position < self.params.prompt else None
 
-    def pack_logits_params(self, start: int, tokens: list[int]) -> bytes:
-        """Encodes what the last worker needs for a step. `tokens` are those from `start` on, which it lacks."""
-        return replace(self.params, start=start, tokens=tuple(tokens), allowed=self.token_mask).pack()
+    def pack_logits_params(self, start: int, tokens: list[int], masks: list[bytes] | None = None) -> bytes:
+        """Encodes what the last worker needs for a step. `tokens` are those from `start` on, which it lacks.
+
+        A step with draft tokens has `masks`, one for each row.
+        """
+        allowed = b"".join(masks) if masks else self.token_mask
+        return replace(self.params, start=start, tokens=tuple(tokens), allowed=allowed).pack()
+
+    def look_ahead(self) -> Lookahead | None:
+        return Lookahead(self.matcher, self.token_mask) if self.matcher else None
+
+    def forced_tokens(self) -> list[int]:
+        """Returns the tokens that the grammar leaves no choice about. Computing the mask has found them already."""
+        return self.matcher.compute_ff_tokens() if self.matcher else []
 
     def record_logprobs(self, position: int, logprobs: TokenLogprobs) -> None:
         if position == self.first_logprob_position + len(self.logprobs):  # or else a replay has brought them again

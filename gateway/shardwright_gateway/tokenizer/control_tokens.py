@@ -16,7 +16,7 @@ from shardwright_gateway.tokenizer.marks import ESCAPE, MARK_START
 
 _HEAD_CHARACTERS = 8  # a spelling is known by its head, so that Gemma's 6,000 <unusedN> make ten patterns
 _NOTHING = "(?!)"  # a pattern that never matches
-_MARKER = re.compile(r"<\S+>|\[\S+\]")
+_MARKER = re.compile(r"<\S+>|\[\S+\]|\uff5c\w+\uff5c")  # the last is the token in DeepSeek V4's tags
 _HTML_TAG = re.compile(
     r"</?(a|b|bbox|blockquote|body|br|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|ol|p|pre|s|span|strong"
     r"|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"

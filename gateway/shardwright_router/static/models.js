@@ -4,7 +4,7 @@ import { notice } from "./conditions.js";
 import { howToConnect } from "./connect.js";
 import { badge, byId, make, redraw, set } from "./dom.js";
 import { counted, number, sentence } from "./format.js";
-import { hasKey, readKey } from "./key.js";
+import { hasKey, keyHeaders, readKey } from "./key.js";
 import { pause, poller, requestStatus } from "./poll.js";
 
 const POLL_MS = 2000;
@@ -21,8 +21,11 @@ const STATES = {
   stalled: ["bad", "Not ready"],
   unreachable: ["bad", "No answer"],
 };
+const embeds = new Map(); // by full name
+let isAskingKind = false;
 let latest = null;
 let chosen = null;
+let connected = null; // the model that the instructions are for
 let keyChanges = 0;
 
 async function fetchModels() {
@@ -44,9 +47,31 @@ function show(status) {
   redraw(byId("count"), String, keyAccepted && hasKey() ? `${count} for your key` : `${count} without a key`);
   redraw(byId("models"), list, models, current?.fullName);
   byId("connect").hidden = !current;
-  // The bare name may come to mean two models, so the full one is offered.
-  if (current) redraw(byId("how"), howToConnect, root, current.fullName, current.hasKeys);
+  if (!current) return;
+  showConnect(current);
+  if (current.gateways && !isAskingKind) askKind(current);
 }
+
+// The bare name may come to mean two models, so the full one is offered.
+function showConnect({ fullName, hasKeys }) {
+  connected = fullName;
+  redraw(byId("how"), howToConnect, root, fullName, hasKeys, embeds.get(fullName) ?? false);
+}
+
+// Only a model's gateway knows whether it makes embeddings. A slow one must not hold up the list.
+async function askKind(model) {
+  isAskingKind = true;
+  const request = { cache: "no-store", headers: keyHeaders(), signal: AbortSignal.timeout(POLL_MS) };
+  const status = await fetch(`${pageOf(model.fullName)}status`, request)
+    .then((response) => response.ok && response.json())
+    .catch(() => null); // the next poll asks again
+  isAskingKind = false;
+  if (!status) return;
+  embeds.set(model.fullName, Boolean(status.pooling));
+  if (connected === model.fullName) showConnect(model);
+}
+
+const pageOf = (fullName) => `models/${fullName.split("/").map(encodeURIComponent).join("/")}/`;
 
 function list(models, current) {
   if (models.length) return models.map((model) => entry(model, model.fullName === current));
@@ -55,7 +80,7 @@ function list(models, current) {
 
 function entry({ fullName: id, source, state, message, maxSeqLen }, isChosen) {
   const [tone, words] = STATES[state] ?? ["none", state];
-  const page = set(make("a", id), { href: `models/${id.split("/").map(encodeURIComponent).join("/")}/` });
+  const page = set(make("a", id), { href: pageOf(id) });
   const choose = make("button.small", "Connect");
   choose.addEventListener("click", () => {
     chosen = id;

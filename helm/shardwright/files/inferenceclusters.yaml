@@ -145,18 +145,56 @@ spec:
                     - Glm45
                     - Glm47
                     - DeepSeek31
+                    - DeepSeek4
                     - MiniMax
                     - Granite3
                     - Nemotron2
                     - Prompted
                     type: string
                     default: Auto
+                  draft:
+                    description: A draft model for speculative decoding, which runs beside the last shard. It must have the
+                      model's vocabulary. Its memory can shorten an automatic context or move experts to RAM, but never lowers
+                      a precision. If it cannot be read or does not fit so, the model serves without it.
+                    properties:
+                      source:
+                        description: Where the draft model is, in any form of model.source. It is read with the model's Secrets.
+                        maxLength: 4096
+                        type: string
+                        x-kubernetes-validations:
+                        - message: source must not hold a user or password, which status would show; use a signed URL
+                          rule: '!self.matches(''^https?://[^/?#]*@'')'
+                        - message: source must not contain a line break or other control character
+                          rule: '!self.matches(r''[\x00-\x1f\x7f]'')'
+                        - message: source must be hf://owner/repo, hf://owner/repo:Q4_K_M, hf://owner/repo/file.gguf, https://host/path,
+                            pvc://claim/path or file:///path
+                          rule: self.matches('^(hf://[-_.A-Za-z0-9]+/[-_.A-Za-z0-9]+(:[-_.A-Za-z0-9]+|/|/[^?#]+[.][Gg][Gg][Uu][Ff])?|https://[^/?#@
+                            ]+([/?][^# ]*)?|pvc://[a-z0-9][-.a-z0-9]*(/.*)?|file:///.*)$')
+                        - message: source must not contain '..' as a step of its path
+                          rule: '!(self + ''/'').contains(''/../'')'
+                      revision:
+                        default: main
+                        description: The branch, tag or commit of an hf:// draft. Like the model's, it is resolved to a commit
+                          once.
+                        maxLength: 255
+                        minLength: 1
+                        type: string
+                    required:
+                    - source
+                    type: object
                 required:
                 - source
                 type: object
                 x-kubernetes-validations:
                 - message: querySecretRef is for an https:// source with no query of its own; remove one of the two
                   rule: '!has(self.querySecretRef) || (self.source.startsWith(''https://'') && !self.source.contains(''?''))'
+                - message: a pvc:// draft must be on the claim of model.source, the only one that is mounted; copy it there
+                  rule: '!has(self.draft) || !self.draft.source.startsWith(''pvc://'') || (self.source.startsWith(''pvc://'')
+                    && self.draft.source.split(''/'', 4)[2] == self.source.split(''/'', 4)[2])'
+                - message: an https:// draft must be on the host of an https:// model, since both are sent the same credentials;
+                    copy it there, or write a source on the Hugging Face hub as hf://owner/repo
+                  rule: '!has(self.draft) || !self.draft.source.startsWith(''https://'') || !self.source.startsWith(''https://'')
+                    || self.draft.source.split(''/'', 4)[2] == self.source.split(''/'', 4)[2]'
               replicas:
                 default: 1
                 description: The number of pipelines, each of which holds the whole model on its own nodes. kubectl scale
@@ -351,8 +389,9 @@ spec:
                 type: boolean
               speculation:
                 default: true
-                description: Turns on speculative decoding. Draft tokens are looked up in the request's own text and verified
-                  in one step, when that saves time.
+                description: Turns on speculative decoding. Draft tokens come from the request's own text, and from model.draft
+                  or the model's own MTP layer. They are verified in one step, when that saves time. Turning it off replaces
+                  a plan that has a draft model or the MTP layer.
                 type: boolean
               standbyFetch:
                 default: true
@@ -880,6 +919,41 @@ spec:
                 required:
                 - source
                 type: object
+              draft:
+                description: The draft model that the spec asks for, once a gateway has tried to read it.
+                properties:
+                  model:
+                    description: The draft model, with its commit once that is resolved.
+                    properties:
+                      source:
+                        description: The value of spec.model.source.
+                        type: string
+                      revision:
+                        default: main
+                        description: The value of spec.model.revision.
+                        type: string
+                      commit:
+                        type: string
+                        description: The commit that the revision was resolved to.
+                    required:
+                    - source
+                    type: object
+                  targetDigest:
+                    description: A hash of the model that it was compared with.
+                    type: string
+                  profile:
+                    type: string
+                    description: The sizes of its layers, as compressed JSON in Base64. Only a usable draft has this.
+                  reason:
+                    type: string
+                    description: Why it cannot be used, as one CamelCase word.
+                  message:
+                    type: string
+                    description: Why it cannot be used, as a sentence for people to read.
+                required:
+                - model
+                - targetDigest
+                type: object
               replicas:
                 type: integer
                 description: How many replicas the plan has.
@@ -993,6 +1067,7 @@ spec:
                         kind:
                           description: What gave way.
                           enum:
+                          - Speculation
                           - Context
                           - Cache
                           - Weights
@@ -1024,6 +1099,76 @@ spec:
                     default: 128
                     description: The most tokens that the shards process in one batch.
                     type: integer
+                  draft:
+                    description: The draft model for speculative decoding, if it has one.
+                    properties:
+                      model:
+                        description: The draft model's source and commit.
+                        properties:
+                          source:
+                            description: The value of spec.model.source.
+                            type: string
+                          revision:
+                            default: main
+                            description: The value of spec.model.revision.
+                            type: string
+                          commit:
+                            type: string
+                            description: The commit that the revision was resolved to.
+                        required:
+                        - source
+                        type: object
+                      layers:
+                        description: How many layers it has.
+                        type: integer
+                      weights:
+                        description: The precision of its weights, which cannot change an answer.
+                        enum:
+                        - Full
+                        - Int8
+                        - Int4
+                        type: string
+                      maxSeqLen:
+                        description: The most tokens of a request that it sees. Its KV cache holds twice that.
+                        type: integer
+                      memoryBytes:
+                        description: The part of the last shard's memoryBytes that it takes.
+                        type: integer
+                    required:
+                    - model
+                    - layers
+                    - weights
+                    - maxSeqLen
+                    - memoryBytes
+                    type: object
+                  mtp:
+                    type: boolean
+                    description: True if the last shard holds the model's own multi-token prediction layer, to draft with.
+                  awaitedMtp:
+                    description: Where the MTP layer is fetched to while this plan serves, if a plan with it is to follow.
+                    properties:
+                      node:
+                        description: The node that would hold the last shard.
+                        type: string
+                      resource:
+                        description: The resource name of the device that would load them.
+                        type: string
+                      weights:
+                        description: Their precision.
+                        enum:
+                        - Full
+                        - Int8
+                        - Int4
+                        type: string
+                    required:
+                    - node
+                    - resource
+                    - weights
+                    type: object
+                  draftTokens:
+                    type: integer
+                    description: For how many draft tokens of each request the recurrent layers have rollback memory. A model
+                      with such layers does not speculate without it.
                   specDigest:
                     default: ''
                     description: A hash of the parts of the spec that the plan depends on.
@@ -1284,6 +1429,7 @@ spec:
                                   kind:
                                     description: What gave way.
                                     enum:
+                                    - Speculation
                                     - Context
                                     - Cache
                                     - Weights
@@ -1315,6 +1461,78 @@ spec:
                               default: 128
                               description: The most tokens that the shards process in one batch.
                               type: integer
+                            draft:
+                              description: The draft model for speculative decoding, if it has one.
+                              properties:
+                                model:
+                                  description: The draft model's source and commit.
+                                  properties:
+                                    source:
+                                      description: The value of spec.model.source.
+                                      type: string
+                                    revision:
+                                      default: main
+                                      description: The value of spec.model.revision.
+                                      type: string
+                                    commit:
+                                      type: string
+                                      description: The commit that the revision was resolved to.
+                                  required:
+                                  - source
+                                  type: object
+                                layers:
+                                  description: How many layers it has.
+                                  type: integer
+                                weights:
+                                  description: The precision of its weights, which cannot change an answer.
+                                  enum:
+                                  - Full
+                                  - Int8
+                                  - Int4
+                                  type: string
+                                maxSeqLen:
+                                  description: The most tokens of a request that it sees. Its KV cache holds twice that.
+                                  type: integer
+                                memoryBytes:
+                                  description: The part of the last shard's memoryBytes that it takes.
+                                  type: integer
+                              required:
+                              - model
+                              - layers
+                              - weights
+                              - maxSeqLen
+                              - memoryBytes
+                              type: object
+                            mtp:
+                              type: boolean
+                              description: True if the last shard holds the model's own multi-token prediction layer, to draft
+                                with.
+                            awaitedMtp:
+                              description: Where the MTP layer is fetched to while this plan serves, if a plan with it is
+                                to follow.
+                              properties:
+                                node:
+                                  description: The node that would hold the last shard.
+                                  type: string
+                                resource:
+                                  description: The resource name of the device that would load them.
+                                  type: string
+                                weights:
+                                  description: Their precision.
+                                  enum:
+                                  - Full
+                                  - Int8
+                                  - Int4
+                                  type: string
+                              required:
+                              - node
+                              - resource
+                              - weights
+                              type: object
+                            draftTokens:
+                              type: integer
+                              description: For how many draft tokens of each request the recurrent layers have rollback memory.
+                                A model with such layers does not speculate without it.
                             specDigest:
                               default: ''
                               description: A hash of the parts of the spec that the plan depends on.
@@ -1412,6 +1630,7 @@ spec:
                         kind:
                           description: What gave way.
                           enum:
+                          - Speculation
                           - Context
                           - Cache
                           - Weights
@@ -1443,6 +1662,76 @@ spec:
                     default: 128
                     description: The most tokens that the shards process in one batch.
                     type: integer
+                  draft:
+                    description: The draft model for speculative decoding, if it has one.
+                    properties:
+                      model:
+                        description: The draft model's source and commit.
+                        properties:
+                          source:
+                            description: The value of spec.model.source.
+                            type: string
+                          revision:
+                            default: main
+                            description: The value of spec.model.revision.
+                            type: string
+                          commit:
+                            type: string
+                            description: The commit that the revision was resolved to.
+                        required:
+                        - source
+                        type: object
+                      layers:
+                        description: How many layers it has.
+                        type: integer
+                      weights:
+                        description: The precision of its weights, which cannot change an answer.
+                        enum:
+                        - Full
+                        - Int8
+                        - Int4
+                        type: string
+                      maxSeqLen:
+                        description: The most tokens of a request that it sees. Its KV cache holds twice that.
+                        type: integer
+                      memoryBytes:
+                        description: The part of the last shard's memoryBytes that it takes.
+                        type: integer
+                    required:
+                    - model
+                    - layers
+                    - weights
+                    - maxSeqLen
+                    - memoryBytes
+                    type: object
+                  mtp:
+                    type: boolean
+                    description: True if the last shard holds the model's own multi-token prediction layer, to draft with.
+                  awaitedMtp:
+                    description: Where the MTP layer is fetched to while this plan serves, if a plan with it is to follow.
+                    properties:
+                      node:
+                        description: The node that would hold the last shard.
+                        type: string
+                      resource:
+                        description: The resource name of the device that would load them.
+                        type: string
+                      weights:
+                        description: Their precision.
+                        enum:
+                        - Full
+                        - Int8
+                        - Int4
+                        type: string
+                    required:
+                    - node
+                    - resource
+                    - weights
+                    type: object
+                  draftTokens:
+                    type: integer
+                    description: For how many draft tokens of each request the recurrent layers have rollback memory. A model
+                      with such layers does not speculate without it.
                   specDigest:
                     default: ''
                     description: A hash of the parts of the spec that the plan depends on.
@@ -1703,6 +1992,7 @@ spec:
                                   kind:
                                     description: What gave way.
                                     enum:
+                                    - Speculation
                                     - Context
                                     - Cache
                                     - Weights
@@ -1734,6 +2024,78 @@ spec:
                               default: 128
                               description: The most tokens that the shards process in one batch.
                               type: integer
+                            draft:
+                              description: The draft model for speculative decoding, if it has one.
+                              properties:
+                                model:
+                                  description: The draft model's source and commit.
+                                  properties:
+                                    source:
+                                      description: The value of spec.model.source.
+                                      type: string
+                                    revision:
+                                      default: main
+                                      description: The value of spec.model.revision.
+                                      type: string
+                                    commit:
+                                      type: string
+                                      description: The commit that the revision was resolved to.
+                                  required:
+                                  - source
+                                  type: object
+                                layers:
+                                  description: How many layers it has.
+                                  type: integer
+                                weights:
+                                  description: The precision of its weights, which cannot change an answer.
+                                  enum:
+                                  - Full
+                                  - Int8
+                                  - Int4
+                                  type: string
+                                maxSeqLen:
+                                  description: The most tokens of a request that it sees. Its KV cache holds twice that.
+                                  type: integer
+                                memoryBytes:
+                                  description: The part of the last shard's memoryBytes that it takes.
+                                  type: integer
+                              required:
+                              - model
+                              - layers
+                              - weights
+                              - maxSeqLen
+                              - memoryBytes
+                              type: object
+                            mtp:
+                              type: boolean
+                              description: True if the last shard holds the model's own multi-token prediction layer, to draft
+                                with.
+                            awaitedMtp:
+                              description: Where the MTP layer is fetched to while this plan serves, if a plan with it is
+                                to follow.
+                              properties:
+                                node:
+                                  description: The node that would hold the last shard.
+                                  type: string
+                                resource:
+                                  description: The resource name of the device that would load them.
+                                  type: string
+                                weights:
+                                  description: Their precision.
+                                  enum:
+                                  - Full
+                                  - Int8
+                                  - Int4
+                                  type: string
+                              required:
+                              - node
+                              - resource
+                              - weights
+                              type: object
+                            draftTokens:
+                              type: integer
+                              description: For how many draft tokens of each request the recurrent layers have rollback memory.
+                                A model with such layers does not speculate without it.
                             specDigest:
                               default: ''
                               description: A hash of the parts of the spec that the plan depends on.
@@ -1842,9 +2204,9 @@ spec:
                     type: array
                   roundTrips:
                     default: []
-                    description: The round-trip times between nodes that have been in the same plan.
+                    description: The round-trip times and bandwidths between nodes that have been in the same plan.
                     items:
-                      description: The measured delay between two nodes.
+                      description: The measured delay and bandwidth between two nodes.
                       properties:
                         nodes:
                           description: The two nodes, in alphabetical order.
@@ -1856,6 +2218,24 @@ spec:
                           type: integer
                         samples:
                           description: The measurements that microseconds is the median of.
+                          properties:
+                            values:
+                              description: Up to eight measurements, the oldest first.
+                              items:
+                                type: integer
+                              type: array
+                            at:
+                              description: The Unix time of the newest.
+                              type: integer
+                          required:
+                          - values
+                          - at
+                          type: object
+                        bytesPerSecond:
+                          type: integer
+                          description: The link's bandwidth, in its slower direction.
+                        bandwidthSamples:
+                          description: The measurements that bytesPerSecond is the median of.
                           properties:
                             values:
                               description: Up to eight measurements, the oldest first.
@@ -2088,7 +2468,8 @@ spec:
                             description: The first layer, counted from 0.
                             type: integer
                           layerEnd:
-                            description: The end of the range, which is exclusive.
+                            description: The end of the range, which is exclusive. A model's MTP layer counts as the one after
+                              its last.
                             type: integer
                           weights:
                             description: Their precision. Full means as the source stores them.
@@ -2230,6 +2611,41 @@ spec:
                   profile:
                     description: The sizes of the model's layers, as compressed JSON in Base64.
                     type: string
+                  draft:
+                    description: Its draft model.
+                    properties:
+                      model:
+                        description: The draft model, with its commit once that is resolved.
+                        properties:
+                          source:
+                            description: The value of spec.model.source.
+                            type: string
+                          revision:
+                            default: main
+                            description: The value of spec.model.revision.
+                            type: string
+                          commit:
+                            type: string
+                            description: The commit that the revision was resolved to.
+                        required:
+                        - source
+                        type: object
+                      targetDigest:
+                        description: A hash of the model that it was compared with.
+                        type: string
+                      profile:
+                        type: string
+                        description: The sizes of its layers, as compressed JSON in Base64. Only a usable draft has this.
+                      reason:
+                        type: string
+                        description: Why it cannot be used, as one CamelCase word.
+                      message:
+                        type: string
+                        description: Why it cannot be used, as a sentence for people to read.
+                    required:
+                    - model
+                    - targetDigest
+                    type: object
                   maxSeqLen:
                     type: integer
                     description: The context length that it served.
@@ -2289,7 +2705,8 @@ spec:
                               description: The first layer, counted from 0.
                               type: integer
                             layerEnd:
-                              description: The end of the range, which is exclusive.
+                              description: The end of the range, which is exclusive. A model's MTP layer counts as the one
+                                after its last.
                               type: integer
                             weights:
                               description: Their precision. Full means as the source stores them.

@@ -19,11 +19,10 @@ def by_member(owner: Owner, pods: Iterable[Json]) -> dict[str, Json]:
     """Return each worker's newest pod that is not terminating, and each gateway's that is not lost, by member."""
     found = {}
     gateways = []
-    for pod in sorted(pods, key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"])):
+    own = (pod for pod in pods if _belongs_to(owner, pod) and not _is_lost_gateway(pod))
+    for pod in sorted(own, key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"])):
         metadata = pod["metadata"]
         pod_labels = metadata["labels"]
-        if not _belongs_to(owner, pod) or _is_lost_gateway(pod):
-            continue
         if labels.WORKER not in pod_labels:
             gateways.append(pod)
         elif "deletionTimestamp" not in metadata:

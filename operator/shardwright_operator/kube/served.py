@@ -31,8 +31,9 @@ class AllowedServedSpec:
 def allowed_spec(data: Json, policy: Restrictions) -> Spec:
     """Parse a spec. Raises SpecError if it is invalid, or may not run in this cluster."""
     spec = parse_spec(data)
-    if spec.model.source.startswith("file://"):
-        raise SpecError("spec.model.source: file:// is for shardwright run; in a cluster use pvc://, hf:// or https://")
+    for field, source in spec.model.sources.items():
+        if source.startswith("file://"):
+            raise SpecError(f"{field}: file:// is for shardwright run; in a cluster use pvc://, hf:// or https://")
     policy.check(spec)
     return spec
 

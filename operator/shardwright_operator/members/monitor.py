@@ -22,6 +22,7 @@ from shardwright.protocol.control import (
     identity,
     is_gateway,
 )
+from shardwright.protocol.packed_profiles import packed, unpacked
 from shardwright.runtime.tls import WORKER
 from shardwright_operator.members.connection import MemberConnection, UnreachableError
 from shardwright_operator.platform import Instance
@@ -44,6 +45,8 @@ _RECONCILED_FIELDS = {
     "fetched",
     "fetch_problem",
     "closed",
+    "draft",
+    "draft_problem",
 }
 
 
@@ -179,6 +182,9 @@ class _HealthChecker:
         report = GatewayReport.model_validate_json(answer)
         if last.profile and report.profile_digest == last.profile_digest:
             return report.model_copy(update={"profile": last.profile})
+        if report.profile:
+            # Each reconcile compares it with the one in status, which is quick if they are one object.
+            return report.model_copy(update={"profile": unpacked(packed(report.profile))})
         return report
 
     def _record(self, contact: Contact, report: MemberReport | None) -> None:

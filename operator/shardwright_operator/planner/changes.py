@@ -1,24 +1,26 @@
 """Whether the current plan has to change, and whether a change that it does not need is worth making."""
 
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from shardwright.api.plan import CPU, ReplicaPlan
 from shardwright.api.spec import Strategy
+from shardwright.quantity import counted
+from shardwright_operator.planner.cost.speculation import Speculation
 from shardwright_operator.planner.cost.timing import SLOW_LINE_BYTES_PER_SECOND, Timing
-from shardwright_operator.planner.explain.estimate import prompt_tokens_per_second
 from shardwright_operator.planner.fitting import Fit, Losses
 from shardwright_operator.planner.layouts import group_planner
 from shardwright_operator.planner.overlap import bytes_to_fetch, overlap, why_overcommitted
 from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.search import PlannedShard
 from shardwright_operator.planner.strategies import WORTH_MOVING
-from shardwright_operator.planner.tensor_parallel.grouping import GroupPlanner, groups_of
+from shardwright_operator.planner.tensor_parallel.grouping import groups_of
 from shardwright_operator.planner.terms import AMPLE_CONTEXT, SHORT_CONTEXT
 
 _NOTABLY_LONGER = 1.25
-_REPAY_SECONDS = 3600  # of decoding, within which a faster plan must win back the time that the change costs
+_REPAY_SECONDS = 3600  # of work, within which a faster plan must win back the time that the change costs
 
 
 def why_invalid(request: PlanRequest) -> str | None:
@@ -32,6 +34,8 @@ def why_invalid(request: PlanRequest) -> str | None:
         return "the spec changed"
     if current.pods_digest != request.pods_digest:
         return "the workers' image or settings changed"
+    if current.mtp and not request.spec.speculation:  # the layer costs time in every step, even with no drafts
+        return "speculative decoding was turned off"
     needed = current.without_kv_stores().shards
     return why_overcommitted(needed, request.offered, headroom_percent=0) or _why_miscounted(request, current)
 
@@ -116,24 +120,45 @@ def why_roomier(current: ReplicaPlan, fit: Fit) -> str | None:
     return _room_for_context(fit) if current.max_seq_len < longer <= fit.terms.max_seq_len else None
 
 
+def why_speculating(current: ReplicaPlan, fit: Fit) -> str | None:
+    """Returns what speculative decoding would gain, if the fit is otherwise about as good as the current plan."""
+    speculation = fit.request.speculation
+    if speculation.rank <= Speculation.of(current).rank:
+        return None
+    # A draft that the spec names may cost what is less grave than the weights' precision.
+    is_worse = fit.losses > _losses_now(current, fit) if speculation.draft else _rank(fit) > _rank_now(current, fit)
+    if is_worse or fit.seconds > _seconds_now(current, fit) * (1 + WORTH_MOVING):
+        return None
+    return "the draft model can run" if speculation.draft else "there is room for speculative decoding"
+
+
 def why_faster(current: ReplicaPlan, fit: Fit) -> str | None:
     """Returns what the fit gains in speed, if the strategy seeks that and noise cannot explain the gain."""
     if fit.request.spec.placement.strategy is not Strategy.FASTEST:
         return None
+    # Speculative decoding is worth more than these times show.
+    if fit.request.spec.speculation and fit.request.speculation.rank < Speculation.of(current).rank:
+        return None
     now = fit.request.planned_shards(current)
-    seconds_now, seconds_then = group_planner(fit.request, fit.task).token_seconds(now), fit.token_seconds
-    if min(seconds_now - seconds_then, _least_gain(now, fit)) > seconds_now * WORTH_MOVING:
-        return f"a token should take {seconds_then * 1000:.1f} ms in place of {seconds_now * 1000:.1f} ms"
-    return None
+    before, after = group_planner(fit.request, fit.task).times(now), fit.times
+    worthwhile = before.total * WORTH_MOVING
+    if before.total - after.total <= worthwhile or _least_gain(now, fit) <= worthwhile:
+        return None
+    if after.decode < before.decode * (1 - WORTH_MOVING):
+        return f"a token should take {after.decode * 1000:.1f} ms in place of {before.decode * 1000:.1f} ms"
+    if before.weighted.prefill - after.weighted.prefill >= before.weighted.under_load - after.weighted.under_load:
+        return f"prefill should reach {1 / after.prefill:.0f} tokens/s in place of {1 / before.prefill:.0f}"
+    streams = fit.task.workload.streams
+    speeds = f"{streams / after.under_load:.0f} tokens/s in place of {streams / before.under_load:.0f}"
+    return f"{counted(streams, 'request')} at once should get {speeds}"
 
 
 def repays_itself(current: ReplicaPlan, new: ReplicaPlan, fit: Fit) -> bool:
     """A change costs its download, and the prefill of a whole conversation, in case its pages cannot be moved."""
     request = fit.request
     download = sum(bytes_to_fetch(current, new, request).values()) / SLOW_LINE_BYTES_PER_SECOND
-    prefill = current.max_seq_len / prompt_tokens_per_second(request, new)
-    seconds_now = group_planner(request, fit.task).token_seconds(request.planned_shards(current))
-    return download + prefill < _REPAY_SECONDS * (1 - fit.token_seconds / seconds_now)
+    prefill = current.max_seq_len * fit.times.prefill
+    return download + prefill < _REPAY_SECONDS * (1 - fit.seconds / _seconds_now(current, fit))
 
 
 def fails_no_request(current: ReplicaPlan, new: ReplicaPlan, request: PlanRequest) -> bool:
@@ -177,6 +202,10 @@ def _losses_now(current: ReplicaPlan, fit: Fit) -> Losses:
     return Losses.of(fit.request.planned_shards(current), fit.terms.cpus)
 
 
+def _seconds_now(current: ReplicaPlan, fit: Fit) -> float:
+    return group_planner(fit.request, fit.task).times(fit.request.planned_shards(current)).total
+
+
 def _rank(fit: Fit) -> tuple[int, ...]:
     return _in_order_of_gravity(fit.losses, fit.terms.max_seq_len, fit.terms.cache_precision.rank)
 
@@ -194,25 +223,32 @@ def _in_order_of_gravity(losses: Losses, context: int, cache_rank: int) -> tuple
 def _least_gain(now: list[PlannedShard], fit: Fit) -> float:
     """Returns the seconds that a token gains, with each device and link at whichever extreme makes that the least."""
     request = fit.request
+    timings = (Timing.at_extreme(request.inventory, request.measurements, fastest) for fastest in (False, True))
+    slow, fast = (group_planner(request, replace(fit.task, timing=timing)) for timing in timings)
+    before, after = (
+        list(zip(_noise_sources(shards), slow.stages(shards), fast.stages(shards), strict=True))
+        for shards in (now, fit.layout.shards)
+    )
+
+    def gain(at_slowest: set[Hashable]) -> float:
+        seconds_now, seconds_then = (
+            fit.task.workload.times([worst if source in at_slowest else best for source, worst, best in stages]).total
+            for stages in (before, after)
+        )
+        return seconds_now - seconds_then
+
+    # The busiest stage makes this no sum of parts. So each source is turned over in turn, from both ends.
+    sources = list(dict.fromkeys(source for source, _, _ in before + after))
     gains = []
-    for fastest in (False, True):
-        timing = Timing.at_extreme(request.inventory, request.measurements, fastest)
-        planner = group_planner(request, replace(fit.task, timing=timing))
-        gain = _seconds_by_part(planner, now)
-        for part, seconds in _seconds_by_part(planner, list(fit.layout.shards)).items():
-            gain[part] = gain.get(part, 0) - seconds
-        gains.append(gain)
-    return sum(min(gain[part] for gain in gains) for part in gains[0])
+    for at_slowest in (set[Hashable](), set(sources)):
+        for source in sources:
+            at_slowest = min(at_slowest, at_slowest ^ {source}, key=gain)
+        gains.append(gain(at_slowest))
+    return min(gains)
 
 
-def _seconds_by_part(planner: GroupPlanner, shards: list[PlannedShard]) -> dict[object, float]:
-    """Splits a token's time between the devices and the links, each of which has noise of its own."""
-    seconds: dict[object, float] = {}
+def _noise_sources(shards: Sequence[PlannedShard]) -> list[Hashable]:
+    """Returns, for each stage, the devices or the link whose measurements its times rest on."""
     groups = groups_of(shards)
-    for group in groups:
-        devices = frozenset(shard.device.pool for shard in group)
-        seconds[devices] = seconds.get(devices, 0) + planner.compute_seconds(group) + planner.all_reduce_seconds(group)
-    for group, after in pairwise(groups):
-        link = frozenset((group[0].device.node, after[0].device.node))
-        seconds[link] = seconds.get(link, 0) + planner.task.hop_seconds(group[0].device, after[0].device)
-    return seconds
+    devices = [frozenset(shard.device.pool for shard in group) for group in groups]
+    return [*devices, *(frozenset((a[0].device.node, b[0].device.node)) for a, b in pairwise(groups))]

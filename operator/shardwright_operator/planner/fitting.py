@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeVar
 
-from shardwright.api.plan import CPU
+from shardwright.api.plan import CPU, ReplicaPlan
 from shardwright.api.spec import MAX_SHARDS, Mode, Precision, Strategy
 from shardwright.errors import NoFitError
+from shardwright_operator.planner.cost.workload import PipelineTimes
 from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom
 from shardwright_operator.planner.layouts import best_layout, group_planner, split_task
 from shardwright_operator.planner.request import PlanRequest
@@ -46,6 +47,15 @@ class Losses(NamedTuple):
         in_ram = sum(shard.experts_in_ram for shard in shards)
         return cls(_layers(on_cpus), len(int4), _layers(int4), in_ram, len(int8), _layers(int8))
 
+    @classmethod
+    def of_plan(cls, plan: ReplicaPlan, cpus: CpuUse) -> Self:
+        """Counts the shards whose devices are gone too."""
+        shards = plan.shards
+        on_cpus = [len(shard.layers) for shard in shards if shard.resource == CPU and cpus is not CpuUse.ANY]
+        int4, int8 = ([len(s.layers) for s in shards if s.weights is each] for each in (Precision.INT4, Precision.INT8))
+        in_ram = sum(shard.experts_in_ram or 0 for shard in shards)
+        return cls(sum(on_cpus), len(int4), sum(int4), in_ram, len(int8), sum(int8))
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -64,8 +74,17 @@ class Fit:
         return Losses.of(self.layout.shards, self.terms.cpus)
 
     @property
-    def token_seconds(self) -> float:
-        return group_planner(self.request, self.task).token_seconds(self.layout.shards)
+    def times(self) -> PipelineTimes:
+        return group_planner(self.request, self.task).times(self.layout.shards)
+
+    @property
+    def seconds(self) -> float:
+        """The time for an output token, over the whole workload."""
+        return self.times.total
+
+    def fetches_more_than(self, other: "Fit") -> bool:
+        task = other.task
+        return task.has_weights and task.bytes_to_load(self.layout) > task.bytes_to_load(other.layout)
 
     def on_same_devices(self, request: PlanRequest) -> "Fit | None":
         """Lays the model on these devices in this order again, for a request on other terms."""

@@ -6,8 +6,9 @@ from functools import partial
 
 from shardwright.api.spec import Mode, Spec, Strategy
 from shardwright.errors import NoFitError
-from shardwright.quantity import counted, format_bytes
+from shardwright.quantity import MIB, counted, format_bytes
 from shardwright_operator.planner import strategies
+from shardwright_operator.planner.balancing import balanced
 from shardwright_operator.planner.cost.timing import Timing
 from shardwright_operator.planner.inventory.devices import (
     PlannedDevice,
@@ -15,6 +16,7 @@ from shardwright_operator.planner.inventory.devices import (
     divide_cpu_memory,
     name_devices,
 )
+from shardwright_operator.planner.inventory.lookup_tables import with_ram_for_table
 from shardwright_operator.planner.inventory.pools import DevicePool
 from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.search import Layout
@@ -44,13 +46,18 @@ def split_task(request: PlanRequest) -> SplitTask:
     # A GPU that is too small, or has failed, keeps its name: another device under it would be taken for that GPU.
     unusable = {pool.slot for pool in request.offered.pools if pool.slot and pool not in device_counts}
     devices = name_devices(device_counts, current.shards if current else [], request.offered.barred_slots | unusable)
+    devices = _with_ram_for_table(request, devices)
     if request.terms.cpus is not CpuUse.ANY:
         devices.sort(key=lambda device: not device.pool.is_gpu)
     running = {shard.slot: shard for shard in current.shards} if current and current.model == request.model else {}
-    timing = Timing(request.inventory, request.measurements)
-    task = SplitTask(request.limits, timing, devices, shard_count, running=running)
+    task = replace(task_without_devices(request), devices=devices, shard_count=shard_count, running=running)
     task = _pin(replace(task, cached=request.cached, is_forced=request.is_forced), spec)
     return _without_cpus(request, task) if request.terms.cpus is CpuUse.NONE else task
+
+
+def task_without_devices(request: PlanRequest) -> SplitTask:
+    """Returns what it takes to work out the times of a layout."""
+    return SplitTask(request.limits, Timing(request.inventory, request.measurements), request.workload, devices=[])
 
 
 def best_layout(request: PlanRequest, task: SplitTask, strategy: Strategy | None = None) -> Layout | None:
@@ -71,17 +78,34 @@ def group_planner(request: PlanRequest, task: SplitTask) -> GroupPlanner:
     return GroupPlanner(task, request.profile, request.footprint_of, request.spec.placement.strategy)
 
 
+def balanced_for(request: PlanRequest, task: SplitTask, layout: Layout) -> Layout:
+    """A spare GPU does more for throughput in another replica, so only a lone replica takes one for speed."""
+    may_add_devices = request.spec.replicas <= 1 and not task.shard_count
+    return balanced(group_planner(request, task), layout, may_add_devices)
+
+
 def _best_pipeline(request: PlanRequest, task: SplitTask, name: Strategy) -> Layout | None:
     strategy = strategies.STRATEGIES[name]
     if request.spec.ranges:
         strategy = partial(strategies.fixed, ranges=request.spec.ranges)
     best = strategy(task)
+    if best and strategy is strategies.fastest and task.is_balanced:
+        return balanced_for(request, task, best)
     # Fastest counts the cost of moving weights itself. The others try again, with the workers in their old order.
     if best and request.is_spec_unchanged and task.running and not task.pinned and strategy is not strategies.fastest:
         in_old_order = strategy(replace(task, devices=_in_running_order(task)))
         if in_old_order:
             return min(best, in_old_order, key=lambda layout: (layout.precision_loss, task.bytes_to_load(layout)))
     return best
+
+
+def _with_ram_for_table(request: PlanRequest, devices: list[PlannedDevice]) -> list[PlannedDevice]:
+    limits, headroom = request.limits, request.limits.headroom_percent
+    sizes = [before_headroom(limits.table_bytes(precision), headroom) for precision in limits.precisions]
+    if not any(sizes):
+        return devices
+    holder = request.current.shards[0].slot if request.current else None
+    return with_ram_for_table(devices, sizes, before_headroom(limits.gpu_host_bytes, headroom) + MIB, holder)
 
 
 def _without_cpus(request: PlanRequest, task: SplitTask) -> SplitTask:

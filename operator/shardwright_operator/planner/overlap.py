@@ -77,6 +77,10 @@ def bytes_to_fetch(old: ReplicaPlan | None, new: ReplicaPlan, request: PlanReque
             missing -= set(loaded.layers)
         weights = request.footprint_of(shard.slice, False).weights[Precision.FULL]
         by_node[shard.node] += sum(int(weights[span]) for span in spans(missing))
+    last, mtp = new.drafting_shard, request.profile.mtp
+    # A first load is not given up over it, as it would be whenever it happens to come last.
+    if new.mtp and mtp and request.served_seq_len and last.node not in request.cached.holders(last.layer_end):
+        by_node[last.node] += mtp.weights[Precision.FULL]
     return by_node
 
 
@@ -121,10 +125,14 @@ def _more_host_ram(old: Shard, new: Shard, request: PlanRequest) -> int:
     """Returns how much more host RAM a GPU's worker takes with both shards than with the new one alone."""
     pool = request.offered.pool_of(new)
     more = -(new.checkpoint_bytes or 0)  # it saves none until it serves
+    table = request.table_bytes_of(old)
+    is_same_model = request.current is None or request.current.model == request.model
+    if not is_same_model or (old.weights, table) != (new.weights, request.table_bytes_of(new)):
+        more += table  # or else the two shards share it
     if pool and pool.shares_host_memory:
         more += _unshared_bytes(old)
     elif old.experts_in_ram and old.shared_bytes != old.memory_bytes:
-        more += (old.host_memory_bytes or 0) - request.gpu_host_bytes
+        more += max((old.host_memory_bytes or 0) - request.gpu_host_bytes - table, 0)
     return more
 
 
@@ -141,7 +149,8 @@ def _shared_bytes(shard: Shard, old: ReplicaPlan, new: ReplicaPlan, request: Pla
     # Each epoch of a tensor-parallel group has a KV cache of its own, since its rank 0 allocates the pages.
     is_alike = (shard.layers, shard.experts_in_ram) == (successor.layers, successor.experts_in_ram)
     if old.capacity == new.capacity and is_alike and not shard.slice:
-        return shard.memory_bytes
+        loses_draft = old.draft != new.draft and shard.worker == old.drafting_shard.worker
+        return shard.memory_bytes - (old.draft.memory_bytes if old.draft and loses_draft else 0)
     sizes = request.footprint_of(shard.slice, on_gpu)
     # Only the experts that both plans keep on the device are there once.
     first = max(shard.layer_start, successor.layer_start)

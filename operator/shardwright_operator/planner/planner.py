@@ -10,13 +10,15 @@ from shardwright.quantity import format_bytes
 from shardwright_operator.planner import changes
 from shardwright_operator.planner.explain.concessions import concessions_of
 from shardwright_operator.planner.explain.shortfall import explain_shortfall
-from shardwright_operator.planner.fitting import Fit, best_fit, steps_for
+from shardwright_operator.planner.fitting import Fit, steps_for
 from shardwright_operator.planner.overlap import bytes_to_fetch, overlap
 from shardwright_operator.planner.refining import as_before_loss, on_best_devices, with_largest_step, with_spare_cache
 from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.shards import shards_of
 from shardwright_operator.planner.spare_ram.checkpoints import with_checkpoints
 from shardwright_operator.planner.spare_ram.kv_stores import with_kv_stores, with_resized_kv_stores
+from shardwright_operator.planner.speculating import awaited_mtp, best_speculating_fit
+from shardwright_operator.planner.tensor_parallel.grouping import groups_of
 
 
 def make_plan(request: PlanRequest) -> ReplicaPlan:
@@ -25,9 +27,19 @@ def make_plan(request: PlanRequest) -> ReplicaPlan:
     Raises SpecError or NoFitError.
     """
     request.check_against_model()
+    current_epoch = request.current and request.current.epoch
+    plan = _best_plan(request)
+    awaited = None if plan.epoch == current_epoch else awaited_mtp(plan, request)
+    if awaited:
+        plan = _best_plan(replace(request, awaits_mtp=True))
+    # A new plan asks for the layer only once it serves, and is still worth replacing.
+    return plan.model_copy(update={"awaited_mtp": awaited if plan.epoch == current_epoch else None})
+
+
+def _best_plan(request: PlanRequest) -> ReplicaPlan:
     current = request.current
     if reason := changes.why_invalid(request):
-        fit = best_fit(replace(request, is_forced=request.is_down or request.is_spec_unchanged))
+        fit = best_speculating_fit(replace(request, is_forced=request.is_down or request.is_spec_unchanged))
         if fit is None:
             raise NoFitError(explain_shortfall(request))
         return _new_plan(with_largest_step(on_best_devices(fit)), reason)
@@ -35,7 +47,7 @@ def make_plan(request: PlanRequest) -> ReplicaPlan:
     assert current is not None
     if not request.settled:
         return _sooner_plan(current, request) or current
-    fit = best_fit(replace(request, served_seq_len=current.max_seq_len))
+    fit = best_speculating_fit(replace(request, served_seq_len=current.max_seq_len))
     outcome = fit and _better_plan(current, with_largest_step(on_best_devices(fit)))
     if isinstance(outcome, ReplicaPlan):
         return changes.with_returned_nodes(current, outcome, request)
@@ -79,7 +91,7 @@ def _sooner_plan(current: ReplicaPlan, request: PlanRequest) -> ReplicaPlan | No
     """Returns a plan to take in the place of one that is still fetching, as when a lost node is back."""
     if not (request.is_down and request.cached.nodes and bytes_to_fetch(None, current, request).total()):
         return None
-    fit = best_fit(replace(request, is_forced=True))
+    fit = best_speculating_fit(replace(request, is_forced=True))
     if fit is None:
         return None
     plan = _new_plan(with_largest_step(as_before_loss(fit)), "the nodes have more of its weights, so it serves sooner")
@@ -98,8 +110,8 @@ def _better_plan(current: ReplicaPlan, fit: Fit) -> ReplicaPlan | dict[str, str]
         current, plan := _new_plan(fit, reason)
     ):
         return _unless_requests_fail(current, plan, fit)
-    roomier, faster = changes.why_roomier(current, fit), changes.why_faster(current, fit)
-    if not (reason := roomier or faster):
+    roomier = changes.why_roomier(current, fit) or changes.why_speculating(current, fit)
+    if not (reason := roomier or changes.why_faster(current, fit)):
         return {}
     plan = _new_plan(fit, reason)
     if roomier or changes.repays_itself(current, plan, fit):
@@ -146,6 +158,9 @@ def _plan_of(fit: Fit, reason: str) -> ReplicaPlan:
         slots=request.slots,
         checkpoints=terms.checkpoints or None,
         step_tokens=request.step_tokens,
+        draft=request.speculation.draft_on(groups_of(fit.layout.shards)[-1][0].device.pool.is_gpu),
+        mtp=request.speculation.mtp or None,
+        draft_tokens=request.speculation.draft_tokens or None,
         spec_digest=request.spec_digest,
         pods_digest=request.pods_digest,
         pipelines=[Pipeline(shards=shards_of(fit))],

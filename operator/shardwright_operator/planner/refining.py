@@ -9,11 +9,12 @@ from shardwright.api.capacity import CPU_STEP_TOKENS
 from shardwright.api.spec import Mode, Strategy
 from shardwright_operator.planner.cost.step_size import gpu_step_sizes
 from shardwright_operator.planner.fitting import CONTEXT_UNIT, Fit, lay_out, most_that_works
+from shardwright_operator.planner.layouts import balanced_for
 from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.strategies import WORTH_MOVING, fixed
 from shardwright_operator.planner.terms import may_keep_experts_in_ram
 
-# Shares of a token's time that may be given up.
+# Shares of the time for an output token that may be given up.
 _WORTH_A_FREE_CARD = 0.15
 _WORTH_A_LARGER_STEP = 0.02
 _WORTH_A_LARGER_STEP_WITH_EXPERTS = 0.05  # each step of a prefill copies the experts in RAM, whatever its size
@@ -24,9 +25,20 @@ _CACHE_SIZES_PER_CONTEXT = 4
 
 def on_best_devices(fit: Fit) -> Fit:
     """Returns the layout that is taken in the end."""
-    if fit.request.spec.placement.strategy is Strategy.FASTEST and not fit.task.pinned:
-        fit = _leaving_largest_free(_with_experts_in_ram_if_faster(fit))
+    if fit.request.spec.placement.strategy is Strategy.FASTEST:
+        fit = _balanced(fit)
+        if not fit.task.pinned:
+            fit = _leaving_largest_free(_with_experts_in_ram_if_faster(fit))
     return as_before_loss(fit)
+
+
+def _balanced(fit: Fit) -> Fit:
+    """Balancing takes several searches, so it begins only once the terms are known. Every later layout has it too."""
+    request = fit.request
+    if request.mode is not Mode.PIPELINE or request.spec.ranges:
+        return fit
+    task = replace(fit.task, is_balanced=True)
+    return Fit(request, task, balanced_for(request, task, fit.layout))
 
 
 def as_before_loss(fit: Fit) -> Fit:
@@ -73,12 +85,12 @@ def _with_experts_in_ram_if_faster(fit: Fit) -> Fit:
         return fit
     has_them_there = any(shard.experts_in_ram for shard in fit.task.running.values())
     margin = 0 if has_them_there else WORTH_MOVING
-    return other if other.token_seconds < fit.token_seconds * (1 - margin) else fit
+    return other if other.seconds < fit.seconds * (1 - margin) else fit
 
 
 def _leaving_largest_free(fit: Fit) -> Fit:
     """Moves to ever smaller GPUs while that costs little, since a later model may need the large ones."""
-    slowest = fit.token_seconds * (1 + _WORTH_A_FREE_CARD)
+    slowest = fit.seconds * (1 + _WORTH_A_FREE_CARD)
     task = fit.task
     bytes_read = task.limits.footprint.bytes_read[task.limits.lowest_precision][0, -1]
     while all(device.pool.is_gpu for device in fit.layout.devices):
@@ -87,7 +99,7 @@ def _leaving_largest_free(fit: Fit) -> Fit:
         if not smaller or bytes_read / max(task.timing.speed(device.pool) for device in smaller) >= slowest:
             break
         other = lay_out(fit.request, replace(task, devices=smaller))
-        if other is None or other.losses > fit.losses or other.token_seconds >= slowest or _fetches_more(other, fit):
+        if other is None or other.losses > fit.losses or other.seconds >= slowest or other.fetches_more_than(fit):
             break
         if sum(device.budget for device in other.layout.devices) > sum(each.budget for each in fit.layout.devices):
             break  # it would leave others less
@@ -150,13 +162,9 @@ def _making_room(fit: Fit, request: PlanRequest, tolerance: float, may_move_expe
     if all(map(request.holds, fit.layout.shards)):
         return replace(fit, request=request)
     shifted = fit.on_same_devices(request)
-    if shifted is None or _fetches_more(shifted, fit) or shifted.token_seconds > fit.token_seconds * (1 + tolerance):
+    if shifted is None or shifted.fetches_more_than(fit) or shifted.seconds > fit.seconds * (1 + tolerance):
         return None
     losses = shifted.losses
     if may_move_experts:
         losses = losses._replace(layers_with_experts_in_ram=0)
     return shifted if all(new <= old for new, old in zip(losses, fit.losses, strict=True)) else None
-
-
-def _fetches_more(other: Fit, fit: Fit) -> bool:
-    return fit.task.has_weights and fit.task.bytes_to_load(other.layout) > fit.task.bytes_to_load(fit.layout)

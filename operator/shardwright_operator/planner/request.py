@@ -6,8 +6,8 @@ from functools import cached_property
 from itertools import pairwise
 
 from shardwright.api.caches import EarlierLayout, NodeCache, model_digest
-from shardwright.api.capacity import CPU_STEP_TOKENS, ShardCapacity
-from shardwright.api.plan import ModelRef, ReplicaPlan
+from shardwright.api.capacity import CPU_STEP_TOKENS, RECURRENT_DRAFT_TOKENS, ShardCapacity
+from shardwright.api.plan import ModelRef, ReplicaPlan, Shard
 from shardwright.api.slices import Slice
 from shardwright.api.spec import CachePrecision, ExpertPlacement, Mode, Precision, Spec
 from shardwright.api.status import Measurements
@@ -16,7 +16,9 @@ from shardwright.model.profile import ModelProfile
 from shardwright.records import digest
 from shardwright_operator.planner.cost.limits import MemoryLimits
 from shardwright_operator.planner.cost.memory import Footprint, Footprints, gpu_host_bytes
+from shardwright_operator.planner.cost.speculation import DraftModel, Speculation
 from shardwright_operator.planner.cost.step_size import gpu_step_sizes
+from shardwright_operator.planner.cost.workload import Workload
 from shardwright_operator.planner.inventory.cached_layers import CachedLayers
 from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom
 from shardwright_operator.planner.inventory.pools import DevicePool, Inventory
@@ -27,6 +29,9 @@ from shardwright_operator.planner.terms import CpuUse, Terms, best_terms
 _MOST_SPARE_CACHE_TOKENS = 2**19  # a step's mask has a column for each, and takes 1 GiB of host RAM at this size
 # RAM is shared with other pods, so a CPU's KV cache and its checkpoints each take only a little of it.
 _CPU_SHARE_OF_SPARE = 0.25
+_NO_SPECULATION = Speculation()
+# These properties do not depend on the terms, and take long for many nodes.
+_SAME_IN_TRIALS = ("offered", "gpu_host_bytes", "spec_digest", "cached", "best_terms", "workload")
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,11 @@ class PlanRequest:
     step_tokens: int | None = None  # if None, each device is counted for the smallest step that suits it
     served_seq_len: int | None = None  # the context that clients have been told of
     longest_seq_len: int = 0  # that it served before a loss, and so may grow back to
+    draft: DraftModel | None = None  # the one that the spec names, unless it cannot be read
     trial_terms: Terms | None = None  # set by the planner, as it tries what fits
+    speculation: Speculation = _NO_SPECULATION  # likewise
+    awaits_mtp: bool = False  # likewise: the MTP layer is left out, since the model would have to wait for its weights
+    draft_would_lower: str = ""  # likewise: what would lose precision for the draft model, which is left out for that
     # Requests that are derived from this one share them.
     footprints: Footprints | None = field(default=None, compare=False, repr=False)
 
@@ -68,10 +77,40 @@ class PlanRequest:
     def on(self, terms: Terms, step_tokens: int | None = None) -> "PlanRequest":
         """Returns the request with its limits and sizes counted on these terms."""
         trial = replace(self, trial_terms=terms, step_tokens=step_tokens or self.step_tokens)
-        # These do not depend on the terms, and take long for many nodes.
-        vars(trial).update(offered=self.offered, gpu_host_bytes=self.gpu_host_bytes, spec_digest=self.spec_digest)
-        vars(trial).update(cached=self.cached, best_terms=self.best_terms)
+        vars(trial).update({name: getattr(self, name) for name in _SAME_IN_TRIALS})
         return trial
+
+    def speculating(self, speculation: Speculation) -> "PlanRequest":
+        """Returns the request with its limits and sizes counted for this much speculative decoding."""
+        trial = replace(self, speculation=speculation)
+        if speculation.draft == self.speculation.draft:  # or else a worker's host RAM differs, and so what is offered
+            vars(trial).update({name: getattr(self, name) for name in _SAME_IN_TRIALS})
+        return trial
+
+    @property
+    def wanted_speculation(self) -> list[Speculation]:
+        """What speculative decoding could use, the best first."""
+        profile = self.profile
+        if not (self.spec.speculation and profile.can_verify_drafts):
+            return []
+        rollback = Speculation(RECURRENT_DRAFT_TOKENS if profile.is_recurrent else 0)
+        wanted = []
+        if draft := self.draft:
+            wanted.append(replace(rollback, draft_on_cpu=draft.planned(False), draft_on_gpu=draft.planned(True)))
+        if self._may_run_mtp:
+            wanted.append(replace(rollback, mtp=True))
+        return [*wanted, rollback] if rollback.draft_tokens else wanted
+
+    @property
+    def _may_run_mtp(self) -> bool:
+        return self.spec.speculation and self.profile.mtp is not None and self.mode is Mode.PIPELINE
+
+    @cached_property
+    def workload(self) -> Workload:
+        """It is the same on all terms, so that the times of any two layouts can be compared."""
+        has_gpus = any(pool.is_gpu for pool in self.inventory.pools)
+        step_tokens = gpu_step_sizes(self.profile)[-1] if has_gpus else CPU_STEP_TOKENS
+        return Workload(self.profile, self.best_terms.max_seq_len, self.spec.max_concurrency, step_tokens)
 
     @cached_property
     def cached(self) -> CachedLayers:
@@ -81,7 +120,8 @@ class PlanRequest:
         in_ram = any(shard.experts_in_ram for shard in plan.shards)
         lowest = max(plan.precision, self.spec.quantization.preferred, key=lambda precision: precision.rank)
         terms = Terms(plan.max_seq_len, plan.cache_tokens, plan.cache_precision, lowest, in_ram)
-        return self.on(replace(terms, checkpoints=plan.checkpoints or 0), plan.step_tokens)
+        terms = replace(terms, checkpoints=plan.checkpoints or 0)
+        return self.speculating(Speculation.of(plan)).on(terms, plan.step_tokens)
 
     def most_cache_tokens(self, context: int) -> int:
         """Returns the size up to which the KV cache takes spare memory."""
@@ -125,6 +165,8 @@ class PlanRequest:
             parts.append(spec.quantization.cache)
         if spec.placement.experts_in_ram is not ExpertPlacement.AUTO and self.profile.has_experts:
             parts.append(spec.placement.experts_in_ram)
+        if spec.draft:
+            parts.append(spec.draft.to_json())
         return digest([*parts, spec.quantization.allowed, self.best_terms.max_seq_len, self.best_terms.cache_tokens])
 
     def describes(self, plan: ReplicaPlan) -> bool:
@@ -135,6 +177,11 @@ class PlanRequest:
     def is_spec_unchanged(self) -> bool:
         return self.current is not None and self.current.spec_digest == self.spec_digest
 
+    @property
+    def is_recovering(self) -> bool:
+        """Whether a model that has served by this spec is down."""
+        return self.is_down and bool(self.served_seq_len)
+
     @cached_property
     def footprint_of(self) -> Callable[[Slice | None, bool], Footprint]:
         """A function that gives the footprint of a slice, or of whole layers, on a GPU or on a CPU."""
@@ -142,7 +189,8 @@ class PlanRequest:
         assert footprints is not None
         cpu_capacity = self._capacity(self.step_tokens or CPU_STEP_TOKENS)
         gpu_capacity = self._capacity(self.step_tokens or gpu_step_sizes(self.profile)[-1])
-        return lambda rank_slice, gpu: footprints.get(rank_slice, gpu, gpu_capacity if gpu else cpu_capacity)
+        draft_bytes = self.speculation.draft_bytes
+        return lambda part, gpu: footprints.get(part, gpu, gpu_capacity if gpu else cpu_capacity, draft_bytes(gpu))
 
     @cached_property
     def gpu_host_bytes(self) -> int:
@@ -150,7 +198,9 @@ class PlanRequest:
         context = self.best_terms.max_seq_len
         step_tokens = gpu_step_sizes(self.profile)[0]
         capacity = ShardCapacity(self.most_cache_tokens(context), context, self.slots or 1, step_tokens)
-        return gpu_host_bytes(self.profile, capacity, self.spec.quantization.preferred, self.group_size)
+        capacity = replace(capacity, mtp=self._may_run_mtp)
+        own = gpu_host_bytes(self.profile, capacity, self.spec.quantization.preferred, self.group_size)
+        return own + (self.draft.host_bytes if self.draft and self.speculation.draft else 0)
 
     @cached_property
     def offered(self) -> Inventory:
@@ -181,6 +231,10 @@ class PlanRequest:
         """Returns the host RAM of a GPU's worker."""
         return self.gpu_host_bytes + self._device_and_host_bytes(shard)[1]
 
+    def table_bytes_of(self, shard: Shard) -> int:
+        """Returns the host RAM of the lookup tables that a GPU shard holds. Only a first shard has any."""
+        return 0 if shard.layer_start else self.limits.table_bytes(shard.weights)
+
     def cpu_allowance(self, shard: PlannedShard) -> float:
         """Returns how many more bytes a CPU shard may take than it needs."""
         needed = self.memory_of(shard)
@@ -196,6 +250,8 @@ class PlanRequest:
     def holds(self, shard: PlannedShard) -> bool:
         on_device, in_ram = self._device_and_host_bytes(shard)
         available = after_headroom(shard.device.budget, self.limits.headroom_percent)
+        if shard.device.pool.shares_host_memory and not shard.experts_in_ram:
+            return on_device + in_ram <= available
         return on_device <= available and in_ram <= self.limits.ram_for_experts(shard.device)
 
     def smallest_shard_bytes(self, gpu: bool) -> int:
@@ -233,6 +289,8 @@ class PlanRequest:
         for start, end in pairwise(boundaries):
             lacks_mixer = self.profile.layers[end - 1].lacks_mixer
             why = f"layers {start}-{end} share {'one mixer' if lacks_mixer else 'a cache'} and cannot be cut"
+            if self.profile.layers[end - 1].reads_token_ids:
+                why = f"layers {start}-{end} must be in the first shard, which alone has the tokens' ids"
             if inside := [layer for layer, _ in spec.ranges if start < layer < end]:
                 raise SpecError(f"spec.shards cuts at layer {inside[0]}, but {why}; keep them in one shard")
             if end - start > 1 and range_count >= len(boundaries):
@@ -252,6 +310,8 @@ class PlanRequest:
             step_tokens,
             terms.cache_precision,
             terms.checkpoints,
+            self.speculation.draft_tokens,
+            self.speculation.mtp,
         )
 
     def _device_and_host_bytes(self, shard: PlannedShard) -> tuple[int, int]:

@@ -3,8 +3,10 @@
 from collections import Counter
 
 from shardwright.api.plan import CPU, ReplicaPlan, Shard
+from shardwright.api.spec import Precision
 from shardwright_operator.planner.fitting import Fit
 from shardwright_operator.planner.inventory.devices import after_headroom, worker_name
+from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.search import PlannedShard
 from shardwright_operator.planner.spare_ram.checkpoints import ram_beside_gpu
 from shardwright_operator.planner.terms import may_keep_experts_in_ram
@@ -53,6 +55,14 @@ def _shard(fit: Fit, name: str | None, planned: PlannedShard, current: ReplicaPl
     )
 
 
+def _most_weights_in_ram(request: PlanRequest, precision: Precision) -> int:
+    """Returns the most that any GPU's worker could take of host RAM for lookup tables and experts."""
+    sizes, tables = request.limits.gpu_footprint, request.limits.table_bytes(precision)
+    if not may_keep_experts_in_ram(request.spec, request.profile):
+        return tables
+    return tables + int(sizes.experts[precision][0, -1]) + sizes.working
+
+
 def _host_request(fit: Fit, planned: PlannedShard, current: ReplicaPlan | None, for_checkpoints: int) -> int | None:
     """Returns the RAM that a GPU's worker requests, if it may come to hold weights there.
 
@@ -74,10 +84,8 @@ def _host_request(fit: Fit, planned: PlannedShard, current: ReplicaPlan | None, 
     headroom = request.limits.headroom_percent
     if is_shared:
         most = request.gpu_host_bytes + after_headroom(device.budget, headroom)
-    elif device.ram_budget and may_keep_experts_in_ram(request.spec, request.profile):
-        sizes = request.limits.gpu_footprint
-        all_experts = int(sizes.experts[planned.precision][0, -1]) + sizes.working
-        most = request.gpu_host_bytes + min(all_experts + for_checkpoints, request.limits.ram_for_experts(device))
+    elif device.ram_budget and (in_ram := _most_weights_in_ram(request, planned.precision)):
+        most = request.gpu_host_bytes + min(in_ram + for_checkpoints, request.limits.ram_for_experts(device))
     else:
         return None
     if not others and needed > request.gpu_host_bytes:  # a little more must not cost a new pod either

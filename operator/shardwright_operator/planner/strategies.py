@@ -13,6 +13,7 @@ from shardwright.api.spec import MAX_SHARDS, Precision, Strategy
 from shardwright_operator.planner.cost.limits import MemoryLimits
 from shardwright_operator.planner.cost.memory import RangeTable
 from shardwright_operator.planner.cost.timing import EXPERT_HANDOVER_SECONDS, Timing
+from shardwright_operator.planner.cost.workload import Workload
 from shardwright_operator.planner.inventory.cached_layers import CachedLayers, spans
 from shardwright_operator.planner.inventory.devices import PlannedDevice
 from shardwright_operator.planner.inventory.pools import DevicePool
@@ -32,12 +33,14 @@ class SplitTask:
 
     limits: MemoryLimits
     timing: Timing
+    workload: Workload
     devices: Sequence[PlannedDevice]  # the first are preferred
     shard_count: int | None = None  # if None, any number will do
     pinned: frozenset[int] = frozenset()  # if any, shard i goes on devices[i], and the user chose these positions
     running: Mapping[str, Shard] = field(default_factory=dict)  # what each device's worker has loaded, by device name
     cached: CachedLayers = field(default_factory=CachedLayers)
     is_forced: bool = False
+    is_balanced: bool = False  # whether a layout for Fastest is then adapted to prefill and throughput
 
     @property
     def has_weights(self) -> bool:
@@ -45,7 +48,26 @@ class SplitTask:
         return bool(self.running or self.cached.nodes)
 
     def hop_seconds(self, a: PlannedDevice, b: PlannedDevice) -> float:
-        return self.timing.hop_seconds(a.pool, b.pool)
+        return self.timing.hop_seconds(a.pool, b.pool) + self.sending_seconds(a, b)
+
+    def sending_seconds(self, a: PlannedDevice, b: PlannedDevice) -> float:
+        """Returns for how long one token's activations occupy a link."""
+        return self.workload.link_bytes / self.timing.bandwidth(a.pool, b.pool)
+
+    def decode_seconds(self, device: PlannedDevice, precision: Precision) -> NDArray[np.float64]:
+        """Returns, for each range, the time of one decode step on the device."""
+        sizes = self.limits.footprint
+        table: NDArray[np.float64] = sizes.bytes_read[precision] / self.timing.speed(device.pool)
+        if (in_ram := self.limits.experts_in_ram(device, precision)) is not None:
+            read = of_first_layers(sizes.experts_read[precision], in_ram)
+            table += read * self.host_seconds_per_byte(device) + in_ram * EXPERT_HANDOVER_SECONDS
+        return table
+
+    def seconds_per_moved_byte(self, token_seconds: float) -> float:
+        """Returns what a byte to fetch adds to the cost of a layout that takes about this long for a token."""
+        model_bytes = int(self.limits.footprint.weights[self.limits.precisions[0]][0, -1])
+        factor = _FORCED_MOVING_FACTOR if self.is_forced and self.cached.nodes else 1
+        return factor * WORTH_MOVING * token_seconds / model_bytes
 
     def token_seconds(self, layout: Layout) -> float:
         """Returns the time of one decode step through a pipeline without tensor parallelism."""
@@ -87,6 +109,13 @@ class SplitTask:
         )
 
 
+def of_first_layers(table: RangeTable, counts: RangeTable) -> RangeTable:
+    """Returns, for each range, what a table of sums has for so many of its first layers."""
+    before = table[0]
+    part: RangeTable = before[np.arange(len(before))[:, None] + counts] - before[:, None]
+    return part
+
+
 def _without(weights: RangeTable, layers: Iterable[int]) -> RangeTable:
     """Returns each range's weights, less those of these layers."""
     rest = weights
@@ -107,11 +136,7 @@ def fastest(task: SplitTask) -> Layout | None:
     imbalance_penalty = WORTH_BALANCING * least_seconds * limits.range_fractions() ** 2
 
     def seconds(device: PlannedDevice, precision: Precision) -> NDArray[np.float64]:
-        table: NDArray[np.float64] = bytes_read[precision] / speed(device.pool) + imbalance_penalty
-        if (in_ram := limits.experts_in_ram(device, precision)) is not None:
-            before = limits.footprint.experts_read[precision][0]
-            read = before[np.arange(len(before))[:, None] + in_ram] - before[:, None]
-            table += read * task.host_seconds_per_byte(device) + in_ram * EXPERT_HANDOVER_SECONDS
+        table: NDArray[np.float64] = task.decode_seconds(device, precision) + imbalance_penalty
         return table
 
     def seconds_per_byte(device: PlannedDevice) -> float:
@@ -140,14 +165,12 @@ def fastest(task: SplitTask) -> Layout | None:
     best = minimise(seconds)
     if best is None or not task.has_weights or not task.bytes_to_load(best):
         return best
-    model_bytes = limits.footprint.weights[limits.precisions[0]][0, -1]
-    penalty_per_byte = WORTH_MOVING * task.token_seconds(best) / model_bytes
-    if task.is_forced and task.cached.nodes:
-        penalty_per_byte *= _FORCED_MOVING_FACTOR
+    penalty_per_byte = task.seconds_per_moved_byte(task.token_seconds(best))
 
     def seconds_with_moving(device: PlannedDevice, precision: Precision) -> NDArray[np.float64]:
-        table: NDArray[np.float64] = penalty_per_byte * task.missing_bytes(device, precision)
-        return seconds(device, precision) + table
+        table = seconds(device, precision)
+        table += penalty_per_byte * task.missing_bytes(device, precision)
+        return table
 
     moving_less = minimise(seconds_with_moving)
     return moving_less if moving_less and moving_less.precision_loss <= best.precision_loss else best
@@ -244,7 +267,7 @@ def allow_only(limits: MemoryLimits, ranges: LayerRanges) -> NDArray[np.float64]
 
 def _size_of(device: PlannedDevice) -> Hashable:
     """Returns all that decides what fits on a device."""
-    return device.pool.is_gpu, device.budget, device.ram_budget
+    return device.pool.is_gpu, device.budget, device.ram_budget, device.pool.shares_host_memory
 
 
 def _with_budgets_by_need(devices: list[PlannedDevice], ranges: LayerRanges, needs: RangeTable) -> list[PlannedDevice]:

@@ -37,7 +37,8 @@ class Terms:
 
 def best_terms(spec: Spec, profile: ModelProfile) -> Terms:
     """Returns the terms on which nothing has given way."""
-    context = spec.model.max_seq_len or min(profile.max_seq_len, spec.cache_tokens or profile.max_seq_len)
+    longest = profile.default_seq_len or profile.max_seq_len
+    context = spec.model.max_seq_len or min(longest, spec.cache_tokens or longest)
     cache = Precision.INT8 if spec.quantization.cache is CachePrecision.INT8 else Precision.FULL
     return Terms(context, spec.cache_tokens or context, cache, spec.quantization.preferred)
 

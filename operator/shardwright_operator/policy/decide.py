@@ -13,7 +13,7 @@ from shardwright_operator.planner.inventory.pools import Inventory
 from shardwright_operator.planner.planner import make_plan
 from shardwright_operator.planner.replicas import Planner, join_plans
 from shardwright_operator.planner.request import PlanRequest
-from shardwright_operator.policy import gateways, gpus, link_quality, measuring, quarantine, served
+from shardwright_operator.policy import drafts, gateways, gpus, link_quality, measuring, quarantine, served
 from shardwright_operator.policy.health import worker_health
 from shardwright_operator.policy.observation import Event, Observation
 from shardwright_operator.policy.phases import RolloutPhase
@@ -104,14 +104,16 @@ def decide(observation: Observation, planner: Planner = make_plan) -> Decision:
     turn = waiting.turn if waiting else before.turn if wanted and is_too_early else None
     events += waiting.events if waiting else []
     outcome = rollout.advance(None if is_too_early or waiting else planning)
-    _note_what_holds_up_the_spec(observation, outcome, failed)
+    report = served.report_on_wanted_model(observation)
+    model = newest.model if newest else report.model if report and report.model else observation.wanted_model
+    draft = drafts.inspected_draft(observation, model)
+    _note_what_holds_up_the_spec(observation, outcome, failed, drafts.refusal(draft))
     new_workers = {shard.worker for plan in outcome.current_plans.values() for shard in plan.shards} - health.keys()
     health |= {worker: worker_health(observation, worker) for worker in new_workers}
 
     current = [with_shard_status(observation, each, health, links) for each in outcome.current_plans.values()]
     plan = join_plans(current, outcome.last_planned or before.plan)
     previous = Plan.joined(with_shard_status(observation, each, health, links) for each in outcome.previous_plans)
-    model = newest.model if newest else observation.wanted_model
     last_served = before.served
     if newest and follows_newest and outcome.confirmed and not observation.refusal:
         last_served = served.remember(observation, newest, outcome.confirmed)
@@ -121,6 +123,7 @@ def decide(observation: Observation, planner: Planner = make_plan) -> Decision:
         observed_generation=observation.generation,
         endpoint=observation.endpoint,
         model=model,
+        draft=draft,
         served=last_served,
         failed_update=failed,
         caches=node_caches or None,
@@ -151,19 +154,21 @@ def decide(observation: Observation, planner: Planner = make_plan) -> Decision:
     upcoming = sorted(outcome.upcoming, key=lambda each: not (last_good and last_good.describes(each)))
     errands = [errand for each in upcoming for errand in preparing.errands_for(observation, each)]
     standby_status, standby_errands = _standby(observation, outcome, planning)
+    mtp_errands = (preparing.mtp_errand(observation, each) for each in current if each in serving)
+    all_errands = [*errands, *filter(None, mtp_errands), *standby_errands]
     loading = [each for each in current if each not in serving]
-    preparers = preparing.preparing_workers(observation, errands + standby_errands, loading)
+    preparers = preparing.preparing_workers(observation, all_errands, loading)
     status = status.model_copy(update={"preparing": preparers or None, "standby": standby_status})
     status, condition_events = with_conditions(observation, status, health, outcome, errands, serving, wanted, waiting)
     events += outcome.events + condition_events + recovery_events
-    orders = preparing.orders_by_worker(errands + standby_errands)
+    orders = preparing.orders_by_worker(all_errands)
     faults = shard_faults(observation, status, health)
     turn_advances = waiting.advances if waiting else turn is not None
     return Decision(status, events, restart, gateways.lost(observation), orders, faults, turn_advances)
 
 
 def _note_what_holds_up_the_spec(
-    observation: Observation, outcome: RolloutOutcome, failed: FailedUpdate | None
+    observation: Observation, outcome: RolloutOutcome, failed: FailedUpdate | None, bad_draft: Problem | None
 ) -> None:
     """Adds the causes that come before planning, and so go before the planner's."""
     report = served.report_on_wanted_model(observation)
@@ -173,7 +178,7 @@ def _note_what_holds_up_the_spec(
     if not models - {observation.wanted_model}:
         outcome.problem, unreadable = outcome.problem or unreadable, None
     failure = Problem(reason=failed.reason, message=failed.message) if failed else None
-    outcome.update_problem = observation.refusal or unreadable or failure or outcome.update_problem
+    outcome.update_problem = observation.refusal or unreadable or bad_draft or failure or outcome.update_problem
 
 
 def _standby(

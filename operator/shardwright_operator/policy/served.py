@@ -1,17 +1,15 @@
 """The last spec that served: remembering it, planning from it, and returning to it when an update fails."""
 
-import zlib
-from base64 import b64decode, b64encode
 from dataclasses import replace
-from functools import lru_cache
 
 from shardwright.api.plan import ModelRef, ReplicaPlan
 from shardwright.api.spec import Spec, ToolFormatName
 from shardwright.api.status import FailedUpdate, ServedSpec, Status
-from shardwright.model.profile import ModelProfile
 from shardwright.protocol.control import GatewayReport
+from shardwright.protocol.packed_profiles import packed, unpacked
 from shardwright.records import digest
 from shardwright_operator.planner.request import PlanRequest, served_context
+from shardwright_operator.policy.drafts import draft_model, inspected_draft, refusal
 from shardwright_operator.policy.health import SLOWEST_START_SECONDS, HealthByWorker
 from shardwright_operator.policy.observation import Contact, Observation
 
@@ -26,7 +24,7 @@ def report_on_wanted_model(observation: Observation) -> GatewayReport | None:
 
 
 def newest_request(observation: Observation) -> PlanRequest | None:
-    """Returns what the newest spec asks the planner for, or None while its model has not been read."""
+    """Returns what the newest spec asks the planner for, or None until its model and its draft have been read."""
     report, served = report_on_wanted_model(observation), observation.status.served
     model: ModelRef | None = None
     profile = None
@@ -34,11 +32,14 @@ def newest_request(observation: Observation) -> PlanRequest | None:
     if report and report.model and report.profile and report.profile.is_complete:
         model, profile = report.model, report.profile
     elif served and served.model == observation.wanted_model:
-        model, profile = served.model, _unpacked(served.profile)
+        model, profile = served.model, unpacked(served.profile)
     if model is None or profile is None:
         return None
+    draft = inspected_draft(observation, model)
+    if observation.spec.draft and (draft is None or refusal(draft)):
+        return None
     request = PlanRequest(observation.spec, model, profile, observation.inventory, pods_digest=observation.pods_digest)
-    return _with_served_context(observation, request)
+    return _with_served_context(observation, replace(request, draft=draft_model(draft)))
 
 
 def served_request(observation: Observation, newest: PlanRequest | None) -> PlanRequest | None:
@@ -52,11 +53,14 @@ def served_request(observation: Observation, newest: PlanRequest | None) -> Plan
         return None
     if newest and (spec, served.model, served.pods_digest) == (newest.spec, newest.model, newest.pods_digest):
         return None
-    profile = _unpacked(served.profile)
+    profile = unpacked(served.profile)
     if profile is None:
         return None
     inventory = observation.served_inventory or observation.inventory
     request = PlanRequest(spec, served.model, profile, inventory, pods_digest=served.pods_digest)
+    # Only the spec has been checked against the chart's policy.
+    if spec.draft and served.draft and served.draft.model.source == spec.draft.source:
+        request = replace(request, draft=draft_model(served.draft))
     request = _with_served_context(observation, request)
     return replace(request, served_seq_len=request.served_seq_len or served.max_seq_len)
 
@@ -64,12 +68,13 @@ def served_request(observation: Observation, newest: PlanRequest | None) -> Plan
 def remember(observation: Observation, request: PlanRequest, plan: ReplicaPlan) -> ServedSpec:
     """Returns the record of the newest spec, now that `plan` serves by it."""
     before = observation.status.served
-    is_known = before is not None and _unpacked(before.profile) == request.profile
+    is_known = before is not None and unpacked(before.profile) == request.profile
     return ServedSpec(
         generation=observation.generation,
         spec=request.spec.to_json(),
         model=request.model,
-        profile=before.profile if before and is_known else _packed(request.profile),
+        profile=before.profile if before and is_known else packed(request.profile),
+        draft=inspected_draft(observation, request.model),
         max_seq_len=plan.max_seq_len,
         longest_seq_len=max(plan.max_seq_len, request.longest_seq_len),
         spec_digest=request.spec_digest,
@@ -120,19 +125,6 @@ def _with_served_context(observation: Observation, request: PlanRequest) -> Plan
     if served and (served.model, served.spec_digest) == (request.model, request.spec_digest):
         longest = served.longest_seq_len
     return replace(request, served_seq_len=served_context(observation.status.plans, request), longest_seq_len=longest)
-
-
-def _packed(profile: ModelProfile) -> str:
-    """Most layers are alike, so this takes under a kilobyte where the JSON takes fifty."""
-    return b64encode(zlib.compress(profile.model_dump_json(by_alias=True, exclude_none=True).encode())).decode()
-
-
-@lru_cache(maxsize=256)
-def _unpacked(text: str) -> ModelProfile | None:
-    try:
-        return ModelProfile.model_validate_json(zlib.decompress(b64decode(text)))
-    except (ValueError, zlib.error):
-        return None
 
 
 def tool_formats(spec: Spec, status: Status) -> dict[str, str]:

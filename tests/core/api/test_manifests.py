@@ -6,10 +6,10 @@ import yaml
 from shardwright.api import crd
 from shardwright.api.documents import MAX_FILE_BYTES, read_objects
 from shardwright.api.manifest import parse_spec, read_manifest
-from shardwright.api.plan import ModelRef
+from shardwright.api.plan import ModelRef, PlannedDraft
 from shardwright.api.status import Status
 from shardwright.errors import ShardwrightError, SpecError
-from tests.support.bad_specs import BAD_SPECS, GOOD_SOURCES
+from tests.support.bad_specs import BAD_SPECS, GOOD_DRAFTS, GOOD_SOURCES
 from tests.support.manifests import EXAMPLE, ROOT
 
 TEXT = EXAMPLE.read_text()
@@ -48,10 +48,17 @@ def test_every_form_of_source_is_taken(source):
     assert parse_spec({"model": {"source": source}}).model.source == source
 
 
+@pytest.mark.parametrize("spec", GOOD_DRAFTS)
+def test_a_draft_may_be_wherever_the_pods_can_read_it(spec):
+    assert parse_spec(spec).draft.source == spec["model"]["draft"]["source"]
+
+
 def test_a_signature_is_kept_from_clients_and_from_refusals():
     plan = Status.read(json.loads((ROOT / "tests" / "stored" / "status-1.json").read_text())).plan
     plan = plan.model_copy(update={"model": ModelRef(source="https://models.example/m.gguf?sig=secret")})
-    assert plan.shown().model.source == "https://models.example/m.gguf"
+    draft = PlannedDraft(model=plan.model, layers=1, weights="Full", max_seq_len=1, memory_bytes=1)
+    shown = plan.model_copy(update={"draft": draft}).shown()
+    assert shown.model.source == shown.draft.model.source == "https://models.example/m.gguf"
     with pytest.raises(SpecError, match=r"not 'http://models\.example/m\.gguf'$"):
         parse_spec({"model": {"source": "http://models.example/m.gguf?sig=secret"}})
 

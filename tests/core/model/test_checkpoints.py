@@ -211,3 +211,12 @@ def test_any_safetensors_header_opens_within_its_file_or_is_refused(folder, data
     for weight in weights:
         for piece in weight.pieces:
             assert piece.stored.start + piece.kind.size(piece.values) == piece.stored.end <= len(whole)
+
+
+def test_nemotron_s_limit_on_time_steps_is_refused_only_if_one_could_reach_it():
+    config = TINY | {"architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h"}
+    config |= {"hybrid_override_pattern": "M*"}
+    for longest in (float("inf"), {"__float__": "Infinity"}, 1e308):
+        assert len(from_config("model", config | {"time_step_limit": [0.0, longest]})[1].layers) == 2
+    with pytest.raises(UnsupportedModelError, match="time_step_limit"):
+        from_config("model", config | {"time_step_limit": [0.0, 100.0]})

@@ -162,5 +162,6 @@ def test_what_a_config_leaves_out_has_the_default_of_transformers(architecture):
     ours = {name: it.default for name, it in fields if not it.is_required() and name not in harmless}
     for model_type in architecture.model_types:
         theirs = {it.name: it.default for it in dataclasses.fields(transformers.CONFIG_MAPPING[model_type])}
+        theirs["head_dim"] = theirs.get("head_dim") or None  # GLM-5.3 has 0 there, since none of its heads uses it
         both = [name for name in ours if theirs.get(name) not in (None, dataclasses.MISSING)]
         assert {name: ours[name] for name in both} == {name: theirs[name] for name in both}

@@ -4,12 +4,11 @@ from hypothesis import given, settings
 
 from shardwright.api.plan import ModelRef
 from shardwright.api.spec import Precision
-from shardwright.protocol import codecs
-from shardwright.protocol import frames as wire
+from shardwright.protocol import codecs, frames, wire
 from shardwright.protocol.control import Address, Assignment
 from shardwright.protocol.sampling_params import SamplingParams
 from shardwright.runtime.probes import ProbeWindow, peers_of
-from tests.support import frames
+from tests.support import frames as samples
 from tests.support.engine import step_of, through_link
 
 ROWS = np.random.default_rng(0).normal(size=(5, 576)).astype(np.float32)
@@ -18,19 +17,23 @@ ROWS = np.random.default_rng(0).normal(size=(5, 576)).astype(np.float32)
 @pytest.mark.parametrize(
     "frame",
     [
-        wire.Hello(role=1, to="a/b", session="s"),
-        wire.Welcome(),
-        wire.Refusal("nö"),
-        wire.StepResult(((), (7, 8), (wire.NO_ROOM,))),
-        wire.StepResult(((), (7, 8)), {1: [wire.TokenLogprobs(-0.5, ()), wire.TokenLogprobs(-2, ((3, -1), (8, -2)))]}),
-        wire.PooledResult(((), (wire.NO_ROOM,), ()), sums=(b"", b"", ROWS[0].tobytes())),
-        wire.Release(7, keep=True),
-        wire.SharePrefix(8, 7, 3),
-        wire.Reserve(8, 192, 500, 2**60),
-        wire.SaveCheckpoint(9, 8, 3, in_ram=True),
-        wire.Trim(7, 2),
-        wire.CopySlot(0, 9, 192),
-        wire.Loading(2**40, 7),
+        frames.Hello(role=1, to="a/b", session="s"),
+        frames.Welcome(),
+        frames.Refusal("nö"),
+        frames.StepResult(((), (7, 8), (frames.NO_ROOM,))),
+        frames.StepResult(
+            ((), (7, 8)), {1: [frames.TokenLogprobs(-0.5, ()), frames.TokenLogprobs(-2, ((3, -1), (8, -2)))]}
+        ),
+        frames.PooledResult(((), (frames.NO_ROOM,), ()), sums=(b"", b"", ROWS[0].tobytes())),
+        samples.DRAFT,
+        frames.StepResult(((7,),), drafts=(samples.DRAFT,)),
+        frames.Release(7, keep=True),
+        frames.SharePrefix(8, 7, 3),
+        frames.Reserve(8, 192, 500, 2**60),
+        frames.SaveCheckpoint(9, 8, 3, in_ram=True),
+        frames.Trim(7, 2),
+        frames.CopySlot(0, 9, 192),
+        frames.Loading(2**40, 7),
     ],
 )
 def test_frames_survive_a_link(frame):
@@ -46,23 +49,24 @@ def test_a_step_keeps_its_shape_type_and_sampling():
     sampling = SamplingParams(0.7, 0.9, 2**64 - 1, 40, 0.1)
     for data in (ROWS, np.array([[1], [2]], np.int32)):
         parts = (
-            wire.BatchEntry(3, 9, len(data) - 1, 1, sampling, logits_params=b"abc"),
-            wire.BatchEntry(4, 0, 0, fault=wire.NO_ROOM),
+            frames.BatchEntry(3, 9, len(data) - 1, 1, sampling, logits_params=b"abc"),
+            frames.BatchEntry(4, 0, 0, fault=frames.NO_ROOM),
         )
-        parts += (wire.BatchEntry(5, 0, 1),)
-        step = through_link(wire.Step(parts, data, alone=False))
+        parts += (frames.BatchEntry(5, 0, 1, 1, drafts=1, draft_params=samples.DRAFT_PARAMS),)
+        step = through_link(frames.Step(parts, data, alone=False, trails=True))
+        assert (step.leads, step.trails) == (False, True)
         assert (step.entries, step.alone, step.data.dtype) == (parts, False, data.dtype)
         assert np.array_equal(step.data, data)
 
 
 def test_a_frame_of_a_stale_epoch_is_refused():
-    with pytest.raises(wire.LinkError, match="epoch 1 arrived on a link of epoch 2"):
-        wire.admit(wire.Ping(), 1, 2)
+    with pytest.raises(frames.LinkError, match="epoch 1 arrived on a link of epoch 2"):
+        wire.admit(frames.Ping(), 1, 2)
 
 
 def test_an_order_keeps_its_places():
-    order = wire.RankStep(
-        ROWS, (wire.PlacedEntry(62, 4, 1, (7, 2)), wire.PlacedEntry(0, 1, 0, (3,))), ((2, 9),), alone=False
+    order = frames.RankStep(
+        ROWS, (frames.PlacedEntry(62, 4, 1, (7, 2)), frames.PlacedEntry(0, 1, 0, (3,))), ((2, 9),), alone=False
     )
     back = through_link(order)
     assert (back.entries, back.swaps, back.alone) == (order.entries, order.swaps, False)
@@ -70,20 +74,20 @@ def test_an_order_keeps_its_places():
 
 
 @settings(derandomize=True, max_examples=1000, deadline=None, database=None)
-@given(frames.damaged(frames.encoded()))
+@given(samples.damaged(samples.encoded()))
 def test_a_damaged_frame_is_a_link_error_and_nothing_worse(data):
     try:
         kind, _, length = wire.decode_header(data[: wire.HEADER.size])
         frame = wire.decode_body(kind, data[wire.HEADER.size :][:length])
-    except wire.LinkError:
+    except frames.LinkError:
         return
     match frame:
-        case wire.Step():
-            assert len(frame.data) == sum(part.tokens for part in frame.entries) <= wire.MAX_STEP_TOKENS
+        case frames.Step():
+            assert len(frame.data) == sum(part.tokens for part in frame.entries) <= frames.MAX_STEP_TOKENS
             assert all(part.sampling.temperature >= 0 for part in frame.entries)
-        case wire.RankStep():
-            assert all(len(it.pages) >= wire.pages_for(it.position + it.tokens) for it in frame.entries)
-        case wire.StepResult():
+        case frames.RankStep():
+            assert all(len(it.pages) >= frames.pages_for(it.position + it.tokens) for it in frame.entries)
+        case frames.StepResult():
             assert all(part < len(frame.tokens) for part in frame.logprobs)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shardwright.api.spec import Quantization
-from shardwright.protocol import frames
+from shardwright.protocol import frames, wire
 from shardwright.protocol.control import Assignment, ShownStatus
 from shardwright.protocol.sampling_params import SamplingParams
 from tests.support.manifests import ROOT
@@ -61,7 +61,7 @@ def test_what_a_later_operator_adds_to_an_assignment_is_ignored():
 @pytest.mark.parametrize("name", FRAMES)
 def test_frames_of_the_previous_protocol_are_written_and_read_as_it_does(name):
     recorded = bytes.fromhex(RECORDED[name])
-    assert frames.encode(FRAMES[name], 1, version=frames.PREVIOUS_VERSION) == recorded
-    header, body = recorded[: frames.HEADER.size], recorded[frames.HEADER.size :]
-    decoded = frames.decode_body(frames.decode_header(header)[0], body, frames.version_of(header))
-    assert frames.encode(decoded, 1) == frames.encode(FRAMES[name], 1)
+    assert wire.encode(FRAMES[name], 1, version=wire.PREVIOUS_VERSION) == recorded
+    header, body = recorded[: wire.HEADER.size], recorded[wire.HEADER.size :]
+    decoded = wire.decode_body(wire.decode_header(header)[0], body, wire.version_of(header))
+    assert wire.encode(decoded, 1) == wire.encode(FRAMES[name], 1)

@@ -2,12 +2,13 @@
 
 import select
 import socket
+import time
 from contextlib import ExitStack
 
 import pytest
 
 from shardwright.protocol.control import Address
-from shardwright.runtime import probes
+from shardwright.runtime import bandwidth, probes
 
 OURS = (b"new" * 8, b"old" * 8)
 
@@ -48,15 +49,18 @@ class Network:
             self.now += 0.2
             for prober, _, _ in self.probers.values():
                 prober._send_bursts()
-            publics = {public: label for label, (_, _, public) in self.probers.items()}
-            senders = {own.getsockname(): label for label, (_, own, _) in self.probers.items()}
-            while waiting := select.select(publics, [], [], 0.001)[0]:
-                data, source = waiting[0].recvfrom(999)
-                ends = senders.get(source), publics[waiting[0]]
-                if ends[0]:
-                    self.carried.append((*ends, data))
-                    if passes(*ends):
-                        self.deliver(*ends, data)
+            self.carry(passes)
+
+    def carry(self, passes):
+        publics = {public: label for label, (_, _, public) in self.probers.items()}
+        senders = {own.getsockname(): label for label, (_, own, _) in self.probers.items()}
+        while waiting := select.select(publics, [], [], 0.001)[0]:
+            data, source = waiting[0].recvfrom(9999)
+            ends = senders.get(source), publics[waiting[0]]
+            if ends[0]:
+                self.carried.append((*ends, data))
+                if passes(*ends):
+                    self.deliver(*ends, data)
 
     def monotonic(self):
         self.now += 1e-6
@@ -161,3 +165,42 @@ def test_all_gateways_notice_silence_and_only_the_one_in_charge_is_measured(netw
     network.run(15, lambda sender, _: sender != "w")
     assert second.silence("w") == pytest.approx(3, abs=0.25)
     assert first.silence("w") > 3
+
+
+@pytest.mark.parametrize("megabits", [50, 1000])
+def test_trains_measure_the_bandwidth_and_leave_the_other_figures_alone(network, monkeypatch, megabits):
+    monkeypatch.setattr(probes, "arrival_time", lambda _: network.now)
+    a, b = network.start("a-1"), network.start("b-1")
+    network.set_members("a-1", "b-1")
+
+    def takes_its_time(sender, receiver):
+        if (size := len(network.carried[-1][2])) > 1000:
+            network.now += 8 * size / (megabits * 1e6)
+        return True
+
+    network.run(12)
+    before = b.reports()["a-1"]
+    trains = []
+    for _ in range(2 * bandwidth.FIRST_TRAINS):
+        network.carried.clear()
+        a._send_train()
+        network.carry(takes_its_time)
+        trains += [data for _, _, data in network.carried]
+        network.run(1)
+    for data in (data for data in trains if len(data) < 1000):  # heads and tails again, with no time between them
+        network.deliver("a-1", "b-1", data)
+    after = b.reports()["a-1"]
+    assert before.bytes_per_second is None
+    assert after.bytes_per_second == pytest.approx(megabits * 1e6 / 8, rel=0.15)  # a look at the clock takes 1 us
+    assert (after.round_trip_microseconds, after.received) == (before.round_trip_microseconds, after.sent)
+    padding = sum(len(data) for data in trains if len(data) > 1000)
+    assert padding == bandwidth.FIRST_TRAINS * bandwidth.TRAIN_BYTES  # the next is due only much later
+
+
+def test_a_datagram_s_time_is_that_of_its_arrival_and_not_of_its_reading():
+    with socket.socket(type=socket.SOCK_DGRAM) as sock:
+        bandwidth.prepare_for_trains(sock)
+        sock.bind(("127.0.0.1", 0))
+        sock.sendto(b"x", sock.getsockname())
+        ancillary = sock.recvmsg(1, bandwidth.TIMESTAMP_BYTES)[1]
+    assert bandwidth.arrival_time(ancillary) == bandwidth.arrival_time(ancillary) == pytest.approx(time.time(), abs=60)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from shardwright_gateway.chat import deepseek_template
 from shardwright_gateway.chat.messages import ChatPrompt, Message, Tool
 from shardwright_gateway.errors import ApiError
 from shardwright_gateway.processing.prompts import tokenize
@@ -24,7 +25,7 @@ from tests.support.histories import (
     words_in,
 )
 from tests.support.scripted import Scripted
-from tests.support.tool_calls import DEEPSEEK_TOKENS
+from tests.support.tool_calls import DEEPSEEK_TOKENS, DSML, dsml_call
 
 SPECIAL = ["<|turn|>", "<|end|>"]
 UNFLAGGED = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -370,6 +371,34 @@ def test_c13_an_effort_that_the_model_lacks_becomes_the_nearest(tmp_path, known,
     assert " ".join(text_of(model, [user("a")], reasoning_effort=effort) for effort in efforts) == expected
 
 
+def test_an_effort_that_the_template_would_take_for_its_highest_becomes_the_nearest(tmp_path):
+    model = Scripted(tmp_path, "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}{# messages #}")
+    efforts = [text_of(model, [user("a")], reasoning_effort=effort) for effort in ("none", "medium", "max")]
+    assert efforts == ["low", "high", "max"]
+
+
 def test_c13_an_effort_is_ignored_where_the_template_has_no_such_setting(models):
     model = models["alternating"]
     assert text_of(model, [user("a")], reasoning_effort="high") == text_of(model, [user("a")])
+
+
+def test_deepseek_v4_gets_a_template_and_a_client_cannot_write_its_tags(tmp_path):
+    user_turn, own_turn, end = (f"<\uff5c{word}\uff5c>" for word in ("User", "Assistant", "end▁of▁sentence"))
+    model = Scripted(tmp_path, deepseek_template.TEMPLATE, [user_turn, own_turn, end], [DSML, "<think>", "</think>"])
+    arguments = {"city": "7", "days": [7]}
+    calling = assistant("", call("a", arguments=json.dumps(arguments))) | {"reasoning_content": "Hm."}
+    history = [system("Be brief."), user("Go."), calling, result("a", "Rain"), user("And?")]
+    preamble, turns = text_of(model, history, TOOLS, reasoning_effort="high").split(user_turn, 1)
+    assert preamble.startswith("Be brief.\n\n## Tools")
+    assert preamble.count(f"<{DSML}invoke name=") == 2  # the example has parallel calls
+    schema, _, instruction = preamble.splitlines()[-3:]
+    assert json.loads(schema) == TOOLS[0]["function"]
+    assert "schema" in instruction
+    assert turns == (
+        f"Go.{own_turn}<think>Hm.</think>\n\n{dsml_call('weather', arguments)}{end}"
+        f"{user_turn}<tool_result>Rain</tool_result>\n\nAnd?{own_turn}<think>"
+    )
+    assert text_of(model, [user("Go.")]) == f"{user_turn}Go.{own_turn}</think>"
+    assert model.model.tokenizer.token_to_id(DSML) not in prompt_of(model, [user(dsml_call("weather", {}))]).ids
+    message = model.says(f"Hm.</think>\n\n{dsml_call('weather', {})}", tools=TOOLS, reasoning_effort="high").message
+    assert (message.reasoning, message.content, message.tool_calls[0].function.arguments) == ("Hm.", None, "{}")

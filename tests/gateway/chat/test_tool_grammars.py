@@ -9,6 +9,7 @@ from shardwright_gateway.errors import ApiError
 from shardwright_gateway.processing.deltas import merge_deltas
 from tests.support.tool_calls import (
     DEEPSEEK_TOKENS,
+    DSML,
     FAMILIES,
     HELLO,
     answer,
@@ -26,9 +27,9 @@ STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 PROPERTIES = {"path": STRING, "mode": INTEGER, "text": STRING}
 STRICT = [tool(PROPERTIES, ["path"], strict=True), tool({}, name="write_all", strict=True)]
 FORCED = {"tools": [tool(PROPERTIES, ["path"])], "tool_choice": "required"}
-NEW_FAMILIES = ["xml", "gemma", "harmony", "glm-4.5", "glm-4.7", "minimax"]
+NEW_FAMILIES = ["xml", "gemma", "harmony", "glm-4.5", "glm-4.7", "minimax", "dsml"]
 OWN_SYNTAX = ["xml", "gemma"]
-UNPADDED_TAGS = ["glm-4.5", "glm-4.7", "minimax"]
+UNPADDED_TAGS = ["glm-4.5", "glm-4.7", "minimax", "dsml"]
 NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/Node"}, {"type": "null"}]}}}
 DEFINITIONS = {
     "$defs": {"Node": NODE | {"required": ["next"], "additionalProperties": False}, "Unit": {"enum": ["C", "F", 'é"']}}
@@ -91,6 +92,7 @@ def test_c8_arguments_come_in_any_order_but_once_each(name):
         ("glm-4.5", "", "\n"),
         ("glm-4.7", "", ""),
         ("minimax", "</minimax:tool_call><minimax:tool_call>\n", ""),
+        ("dsml", f"</{DSML}tool_calls><{DSML}tool_calls>\n", ""),
         ("deepseek", DEEPSEEK_TOKENS[-1] + DEEPSEEK_TOKENS[0], ""),
     ],
 )
@@ -116,7 +118,19 @@ def test_a_strict_value_between_tags_on_its_line_must_fit_its_schema_and_ends_at
     call, allows = FAMILIES[name].call, grammar_of(name, tools=tools, tool_choice="required")
     for kind, (_, fitting, others) in VALUES.items():
         assert [value for value in fitting + others if allows(call("write", {kind: value}))] == fitting
-    assert not allows(call("write", {"text": "a</parameter></arg_value> b"}))
+    assert not allows(call("write", {"text": f"a</parameter></arg_value></{DSML}parameter> b"}))
+
+
+def test_deepseek_v4_says_itself_whether_a_value_is_a_string():
+    options = {"tools": [tool({"a": {"type": ["string", "integer", "array"]}, "b": INTEGER, "c": STRING})]}
+    call, allows = FAMILIES["dsml"].call, grammar_of("dsml", tool_choice="required", **options)
+    for arguments in ({"a": "7"}, {"a": 7}, {"a": "[1]"}, {"a": [1]}, {}):
+        assert allows(call("write", arguments))
+        assert calls_of(answer("dsml", call("write", arguments), **options)) == [("write", arguments)]
+    assert [allows(call("write", wrong)) for wrong in ({"b": "7"}, {"c": 7})] == [False, False]
+    assert not grammar_of("dsml", **FORCED)(call("write", {}))
+    unsaid = call("write", {"b": "7", "c": "7"}).replace(' string="true"', "")
+    assert calls_of(answer("dsml", unsaid, **options)) == [("write", {"b": 7, "c": "7"})]
 
 
 def test_c8_json_is_not_the_form_of_a_model_that_writes_tags():

@@ -19,6 +19,7 @@ class TokenTransfer:
 
     def __init__(self, runner):
         self.parts = (PAGED, IN_SLOT) if runner.pages.slots else (PAGED,)
+        self.optional_parts = ()
         self.written = 0  # pieces
         self._runner = runner
 

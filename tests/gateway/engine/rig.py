@@ -34,7 +34,7 @@ def expected(prompt, length, following=stubborn):
 class TokenRunner:
     """A model runner without tensors. Its cells hold token ids, and each slot holds every token that it has seen."""
 
-    is_first, is_last = True, False
+    is_first, is_last, mtp = True, False, None
     model = SimpleNamespace(vocab_size=0, pooling=None)
 
     def __init__(self, cache, slots, checkpoints, can_rewind):
@@ -45,9 +45,12 @@ class TokenRunner:
         self._cells = np.zeros(cache, int)
         self._slots = {}
 
-    def allocate(self, table, position, tokens):
+    def allocate(self, table, position, tokens, drafts=0, following=()):
         assert table.max_length - position <= self._max_rewind
         return self.pages.allocate(table, position, tokens)
+
+    def settle(self, slot, tokens):
+        return True
 
     def copy_slot(self, order, communicator):
         self._slots[order.target] = self._slots[order.source][: order.tokens]

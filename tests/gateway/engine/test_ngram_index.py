@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from shardwright_gateway.engine.ngram_index import NGRAM_LENGTHS, NgramIndex
+from shardwright_gateway.engine.speculation.ngram_index import NGRAM_LENGTHS, NgramIndex
 
 
 def searched(text):

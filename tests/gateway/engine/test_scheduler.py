@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from shardwright.protocol.frames import PAGE_TOKENS
+from shardwright.protocol.frames import PAGE_TOKENS, Step
 from tests.gateway.engine.rig import KINDS, Rig, expected, words
 
 
@@ -46,6 +46,17 @@ def test_decode_is_spread_over_a_step_for_each_shard():
         rig.deliver()
     rig.link.extend(rig.scheduler.schedule())
     assert [len(step.entries) for step in rig.link] == [4, 4]
+    assert not any(step.alone or step.trails for step in rig.link)
+
+
+def test_the_chunks_at_the_ends_of_a_prompt_may_take_the_cores_of_idle_shards():
+    rig = Rig(shards=2)
+    rig.ask(words(200), 1)  # so that steps have been timed
+    rig.finish()
+    rig.ask(words(300, seed=1), 1)
+    steps = [frame for frame in rig.scheduler.schedule() if isinstance(frame, Step)]
+    assert [(step.leads, step.trails) for step in steps] == [(True, False), (False, False), (False, True)]
+    assert not any(step.alone for step in steps)
 
 
 def test_a_long_prefill_goes_in_small_chunks_between_decode_steps():

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import closing, suppress
 
 from shardwright.api.plan import ModelRef
-from shardwright.protocol import frames
+from shardwright.protocol import frames, wire
 from shardwright.protocol.control import Address, Assignment
 from shardwright_gateway.engine.session import Caller, Session
 from tests.core.protocol.test_versions import FRAMES, RECORDED
@@ -16,11 +16,11 @@ def test_a_session_falls_back_to_the_previous_protocol_and_keeps_within_its_limi
 
     async def worker(reader, writer):
         async def read():
-            header = await reader.readexactly(frames.HEADER.size)
-            return header + await reader.readexactly(frames.decode_header(header)[2])
+            header = await reader.readexactly(wire.HEADER.size)
+            return header + await reader.readexactly(wire.decode_header(header)[2])
 
         with closing(writer), suppress(EOFError, ConnectionError):
-            if frames.version_of((await read())[: frames.HEADER.size]) != 4:
+            if wire.version_of((await read())[: wire.HEADER.size]) != 4:
                 writer.write(bytes.fromhex(RECORDED["refusal"]))
                 return
             links.append(writer)

@@ -53,13 +53,15 @@ def trained_byte_level(pre):
     vocab, merges = byte_pairs()
     classes = {"qwen2": Qwen2Tokenizer, "deepseek-r1-qwen": Qwen2Tokenizer, "qwen35": Qwen3_5Tokenizer}
     original = classes.get(pre, GPT2Tokenizer)(vocab=dict(vocab), merges=merges).backend_tokenizer
-    if pre == "deepseek-v3":
+    if pre in ("deepseek-v3", "joyai-llm"):
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in DEEPSEEK_SPLITS]
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         original.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     elif pre not in (*classes, "gpt-2", "refact"):  # these families have no class, only a tokenizer.json
         # Pixtral's tokenizer is Tekken, as llama.cpp has it too. This table gives it Llama 3's pattern.
-        pattern = GGUF_PRE_TOKENIZER_SPLITS[{"glm4": "llama-bpe", "pixtral": "tekken"}.get(pre, pre)]
+        pattern = GGUF_PRE_TOKENIZER_SPLITS[
+            {"glm4": "llama-bpe", "glm5": "llama-bpe", "pixtral": "tekken"}.get(pre, pre)
+        ]
         split = pre_tokenizers.Split(Regex(pattern), "isolated")
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         original.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from shardwright.protocol.drafts import MAX_DRAFTS_IN_FLIGHT
 from shardwright.protocol.frames import PAGE_TOKENS
 from tests.support import long_models
 from tests.support.clients import eventually
@@ -14,7 +15,7 @@ from tests.support.manifests import manifest, node
 
 HISTORY, IDLE_HISTORY = 32_000, 12 * PAGE_TOKENS
 AFTER_A_FAULT = HISTORY * 2 // 100 - 1
-IN_FLIGHT = 16  # a step's draft tokens, which a worker has computed and the gateway has not counted
+IN_FLIGHT = 1 + MAX_DRAFTS_IN_FLIGHT  # tokens that a worker has computed and the gateway has not counted
 
 
 def nodes(names, cordoned=""):

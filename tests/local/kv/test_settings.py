@@ -2,6 +2,7 @@
 
 import pytest
 
+from shardwright.protocol.drafts import MAX_DRAFTS_IN_FLIGHT
 from shardwright.protocol.frames import PAGE_TOKENS
 from tests.support import long_models
 from tests.support.conversations import Conversation
@@ -41,4 +42,4 @@ def test_without_copies_nothing_is_protected_and_a_killed_worker_s_tokens_are_co
             assert served.status()["protection"]["protectedTokens"] == 0
             kill(served, 0)
         assert (cost.restored, cost.went_back >= HISTORY) == (0, True)
-        assert abs(cost.recomputed - cost.went_back) <= 16  # a step in flight, with its draft tokens
+        assert abs(cost.recomputed - cost.went_back) <= 1 + MAX_DRAFTS_IN_FLIGHT

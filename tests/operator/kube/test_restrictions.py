@@ -64,6 +64,13 @@ def test_any_other_source_is_refused_without_its_query(source):
     assert "secret" not in str(error.value)
 
 
+def test_a_draft_s_source_is_held_to_the_same_prefixes():
+    check(model={"draft": {"source": "hf://org/small"}}, sources=SOURCES)
+    with pytest.raises(NotAllowedError, match=r"spec\.model\.draft\.source: .* policy\.sources") as error:
+        check(model={"draft": {"source": "https://other.example/m?secret"}}, sources=SOURCES)
+    assert "secret" not in str(error.value)
+
+
 @pytest.mark.parametrize("prefix", ["hf://org/a/approved", "hf://org/a:Q8_0"])
 def test_a_tag_is_not_allowed_by_a_prefix_that_covers_only_a_part_of_its_repository(prefix):
     check("hf://org/a:Q8_0", sources=["hf://org/a:Q8_0"])

@@ -26,6 +26,7 @@ def nodes(inventory):
     [
         ({"model": {"source": "pvc://mistyped/m"}}, "VolumeUnusable"),
         ({"model": {"source": "file:///m"}}, "InvalidSpec"),
+        ({"model": {"source": "hf://owner/model", "draft": {"source": "file:///m"}}}, "InvalidSpec"),
         ({"pods": {"env": [{"name": "LD_PRELOAD", "value": "x"}]}}, "NotAllowed"),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 
 from shardwright.api.plan import ModelRef
+from shardwright.api.status import InspectedDraft
 from shardwright.protocol.control import SOURCE_QUERY_FILE_VARIABLE
 from tests.operator.kube.harness import Harness
 
@@ -52,3 +53,16 @@ def test_a_query_that_an_earlier_release_left_in_status_is_taken_out():
     harness.reconcile()
     assert "hush" not in json.dumps(harness.cluster["status"])
     assert harness.observe().status == before
+
+
+def test_a_draft_s_query_is_kept_out_of_status_too():
+    harness, source = serving(URL), "https://models.example/small.gguf?signature=hush"
+    harness.edit(model={"source": URL, "draft": {"source": source}})
+    served = harness.observe().status.served
+    draft = InspectedDraft(model=ModelRef(source=source), target_digest="")
+    spec = served.spec | {"model": served.spec["model"] | {"draft": {"source": source}}}
+    harness.reconcile(draft=draft, served=served.model_copy(update={"spec": spec, "draft": draft}))
+    assert json.dumps(harness.cluster["status"]).count("small.gguf?hidden-") == 3
+    assert "hush" not in json.dumps(harness.cluster["status"])
+    harness.restart()
+    assert harness.observe().status.draft == draft

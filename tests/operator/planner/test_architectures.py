@@ -67,3 +67,9 @@ def test_concurrency_shapes_a_plan_only_where_it_takes_memory(changes, replanned
 def test_idle_experts_take_memory_but_no_time():
     counted = request(model(idle=sizes(GIB * 3 // 4)), NODES).limits.footprint
     assert (counted.memory[Precision.FULL][0, 8], counted.bytes_read[Precision.FULL][0, 8]) == (8 * GIB, 2 * GIB)
+
+
+@pytest.mark.parametrize(("asked", "expected"), [(0, 4096), (8192, 8192)])
+def test_a_context_that_is_in_doubt_is_planned_only_if_the_spec_names_it(asked, expected):
+    doubted = model(context=8192).model_copy(update={"default_seq_len": 4096})
+    assert make_plan(request(doubted, NODES, make_spec(model={"maxSeqLen": asked}))).max_seq_len == expected

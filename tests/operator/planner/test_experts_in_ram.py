@@ -54,7 +54,7 @@ def test_a_model_larger_than_all_cards_spreads_its_experts_over_their_nodes_and_
     assert all(shard.host_memory_bytes <= shard.host_request_bytes <= 0.9 * 64 * GIB for shard in plan.shards)
 
 
-@pytest.mark.parametrize(("microseconds", "nodes"), [(300, 2), (80_000, 1)])
+@pytest.mark.parametrize(("microseconds", "nodes"), [(300, 2), (200_000, 1)])
 def test_ram_is_weighed_against_another_node_by_the_time_for_a_token(microseconds, nodes):
     measured = Measurements(round_trips=[RoundTrip(nodes=["a", "b"], microseconds=microseconds)])
     plan = make_plan(replace(by_default(MODEL, cards(24, 24), model={"maxSeqLen": 16384}), measurements=measured))

@@ -85,6 +85,22 @@ class Case:
             return [on_cpus, *map(sum, lowered)], seconds
         return [0, *(figure for widths in lowered for figure in (len(widths), sum(widths)))], seconds
 
+    def workload_seconds(self, shards):
+        """The seconds for an output token and ten of a prompt, with eight requests a quarter of the time."""
+        decode = self.score(shards)[1]
+        batches = len(shards)
+        prefills, steps = [], []
+        for name, start, end, at in shards:
+            speed, cache = self.speeds[name], CACHE * (end - start)
+            arithmetic = speed * (80 if name in self.gpus else 10)
+            products = sum(self.layers[start:end]) / arithmetic
+            prefills.append(products + 3 * cache / arithmetic)
+            steps.append((self.read(start, end, at) + cache / batches) / speed + (8 / batches - 1) * products)
+        first_step = (512 if self.gpus else 128) / 4096
+        prefill = first_step * sum(prefills) + (1 - first_step) * max(prefills)
+        hops = decode - sum(self.read(start, end, at) / self.speeds[name] for name, start, end, at in shards)
+        return 0.75 * decode + 10 * prefill + 0.25 * max(sum(steps) + hops, batches * max(steps))
+
     def brute_force(self):
         total = len(self.layers)
         scores = []
@@ -99,7 +115,7 @@ class Case:
                 for order in permutations(self.budgets, count):
                     shards = [(node, *span, best[node, *span]) for node, span in zip(order, spans, strict=True)]
                     if all(shard[3] for shard in shards):
-                        scores.append((*self.score(shards), max(self.budgets[node] for node in order)))
+                        scores.append((*self.score(shards), max(self.budgets[node] for node in order), shards))
         return min(scores, default=None)
 
     def check(self, plan):
@@ -122,11 +138,15 @@ def test_against_brute_force():
             assert (plan is None) == (best is None), (seed, strategy)
             if plan:
                 case.check(plan)
-                lost, seconds = case.score([(s.node, s.layer_start, s.layer_end, s.weights) for s in plan.shards])
+                shards = [(s.node, s.layer_start, s.layer_end, s.weights) for s in plan.shards]
+                lost, seconds = case.score(shards)
                 assert lost == best[0], (seed, strategy)
         if plan:
             leaves_largest_free = max(shard.budget_bytes for shard in plan.shards) < best[2] * MIB
-            assert seconds <= (1.15 if leaves_largest_free else 1) * 1.02 * best[1], seed
+            allowance = 1.15 if leaves_largest_free else 1
+            # A token may take longer than it has to only if prefill and throughput more than make up for that.
+            is_made_up_for = case.workload_seconds(shards) <= allowance * 0.96 * case.workload_seconds(best[3])
+            assert seconds <= allowance * 1.02 * best[1] or is_made_up_for, seed
         outcomes.add(plan and (plan.precision, len(plan.shards) > 3))
     assert {None, ("Full", True), ("Int8", True), ("Int4", False)} <= outcomes  # the cases are varied enough
 

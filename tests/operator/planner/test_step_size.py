@@ -8,7 +8,7 @@ from shardwright.api.capacity import CPU_STEP_TOKENS
 from shardwright.api.plan import Plan, ReplicaPlan
 from shardwright.api.status import GpuFinding, Status
 from shardwright.errors import NoFitError
-from shardwright.protocol.frames import MAX_BODY_BYTES
+from shardwright.protocol.wire import MAX_BODY_BYTES
 from shardwright.quantity import GIB, MIB
 from shardwright_operator.planner.cost.memory import GPU_RUNTIME_BYTES
 from shardwright_operator.planner.cost.step_size import GPU_STEP_TOKENS

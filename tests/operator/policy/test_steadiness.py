@@ -38,7 +38,8 @@ def test_a_node_that_is_slow_through_its_noise_gives_up_layers_once():
     world = four_nodes(lambda name: lambda: (3e8 if name == "c" else 1e9) * world.random.uniform(0.9, 1.1))
     world.run(300, step=3)
     assert world.status.plan.epoch == 2
-    assert [len(shard.layers) for shard in world.status.plan.shards if shard.node == "c"] == [1]
+    # With 0.3 of the others' speed, two of the 24 layers take it no longer than theirs do, which suits prefill.
+    assert [len(shard.layers) for shard in world.status.plan.shards if shard.node == "c"] == [2]
 
 
 def test_steady_speeds_stop_causing_writes_and_a_lasting_change_is_still_seen():

@@ -122,6 +122,7 @@ class World:
         self.is_refused = False  # whether the platform refuses the newest spec
         self.upgrade_waits_for = None
         self.gateway_closed = None
+        self.draft = None  # what the gateway has found of the draft model
         self.turn_advances = False
         self.random = random.Random(seed)
         self.restart_operator()
@@ -245,6 +246,11 @@ class World:
         peers = [self._cache_of(other) for name, other in self.processes.items() if self.is_up(name)]
         return self.hub.fill(process.node, self._cache_of(process), peers, wanted)
 
+    def _fetch_shard(self, worker, plan):
+        has_mtp = plan.mtp and worker == plan.drafting_shard.worker
+        wanted = [WeightRange.of(plan, plan.shard(worker)), *([WeightRange.of_mtp(plan)] if has_mtp else [])]
+        return all(self._fetch(worker, each) for each in wanted)
+
     def _load(self, worker, process):
         plans = [plan for plan in self.status.plans if plan.shard(worker)]
         if worker in held_back(self.status):
@@ -252,7 +258,7 @@ class World:
         process.loaded_at = {
             plan.epoch: process.loaded_at.get(plan.epoch, self.now + self.load_seconds)
             for plan in plans
-            if plan.epoch in process.loaded_at or self._fetch(worker, WeightRange.of(plan, plan.shard(worker)))
+            if plan.epoch in process.loaded_at or self._fetch_shard(worker, plan)
         }
         process.failed_to_cache = bool(process.cache)
         is_stuck = self.hub.is_down and len(process.loaded_at) < len(plans)
@@ -264,6 +270,9 @@ class World:
         process.fetched, process.is_fetch_stuck = [], False
         for order in self.orders.get(worker, []):
             if not (self.machines[process.node].cache_problem or self._fetch(worker, order.range)):
+                if order.optional and self.hub.is_down:  # it is given up, and counts as carried out
+                    process.fetched.append(order.range)
+                    continue
                 process.is_fetch_stuck = self.hub.is_down
                 return
             process.fetched.append(order.range)
@@ -357,6 +366,7 @@ class World:
                 profile=None if revision in self.unread | self.mistyped else self.profile,
                 problem=NO_SUCH_MODEL if revision in self.mistyped else None,
                 closed=self.gateway_closed,
+                draft=self.draft,
                 serving=self.serving,
                 connected=self.connected,
                 in_use=[*(plan.epoch for plan in self.open), *self.answering.intersection(self.connected)],

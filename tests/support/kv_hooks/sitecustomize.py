@@ -32,13 +32,19 @@ if "shardwright_worker" in sys.orig_argv:
             return True
         return False
 
+    def sure_position(entry):
+        """A step of drafts alone counts at the last verified token, since taking drafts back loses no work."""
+        return min(entry.position, entry.position + entry.tokens - entry.drafts - 1)
+
     def log_and_crawl(self, step, seconds):
         """On the first shard, after each step of a session."""
         observe(self, step, seconds)
         if step.data.dtype.kind != "i" or not step.entries:
             return
         with (FOLDER / "steps").open("a") as log:
-            log.write("".join(f"{entry.position} {entry.tokens}\n" for entry in step.entries))
+            log.write("".join(f"{sure_position(entry)} {entry.tokens}\n" for entry in step.entries))
+        if order("slow-steps"):  # as a large model's are, which take about as long for a few tokens as for one
+            time.sleep(0.03)
         entry, began = step.entries[0], time.monotonic()
         while (start := order("crawl")) and entry.tokens <= LONGEST_DECODE_STEP:
             # Each token takes longer than the one before, so that an answer outlasts an incident on a busy machine.

@@ -9,11 +9,12 @@ import time
 
 import pytest
 
-from shardwright.api.plan import ModelRef
+from shardwright.api.plan import ModelRef, PlannedDraft
+from shardwright.protocol.control import FetchOrder
 from shardwright.sources.disk_cache import keep_lists
 from shardwright.sources.http import client
 from shardwright_worker.caching import fetcher
-from tests.support import engine
+from tests.support import engine, mtp_models
 from tests.support.clients import eventually
 from tests.support.manifests import ROOT
 from tests.support.nodes import (
@@ -240,3 +241,36 @@ def test_requantizing_for_an_order_loads_no_back_end(model_hub, tmp_path):
     done = subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, capture_output=True, text=True)
     assert json.loads(done.stdout) == [MATRICES + 1, 0], done.stderr
     assert model_hub.tensor_bytes == LAYER_BYTES + EMBEDDING_BYTES
+
+
+def test_a_draft_that_cannot_be_fetched_holds_up_nothing_and_is_no_fault_of_the_cache(node):
+    missing = MODEL.model_copy(update={"source": "hf://owner/missing"})
+    draft = FetchOrder.of_draft(PlannedDraft(model=missing, layers=2, weights="Full", max_seq_len=64, memory_bytes=1))
+    report = node().fetch(draft, order(1, 2))
+    assert (report.cached, report.cache_problem, report.fetch_problem) == ([weight_range(1, 2)], None, None)
+
+
+def test_the_last_shard_s_node_keeps_the_draft_s_weights(node, model_hub):
+    worker = node()
+    draft = PlannedDraft(model=OTHER, layers=LAYERS, weights="Full", max_seq_len=64, memory_bytes=1)
+    worker.fetch(FetchOrder.of_draft(draft))
+    worker.load(weight_range(3, 4), draft=draft)
+    worker.store._survey.refresh()
+    kept = worker.store._survey._keep_list.in_use
+    assert sum(end - start for spans in kept.values() for start, end in spans) >= MODEL_BYTES
+    assert model_hub.tensor_bytes <= MODEL_BYTES + LAYER_BYTES + EMBEDDING_BYTES + 4096
+
+
+def test_the_mtp_layer_is_a_range_of_its_own_which_is_fetched_only_when_asked_for(node, model_hub, tmp_path):
+    saved = mtp_models.save("qwen3.5", tmp_path / "saved")
+    model_hub.repositories["owner/mtp"] = saved.folder
+    model = MODEL.model_copy(update={"source": "hf://owner/mtp"})
+    layers = len(engine.describe(saved.folder).layers)
+    last, with_mtp = weight_range(1, layers, model=model), weight_range(1, layers + 1, model=model)
+    worker = node()
+    assert worker.load(last, model=model).cached == [last]
+    assert worker.fetch(order(layers, layers + 1, model=model), shard=last, model=model).cached == [with_mtp]
+    fetched = model_hub.tensor_bytes
+    assert worker.load(last, model=model, mtp=True).cache_problem is None
+    assert model_hub.tensor_bytes == fetched
+    assert weight_range(layers, layers + 1, model=model) in [each.range for each in worker.store._survey.findings.held]

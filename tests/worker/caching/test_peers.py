@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardwright.protocol import frames
+from shardwright.protocol import frames, wire
 from shardwright.protocol.control import Address
 from shardwright.protocol.weight_transfer import (
     REQUESTS,
@@ -103,7 +103,7 @@ def bad_peer(credentials):
         with suppress(OSError), closing(Link(sock, tls=credentials.context(server=True), server=True)) as link:
             link.receive_any()
             if fault == "of the last release":
-                link.version = frames.PREVIOUS_VERSION
+                link.version = wire.PREVIOUS_VERSION
                 link.refuse("protocol versions 5 and 4 cannot work together; run one image")
                 return
             link.send(frames.Welcome())

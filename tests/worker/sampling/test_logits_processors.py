@@ -79,7 +79,7 @@ def generate(draw, faults):
         while (link := link + scheduler.schedule()) and not (faults and draw.random() < 0.03):
             if isinstance(step := through_link(link.pop(0)), Step):
                 scheduler.update_from_result(through_link(run(step, processors)))
-    return [(sequence.tokens, sequence.guide.logprobs) for sequence in asked], scheduler.proposed_draft_tokens
+    return [(sequence.tokens, sequence.guide.logprobs) for sequence in asked], scheduler.draft_counts.proposed.total()
 
 
 def run(step, processors):

@@ -9,7 +9,7 @@ import pytest
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
 from shardwright.api.plan import ModelRef, Pipeline, ReplicaPlan, Shard
-from shardwright.protocol import frames
+from shardwright.protocol import frames, wire
 from shardwright.protocol.control import Address, Assignment
 from shardwright_worker.ggml.threads import Threads
 from shardwright_worker.serving.sessions import Sessions
@@ -39,7 +39,7 @@ def worker(tmp_path):
     manager.assign(Assignment(name="test", model=model, plans=[plan], addresses={"b": address}))
     eventually(lambda: manager.runner(1))
 
-    def open_session(welcome=True, caller=ours, version=frames.PROTOCOL_VERSION):
+    def open_session(welcome=True, caller=ours, version=wire.PROTOCOL_VERSION):
         inward = Link(socket.create_connection(listener.getsockname()), 1, caller and caller.context(server=False))
         inward.version = version
         inward.send(frames.Hello(role=frames.LinkRole.STEPS, to="uid/a"))
@@ -72,9 +72,9 @@ def test_a_caller_without_this_cluster_s_certificate_is_turned_away(worker, tmp_
 
 
 def test_a_session_of_a_gateway_of_the_previous_protocol_keeps_to_that_protocol(worker):
-    inward, onward = worker[1](version=frames.PREVIOUS_VERSION)
+    inward, onward = worker[1](version=wire.PREVIOUS_VERSION)
     inward.send(step_of(TOKENS))
-    assert onward.version == frames.PREVIOUS_VERSION
+    assert onward.version == wire.PREVIOUS_VERSION
     assert onward.receive().data.shape == (len(TOKENS), 512)
 
 
@@ -124,13 +124,13 @@ def test_a_wrong_step_ends_its_session_and_not_the_worker(worker, step):
 
 def test_a_frame_at_the_size_limit_passes_and_one_byte_more_is_refused_unread(worker):
     inward, onward = worker[1]()
-    start = frames.encode(frames.Ping(), 1)[:-4]
-    inward._socket.sendall(start + frames.MAX_BODY_BYTES.to_bytes(4, "little") + bytes(frames.MAX_BODY_BYTES))
+    start = wire.encode(frames.Ping(), 1)[:-4]
+    inward._socket.sendall(start + wire.MAX_BODY_BYTES.to_bytes(4, "little") + bytes(wire.MAX_BODY_BYTES))
     assert onward.receive() == frames.Ping()
     onward.set_timeout(5)
     tracemalloc.start()
     try:
-        inward._socket.sendall(start + (frames.MAX_BODY_BYTES + 1).to_bytes(4, "little"))
+        inward._socket.sendall(start + (wire.MAX_BODY_BYTES + 1).to_bytes(4, "little"))
         with pytest.raises(frames.LinkError, match="67108865 bytes is over the limit of 67108864"):
             onward.receive()
         assert tracemalloc.get_traced_memory()[1] < 2**22

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from shardwright.api.plan import ModelRef, Pipeline, ReplicaPlan
 from shardwright.api.spec import Timeouts
-from shardwright.protocol import frames
+from shardwright.protocol import frames, wire
 from shardwright.protocol.control import Address, Assignment
 from shardwright.protocol.frames import (
     BatchEntry,
@@ -249,14 +249,14 @@ def test_the_end_of_one_rank_s_epoch_ends_every_session_at_once(workers):
 
 
 def test_a_worker_survives_damaged_frames_and_another_session_goes_on(workers, answers):
-    bystander, step = workers.gateway(), frames.encode(STEP, workers.epoch)
+    bystander, step = workers.gateway(), wire.encode(STEP, workers.epoch)
     first = bystander.ask(1, PROMPTS[0])
 
     @settings(derandomize=True, max_examples=60, deadline=None, database=None)
     @given(damaged(st.just(step) | encoded(workers.epoch)))
     def survives(data):
         with closing(workers.gateway()) as gateway, suppress(OSError, LinkError):
-            gateway.steps.offer(memoryview(data + frames.encode(frames.Ping(), workers.epoch)))
+            gateway.steps.offer(memoryview(data + wire.encode(frames.Ping(), workers.epoch)))
             gateway.results.set_timeout(0.2)  # a length that is too large leaves it waiting
             while gateway.results.receive() != frames.Ping():
                 pass
@@ -270,7 +270,7 @@ RANK_STEP = RankStep(np.ones((2, 1), np.int32), (PlacedEntry(64, 2, 0, (0, 1)),)
 
 
 def test_a_rank_survives_steps_that_are_wrong_or_damaged(workers, answers):
-    (plan,), sound = workers.plans, frames.encode(RANK_STEP, workers.epoch)
+    (plan,), sound = workers.plans, wire.encode(RANK_STEP, workers.epoch)
 
     @contextmanager
     def as_rank_0():

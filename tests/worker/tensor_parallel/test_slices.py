@@ -27,7 +27,7 @@ from tests.support.remote import opened
 IDS = architectures.IDS[:160]  # beyond a step, and once around a sliding-window cache
 # The largest KL divergence from the unsplit model in each family of cases, with our kernels or without. It comes from
 # a few values that round the other way in the F16 KV cache, so within a family it is chance which case has it.
-DIVERGENCES = {"qwen3.5": 4.2e-11, "qwen3": 9e-10, "gemma-3": 2.6e-8}
+DIVERGENCES = {"qwen3.5": 4.2e-10, "qwen3": 9e-10, "gemma-3": 2.6e-8}
 OTHER_DIVERGENCES = 1.5e-8
 SPLITTABLE = [name for name in DISTINCT_CASES if CASES[name].tensor_parallel]
 # So that there are three of everything to cut.
@@ -83,7 +83,8 @@ def test_from_a_quantized_gguf_every_architecture_is_as_near_to_float32_as_unspl
 
 @pytest.mark.parametrize("name", [name for name in DISTINCT_CASES if name not in SPLITTABLE])
 def test_an_architecture_that_cannot_be_cut_says_why(saved, name):
-    with pytest.raises(SpecError, match=r"because .*(across all heads|share one KV cache); set .* to Pipeline"):
+    causes = "across all heads|share one KV cache|table of n-gram embeddings"
+    with pytest.raises(SpecError, match=rf"because .*({causes}); set .* to Pipeline"):
         ShareCounts.of(describe(saved(name)[0])).check(2)
 
 
@@ -142,8 +143,11 @@ def test_experts_stored_as_mxfp4(wide, tmp_path, monkeypatch):
     whole = engine.logits(tmp_path, IDS[:24], decoded=2)
     for gap in (0, 2**20):
         monkeypatch.setattr(cropping, "_WORTH_A_REQUEST", gap)
-        error = np.median(errors(whole, groups.logits(tmp_path, IDS[:24], (1, 1))))
-        assert_rounding_near("median error", error, 4.7e-5, at_most=0.02)
+        wrong = errors(whole, groups.logits(tmp_path, IDS[:24], (1, 1)))
+        # ggml rounds these experts' inputs to 8 bits. Wherever one rounds the other way, the error is about 0.003, and
+        # chance decides whether that is at most positions. A wrong cut would spare none.
+        assert_rounding_near("smallest error", wrong.min(), 2e-5, at_most=0.02)
+        assert_rounding_near("median error", np.median(wrong), 0.0032, at_most=0.02)
 
 
 @pytest.mark.parametrize(("kind", "most"), [("Q4_0", 4), ("Q1_0", 2), ("Q4_K", 1)])

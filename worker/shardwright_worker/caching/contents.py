@@ -86,7 +86,6 @@ class ModelContents:
     def __init__(self, model: AssignedModel) -> None:
         assert model.checkpoint
         self._model = model
-        self._layer_count = len(model.checkpoint.layers)
         self._version = functools.cache(model.checkpoint.source.version)
         self._needs: dict[tuple[int, Precision, Slice | None], CacheNeeds] = {}
 
@@ -98,7 +97,8 @@ class ModelContents:
 
     def cached(self, weights: Precision, rank_slice: Slice | None, ranges: RangesOf) -> Iterator[WeightRange]:
         """Yield the longest runs of layers that the cache holds."""
-        runs = groupby(range(self._layer_count), lambda layer: self._of(layer, weights, rank_slice).are_met(ranges))
+        every_layer = range(self._model.layer_count(rank_slice))
+        runs = groupby(every_layer, lambda layer: self._of(layer, weights, rank_slice).are_met(ranges))
         for is_held, run in runs:
             if is_held:
                 layers = list(run)

@@ -20,7 +20,7 @@ CACHE_OFF = "the weight cache is off, so every restart fetches the weights again
 QUIET_SECONDS = 2.0  # without a step, after which a worker counts as idle
 _CHECK_SECONDS = 0.25
 _LONGEST_BACK_OFF = 5.0
-_NO_ROOM_SECONDS = 300.0  # after which an order that did not fit is tried again
+_GIVEN_UP_SECONDS = 300.0  # after which an order that was given up is tried again
 _PASSES = 3
 _YIELD_SECONDS = 2.0
 
@@ -82,11 +82,17 @@ class Fetcher:
             return []
         done = self._survey.findings.held | self._given_up.keys()
         # A node is not ready for a plan before a gateway could start from it.
-        return [order for order in demand.orders if order in done and demand.models[order.model].has_tried_text_files]
+        return [
+            order
+            for order in demand.orders
+            if order in done and (order.optional or demand.models[order.model].has_tried_text_files)
+        ]
 
     def cache_problem(self) -> str | None:
         given_up = self._given_up
-        return next((given_up[order].why for order in self._unmet_orders() if order in given_up), None)
+        return next(
+            (given_up[order].why for order in self._unmet_orders() if order in given_up and not order.optional), None
+        )
 
     def state(self) -> tuple[Problem | None, int, int]:
         """Return what holds up the order under way, and how many of how many bytes of it are done."""
@@ -143,10 +149,14 @@ class Fetcher:
                 f"not all standby weights are cached: {error}" if order.standby and self._context.cache.is_on else error
             )
             self._survey.refresh()
-            self._given_up = self._given_up | {order: _GivenUp(str(why), time.monotonic() + _NO_ROOM_SECONDS)}
+            self._given_up = self._given_up | {order: _GivenUp(str(why), time.monotonic() + _GIVEN_UP_SECONDS)}
             self._start(None)
         except ShardwrightError as error:
             log.log(logging.DEBUG if self._failures else logging.WARNING, "cannot fetch weights ahead: %s", error)
+            if order.optional:  # it must hold up neither a plan nor the orders after it
+                self._given_up = self._given_up | {order: _GivenUp(str(error), time.monotonic() + _GIVEN_UP_SECONDS)}
+                self._start(None)
+                return
             self._problem = Problem(reason=error.reason, message=str(error))
             self._retry_at = time.monotonic() + min(2.0 ** min(self._failures, 10) / 2, _LONGEST_BACK_OFF)
             self._failures += 1

@@ -83,10 +83,15 @@ class AssignedModel:
         assert self.checkpoint
         return _for_reader(self.checkpoint.source, context)
 
+    def layer_count(self, rank_slice: Slice | None) -> int:
+        """Return how many layers a range can have. An MTP layer follows the last, and is never sliced."""
+        assert self.checkpoint
+        return len(self.checkpoint.layers) + bool(self.checkpoint.mtp and not rank_slice)
+
     def pieces(self, wanted: WeightRange) -> list[HeldPiece]:
         checkpoint = self.checkpoint
         assert checkpoint
-        if not 0 <= wanted.layer_start < wanted.layer_end <= len(checkpoint.layers):
+        if not 0 <= wanted.layer_start < wanted.layer_end <= self.layer_count(wanted.slice):
             raise ModelError(
                 f"{checkpoint.source.name} has {len(checkpoint.layers)} layers, so it has no layers "
                 f"{wanted.layer_start}-{wanted.layer_end}; if its files have changed, set spec.model.revision anew"

@@ -54,12 +54,18 @@ class WeightStore:
         self._context.peers.set_addresses(assignment.addresses)
         mine = [(plan, shard) for plan in assignment.plans if (shard := plan.shard(self._name))]
         shards = tuple(FetchOrder(model=plan.model, range=WeightRange.of(plan, shard)) for plan, shard in mine)
+        drafting = [plan for plan, shard in mine if shard.worker == plan.drafting_shard.worker]
+        shards += tuple(FetchOrder(model=plan.model, range=WeightRange.of_mtp(plan)) for plan in drafting if plan.mtp)
+        shards += tuple(FetchOrder.of_draft(plan.draft) for plan in drafting if plan.draft)
         orders = tuple(assignment.fetch.get(self._name, ()))
         refs = [each.model for each in (*shards, *orders)]
         # Another model with no commit is on a volume that this pod may not have, or is a typo that nobody has read.
         others = [assignment.model, *(plan.model for plan in assignment.plans)]
         refs += [ref for ref in others if ref.commit]
         refs = refs or others[-1:]
+        needed = {*others, *(each.model for each in (*shards, *orders) if not each.optional)}
+        # A worker that held a draft before can then give it to the one that holds it now.
+        refs += [plan.draft.model for plan in assignment.plans if plan.draft and plan.draft.model.commit]
         before = self._survey.demand or Demand()
         models = {
             ref: before.models.get(ref) or AssignedModel(ref, self._new_context, self._changed)
@@ -67,7 +73,7 @@ class WeightStore:
         }
         for ref in before.models.keys() - models.keys():
             before.models[ref].retire()
-        if (demand := Demand(models, shards, orders)) != self._survey.demand:
+        if (demand := Demand(models, shards, orders, frozenset(models.keys() - needed))) != self._survey.demand:
             self._survey.demand = demand
             self._changed.set()
             self.fetcher.wake.set()
@@ -111,7 +117,7 @@ class WeightStore:
 
     def _shard_problem(self) -> str | None:
         shards = self._survey.demand.shards if self._survey.demand else ()
-        if self._survey.findings.lacking.isdisjoint(shards):
+        if self._survey.findings.lacking.isdisjoint(each for each in shards if not each.optional):
             return None
         return self._load_cache.write_failure if self._load_cache.is_on else CACHE_OFF
 

@@ -28,6 +28,7 @@ class Demand:
     models: Mapping[ModelRef, AssignedModel] = field(default_factory=dict)
     shards: tuple[FetchOrder, ...] = ()  # each as the order that would fetch it
     orders: tuple[FetchOrder, ...] = ()
+    drafts: frozenset[ModelRef] = frozenset()  # the models that nothing may wait for
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ class Survey:
     def refresh(self) -> None:
         with self._lock:
             if demand := self.demand:
-                has_looked = all(model.has_tried_opening for model in demand.models.values())
+                has_looked = all(
+                    model.has_tried_opening for ref, model in demand.models.items() if ref not in demand.drafts
+                )
                 self._update_contents(demand)
                 self._protect(demand)
                 self.findings = self._look(demand, has_looked)
@@ -90,7 +93,7 @@ class Survey:
 
     def _protect(self, demand: Demand) -> None:
         # Until a model is open, the list from before a restart knows better.
-        if not self._keep_list_file or (demand.models and not self._contents):
+        if not self._keep_list_file or (demand.models and all(model.ref in demand.drafts for model in self._contents)):
             return
         inputs = (demand.shards, demand.orders, [(model, model.small_files) for model in self._contents])
         if inputs != self._listed:

@@ -78,9 +78,16 @@ class Device:
 
     def new_graph(self, capacity: int) -> Graph:
         # Vulkan would add up in F16, which loses digits and overflows. Asked the same, CUDA copies F16 weights to F32.
-        return Graph(
+        graph = Graph(
             capacity, accumulates_in_f32=self._backend_name == b"Vulkan", fuses_glu=self._backend_name == b"CUDA"
         )
+        graph.has_hc_comb = self.has_hc_comb
+        return graph
+
+    @cached_property
+    def has_hc_comb(self) -> bool:
+        """Whether it has the kernel for hyper-connections' Sinkhorn iteration. Vulkan's needs subgroups of 16."""
+        return self._supports(lambda graph: graph.dsv4_hc_comb((x := graph.input(F32, 24)), x, x, 1, 1))
 
     def can_mul_mat(self, matrix: Tensor, shape: TensorShape) -> bool:
         columns, _, experts = shape

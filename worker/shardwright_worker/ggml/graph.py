@@ -62,6 +62,7 @@ class Graph:
         """`capacity` counts tensors, weights and state included."""
         self.capacity = capacity
         self.fuses_glu = fuses_glu  # whether its device runs the gate and up products and the GLU as one kernel
+        self.has_hc_comb = True  # whether its device has `dsv4_hc_comb`
         self.scheduler: int | None = None  # if two devices share it
         self.pauses: dict[Tensor, PauseCallback | None] = {}
         self.attentions: list[Tensor] = []
@@ -78,8 +79,17 @@ class Graph:
     def _op(self, name: str, *arguments: object) -> Tensor:
         return Tensor(api()[name](self._context, *arguments))
 
+    @property
+    def host_bytes(self) -> int:
+        """What the descriptions of its tensors and its lists of them take."""
+        return int(api()["used_mem"](self._context))
+
     def nodes(self) -> list[Tensor]:
         return [api()["graph_node"](self.pointer, index) for index in range(api()["graph_n_nodes"](self.pointer))]
+
+    @staticmethod
+    def shape(tensor: Tensor) -> tuple[int, ...]:
+        return tuple(TensorHeader.from_address(tensor).shape)
 
     def input(self, kind: TensorType, *shape: int) -> Tensor:
         tensor = self._op("new_tensor_4d", kind.ggml_id, *four_axes(shape))
@@ -172,6 +182,9 @@ class Graph:
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return self._op("add", a, b)
 
+    def sub(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._op("sub", a, b)
+
     def mul(self, a: Tensor, b: Tensor) -> Tensor:
         return self._op("mul", a, b)
 
@@ -198,7 +211,7 @@ class Graph:
         """Return the indices of the largest values in each row, the largest first."""
         return self._op("argsort_top_k", x, count)
 
-    # On GPUs the next eight need a contiguous input.
+    # On GPUs the next nine need a contiguous input.
 
     def floor(self, x: Tensor) -> Tensor:
         return self._op("floor", x)
@@ -221,6 +234,9 @@ class Graph:
     def softplus(self, x: Tensor) -> Tensor:
         return self._op("softplus", x)
 
+    def sqrt(self, x: Tensor) -> Tensor:
+        return self._op("sqrt", x)
+
     def tanh(self, x: Tensor) -> Tensor:
         return self._op("tanh", x)
 
@@ -242,6 +258,10 @@ class Graph:
     def add_id(self, x: Tensor, biases: Tensor, expert_ids: Tensor) -> Tensor:
         return self._op("add_id", x, biases, expert_ids)
 
+    def norm(self, x: Tensor, epsilon: float) -> Tensor:
+        """Give each row a mean of 0 and a variance of 1."""
+        return self._op("norm", x, epsilon)
+
     def rms_norm(self, x: Tensor, epsilon: float) -> Tensor:
         return self._op("rms_norm", x, epsilon)
 
@@ -253,6 +273,22 @@ class Graph:
 
     def swiglu_oai(self, gate: Tensor, up: Tensor, alpha: float, limit: float) -> Tensor:
         return self._op("swiglu_oai", gate, up, alpha, limit)
+
+    def swiglu_clamp(self, gate: Tensor, up: Tensor, limit: float) -> Tensor:
+        """Apply SwiGLU to a gate that is at most `limit`, and to an `up` that is within it on both sides."""
+        return self._op("swiglu_clamp", gate, up, limit)
+
+    def dsv4_hc_comb(self, mixes: Tensor, scales: Tensor, biases: Tensor, epsilon: float, iterations: int) -> Tensor:
+        """Return each token's matrix that mixes four streams, from the last 16 of its mixes and the third scale."""
+        return self._op("dsv4_hc_comb", mixes, scales, biases, epsilon, iterations)
+
+    def dsv4_hc_pre(self, streams: Tensor, weights: Tensor) -> Tensor:
+        """Return the weighted sum of each token's streams."""
+        return self._op("dsv4_hc_pre", streams, weights)
+
+    def dsv4_hc_post(self, x: Tensor, streams: Tensor, weights: Tensor, comb: Tensor | None) -> Tensor:
+        """Mix the streams by `comb`, if there is one, and add `x` to each by its weight."""
+        return self._op("dsv4_hc_post", x, streams, weights, comb)
 
     def get_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._op("get_rows", x, rows)
@@ -270,6 +306,12 @@ class Graph:
         header.reshape(I32, (words, max_rows))
         self._gathers.append((header, TensorHeader.from_address(rows)))
         return self._reinterpret(gathered, kind, (columns, 1))
+
+    def copy_rows(self, x: Tensor, kind: TensorType, rows: Tensor) -> Tensor:
+        """As `gather_rows`, but for a list whose length never changes. The result has all the rows."""
+        columns, height = self.shape(x)[:2]
+        words = self._reinterpret(x, I32, (kind.size(columns) // I32.size(1), height))
+        return self._reinterpret(self.get_rows(words, rows), kind, (columns, self.shape(rows)[0]))
 
     def _reinterpret(self, x: Tensor, kind: TensorType, shape: tuple[int, int]) -> Tensor:
         """Return a view of the same bytes as another type."""
@@ -292,6 +334,10 @@ class Graph:
     def permute(self, x: Tensor, axis0: int, axis1: int, axis2: int, axis3: int = 3) -> Tensor:
         """Each argument says where that axis goes."""
         return self._op("permute", x, axis0, axis1, axis2, axis3)
+
+    def pad_rows(self, x: Tensor, count: int) -> Tensor:
+        """Add so many rows of zeros to each matrix."""
+        return self._op("pad", x, 0, count, 0, 0)
 
     def cont(self, x: Tensor) -> Tensor:
         return self._op("cont", x)
@@ -317,6 +363,15 @@ class Graph:
             "rope_ext", x, positions, frequency_factors, rope.dims, mode, 0, rope.theta, 1.0, 0.0, rope.mscale, 0.0, 0.0
         )
 
+    def rope_tail(
+        self, x: Tensor, positions: Tensor, frequency_factors: Tensor, rope: Rope, undo: bool = False
+    ) -> Tensor:
+        """Apply interleaved RoPE to the last values of each head, or undo that."""
+        settings = rope.dims, _ROPE_TYPE_NORMAL, 0, rope.theta, 1.0, 0.0, rope.mscale, 0.0, 0.0
+        rotated = self._op("rope_ext_back" if undo else "rope_ext", x, positions, frequency_factors, *settings)
+        api()["rope_set_offset"](rotated, TensorHeader.from_address(x).shape[0] - rope.dims)
+        return rotated
+
     def flash_attn_ext(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, sinks: Tensor | None
     ) -> Tensor:
@@ -333,6 +388,10 @@ class Graph:
         api()["flash_attn_ext_add_sinks"](attended, sinks)
         self.attentions.append(attended)
         return attended
+
+    def lightning_indexer(self, q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Tensor:
+        """Return, for each token and key, the mask plus the sum over heads of weight * ReLU(query . key)."""
+        return self._op("lightning_indexer", q, k, weights, mask)
 
     def ssm_conv(self, x: Tensor, kernel: Tensor) -> Tensor:
         """Each row of `x` is a channel's past and present. In the result each row is a token."""

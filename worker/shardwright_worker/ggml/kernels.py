@@ -13,8 +13,12 @@ from shardwright_worker.ggml.library import CPU, BufferType, EngineError, Tensor
 from shardwright_worker.ggml.tensors import Storage, TensorShape
 from shardwright_worker.ggml.tiles import Tiles
 
-_NEEDED_CPU_FLAGS = {"avx2", "fma", "f16c"}
-_LANES = 8
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
+_NEEDED_CPU_FLAGS = {"avx512": _AVX512, "avx2": _AVX2}  # for each library, the fastest first
+# Up to so many tokens, threads share each KV head's context. The partial results then take no more memory than the
+# queries of the smallest prefill step.
+_FEW_TOKENS = 16
 
 
 class _AttentionSettings(ctypes.Structure):
@@ -35,8 +39,9 @@ class _AttentionSettings(ctypes.Structure):
 class Kernels:
     """The library of our CPU kernels: paged attention, and matrix products for several tokens at once."""
 
-    def __init__(self, path: Path) -> None:
-        self._library = ctypes.CDLL(str(path))
+    def __init__(self, instruction_set: str) -> None:
+        self.instruction_set = instruction_set
+        self._library = ctypes.CDLL(str(_library_path(instruction_set)))
         data_of = self._library["data_of"]
         data_of.argtypes = [c_void_p]
         data_of.restype = c_void_p
@@ -46,26 +51,42 @@ class Kernels:
         sample.free()
         if not layouts_agree:
             raise EngineError("this ggml is another version than the kernels are for; set SHARDWRIGHT_KERNELS=off")
-        self._write_kv_cache = self._library["write_kv_cache"]
-        self._attend = self._library["attend"]
+        # Heads must fill whole vectors. Those of 40, 72 or 120 values fill only AVX2's.
+        self._attention_libraries = [self._library]
+        if instruction_set == "avx512" and "avx2" in instruction_sets():
+            self._attention_libraries.append(ctypes.CDLL(str(_library_path("avx2"))))
 
     def tile(self, matrix: Tensor, kind: TensorType, shape: TensorShape) -> Tiles:
         return Tiles(self._library, matrix, kind, shape)
 
     def can_attend(self, shape: AttentionShape) -> bool:
-        return shape.head_dim % _LANES == shape.value_dim % _LANES == 0
+        return any(_fills_vectors(shape, library) for library in self._attention_libraries)
 
     def write_kv_cache(self, graph: Graph, shape: AttentionShape, window_cells: int | None, *inputs: Tensor) -> None:
         """The inputs are the step's page table, its keys and its values or its latents, and then their caches."""
-        settings = _settings(shape, window_cells)
-        graph.build_forward_expand(graph.custom(self._write_kv_cache, settings, (1, 1, 1), *inputs))
+        library, settings = self._attention_library(shape), _settings(shape, window_cells)
+        graph.build_forward_expand(graph.custom(library["write_kv_cache"], settings, (1, 1, 1), *inputs))
 
     def attend(
         self, graph: Graph, shape: AttentionShape, window_cells: int | None, tokens: int, *inputs: Tensor
     ) -> Tensor:
         """The inputs are the step's page table, its queries, the caches of keys and of values, and any sinks."""
-        settings = _settings(shape, window_cells)
-        return graph.custom(self._attend, settings, (shape.value_dim, shape.heads, tokens), *inputs)
+        library, settings = self._attention_library(shape), _settings(shape, window_cells)
+        result_shape = shape.value_dim, shape.heads, tokens
+        if tokens > _FEW_TOKENS:
+            return graph.custom(library["attend"], settings, result_shape, *inputs)
+        table, queries, keys, values, *sinks = inputs
+        partials_shape = library["partials_size"](ctypes.byref(settings)), shape.heads, tokens
+        partials = graph.custom(library["attend_partitions"], settings, partials_shape, table, queries, keys, values)
+        return graph.custom(library["merge_partitions"], settings, result_shape, table, partials, *sinks)
+
+    def _attention_library(self, shape: AttentionShape) -> ctypes.CDLL:
+        return next(library for library in self._attention_libraries if _fills_vectors(shape, library))
+
+
+def _fills_vectors(shape: AttentionShape, library: ctypes.CDLL) -> bool:
+    lanes: int = library["attention_lanes"]()
+    return shape.head_dim % lanes == shape.value_dim % lanes == 0
 
 
 @functools.cache  # which also keeps it alive for the graphs that point to it
@@ -75,11 +96,22 @@ def _settings(shape: AttentionShape, window_cells: int | None) -> _AttentionSett
     return _AttentionSettings(*sizes, shape.scale, is_int8, shape.latent_dim)
 
 
-def load_kernels() -> Kernels | None:
-    """Return our kernels, if they are compiled, this processor can run them and SHARDWRIGHT_KERNELS allows."""
+def _library_path(instruction_set: str) -> Path:
+    return Path(__file__).with_name(f"kernels-{instruction_set}.so")
+
+
+def instruction_sets() -> list[str]:
+    """Return those that the kernels are compiled for and this processor has, the fastest first."""
     flags = set[str]()
-    path = Path(__file__).with_name("kernels-avx2.so")
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         flags = set(next((line for line in lines if line.startswith("flags")), "").split())
-    usable = flags >= _NEEDED_CPU_FLAGS and path.is_file() and os.environ.get("SHARDWRIGHT_KERNELS") != "off"
-    return Kernels(path) if usable else None
+    return [name for name, needed in _NEEDED_CPU_FLAGS.items() if flags >= needed and _library_path(name).is_file()]
+
+
+def load_kernels() -> Kernels | None:
+    """Return the fastest of our libraries that this processor can run and SHARDWRIGHT_KERNELS allows."""
+    setting = os.environ.get("SHARDWRIGHT_KERNELS") or "on"
+    if setting not in ("on", "off", "avx2"):
+        raise EngineError(f"SHARDWRIGHT_KERNELS is {setting!r}; set it to on, off or avx2")
+    allowed = [name for name in instruction_sets() if setting in ("on", name)]
+    return Kernels(allowed[0]) if allowed else None

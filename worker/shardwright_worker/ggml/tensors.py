@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.model.storage import F32, TensorType
+from shardwright.model.storage import F32, INTEGER_TYPES, TensorType
 from shardwright_worker.ggml.library import BufferType, EngineError, Tensor, api, bind, new_context
 
 TensorShape = tuple[int, int, int]  # columns, rows, experts
@@ -73,6 +73,8 @@ def dequantize(data: NDArray[np.uint8], kind: TensorType) -> NDArray[np.float32]
     data = np.ascontiguousarray(data).ravel()
     if kind == F32:
         return data.view(np.float32)
+    if kind.name in INTEGER_TYPES:
+        return data.view(f"<i{kind.block_bytes}").astype(np.float32)
     values = np.empty(len(data) // kind.block_bytes * kind.block_values, np.float32)
     _traits(kind).to_float(data.ctypes.data, values.ctypes.data, len(values))
     return values

@@ -66,6 +66,21 @@ class PagedEntry:
     table: BlockTable
     position: int
     tokens: int
+    drafts: int = 0  # see BatchEntry
+    following: tuple[int, ...] = ()  # the token after each of its own, as far as it is known
+
+    @property
+    def settled_before(self) -> int:
+        """How many of the request's tokens come before both the entry and all drafts."""
+        return self.position - max(self.drafts - self.tokens, 0)
+
+    def split(self, tokens: int) -> tuple["PagedEntry", "PagedEntry"]:
+        """Return an entry of its first tokens, and one of the rest."""
+        rest = self.tokens - tokens
+        return (
+            PagedEntry(self.table, self.position, tokens, max(self.drafts - rest, 0), self.following[:tokens]),
+            PagedEntry(self.table, self.position + tokens, rest, self.drafts, self.following[tokens:]),
+        )
 
 
 class _Claim(NamedTuple):
@@ -165,6 +180,16 @@ class PageAllocator:
             table.length = position + tokens
             table.max_length = max(table.max_length, table.length)
         return PagedEntry(table, position, tokens)
+
+    def reaching(self, table: BlockTable, position: int) -> BlockTable | None:
+        """Return a table with a cell for this position, which may be in a free page that lasts until any is taken."""
+        with self._lock:
+            if table.fault or position >= (len(table.pages) + 1) * PAGE_TOKENS:
+                return None
+            if position < len(table.pages) * PAGE_TOKENS:
+                return table
+            borrowed = self._take_free_pages(1)
+            return BlockTable(pages=[*table.pages, *borrowed]) if borrowed else None
 
     def has_named(self, name: PageName) -> bool:
         return name in self._named

@@ -1,21 +1,23 @@
 """The tensors of a shard's KV cache and recurrent state, on the device."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.api.capacity import ShardCapacity
 from shardwright.model.blueprint import Blueprint
-from shardwright.model.storage import F32, I32, TensorType
+from shardwright.model.storage import F16, F32, I32, TensorType
 from shardwright.protocol.frames import PAGE_TOKENS, LinkError, RankStep
 from shardwright_worker import ggml
 from shardwright_worker.kv_cache import backends
 from shardwright_worker.kv_cache.allocator import BlockTable, Page, PageAllocator, PagedEntry
 from shardwright_worker.kv_cache.conversion import reserve_conversion
+from shardwright_worker.kv_cache.draft_log import DraftLog, NoCacheAccess
 from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout
 from shardwright_worker.kv_cache.slots import SlotStore, SlotTensor
-from shardwright_worker.layers.base import MixerState, PrefillPadding, StateSpec
+from shardwright_worker.layers.base import CacheAccess, MixerState, PrefillPadding, SparseAccess, StateSpec
 from shardwright_worker.layers.registry import mixer_module
 
 PageSwaps = tuple[tuple[int, int], ...]  # pairs of pages whose contents change places, in order
@@ -36,30 +38,45 @@ class KvStorage:
         has_slots = self.is_recurrent or any(map(capacity.sliding_window_cells, windows))
         self.pages = PageAllocator(capacity.cache_tokens, capacity.slots if has_slots else None, capacity.checkpoints)
         # How far back a request may start again, as it does after rejected draft tokens.
-        if self.is_recurrent:
-            self._max_rewind = 0
-        elif has_slots:
+        # The draft log knows the limit of recurrent layers.
+        self.draft_log = DraftLog(self._mixers, capacity)
+        if any(map(capacity.sliding_window_cells, windows)):
             self._max_rewind = capacity.step_tokens  # a sliding-window cache holds a step more than its window
         else:
             self._max_rewind = capacity.cache_tokens
         self._max_recurrent_batch = self._count_recurrent_batch()
-        self._last_tokens = {spec.last_tokens for spec in self._specs.values() if spec.recurrent}
+        self.last_tokens = {spec.last_tokens for spec in self._specs.values() if spec.last_tokens}
         self._cells = backends.CellMap(self.pages, capacity, windows)
-        self.backend = backends.choose(device, attention_shapes, self._cells, self._count_spare_cells(model))
+        sparsities = [spec.sparsity for spec in self._specs.values() if spec.sparsity]
+        self.is_sparse = bool(sparsities)
+        self.backend: backends.AttentionBackend
+        if sparsities:
+            self.backend = backends.PickedCells(self._cells, sparsities, device.is_gpu)
+            self._max_recurrent_batch = min(self._max_recurrent_batch, capacity.head_rows)  # which bounds its tiles
+        else:
+            self.backend = backends.choose(device, attention_shapes, self._cells, self._count_spare_cells(model))
         self._allocate_tensors(device)
         self.slots = SlotStore(self._slot_tensors(), capacity)
-        if device.has_conversion_buffer:
+        if device.has_conversion_buffer and not self.is_sparse:
             try:
                 self._reserve_conversion(device)
             except ggml.EngineError:
                 self.storage.free()
                 raise
 
-    def allocate(self, table: BlockTable, position: int, tokens: int) -> PagedEntry:
+    def allocate(
+        self, table: BlockTable, position: int, tokens: int, drafts: int = 0, following: tuple[int, ...] = ()
+    ) -> PagedEntry:
         """Find cells for a request's next tokens. Raises CacheFullError."""
         if table.max_length - position > self._max_rewind:
             raise LinkError(f"these layers cannot go back from position {table.max_length} to {position}")
-        return self.pages.allocate(table, position, tokens)
+        if self.is_recurrent:
+            if table.has_slot and table.length and position < (taken_in := self.draft_log.pending(table.slot).start):
+                raise LinkError(f"these layers cannot go back from position {taken_in} to {position}")
+            if drafts > self.draft_log.tokens:
+                raise LinkError(f"these layers can take back {self.draft_log.tokens} draft tokens, not {drafts}")
+        entry = self.pages.allocate(table, position, tokens)
+        return replace(entry, drafts=drafts, following=following) if drafts or following else entry
 
     def batches(self, entries: list[PagedEntry]) -> Iterator[list[PagedEntry]]:
         """Split a step for recurrent layers, which take one request's tokens, or one token each of several."""
@@ -68,9 +85,14 @@ class KvStorage:
             return
         batch: list[PagedEntry] = []
         for entry in entries:
-            if batch and (entry.tokens > 1 or batch[0].tokens > 1 or len(batch) >= self._max_recurrent_batch):
+            if batch and (_runs_alone(entry) or _runs_alone(batch[0]) or len(batch) >= self._max_recurrent_batch):
                 yield batch
                 batch = []
+            if entry.drafts and entry.tokens > self.draft_log.tokens:  # the log has no room for those before the drafts
+                settled, drafts = entry.split(entry.tokens - entry.drafts)
+                yield [settled]
+                batch = [drafts]
+                continue
             batch.append(entry)
         yield batch
 
@@ -90,25 +112,36 @@ class KvStorage:
 
     def input_shapes(self, batch: PaddedBatch) -> ggml.InputShapes:
         shapes = ggml.InputShapes()
-        if self._attends:
-            shapes["positions"] = I32, (batch.layout.rows,)
         if self.is_recurrent:
             shapes["slots"] = I32, (len(batch.entries),)
-            if self.backend.pads and not self._forbids_padding(batch.entries):
+            if batch.entries[0].drafts:
+                shapes |= self.draft_log.input_shapes(batch.entries[0], batch.layout.rows)
+            elif self.backend.pads and not self._forbids_padding(batch.entries):
                 shapes["is_token"] = F32, (1, batch.layout.rows)
-                for count in self._last_tokens:
+                for count in self.last_tokens:
                     shapes["last_rows", count] = I32, (count,)
-        return shapes | self.backend.input_shapes(batch)
+        return shapes | self.attention_input_shapes(batch)
+
+    def attention_input_shapes(self, batch: PaddedBatch) -> ggml.InputShapes:
+        positions: ggml.InputShapes = {"positions": (I32, (batch.layout.rows,))} if self._attends else {}
+        return positions | self.backend.input_shapes(batch)
 
     def bind(
         self, graph: ggml.Graph, layout: RowLayout, requests: int, inputs: ggml.InputTensors
     ) -> dict[int, MixerState]:
         """Return each layer's state, for a graph that has these inputs."""
-        access = self.backend.bind(graph, layout, inputs)
+        return self._bind(self.backend.bind(graph, layout, inputs), requests, inputs)
+
+    def bind_recurrent(self, inputs: ggml.InputTensors) -> dict[int, MixerState]:
+        """Do as `bind` does, for a graph that runs only one request's recurrences."""
+        return self._bind(NoCacheAccess(), 1, inputs)
+
+    def _bind(self, access: CacheAccess, requests: int, inputs: ggml.InputTensors) -> dict[int, MixerState]:
+        drafts = self.draft_log.bind(inputs)
         paddings = {
             index: PrefillPadding(inputs["is_token"], inputs["last_rows", spec.last_tokens])
             for index, spec in self._specs.items()
-            if spec.recurrent and "is_token" in inputs
+            if spec.last_tokens and "is_token" in inputs
         }
         return {
             index: MixerState(
@@ -121,28 +154,37 @@ class KvStorage:
                 slots=inputs.get("slots"),
                 requests=requests,
                 padding=paddings.get(index),
+                sparse=self._sparse_access(access, index),
+                drafts=drafts.get(index),
             )
             for index, mixer in self._mixers.items()
         }
 
     def fill(self, batch: PaddedBatch, inputs: ggml.InputArrays) -> None:
         """Write the values of the inputs that `input_shapes` names."""
-        if self._attends:
-            positions = inputs["positions"]
-            positions[:] = 0
-            for entry, row in batch.with_rows():
-                positions[row : row + entry.tokens] = range(entry.position, entry.position + entry.tokens)
         if self.is_recurrent:
             for entry, row in batch.with_rows():  # it is the only entry, or each has one row
                 inputs["slots"][row] = entry.table.slot
                 if entry.position == 0:
                     self._clear_slot(entry.table.slot)
+                if entry.drafts:
+                    self.draft_log.fill(entry, inputs)
+                else:
+                    self.draft_log.set_state(entry.table.slot, entry.position + entry.tokens)
         if "is_token" in inputs:
             (entry,) = batch.entries
             inputs["is_token"][: entry.tokens] = 1
             inputs["is_token"][entry.tokens :] = 0
-            for count in self._last_tokens:
+            for count in self.last_tokens:
                 inputs["last_rows", count][:] = range(entry.tokens - count, entry.tokens)
+        self.fill_attention(batch, inputs)
+
+    def fill_attention(self, batch: PaddedBatch, inputs: ggml.InputArrays) -> None:
+        if self._attends:
+            positions = inputs["positions"]
+            positions[:] = 0
+            for entry, row in batch.with_rows():
+                positions[row : row + entry.tokens] = range(entry.position, entry.position + entry.tokens)
         self.backend.fill(batch, inputs)
 
     def compact(self, entries: list[PagedEntry], for_other_ranks: bool) -> PageSwaps:
@@ -157,13 +199,14 @@ class KvStorage:
     def entries_of(self, step: RankStep) -> list[PagedEntry]:
         """Return a step's entries, with the pages and the slots that rank 0 allocated."""
         entries = [
-            PagedEntry(BlockTable(position + tokens, slot=slot, pages=list(map(Page, pages))), position, tokens)
-            for position, tokens, slot, pages in step.entries
+            PagedEntry(BlockTable(position + tokens, slot=slot, pages=list(map(Page, pages))), position, tokens, drafts)
+            for position, tokens, slot, pages, drafts in step.entries
         ]
         page_lists = [*(entry.pages for entry in step.entries), *step.swaps]
         highest_page = max(map(max, page_lists))
         highest_slot = max(entry.slot for entry in step.entries)
-        if highest_page >= self.pages.total or highest_slot >= self._capacity.slots:
+        has_room = not self.is_recurrent or all(entry.drafts <= self.draft_log.tokens for entry in entries)
+        if highest_page >= self.pages.total or highest_slot >= self._capacity.slots or not has_room:
             raise LinkError("a RankStep frame does not suit this shard's KV cache")
         return entries
 
@@ -194,26 +237,38 @@ class KvStorage:
             graph.set_rows(tensor, graph.get_rows(tensor, inputs["from"]), inputs["to"])
         return {}
 
-    def wipe(self, entries: list[PagedEntry]) -> bool:
+    def wipe(self, entries: list[PagedEntry], layers: Collection[int] = ()) -> bool:
         """Zero what a step that was not finite has written, since a mask does not hide NaN.
 
         Returns whether the NaN could have spread from one entry to another.
         """
         if not self.backend.reads_others_cells:
             return False
-        for index, spec in self._specs.items():
+        for index in layers or self._specs:
+            spec = self._specs[index]
             for tensor, values in zip(self._kv_caches[index], spec.kv_cache, strict=True):
                 for entry in entries:
                     for cell in self._cells.visible(entry, self._mixers[index].window)[-entry.tokens :].tolist():
                         ggml.zero(tensor, spec.cache_type.size(cell * values), spec.cache_type.size(values))
         return True
 
-    def own_tensors(self) -> Iterator[tuple[int, StateSpec, list[ggml.Tensor]]]:
-        """Yield each layer that keeps anything of a request, with its recurrent state or else its KV cache."""
+    def recurrent_state(self, index: int) -> list[ggml.Tensor]:
+        """Return the tensors of a layer's recurrent state, each with a row for each slot."""
+        return self._recurrent_states[index]
+
+    def own_tensors(self) -> Iterator[tuple[int, StateSpec, list[ggml.Tensor], bool]]:
+        """Yield each layer's KV cache with any entries, and its recurrent state, and whether it is the latter."""
         for index, spec in self._specs.items():
-            assert not (spec.recurrent and spec.kv_cache), "the KV store has one piece for each layer"
-            if tensors := self._recurrent_states[index] or self._kv_caches[index]:
-                yield index, spec, tensors
+            if tensors := self._kv_caches[index] + self._entries[index]:
+                yield index, spec, tensors, False
+            if tensors := self._recurrent_states[index]:
+                yield index, spec, tensors, True
+
+    def _sparse_access(self, access: CacheAccess, index: int) -> SparseAccess | None:
+        spec = self._specs[index]
+        if spec.sparsity and isinstance(access, backends.PickedAccess):
+            return access.of_layer(spec, self._entries[index], self._recurrent_states[index])
+        return None
 
     def _forbids_padding(self, entries: list[PagedEntry]) -> bool:
         """Return whether recurrent layers must have these entries as they are.
@@ -221,7 +276,7 @@ class KvStorage:
         A row that pads a decode batch would need a slot, and would read and write a whole state. And a prefill that
         is padded must itself hold all the tokens whose inputs the state keeps.
         """
-        return self.is_recurrent and entries[0].tokens < max(2, *self._last_tokens)
+        return self.is_recurrent and entries[0].tokens < max([2, *self.last_tokens])
 
     def _count_spare_cells(self, model: Blueprint) -> int:
         """Return how many cells fit in what the plan counts for a feed-forward block's work, beyond its mixer's."""
@@ -252,15 +307,24 @@ class KvStorage:
         for index, spec in specs.items():
             cells = self._cells.spare(self._mixers[index].window) + 1
             shapes += [(spec.cache_type, (values, cells, 1)) for values in spec.kv_cache]
+        entries = {index: self._entry_shapes(spec) for index, spec in specs.items()}
+        shapes += [(F16, shape) for own in entries.values() for shape in own]
         shapes += [(F32, (len(values), 1, 1)) for values in constants]
-        self.storage = ggml.Storage(device.buffer_type, *shapes)
+        self.storage = ggml.Storage(device.buffer_type, *self.draft_log.tensor_shapes(), *shapes)
         self.storage.clear()  # masked cells still take part in sums, so none may be NaN
         tensors = iter(self.storage.tensors)
+        self.draft_log.take_tensors(tensors)
         self._recurrent_states = {index: [next(tensors) for _ in spec.recurrent] for index, spec in specs.items()}
         self._kv_caches = {index: [next(tensors) for _ in spec.kv_cache] for index, spec in specs.items()}
+        self._entries = {index: [next(tensors) for _ in own] for index, own in entries.items()}
         self._constants = dict(zip(constants, tensors, strict=True))
         for values, tensor in self._constants.items():
             ggml.write(tensor, np.array(values, np.float32))
+
+    def _entry_shapes(self, spec: StateSpec) -> list[ggml.TensorShape]:
+        if spec.sparsity and isinstance(self.backend, backends.PickedCells):
+            return [(values, self.backend.entry_rows(spec.sparsity), 1) for values in spec.sparsity.entry_sizes]
+        return []
 
     def _reserve_conversion(self, device: ggml.Device) -> None:
         capacity = self._capacity
@@ -297,6 +361,11 @@ class KvStorage:
 
     def _clear_slot(self, slot: int) -> None:
         """Zero the recurrent state that the slot's last request left."""
+        self.draft_log.set_state(slot, 0)
         for index, spec in self._specs.items():
             for tensor, values in zip(self._recurrent_states[index], spec.recurrent, strict=True):
                 ggml.zero(tensor, F32.size(slot * values), F32.size(values))
+
+
+def _runs_alone(entry: PagedEntry) -> bool:
+    return entry.tokens > 1 or entry.drafts > 0

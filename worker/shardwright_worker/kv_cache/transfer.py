@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardwright.api.capacity import ShardCapacity
 from shardwright.api.slices import Slice
 from shardwright.model.checkpoint import Checkpoint
-from shardwright.model.storage import F32
+from shardwright.model.storage import F16, F32
 from shardwright.protocol.frames import PAGE_TOKENS, pages_for
 from shardwright.records import digest
 from shardwright_worker import ggml
@@ -49,21 +49,30 @@ class PageTransfer:
         self._capacity = capacity
         self._layers: dict[LayerPart, _LayerTensors] = {}
         variants = _variants(checkpoint, capacity, fingerprint)
-        for index, spec, tensors in storage.own_tensors():
-            mixer = checkpoint.blueprint.layers[index].mixer
+        self._draft_log = storage.draft_log
+        layers = (checkpoint.mtp.model if checkpoint.mtp else checkpoint.blueprint).layers
+        last = len(checkpoint.layers) - 1
+        variants.append(digest([variants[last], "MTP"]))
+        for index, spec, tensors, is_recurrent in storage.own_tensors():
+            mixer = layers[index].mixer
             heads = range(mixer.state_heads)
             if rank_slice:
                 heads = mixer.split_axis(checkpoint.layers[index]).span(rank_slice.heads, len(heads))
             layer: _LayerTensors
             window: int | None
-            if spec.recurrent:
+            if is_recurrent:
                 window, layer = RECURRENT, _StateTensors(spec, tensors, len(heads), capacity.slots)
             else:
                 window = mixer.window if capacity.sliding_window_cells(mixer.window) else None
                 encoding = CellEncoding(spec.cache_type, storage.backend.keeps_blocks)
-                layer = _CacheTensors(spec, tensors, len(heads), encoding, capacity, window)
-            self._layers[LayerPart(model, index, variants[index], window, heads, mixer.state_heads)] = layer
-        self.parts = tuple(self._layers)  # one for each layer that keeps anything of a request
+                kind = _SparseCacheTensors if spec.sparsity else _CacheTensors
+                layer = kind(spec, tensors, len(heads), encoding, capacity, window)
+            # The MTP layer passes for a variant of the last one, so that its pages are copied and moved with that.
+            self._layers[LayerPart(model, min(index, last), variants[index], window, heads, mixer.state_heads)] = layer
+        # A request can go on without the MTP layer's pages, which a plan that had no room for the layer never made.
+        self.optional_parts = tuple(part for part in self._layers if part.variant == variants[-1])
+        # For each other layer, its KV cache and its recurrent state, if it has them.
+        self.parts = tuple(part for part in self._layers if part not in self.optional_parts)
         # One part in the device's order. It is kept, since fresh memory would cost more than the copy.
         self._staging = np.empty(max((sum(layer.sizes) for layer in self._layers.values()), default=0), np.uint8)
 
@@ -74,7 +83,7 @@ class PageTransfer:
         for tensor, data in zip(layer.tensors, staged, strict=True):
             ggml.copy_to_host(tensor, block * len(data), data)
         piece = np.empty(sum(layer.sizes), np.uint8)
-        layer.pack(staged, piece.reshape(layer.heads, -1), place.cells)
+        layer.pack(staged, piece.reshape(layer.heads, -1), place)
         return LayerPiece(part, layer.encoding, piece.data)
 
     def write(self, part: LayerPart, place: DevicePlace, pieces: Sequence[LayerPiece]) -> None:
@@ -98,14 +107,19 @@ class PageTransfer:
             layer.unpack(data.reshape(len(heads), -1), piece.encoding, staged, own)
         for tensor, data in zip(layer.tensors, staged, strict=True):
             ggml.copy_from_host(tensor, block * len(data), data)
+        if part.window == RECURRENT:
+            self._draft_log.set_state(place.slot, place.number * PAGE_TOKENS + place.cells)
+
+    def clear(self, part: LayerPart, place: DevicePlace) -> None:
+        """Zero a page that has no pieces, since it holds what another request left."""
+        layer = self._layers[part]
+        for tensor, size in zip(layer.tensors, layer.sizes, strict=True):
+            ggml.zero(tensor, layer.block(place) * size, size)
 
     def can_snapshot(self, tokens: int, max_length: int) -> bool:
-        """Tell whether a slot that has seen up to `max_length` tokens still has all that goes on after `tokens`."""
+        """Tell whether sliding windows that have seen `max_length` tokens can still go on after `tokens`."""
         for part in self.parts:
-            if part.window == RECURRENT:
-                if max_length != tokens:
-                    return False
-            elif cells := self._capacity.sliding_window_cells(part.window):
+            if part.window and (cells := self._capacity.sliding_window_cells(part.window)):
                 overwritten_from = part.needed_pages(tokens).start * PAGE_TOKENS + cells
                 if not tokens <= max_length <= overwritten_from:
                     return False
@@ -143,7 +157,7 @@ class _LayerTensors(ABC):
         """Return the size of a head in a piece. Raises ValueError if this layer cannot be in that encoding."""
 
     @abstractmethod
-    def pack(self, blocks: list[_ByteArray], piece: _ByteArray, cells: int) -> None:
+    def pack(self, blocks: list[_ByteArray], piece: _ByteArray, place: DevicePlace) -> None:
         """Fill a piece, which has a row for each head."""
 
     @abstractmethod
@@ -183,12 +197,12 @@ class _CacheTensors(_LayerTensors):
             raise ValueError(f"this KV cache cannot be in the encoding {encoding!r}")
         return sum(known.kind.size(PAGE_TOKENS * layout.head_size) for layout in self._layouts)
 
-    def pack(self, blocks: list[_ByteArray], piece: _ByteArray, cells: int) -> None:
+    def pack(self, blocks: list[_ByteArray], piece: _ByteArray, place: DevicePlace) -> None:
         for block, into, layout in zip(blocks, self._split(piece, self._own), self._layouts, strict=True):
             into[...] = self._own.by_head(block, self.heads)
-            if cells < PAGE_TOKENS:  # the rest may be NaN, or another request's
+            if place.cells < PAGE_TOKENS:  # the rest may be NaN, or another request's
                 for field in self._own.fields(into, layout):
-                    field[:, cells:] = 0
+                    field[:, place.cells :] = 0
 
     def unpack(self, piece: _ByteArray, encoding: str, blocks: list[_ByteArray], heads: slice) -> None:
         source = ENCODINGS[encoding]
@@ -202,6 +216,48 @@ class _CacheTensors(_LayerTensors):
             end = start + encoding.kind.size(PAGE_TOKENS * layout.head_size)
             yield piece[:, start:end].reshape(len(piece), PAGE_TOKENS, -1)
             start = end
+
+
+class _SparseCacheTensors(_CacheTensors):
+    """The pages of sparse attention, as one head: any cells, and then the entries, which are F16 in every encoding."""
+
+    def __init__(
+        self,
+        spec: StateSpec,
+        tensors: list[ggml.Tensor],
+        heads: int,
+        encoding: CellEncoding,
+        capacity: ShardCapacity,
+        window: int | None,
+    ) -> None:
+        assert spec.sparsity
+        super().__init__(spec, tensors, heads, encoding, capacity, window)
+        self._sparsity = spec.sparsity
+        entry_sizes = [F16.size(spec.sparsity.entries_per_page * values) for values in spec.sparsity.entry_sizes]
+        self.sizes += entry_sizes
+        self._entry_bytes = sum(entry_sizes)
+
+    def head_bytes(self, encoding: str) -> int:
+        return super().head_bytes(encoding) + self._entry_bytes
+
+    def pack(self, blocks: list[_ByteArray], piece: _ByteArray, place: DevicePlace) -> None:
+        cached = len(self._layouts)
+        super().pack(blocks[:cached], piece, place)
+        start, ratio = place.number * PAGE_TOKENS, self._sparsity.ratio
+        complete = (start + place.cells) // ratio - start // ratio
+        for block, into in zip(blocks[cached:], self._entries(piece), strict=True):
+            into[:] = block
+            into.reshape(self._sparsity.entries_per_page, -1)[complete:] = 0  # those may be another request's
+
+    def unpack(self, piece: _ByteArray, encoding: str, blocks: list[_ByteArray], heads: slice) -> None:
+        cached = len(self._layouts)
+        super().unpack(piece, encoding, blocks[:cached], heads)
+        for block, data in zip(blocks[cached:], self._entries(piece), strict=True):
+            block[:] = data
+
+    def _entries(self, piece: _ByteArray) -> list[_ByteArray]:
+        bounds = accumulate(self.sizes[len(self._layouts) :], initial=piece.shape[1] - self._entry_bytes)
+        return [piece[0, start:end] for start, end in pairwise(bounds)]
 
 
 class _StateTensors(_LayerTensors):
@@ -222,7 +278,7 @@ class _StateTensors(_LayerTensors):
             raise ValueError(f"a recurrent state cannot be in the encoding {encoding!r}")
         return sum(self.sizes) // self.heads
 
-    def pack(self, blocks: list[_ByteArray], piece: _ByteArray, cells: int) -> None:
+    def pack(self, blocks: list[_ByteArray], piece: _ByteArray, place: DevicePlace) -> None:
         for run, columns in self._runs(blocks):
             piece[:, columns] = run
 

@@ -61,6 +61,14 @@ class ExpertStaging:
 
 
 @dataclass(frozen=True)
+class NgramInputs:
+    """The inputs of the layer that has an n-gram embedding."""
+
+    embeddings: Tensor  # of each row
+    newest_rows: Tensor  # those that its convolution keeps, among each request's kept inputs and then its new ones
+
+
+@dataclass(frozen=True)
 class ModuleBuilder:
     """What adds the nodes of one module (a layer, the embeddings or the LM head) to a graph for so many tokens."""
 
@@ -72,6 +80,8 @@ class ModuleBuilder:
     # If the layer's routed experts are in host RAM, it has one of these two.
     cpu_experts: PauseCallback | None = None
     expert_staging: ExpertStaging | None = None
+    token_ids: Tensor | None = None  # I32, one for each row, if any layer of the shard reads them
+    ngrams: NgramInputs | None = None  # if any layer of the shard has an n-gram embedding
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """After a row-parallel matrix product each rank has a partial sum, so the graph pauses to all-reduce it."""
@@ -85,6 +95,10 @@ class ModuleBuilder:
         normed = self.graph.rms_norm(x, self.model.norm_epsilon)
         return self.graph.mul(normed, self.vector(name)) if name else normed
 
+    def input_norm(self, name: str, x: Tensor) -> Tensor:
+        """Apply the norm with which a block or the LM head begins, unless the model's hyper-connections replace it."""
+        return self.norm(name, x) if self.model.has_input_norms else x
+
     def glu(self, gate: Tensor, up: Tensor) -> Tensor:
         """Return activation(gate) * up, with the model's activation."""
         if self.model.activation is Activation.SILU:
@@ -94,10 +108,7 @@ class ModuleBuilder:
     def project(self, name: str, x: Tensor) -> Projection:
         """Multiply by the matrices of this name, and add their biases."""
         graph, matrices = self.graph, self.weights[name]
-        outputs = [
-            matrix.tiles.mul_mat(graph, x, self.tokens) if matrix.tiles else graph.mul_mat(matrix.tensor, x)
-            for matrix in matrices
-        ]
+        outputs = [each.tiles.mul_mat(graph, x) if each.tiles else graph.mul_mat(each.tensor, x) for each in matrices]
         for index, bias in enumerate(self.weights[f"{name}.bias"]):
             outputs[index] = graph.add(outputs[index], bias.tensor)
         return Projection(graph, _with_sizes(outputs, matrices), (self.tokens, 1))
@@ -127,7 +138,10 @@ class ModuleBuilder:
     def project_experts(self, name: str, x: Tensor, expert_ids: Tensor, experts_per_token: int) -> Projection:
         """Project each token by the matrices of its own experts."""
         graph, matrices = self.graph, self.weights[name]
-        outputs = [graph.mul_mat_id(matrix.tensor, x, expert_ids) for matrix in matrices]
+        outputs = [
+            each.tiles.mul_mat_id(graph, x, expert_ids) if each.tiles else graph.mul_mat_id(each.tensor, x, expert_ids)
+            for each in matrices
+        ]
         for index, bias in enumerate(self.weights[f"{name}.bias"]):
             outputs[index] = graph.add_id(outputs[index], bias.tensor, expert_ids)
         return Projection(graph, _with_sizes(outputs, matrices), (experts_per_token, self.tokens))

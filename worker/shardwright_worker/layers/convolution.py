@@ -19,7 +19,7 @@ def convolve(builder: ModuleBuilder, state: MixerState, x: Tensor, channels: int
         history = graph.concat(past, graph.permute(graph.get_rows(x, state.padding.last_rows), 1, 0, 2))
         length = 2 * kept
     newest = graph.cont(graph.view(history, (kept, channels, requests), (length, length * channels), length - kept))
-    graph.set_rows(conv_states, graph.reshape(newest, kept * channels, requests), state.slots)
+    state.write(graph, 0, graph.reshape(newest, kept * channels, requests))
     convolved = graph.ssm_conv(inputs, builder.vector("conv_kernel"))
     for bias in builder.weights.get("conv_kernel.bias", ()):
         convolved = graph.add(convolved, bias.tensor)

@@ -3,14 +3,15 @@
 from shardwright.api.capacity import ShardCapacity
 from shardwright.model.layers.mamba2 import Mamba2
 from shardwright_worker.ggml import Tensor
-from shardwright_worker.layers.base import MixerModule, MixerState, StateSpec
+from shardwright_worker.layers.base import MixerState, StateSpec
 from shardwright_worker.layers.builder import ModuleBuilder
 from shardwright_worker.layers.convolution import convolve
+from shardwright_worker.layers.recurrence import RecurrentModule
 
 _NO_TIME = -1e4  # a time step whose softplus is exactly zero
 
 
-class Mamba2Module(MixerModule):
+class Mamba2Module(RecurrentModule):
     """A Mamba-2 layer. A step has several tokens of one request, or one token each of several."""
 
     def __init__(self, mamba: Mamba2) -> None:
@@ -27,12 +28,16 @@ class Mamba2Module(MixerModule):
         graph, mamba, tokens = builder.graph, self._mamba, builder.tokens
         inner_size, channels = mamba.inner_size, mamba.conv_channels
         projected = builder.project("in", x)
-        convolved = convolve(builder, state, projected.columns(inner_size, channels), channels)
-        scanned = self._scan(builder, state, convolved, projected.columns(inner_size + channels, mamba.heads))
+        time_steps = projected.columns(inner_size + channels, mamba.heads)
+        scanned = self.run_recurrence(builder, state, projected.columns(inner_size, channels), time_steps)
         gated = graph.swiglu_split(projected.columns(0, inner_size), graph.reshape(scanned, inner_size, tokens))
         normed = builder.norm(None, graph.reshape(gated, mamba.group_size, mamba.groups, tokens))
         normed = graph.mul(graph.reshape(normed, inner_size, tokens), builder.vector("group_norm"))
         return builder.project("out", normed).whole()
+
+    def recur(self, builder: ModuleBuilder, state: MixerState, *inputs: Tensor) -> Tensor:
+        channels, time_steps = inputs
+        return self._scan(builder, state, convolve(builder, state, channels, self._mamba.conv_channels), time_steps)
 
     def _scan(self, builder: ModuleBuilder, state: MixerState, convolved: Tensor, time_steps: Tensor) -> Tensor:
         """Update each request's matrices by its tokens, and return what is read from them, with the skip connection."""
@@ -58,6 +63,6 @@ class Mamba2Module(MixerModule):
         matrices, size = state.recurrent[1], mamba.state_sizes[1]
         result = graph.ssm_scan(matrices, state.slots, x, time_steps, per_head("decay"), b, c)
         after = graph.view(result, (size, requests, 1), (size, size * requests), builder.tokens * mamba.inner_size)
-        graph.set_rows(matrices, after, state.slots)
+        state.write(graph, 1, after)
         read = heads_of(result, mamba.inner_size, 0, mamba.heads, mamba.head_dim)
         return graph.add(graph.mul(x, per_head("skip")), read)

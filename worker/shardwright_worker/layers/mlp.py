@@ -22,4 +22,10 @@ def build_mlp(builder: ModuleBuilder, mlp: Mlp, x: Tensor) -> Tensor:
         return builder.project("down", builder.graph.relu_squared(builder.project("gate_up", x).whole())).whole()
     size = mlp.intermediate_size
     gate_up = builder.project_gate_up("gate_up", x)
-    return builder.project("down", builder.glu(gate_up.columns(0, size), gate_up.columns(size, size))).whole()
+    activated = limited_glu(builder, gate_up.columns(0, size), gate_up.columns(size, size), mlp.swiglu_limit)
+    return builder.project("down", activated).whole()
+
+
+def limited_glu(builder: ModuleBuilder, gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    """Return activation(gate) * up, of inputs that are clamped if there is a limit."""
+    return builder.graph.swiglu_clamp(gate, up, limit) if limit else builder.glu(gate, up)

@@ -7,14 +7,14 @@ from numpy.typing import NDArray
 
 from shardwright.model.blueprint import Blueprint
 from shardwright.model.layers.moe import MixtureOfExperts, MlpBesideExperts
-from shardwright.model.storage import F32
+from shardwright.model.storage import F32, I32
 from shardwright_worker.ggml import Tensor
 from shardwright_worker.layers.base import FeedForwardModule
 from shardwright_worker.layers.builder import ModuleBuilder, Projection
-from shardwright_worker.layers.mlp import build_mlp
+from shardwright_worker.layers.mlp import build_mlp, limited_glu
 
 _MIN_WEIGHT_SUM = 2**-14  # the fused router has a floor here; the likeliest expert alone is far above it
-_MIN_SIGMOID_SUM = 1e-20  # sigmoids need not add up to anything, so this is only against a division by zero
+_MIN_SCORE_SUM = 1e-20  # other scores need not add up to anything, so this is only against a division by zero
 _NEVER_CHOSEN = -1e30
 
 
@@ -29,7 +29,7 @@ class MoeModule(FeedForwardModule):
 
     def build(self, builder: ModuleBuilder, x: Tensor) -> Tensor:
         graph = builder.graph
-        normed = builder.norm("ffn_norm", x)
+        normed = builder.input_norm("ffn_norm", x)
         expert_ids, routing_weights = _route(builder, self.moe, normed)
         latent = builder.project("latent_down", normed).whole() if self.moe.latent_size else normed
         output = _run_experts(builder, self.moe, latent, expert_ids, routing_weights)
@@ -73,19 +73,36 @@ def _route(builder: ModuleBuilder, moe: MixtureOfExperts, x: Tensor) -> tuple[Te
     """Return each token's experts and their weights. GPUs fuse just these nodes, in this order, into one kernel."""
     graph, tokens, top_k = builder.graph, builder.tokens, moe.experts_per_token
     logits = builder.project("router", x).whole()
-    scores = graph.sigmoid(logits) if moe.sigmoid_router else graph.soft_max(logits)
-    ranked = graph.add(scores, builder.vector("selection_bias")) if moe.selection_bias else scores
-    if moe.groups_per_token < moe.groups:
-        ranked = _keep_best_groups(builder, moe, ranked)
-    expert_ids = graph.argsort_top_k(ranked, top_k)
+    if moe.sqrt_softplus_router:
+        scores, least_sum = graph.sqrt(graph.softplus(logits)), _MIN_SCORE_SUM
+    elif moe.sigmoid_router:
+        scores, least_sum = graph.sigmoid(logits), _MIN_SCORE_SUM
+    else:
+        scores, least_sum = graph.soft_max(logits), _MIN_WEIGHT_SUM
+    expert_ids = _hashed_experts(builder, moe) if moe.hashed_tokens else _best_experts(builder, moe, scores)
     weights = graph.get_rows(graph.reshape(scores, 1, moe.experts, tokens), expert_ids)
     if moe.renormalize:
         weights = graph.reshape(weights, top_k, tokens)
-        totals = graph.clamp(graph.sum_rows(weights), low=_MIN_SIGMOID_SUM if moe.sigmoid_router else _MIN_WEIGHT_SUM)
+        totals = graph.clamp(graph.sum_rows(weights), low=least_sum)
         weights = graph.reshape(graph.div(weights, totals), 1, top_k, tokens)
     if moe.routed_scale != 1:
         weights = graph.scale(weights, moe.routed_scale)
     return expert_ids, graph.build_forward_expand(weights)
+
+
+def _best_experts(builder: ModuleBuilder, moe: MixtureOfExperts, scores: Tensor) -> Tensor:
+    ranked = builder.graph.add(scores, builder.vector("selection_bias")) if moe.selection_bias else scores
+    if moe.groups_per_token < moe.groups:
+        ranked = _keep_best_groups(builder, moe, ranked)
+    return builder.graph.argsort_top_k(ranked, moe.experts_per_token)
+
+
+def _hashed_experts(builder: ModuleBuilder, moe: MixtureOfExperts) -> Tensor:
+    """Look up each token's experts. They are clamped, since a damaged table would have ggml read beyond the last."""
+    assert builder.token_ids is not None
+    graph = builder.graph
+    listed = graph.get_rows(builder.vector("token_experts"), builder.token_ids)
+    return graph.cast(graph.clamp(listed, 0, moe.experts - 1), I32)
 
 
 def _keep_best_groups(builder: ModuleBuilder, moe: MixtureOfExperts, scores: Tensor) -> Tensor:
@@ -143,12 +160,16 @@ def build_experts(
         gate_up = Projection(graph, [(halves, 2 * size)], (top_k, tokens))
     if moe.squared_relu:
         activated = graph.relu_squared(gate_up.whole())
+    elif moe.swiglu_clamp:
+        activated = graph.swiglu_oai(gate_up.columns(0, size), gate_up.columns(size, size), *moe.swiglu_clamp)
     else:
-        gate, up = gate_up.columns(0, size), gate_up.columns(size, size)
-        activated = graph.swiglu_oai(gate, up, *moe.swiglu_clamp) if moe.swiglu_clamp else builder.glu(gate, up)
+        activated = limited_glu(builder, gate_up.columns(0, size), gate_up.columns(size, size), moe.swiglu_limit)
     if staging:
         graph.pause_at(activated, staging.down)
-    outputs = graph.mul(builder.project_experts("experts_down", activated, expert_ids, top_k).whole(), routing_weights)
+    outputs = builder.project_experts("experts_down", activated, expert_ids, top_k).whole()
+    if tiles := builder.weights["experts_down"][0].tiles:
+        return tiles.sum_experts(graph, outputs, routing_weights)
+    outputs = graph.mul(outputs, routing_weights)
     # With all views before the first addition, GPUs weigh and add up in one kernel.
     strides = width * top_k, width * top_k * tokens
     views = [graph.view(outputs, (width, tokens, 1), strides, width * choice) for choice in range(top_k)]

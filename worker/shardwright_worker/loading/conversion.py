@@ -100,12 +100,17 @@ class HeldPiece(NamedTuple):
 
 
 def held_pieces(checkpoint: Checkpoint, layers: range, precision: Precision) -> list[HeldPiece]:
-    """Return what a shard with these layers reads, with the embedding or the LM head if it is at an end."""
+    """Return what a shard with these layers reads, with the embedding or the LM head if it is at an end.
+
+    An MTP layer counts as the one after the last, so that nothing needs it unless it is asked for.
+    """
     modules = checkpoint.layers[layers.start : layers.stop]
     if layers.start == 0:
         modules.append(checkpoint.embedding)
-    if layers.stop == len(checkpoint.layers):
+    if len(checkpoint.layers) - 1 in layers:
         modules.append(checkpoint.lm_head)
+    if checkpoint.mtp and checkpoint.mtp.index in layers:
+        modules += [checkpoint.mtp.weights, checkpoint.embedding]
     kinds = ((weight, weight.held_as(precision)) for weight in weights_of(*modules))
     return list(dict.fromkeys(HeldPiece(piece, kind) for weight, kind in kinds for piece in weight.pieces))
 

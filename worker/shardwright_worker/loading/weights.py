@@ -69,14 +69,16 @@ class Weights:
         precision: Precision,
         rank_slice: Slice | None = None,
         experts_in_ram: range = range(0),
+        mtp: bool = False,
     ) -> set[WeightKey]:
         """Return the weights that a shard with these layers needs."""
         checkpoint = self.checkpoint_for(rank_slice)
         head = [checkpoint.lm_head] if layers.stop == len(checkpoint.layers) else []
-        computed = weights_of(*checkpoint.layers[layers.start : layers.stop], *head)
+        drafting = [checkpoint.mtp.weights] if mtp and head and checkpoint.mtp else []
+        computed = weights_of(*checkpoint.layers[layers.start : layers.stop], *head, *drafting)
         on_host = {weight for experts in self.experts_on_host(experts_in_ram).values() for weight in experts}
-        keys = {WeightKey(weight, weight.held_as(precision), weight in on_host) for weight in computed}
-        if layers.start == 0:
+        keys = {self._key(weight, precision, on_host) for weight in computed}
+        if layers.start == 0 or drafting:
             keys |= {self._embedding_key(weight, precision) for weight in weights_of(checkpoint.embedding)}
         return keys
 
@@ -95,7 +97,7 @@ class Weights:
 
     def tensors(self, module: ModuleWeights, precision: Precision, on_host: Collection[Weight] = ()) -> DeviceWeights:
         return {
-            name: [self._loaded[WeightKey(weight, weight.held_as(precision), weight in on_host)][1] for weight in group]
+            name: [self._loaded[self._key(weight, precision, on_host)][1] for weight in group]
             for name, group in module.items()
         }
 
@@ -111,9 +113,15 @@ class Weights:
     def embedding_table(self, weight: Weight, precision: Precision) -> "EmbeddingTable":
         return EmbeddingTable(*self._loaded[self._embedding_key(weight, precision)])
 
+    def _key(self, weight: Weight, precision: Precision, experts_on_host: Collection[Weight]) -> WeightKey:
+        if weight.role is WeightRole.LOOKUP:
+            return self._embedding_key(weight, precision)
+        return WeightKey(weight, weight.held_as(precision), weight in experts_on_host)
+
     def _embedding_key(self, weight: Weight, precision: Precision) -> WeightKey:
         """A step reads only a few rows of a table, so a GPU's memory is better spent on anything else."""
-        return WeightKey(weight, weight.held_as(precision), self.device.is_gpu and weight.role is WeightRole.EMBEDDING)
+        is_table = weight.role in (WeightRole.EMBEDDING, WeightRole.LOOKUP)
+        return WeightKey(weight, weight.held_as(precision), self.device.is_gpu and is_table)
 
     def keep_only(self, keys: set[WeightKey]) -> None:
         """Free all other weights, but move those that are wanted on the other side, between the GPU and host RAM.
@@ -191,7 +199,7 @@ class EmbeddingTable:
         self._weight = weight
         self._rows = storage.raw().reshape(weight.rows, -1)
 
-    def look_up(self, ids: NDArray[np.int32]) -> NDArray[np.float32]:
+    def look_up(self, ids: NDArray[np.int32] | NDArray[np.int64]) -> NDArray[np.float32]:
         """Return the tokens' embeddings. An id that it lacks, as a tensor-parallel rank does, gets zeros."""
         rows = self._rows.take(ids, axis=0, mode="clip")
         lacking = (ids < 0) | (ids >= len(self._rows))
@@ -214,8 +222,8 @@ class _Upload:
         self._missing = kind.size(math.prod(weight.shape))
         self._storage: ggml.Storage | None = None
         self._repacks = False
-        is_one_matrix = weight.role not in (WeightRole.VECTOR, WeightRole.PER_HEAD) and not weight.routed
-        tiled = is_one_matrix and ggml.can_tile(kind, weight.shape)
+        is_multiplied = weight.role not in (WeightRole.VECTOR, WeightRole.PER_HEAD, WeightRole.LOOKUP)
+        tiled = is_multiplied and ggml.can_tile(kind, weight.shape)
         self._kernels = device.kernels if tiled else None
 
     def put(self, start: int, data: NDArray[np.uint8]) -> tuple[ggml.Storage, DeviceWeight] | None:
@@ -246,11 +254,12 @@ class _Upload:
         device = self._device
         role = self.weight.role
         shape = (self.kind, self.weight.shape)
-        if self.key.on_host:
+        if self.key.on_host or role is WeightRole.LOOKUP:
             # Experts are not repacked, since a GPU could not read them then, and large steps copy them to it.
             return ggml.Storage(device.expert_buffer_type if self.weight.routed else device.cpu_buffer_type, shape)
         # The CPU multiplies some quantized types much faster with their rows interleaved.
-        repacks = role is WeightRole.MATRIX and self.kind.name not in FLOAT_TYPES and not self._kernels
+        is_plain_matrix = role in (WeightRole.MATRIX, WeightRole.SENSITIVE)
+        repacks = is_plain_matrix and self.kind.name not in FLOAT_TYPES and not self._kernels
         repack_buffer_type = device.repack_buffer_type if repacks else None
         storage = ggml.Storage(repack_buffer_type or device.buffer_type, shape)
         if role is WeightRole.VECTOR or device.can_mul_mat(storage.tensors[0], self.weight.shape):

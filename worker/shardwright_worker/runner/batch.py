@@ -27,6 +27,7 @@ from shardwright.protocol.frames import (
 from shardwright_worker.kv_cache.allocator import BlockTable, CacheFullError, PagedEntry
 from shardwright_worker.runner.lm_head import TOP_K, WantedLogits
 from shardwright_worker.runner.model_runner import ModelRunner
+from shardwright_worker.runner.mtp_source import MtpSource
 from shardwright_worker.runner.pooling import pool
 from shardwright_worker.runner.speed import StepTiming
 from shardwright_worker.sampling.logits_processors import LogitsProcessor
@@ -48,6 +49,7 @@ class BatchRunner:
         # Its own, so that it samples while another session has the device. Only the rows that are used take memory.
         logit_rows = runner.capacity.head_rows if runner.is_last else 0
         self._logits = np.empty((logit_rows, runner.model.vocab_size), np.float32)
+        self.draft_source = MtpSource(runner, runner.mtp, self.table) if runner.mtp else None
 
     def table(self, request: int) -> BlockTable:
         return self._tables[request]
@@ -152,7 +154,11 @@ class BatchRunner:
             return step
         if self._runner.model.pooling:
             return pool(self._runner, step)
-        return self._result(step, self._run_lm_head_apart(step) if logits is None else iter(logits))
+        result = self._result(step, self._run_lm_head_apart(step) if logits is None else iter(logits))
+        if self.draft_source:
+            with self._in_runner():
+                self.draft_source.after_step(step, result)
+        return result
 
     @contextmanager
     def _own_turn(self) -> Iterator[None]:
@@ -175,13 +181,18 @@ class BatchRunner:
             if step.entries[0].fault:
                 timing = None
             with self._in_runner():
-                output = self._runner.forward(allocated, step.data, step.alone, self._communicator, wanted, timing)
-            step = Step(step.entries, output, step.alone)
+                alone = self._is_alone(step)
+                output = self._runner.forward(allocated, step.data, alone, self._communicator, wanted, timing)
+            step = replace(step, data=output)
             if wanted:
                 logits = [wanted.logits[row] for row in _wanted_rows(step)]
             if not np.isfinite(output).all():
                 step, logits = self._fail_not_finite(step, logits)
         return step, logits
+
+    def _is_alone(self, step: Step) -> bool:
+        """Return whether the other shards are idle while this one runs the step, so that it may take their cores."""
+        return step.alone or (step.leads and self._runner.is_first) or (step.trails and self._runner.is_last)
 
     def _fail_not_finite(self, step: Step, logits: list[Logits] | None) -> tuple[Step, list[Logits] | None]:
         """Fail the entries whose output is not finite, and drop their rows and their logits."""
@@ -229,7 +240,8 @@ class BatchRunner:
             if table.to_restore and (order := self._runner.pages.restore(table)):
                 with self._in_runner():
                     self._runner.copy_slot(order, self._communicator)
-            return self._runner.allocate(table, entry.position, entry.tokens)
+            following = entry.following if self.draft_source else ()
+            return self._runner.allocate(table, entry.position, entry.tokens, entry.drafts, following)
         except CacheFullError:
             table.fault = NO_ROOM
             return None
@@ -244,7 +256,7 @@ class BatchRunner:
             replace(entry, tokens=0, wanted=0, fault=fault) if fault else entry
             for entry, fault in zip(step.entries, faults, strict=True)
         )
-        return Step(tuple(entries), step.data[succeeded], step.alone)
+        return replace(step, entries=tuple(entries), data=step.data[succeeded])
 
     def _result(self, step: Step, logits: Iterator[Logits]) -> StepResult:
         chosen: list[tuple[int, ...]] = []

@@ -8,9 +8,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.api.capacity import ShardCapacity
+from shardwright.api.capacity import ShardCapacity, sparse_graph_bytes
 from shardwright.api.slices import Slice, token_ids
 from shardwright.api.spec import Precision
+from shardwright.model.layers.streams.ngram_embedding import WithNgramEmbedding
 from shardwright.model.storage import F32, I32
 from shardwright.protocol.frames import LinkError, pages_for
 from shardwright_worker import ggml
@@ -23,8 +24,12 @@ from shardwright_worker.loading.weights import Weights
 from shardwright_worker.runner.experts_in_ram import ExpertsInRam
 from shardwright_worker.runner.graph_cache import CachedGraph, GraphCache, GraphOutputs
 from shardwright_worker.runner.lm_head import TOP_K, build_logits
+from shardwright_worker.runner.mtp_pass import MtpPass
+from shardwright_worker.runner.ngrams import NgramLookup
+from shardwright_worker.runner.settling import Settler
 
 _END_TENSORS = 96  # that a graph has beside those of its layers
+_DRAFT_TENSORS = 24  # that a recurrent layer adds to those, in a step with draft tokens
 _KEPT_PADDED, _KEPT_EXACT = 64, 16  # graphs
 _HEAD_UNIT = 16  # the LM head's rows are padded to a multiple of this
 
@@ -50,6 +55,7 @@ class ForwardPass:
         self._capacity = capacity
         self._tensor_parallel = bool(rank_slice)
         self._input_width = model.link_width(layers.start)
+        self._reads_token_ids = any(model.layers[index].reads_token_ids for index in layers)
         scales = {"embedding": model.embedding_scale, "per_layer_embedding": model.per_layer_input_size**0.5}
         self._tables = [
             (weights.embedding_table(checkpoint.embedding[name][0], precision), scale)
@@ -65,18 +71,38 @@ class ForwardPass:
             self._embedding = weights.tensors_beside_embeddings(checkpoint.embedding, precision)
         self._lm_head = weights.tensors(checkpoint.lm_head, precision) if layers.stop == len(checkpoint.layers) else {}
         self._takes_top_k = model.vocab_size > TOP_K and self._device.has_top_k(model.vocab_size, TOP_K)
-        self.kv_storage = KvStorage(self._device, model, layers, capacity)
-        max_tensors = _END_TENSORS + sum(max_graph_tensors(model.layers[index]) for index in layers)
-        # With a position, a slot, a row of the LM head, and whether it is padding.
-        bytes_per_token = F32.size(self._input_width + 1) + I32.size(3)
+        mtp = checkpoint.mtp if capacity.mtp and self._lm_head else None
+        with_mtp, held = (mtp.model, range(layers.start, mtp.index + 1)) if mtp else (model, layers)
+        self.kv_storage = KvStorage(self._device, with_mtp, held, capacity)
+        self._ngrams: NgramLookup | None = None
+        for index in layers:
+            if isinstance(mixer := model.layers[index].mixer, WithNgramEmbedding):
+                table = weights.embedding_table(checkpoint.layers[index]["ngram_table"][0], precision)
+                self._ngrams = NgramLookup(mixer, table, self.kv_storage.recurrent_state(index))
+        max_tensors = _END_TENSORS + sum(max_graph_tensors(model, with_mtp.layers[index]) for index in held)
+        max_tensors += _DRAFT_TENSORS * len(self.kv_storage.draft_log.tensors)
+        # With an id, a position, a slot, a row of the LM head, and whether it is padding.
+        bytes_per_token = F32.size(self._input_width + 1) + I32.size(4)
+        bytes_per_token += F32.size(model.hidden_size) if mtp else 0
+        if self._ngrams:
+            bytes_per_token += self._ngrams.input_bytes_per_token
         input_bytes = capacity.step_tokens * bytes_per_token + self.kv_storage.backend.input_bytes
         kept = _KEPT_PADDED if self.kv_storage.backend.pads or self._device.is_gpu else _KEPT_EXACT
+        kept += _KEPT_EXACT if mtp or self.kv_storage.draft_log.tokens else 0  # for their small graphs
+        is_sparse = any(layer.mixer.sparsity for layer in model.layers)
+        graph_bytes = sparse_graph_bytes(len(layers), self._device.is_gpu) if is_sparse else None
         self.experts_in_ram: ExpertsInRam | None = None
         with ExitStack() as undo:
             undo.callback(self.kv_storage.storage.free)
             undo.callback(self.kv_storage.slots.free)
-            self.graphs = GraphCache(self._device, max_tensors, input_bytes, self._tensor_parallel, kept)
+            self.graphs = GraphCache(self._device, max_tensors, input_bytes, self._tensor_parallel, kept, graph_bytes)
             undo.callback(self.graphs.free)
+            self._settler = Settler(model, self._layers, self.kv_storage, self.graphs)
+            self.mtp = (
+                MtpPass(weights, mtp, precision, capacity, self.kv_storage, self.graphs, self._takes_top_k)
+                if mtp
+                else None
+            )
             if on_host:
                 in_ram = {index: self._layers[index] for index in on_host}
                 self.experts_in_ram = ExpertsInRam(self._device, checkpoint, in_ram, capacity)
@@ -106,11 +132,18 @@ class ForwardPass:
     def input_shapes(self, batch: PaddedBatch) -> ggml.InputShapes:
         """Return a batch's inputs. Those that graphs take views of come first, since only the last change in length."""
         hidden: ggml.InputShapes = {"hidden": (F32, (self._input_width, batch.layout.rows))}
+        if self._reads_token_ids:
+            hidden["token_ids"] = I32, (batch.layout.rows,)
+        if self._ngrams:
+            hidden |= self._ngrams.input_shapes(batch)
+        hidden |= self.mtp.input_shapes(batch.layout.rows) if self.mtp else {}
         return hidden | {"head_rows": (I32, (self._capacity.head_rows,))} | self.kv_storage.input_shapes(batch)
 
-    def build_ahead(self, sizes: list[int], wanted: int) -> None:
+    def build_ahead(self, sizes: list[int], wanted: int, position: int = 0) -> None:
         """Build the graph for entries of these sizes, of whose tokens so many have their logits wanted."""
-        entries = [PagedEntry(BlockTable(tokens, pages=[Page(0)] * pages_for(tokens)), 0, tokens) for tokens in sizes]
+        ends = [position + tokens for tokens in sizes]
+        tables = [BlockTable(end, pages=[Page(0)] * pages_for(end)) for end in ends]
+        entries = [PagedEntry(table, position, table.length - position) for table in tables]
         batch = self.kv_storage.arrange(entries)
         shapes = self.input_shapes(batch)
         if self._fits(batch, shapes) and len(list(self.kv_storage.batches(entries))) == 1:
@@ -135,11 +168,16 @@ class ForwardPass:
         hidden_states: NDArray[np.float32],
         head: list[int] | None,
         alone: bool,
+        ids: NDArray[np.int32] | None = None,
     ) -> tuple[CachedGraph, list[int] | slice]:
         """Return the batch's graph with its inputs filled in, and the rows of its tokens.
 
-        With `head`, the graph ends with the logits of those tokens in place of activations.
+        With `head`, the graph ends with the logits of those tokens in place of activations. The first shard gives
+        the tokens' `ids`.
         """
+        for entry in batch.entries:
+            if entry.position:  # or else the slot still has another request's tokens
+                self.settle(entry.table.slot, entry.settled_before, alone)
         head_rows = None if head is None else self._head_rows(batch, len(head))
         cached = self._layers_graph(batch, shapes, head_rows)
         inputs = cached.inputs
@@ -152,12 +190,25 @@ class ForwardPass:
             hidden[first_padding:] = hidden_states[0]
         hidden[token_rows] = hidden_states
         self.kv_storage.fill(batch, inputs)
+        if self._reads_token_ids:
+            assert ids is not None
+            inputs["token_ids"][:] = ids[0]
+            inputs["token_ids"][token_rows] = ids
+            if self._ngrams:
+                self._ngrams.fill(batch, ids, inputs)
+        if self.mtp:
+            self.mtp.fill(batch, inputs)
         if head is not None and head_rows:
             padding = [rows[0]] * (head_rows - len(head))
             inputs["head_rows"][:head_rows] = [rows[token] for token in head] + padding
         if self.experts_in_ram:
             self.experts_in_ram.begin_batch(token_rows, len(hidden), alone)
         return cached, token_rows
+
+    def settle(self, slot: int, tokens: int, alone: bool = False) -> None:
+        """Have a slot's recurrent state take in those of the request's first tokens that are only in the draft log."""
+        if cached := self._settler.prepare(slot, tokens):
+            self.run(cached, alone)
 
     def run_lm_head(self, hidden: NDArray[np.float32], alone: bool) -> ggml.Tensor:
         """Run the LM head apart from the layers, and return the logits."""
@@ -207,6 +258,9 @@ class ForwardPass:
 
     def _reserve(self) -> None:
         """The largest graphs come first, so that a lack of memory shows now and not in the middle of an answer."""
+        if self.kv_storage.is_sparse:  # its scores grow with the context
+            last_step = max(self._capacity.max_seq_len - self._capacity.step_tokens, 0)
+            self.build_ahead([self._capacity.step_tokens], self._capacity.head_rows, last_step)
         self.build_ahead([self._capacity.step_tokens], self._capacity.head_rows)
         if self._lm_head:
             self._lm_head_graph(self._capacity.head_rows)
@@ -247,18 +301,23 @@ class ForwardPass:
     ) -> GraphOutputs:
         model = self.model
         rows = layout.rows
+        ids, ngrams = inputs.get("token_ids"), self._ngrams.bind(inputs) if self._ngrams else None
         builders = {
-            index: ModuleBuilder(graph, model, weights, rows, self._tensor_parallel)
+            index: ModuleBuilder(graph, model, weights, rows, self._tensor_parallel, token_ids=ids, ngrams=ngrams)
             for index, weights in self._layers.items()
         }
         if experts := self.experts_in_ram:
             builders = {index: experts.bind(builder, index, staged) for index, builder in builders.items()}
         embedding = None if self._embedding is None else ModuleBuilder(graph, model, self._embedding, rows)
         states = self.kv_storage.bind(graph, layout, requests, inputs)
-        hidden = build_layers(builders, states, embedding, inputs["hidden"])
-        if head_rows is None:
-            return {"hidden": graph.output(hidden)}
-        outputs = {"sums": graph.output(graph.sum_rows(hidden))}  # enough to tell which rows are not finite
+        lm_head = ModuleBuilder(graph, model, self._lm_head, rows)
+        hidden = build_layers(builders, states, embedding, inputs["hidden"], lm_head)
+        if head_rows is None or self.mtp:
+            outputs = {"hidden": graph.output(hidden)}
+        else:
+            outputs = {"sums": graph.output(graph.sum_rows(hidden))}  # enough to tell which rows are not finite
+        if self.mtp:
+            self.mtp.build_cells(graph, rows, states, hidden, inputs)
         if head_rows:
             row_numbers = graph.view(inputs["head_rows"], (head_rows, 1, 1), (head_rows, head_rows), kind=I32)
             chosen = graph.get_rows(hidden, row_numbers)

@@ -10,6 +10,8 @@ from shardwright_worker import ggml
 GraphOutputs = dict[str, ggml.Tensor]
 BuildGraph = Callable[[ggml.Graph, ggml.InputTensors], GraphOutputs]
 GraphKey = tuple[Hashable, ...]  # what kind of graph it is, and then its shape
+# A new graph exists before any is evicted, and ggml's allocator and scheduler keep tables for each of its tensors.
+_BUILDING_GRAPHS = 3
 
 
 @dataclass
@@ -28,11 +30,21 @@ class CachedGraph:
 class GraphCache:
     """The graphs that ran most recently, and the buffers that they share."""
 
-    def __init__(self, device: ggml.Device, capacity: int, input_bytes: int, pauses: bool, kept: int) -> None:
-        """`capacity` counts the tensors of the largest graph."""
+    def __init__(
+        self,
+        device: ggml.Device,
+        capacity: int,
+        input_bytes: int,
+        pauses: bool,
+        kept: int,
+        max_host_bytes: int | None = None,
+    ) -> None:
+        """`capacity` counts the tensors of the largest graph. Fewer than `kept` stay if they outgrow their host RAM."""
         self._device = device
         self._capacity = capacity
         self._max_kept = kept
+        self._max_host_bytes = max_host_bytes
+        self._largest_host_bytes = 0  # of any graph so far
         self._kept: dict[GraphKey, CachedGraph] = {}  # the least recently used first
         self.inputs = ggml.InputBuffer(device, input_bytes)
         self._scratch = ggml.Scratch(device) if pauses else ggml.OptimizingScratch(device, capacity)
@@ -44,6 +56,12 @@ class GraphCache:
     def size(self) -> int:
         """The bytes that it takes on the device."""
         return self._scratch_size + self.inputs.size
+
+    @property
+    def host_bytes(self) -> int:
+        """The host RAM that its graphs take, with what building another takes beside them."""
+        kept = sum(cached.graph.host_bytes for cached in self._kept.values())
+        return kept + _BUILDING_GRAPHS * self._largest_host_bytes
 
     def get(self, key: GraphKey, shapes: ggml.InputShapes, build: BuildGraph) -> CachedGraph:
         """Return the graph for this key, building it if need be. A cached one serves for inputs of any length."""
@@ -96,9 +114,15 @@ class GraphCache:
             self._evict(list(self._kept))
             raise
         self._evict(list(self._kept)[: 1 - self._max_kept])
+        self._make_room_for(graph)
         with graph.at_longest():
             attention_bytes = self._device.attention_bytes(graph)
         return CachedGraph(graph, tensors, shapes, inputs, self.inputs.needed(shapes), outputs, attention_bytes)
+
+    def _make_room_for(self, graph: ggml.Graph) -> None:
+        self._largest_host_bytes = max(self._largest_host_bytes, graph.host_bytes)
+        while self._max_host_bytes and self._kept and self.host_bytes + graph.host_bytes > self._max_host_bytes:
+            self._evict([next(iter(self._kept))])
 
     def _evict(self, keys: list[GraphKey]) -> None:
         for key in keys:

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -69,6 +68,7 @@ class ModelRunner:
         with self._memory_lock:
             self.forward_pass = ForwardPass(weights, layers, precision, capacity, rank_slice, experts_in_ram)
         self._kv_storage = self.forward_pass.kv_storage
+        self.mtp = self.forward_pass.mtp
         self._is_freed = False
         self.pages = self._kv_storage.pages
         self.allocate = self._kv_storage.allocate
@@ -97,17 +97,18 @@ class ModelRunner:
 
         With `wanted`, which is for up to `capacity.head_rows` tokens and not for groups, the LM head runs in the same
         graph. The activations then stay on the device, and only each token's sum comes back, to show whether it
-        is finite. With `timing`, the first token runs by itself, and is timed.
+        is finite, unless an MTP layer needs them. With `timing`, the first token runs by itself, and is timed.
         """
         self._check_input(data)
-        output = np.empty((len(data), 1 if wanted else self.model.link_width(self._range.stop)), np.float32)
+        width = 1 if wanted and not self.mtp else self.model.link_width(self._range.stop)
+        output = np.empty((len(data), width), np.float32)
         with self.on_device(communicator):
             if timing:
-                first, *entries = entries
+                (first, rest), entries = entries[0].split(1), entries[1:]
                 with self._timed(timing, first.position, alone, with_lm_head=bool(wanted)):
-                    self._run_entries([replace(first, tokens=1)], 0, data, output, alone, communicator, wanted)
-                if first.tokens > 1:
-                    entries.insert(0, replace(first, position=first.position + 1, tokens=first.tokens - 1))
+                    self._run_entries([first], 0, data, output, alone, communicator, wanted)
+                if rest.tokens:
+                    entries.insert(0, rest)
             if entries:
                 self._run_entries(entries, 1 if timing else 0, data, output, alone, communicator, wanted)
         return output
@@ -166,7 +167,14 @@ class ModelRunner:
             if communicator:
                 for rank in communicator.links:
                     self.wait_for_ranks(communicator.send, rank, order)
+            self.forward_pass.settle(order.source, order.tokens)
             self._kv_storage.slots.copy(order)
+            self._kv_storage.draft_log.set_state(order.target, order.tokens)
+
+    def settle(self, slot: int, tokens: int) -> bool:
+        """Bring any recurrent state to just so many tokens, unless it is beyond them. The caller holds the device."""
+        self.forward_pass.settle(slot, tokens)
+        return not self._kv_storage.is_recurrent or self._kv_storage.draft_log.pending(slot).start == tokens
 
     def build_ahead(self, sizes: list[int]) -> None:
         """Build the graph for a step whose requests have so many tokens each."""
@@ -254,7 +262,9 @@ class ModelRunner:
             own = output[tokens.start : tokens.stop]
             if communicator:
                 placed = (
-                    PlacedEntry(entry.position, entry.tokens, entry.table.slot, tuple(entry.table.indices()))
+                    PlacedEntry(
+                        entry.position, entry.tokens, entry.table.slot, tuple(entry.table.indices()), entry.drafts
+                    )
                     for entry in batch.entries
                 )
                 inputs = self.wait_for_ranks(communicator.broadcast, RankStep(inputs, tuple(placed), swaps, alone)).data
@@ -281,10 +291,11 @@ class ModelRunner:
             inputs = self.wait_for_ranks(all_reduce.all_reduce, communicator, inputs)
         head, whole = wanted.among(tokens) if wanted else ([], 0)
         head_tokens = [token - tokens.start for token in head] if wanted else None
-        cached, rows = self.forward_pass.prepare(batch, shapes, inputs, head_tokens, alone)
+        ids = data[:, 0] if self.is_first else None
+        cached, rows = self.forward_pass.prepare(batch, shapes, inputs, head_tokens, alone, ids)
         pause = self._all_reduce_at_pauses(communicator, rows, len(data)) if communicator else None
         self.forward_pass.run(cached, alone, pause)
-        ggml.row_reader(rows, output)(cached.outputs["sums" if wanted else "hidden"])
+        ggml.row_reader(rows, output)(cached.outputs.get("sums") or cached.outputs["hidden"])
         may_have_spread = not np.isfinite(output).all() and (self._kv_storage.wipe(batch.entries) or bool(communicator))
         if may_have_spread and len(batch.entries) > 1 and not self._kv_storage.is_recurrent:
             return True

@@ -35,6 +35,7 @@ class PageKeeper:
         self._communicator = communicator
         self._transfer = runner.transfer
         self._paged = [part for part in runner.transfer.parts if part.window is None]
+        self._optional = runner.transfer.optional_parts
         self._in_slots = [part for part in runner.transfer.parts if part.window is not None]
 
     def locate(self, question: Locate) -> Located:
@@ -125,13 +126,15 @@ class PageKeeper:
             # not full has no name on the device, where the others may still be.
             follows = not number or not self._store.lacking(prefix.parent(number), self._paged)
             if follows or (number == last and seal.tokens % PAGE_TOKENS):
-                self._put(order, prefix, number, self._store.lacking(prefix.names[number], self._paged))
+                parts = self._store.lacking(prefix.names[number], [*self._paged, *self._optional])
+                self._put(order, prefix, number, parts)
         if seal.snapshot is SnapshotKind.NONE:
             return
         lacking = {
             number: self._store.lacking(prefix.names[number], parts) for number, parts in self._slot_pages(prefix)
         }
-        if self._transfer.can_snapshot(seal.tokens, order.max_length) or not any(lacking.values()):
+        is_intact = self._transfer.can_snapshot(seal.tokens, order.max_length)
+        if not any(lacking.values()) or (is_intact and self._runner.settle(order.slot, seal.tokens)):
             for number, parts in lacking.items():
                 if number < last:
                     self._put(order, prefix, number, parts)
@@ -155,15 +158,22 @@ class PageKeeper:
         wanted = [(number, self._paged) for number in missing]
         if not restore.pages_only:
             wanted += self._slot_pages(prefix)
-        for number, parts in wanted:
-            for part in parts:
-                pieces = self._store.read(prefix.names[number], part)
-                if pieces is None:
-                    return False
-                try:
-                    self._transfer.write(part, _place(order, prefix, number), pieces)
-                except ValueError:
-                    return False
+        if not all(self._write(order, prefix, number, part) for number, parts in wanted for part in parts):
+            return False
+        for number in missing:
+            for part in self._optional:
+                if not self._write(order, prefix, number, part):
+                    self._transfer.clear(part, _place(order, prefix, number))
+        return True
+
+    def _write(self, order: RankPages, prefix: NamedPrefix, number: int, part: LayerPart) -> bool:
+        pieces = self._store.read(prefix.names[number], part)
+        if pieces is None:
+            return False
+        try:
+            self._transfer.write(part, _place(order, prefix, number), pieces)
+        except ValueError:
+            return False
         return True
 
     def _slot_pages(self, prefix: NamedPrefix) -> Iterator[tuple[int, list[LayerPart]]]:

@@ -17,6 +17,7 @@ class LogitsProcessor:
         self._vocab_size = vocab_size
         self._tokens = np.empty(0, np.int64)
         self._params = LogitsParams(0)
+        self._masks: dict[int, bytes] = {}  # by the position that each is for, if the entry has drafts
 
     def update(self, entry: BatchEntry) -> None:
         """Take in the settings and the new tokens that a batch entry brings."""
@@ -30,6 +31,13 @@ class LogitsProcessor:
         self._tokens = np.concatenate([self._tokens[: params.start], np.array(params.tokens, np.int64)])
         if has_gap or len(self._tokens) < params.prompt or max(ids, default=0) >= self._vocab_size:
             raise LinkError("a step's logits parameters do not suit their request")
+        self._masks = {}
+        if entry.drafts and params.allowed:
+            size, rest = divmod(len(params.allowed), entry.wanted)
+            if rest:
+                raise LinkError("a step with draft tokens lacks a mask for each row")
+            first = end - entry.wanted + 1
+            self._masks = {first + row: params.allowed[row * size : (row + 1) * size] for row in range(entry.wanted)}
 
     def choose(self, logits: LogitsRow, sampling: SamplingParams, position: int) -> tuple[int, TokenLogprobs | None]:
         """Return a token, and its logprobs if they are wanted. Those are from before any processing or temperature."""
@@ -62,7 +70,7 @@ class LogitsProcessor:
             logits[seen] = np.where(before > 0, before / penalties.repetition, before * penalties.repetition)
             generated, counts = np.unique(seen[params.prompt :], return_counts=True)
             logits[generated] -= penalties.presence + penalties.frequency * counts
-        if params.allowed:
-            bits = np.unpackbits(np.frombuffer(params.allowed, np.uint8), count=len(logits), bitorder="little")
+        if allowed := self._masks.get(position, params.allowed):
+            bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(logits), bitorder="little")
             logits[bits == 0] = -np.inf
         return logits

@@ -9,13 +9,16 @@ import logging
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 from shardwright.api.plan import Shard
 from shardwright.api.spec import Precision
 from shardwright.errors import ShardwrightError
-from shardwright.protocol import frames
+from shardwright.protocol import frames, wire
 from shardwright.protocol.control import identity
 from shardwright.protocol.frames import (
     CacheNotice,
@@ -23,15 +26,20 @@ from shardwright.protocol.frames import (
     LinkError,
     LinkRole,
     Ping,
+    Release,
     Step,
+    StepResult,
 )
 from shardwright.protocol.kv_pages import AskCopied, Copied, Locate, Restore, Seal
 from shardwright.runtime.tls import Credentials
+from shardwright_worker.drafting.draft_model import DraftModelSource
+from shardwright_worker.drafting.drafter import Drafter
 from shardwright_worker.kv_store.store import KvStore
 from shardwright_worker.metrics import StepTimes
 from shardwright_worker.runner.batch import BatchRunner
 from shardwright_worker.runner.model_runner import ModelRunner
 from shardwright_worker.runner.pages import PageKeeper
+from shardwright_worker.sampling.draft_source import DraftSource
 from shardwright_worker.serving.groups import Groups
 from shardwright_worker.serving.shard_manager import ShardManager
 from shardwright_worker.tensor_parallel.communicator import Communicator
@@ -164,7 +172,7 @@ class Sessions:
             return self._result_links[hello.session, epoch], Precision.FULL
         return self._dial(chain[index + 1], hello, epoch, version), chain[index].link
 
-    def _dial(self, shard: Shard, hello: Hello, epoch: int, version: int = frames.PROTOCOL_VERSION) -> Link:
+    def _dial(self, shard: Shard, hello: Hello, epoch: int, version: int = wire.PROTOCOL_VERSION) -> Link:
         assignment = self._manager.assignment
         if not assignment or shard.worker not in assignment.addresses:
             raise LinkError(f"{shard.worker} has no address yet")
@@ -178,6 +186,7 @@ class Sessions:
         onward, precision = self._onward(hello, inward.epoch, inward.version)
         requests = BatchRunner(runner, communicator)
         pages = PageKeeper(runner, self._kv_store, communicator)
+        drafter = Drafter(self._draft_source_finder(inward.epoch, runner, requests), runner.model.vocab_size)
         links = Overlap(inward, onward, self._kv_store.sending_activations)
         try:
             inward.send(frames.Welcome())
@@ -186,10 +195,10 @@ class Sessions:
                 frame = links.receive()
                 match frame:
                     case Step():
-                        step = frame
-                        began = time.monotonic()
-                        frame = requests.run(step)
-                        self._times.observe(step, time.monotonic() - began)
+                        links.send(self._run_step(frame, requests, drafter), precision)
+                        for draft in drafter.draft_ahead():
+                            links.send(draft, precision)
+                        continue
                     case Seal() | Restore():
                         table = requests.table(frame.request)
                         # It is passed on first, so that all shards copy at once. A refused request costs no copy.
@@ -202,6 +211,8 @@ class Sessions:
                         continue
                     case _ if isinstance(frame, CacheNotice):
                         requests.apply(frame)
+                        if isinstance(frame, Release):
+                            drafter.release(frame.request)
                     case Ping():
                         runner.ping(communicator)
                     case _:
@@ -213,8 +224,34 @@ class Sessions:
             onward.refuse(str(error))
         finally:
             requests.release_all()
+            drafter.release_all()
             onward.close()
             links.close()
+
+    def _run_step(self, step: Step, requests: BatchRunner, drafter: Drafter) -> Step | StepResult:
+        began = time.monotonic()
+        output = requests.run(step)
+        self._times.observe(step, time.monotonic() - began)
+        output = replace(output, busy_seconds=step.busy_seconds + time.monotonic() - began)
+        return drafter.add_drafts(step, output) if isinstance(output, StepResult) else output
+
+    def _draft_source_finder(
+        self, epoch: int, runner: ModelRunner, requests: BatchRunner
+    ) -> Callable[[], DraftSource | None]:
+        """Return a function that gives a session's draft source whenever it has one that works."""
+        config, loader = self._manager.draft_config(epoch), self._manager.drafts
+        if config is None:
+            return lambda: requests.draft_source
+        source: DraftModelSource | None = None
+
+        def find() -> DraftModelSource | None:
+            nonlocal source
+            draft_runner = loader.runner(config)
+            if draft_runner and not source:
+                source = DraftModelSource(draft_runner, runner.model.vocab_size, partial(loader.record_failure, config))
+            return source if draft_runner else None
+
+        return find
 
 
 def _close_together(onward: Link, inward: Link, communicator: Communicator | None) -> None:

@@ -17,6 +17,7 @@ from shardwright.protocol.control import Assignment, Problem, WorkerReport
 from shardwright.protocol.frames import LinkError
 from shardwright_worker import ggml
 from shardwright_worker.caching.store import WeightStore
+from shardwright_worker.drafting.loading import DraftConfig, DraftLoader
 from shardwright_worker.ggml.threads import Threads
 from shardwright_worker.kv_store.pieces import model_key
 from shardwright_worker.loading.weights import WeightKey, Weights
@@ -43,7 +44,7 @@ class _RunnerConfig:
     experts_in_ram: range
 
     def weight_keys(self, weights: Weights) -> set[WeightKey]:
-        return weights.keys(self.layers, self.precision, self.slice, self.experts_in_ram)
+        return weights.keys(self.layers, self.precision, self.slice, self.experts_in_ram, self.capacity.mtp)
 
 
 class _Goal(NamedTuple):
@@ -51,6 +52,7 @@ class _Goal(NamedTuple):
 
     configs: tuple[_RunnerConfig, ...]
     held_back: bool
+    drafts: tuple[DraftConfig, ...] = ()
 
 
 class _SupersededError(Exception):
@@ -65,10 +67,12 @@ class ShardManager:
         self.store = store or WeightStore(name, threads)
         self.store.activity.is_loading = lambda: self._is_loading
         self.store.activity.idle_seconds = self._idle_seconds
+        self.drafts = DraftLoader(self.store)
         self._threads = threads
         self.assignment: Assignment | None = None
         self.on_change: Callable[[], None] = lambda: None
         self._wanted: dict[int, _RunnerConfig] = {}
+        self._wanted_drafts: dict[int, DraftConfig] = {}
         self._runners: dict[_RunnerConfig, ModelRunner] = {}
         self._weights: dict[ModelRef, Weights] = {}
         self._device: ggml.Device | None = None
@@ -90,9 +94,12 @@ class ShardManager:
         self.assignment = assignment
         mine = [(plan, shard) for plan in assignment.plans if (shard := plan.shard(self.name))]
         wanted = {plan.epoch: _config_of(plan, shard) for plan, shard in mine}
-        goal = _Goal(tuple(dict.fromkeys(wanted.values())), self.name in assignment.held_back)
+        drafts = {plan.epoch: config for plan, _ in mine if (config := DraftConfig.of(plan, self.name))}
+        held_back = self.name in assignment.held_back
+        goal = _Goal(tuple(dict.fromkeys(wanted.values())), held_back, tuple(dict.fromkeys(drafts.values())))
         measuring = self.name in assignment.measuring
         self._shards = {_config_of(plan, shard): shard for plan, shard in mine}
+        self._wanted_drafts = drafts
         with self._assigning:
             has_changed = (wanted, goal, measuring) != (self._wanted, self._goal, self._measuring)
             if has_changed:
@@ -109,6 +116,9 @@ class ShardManager:
         config = self._wanted.get(epoch)
         return self._runners.get(config) if config else None
 
+    def draft_config(self, epoch: int) -> DraftConfig | None:
+        return self._wanted_drafts.get(epoch)
+
     def plan(self, epoch: int) -> ReplicaPlan:
         for plan in self.assignment.plans if self.assignment else ():
             if plan.epoch == epoch:
@@ -118,6 +128,7 @@ class ShardManager:
     def report(self) -> WorkerReport:
         ready = {epoch: runner for epoch in self._wanted if (runner := self.runner(epoch))}
         runners = set(ready.values())
+        drafts = {runner for config in self._goal.drafts if (runner := self.drafts.runner(config))}
         now = time.monotonic()
         device = self._device
         speed = ready[max(ready)].speed if ready else None
@@ -136,13 +147,16 @@ class ShardManager:
             gpu_shares_host_memory=bool(device and device.shares_host_memory),
             bytes_per_second=speed.bytes_per_second if speed else None,
             host_bytes_per_second=speed.host_bytes_per_second if speed else None,
-            step_seconds=max((now - (runner.forward_pass.busy_since or now) for runner in runners), default=0),
+            step_seconds=max((now - (each.forward_pass.busy_since or now) for each in runners | drafts), default=0),
+            draft_problem=self.drafts.problem,
             cache_pages=sum(runner.pages.used_pages for runner in runners),
         )
         return self.store.add_to(report)
 
     def _lacks_runner(self) -> bool:
-        return not self._goal.held_back and any(config not in self._runners for config in self._goal.configs)
+        configs, held_back, drafts = self._goal
+        lacks_shard = any(config not in self._runners for config in configs)
+        return not held_back and (lacks_shard or any(map(self.drafts.is_due, drafts)))
 
     def _idle_seconds(self) -> float:
         return min((runner.idle_seconds for runner in list(self._runners.values())), default=math.inf)
@@ -152,24 +166,29 @@ class ShardManager:
         if self._failures:
             is_source = self._problem is not None and self._problem.reason == ModelError.reason
             return min(2.0 ** min(self._failures, 10) / 2, _LONGEST_SOURCE_BACK_OFF if is_source else _LONGEST_BACK_OFF)
-        return _MEASURE_SECONDS if self._device and self._device.is_gpu else None
+        if self._device and self._device.is_gpu:
+            return _MEASURE_SECONDS
+        return None if self._goal.held_back else self.drafts.seconds_to_retry
 
     def run(self) -> None:
         while True:
             self._changed.wait(self._seconds_to_wait())
             with self._assigning:
                 self._changed.clear()
-                configs, held_back = self._goal_under_way = self._goal
+                configs, held_back, drafts = self._goal_under_way = self._goal
+                due_drafts = [config for config in drafts if not held_back and self.drafts.is_due(config)]
                 self._is_loading = self._lacks_runner()
             try:
                 if (configs or self._measuring) and not self._device:
                     device = ggml.Device(configs[-1].gpu if configs else True, self._threads)
                     self._measure_gpu(device)  # first, so that no report has a GPU without its memory
                     self._device = device
+                self.drafts.keep_only(drafts)
                 self._reconcile([config for config in configs if config in self._runners or not held_back])
                 self._measure_gpu(self._device)
                 self._problem = None
                 self._failures = 0
+                self._load_drafts(due_drafts)
             except _SupersededError:
                 continue
             except ShardwrightError as error:
@@ -182,6 +201,13 @@ class ShardManager:
             with self._assigning:
                 self._is_loading = self._changed.is_set() and self._lacks_runner()
 
+    def _load_drafts(self, configs: list[DraftConfig]) -> None:
+        """They come last, so that shards serve meanwhile."""
+        for config in configs:
+            assert self._device is not None
+            self.drafts.load(config, self._device, self._stop_if_superseded)
+            self._measure_gpu(self._device)
+
     def _measure_gpu(self, device: ggml.Device | None) -> None:
         """Measure the GPU memory that plans may use.
 
@@ -191,11 +217,14 @@ class ShardManager:
         if device and device.is_gpu and self._runners.keys() <= shards.keys():
             held = [shard for config, shard in shards.items() if config in self._runners]
             shared = sum(shard.shared_bytes or 0 for shard in held[:-1])
+            drafts = {config for epoch, config in self._wanted_drafts.items() if self.runner(epoch)}
+            absent = sum(config.planned.memory_bytes for config in drafts if not self.drafts.holds(config))
+            own = sum(shard.memory_bytes for shard in held) - shared - absent
             free, total = device.memory()
             if free > total:  # Vulkan's figure wraps around when a device is overdrawn
                 free = 0
             self._gpu_total_bytes = total or None
-            self._gpu_bytes = min(free + sum(shard.memory_bytes for shard in held) - shared, total) if total else None
+            self._gpu_bytes = min(free + own, total) if total else None
 
     def _reconcile(self, configs: list[_RunnerConfig]) -> None:
         for config in self._runners.keys() - set(configs):

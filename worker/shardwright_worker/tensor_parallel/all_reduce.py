@@ -6,7 +6,8 @@ from shardwright.api.slices import token_ids
 from shardwright.api.spec import Precision
 from shardwright.protocol import codecs
 from shardwright.protocol.codecs import Floats
-from shardwright.protocol.frames import HEADER, LinkError, PartialSum, partial_sum_header
+from shardwright.protocol.frames import LinkError, PartialSum
+from shardwright.protocol.wire import HEADER, partial_sum_header
 from shardwright_worker.tensor_parallel.communicator import OUT_OF_STEP, Communicator
 
 

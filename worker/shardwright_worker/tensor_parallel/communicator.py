@@ -14,8 +14,9 @@ import numpy as np
 
 from shardwright.api.plan import Shard
 from shardwright.api.spec import Precision
-from shardwright.protocol import frames
-from shardwright.protocol.frames import HEADER, Frame, LinkError, Ping, RankStep
+from shardwright.protocol import wire
+from shardwright.protocol.frames import Frame, LinkError, Ping, RankStep
+from shardwright.protocol.wire import HEADER
 from shardwright_worker.transport.link import Link
 
 OUT_OF_STEP = "the shards of a group are out of step"
@@ -56,11 +57,11 @@ class Communicator:
     def broadcast(self, step: RankStep) -> RankStep:
         """Send a step from rank 0 to all others, and return it as the others decode it."""
         precision = self.precision if step.entries else Precision.FULL  # as in a pipeline, the LM head's rows are exact
-        frame = frames.encode(step, self.epoch, precision)
+        frame = wire.encode(step, self.epoch, precision)
         self.transfer([self.sending(rank, frame) for rank in self.links])
         if precision is Precision.FULL:
             return step
-        decoded = frames.decode_body(frames.decode_header(frame[: HEADER.size])[0], frame[HEADER.size :])
+        decoded = wire.decode_body(wire.decode_header(frame[: HEADER.size])[0], frame[HEADER.size :])
         assert isinstance(decoded, RankStep)
         return decoded
 
@@ -73,16 +74,16 @@ class Communicator:
                 raise LinkError(OUT_OF_STEP)
 
     def send(self, rank: int, frame: Frame) -> None:
-        self.transfer([self.sending(rank, frames.encode(frame, self.epoch))])
+        self.transfer([self.sending(rank, wire.encode(frame, self.epoch))])
 
     def receive(self, rank: int, idle: bool = False) -> Frame:
         """Receive a frame. If `idle`, no step is under way, so there is no timeout."""
         header = bytearray(HEADER.size)
         self.transfer([self.receiving(rank, header)], idle)
-        kind, epoch, length = frames.decode_header(bytes(header))
+        kind, epoch, length = wire.decode_header(bytes(header))
         if body := bytearray(length):
             self.transfer([self.receiving(rank, body)])
-        return frames.admit(frames.decode_body(kind, bytes(body)), epoch, self.epoch)
+        return wire.admit(wire.decode_body(kind, bytes(body)), epoch, self.epoch)
 
     def sending(self, rank: int, data: bytes | bytearray) -> Transfer:
         return self.links[rank].offer, memoryview(data), rank, select.POLLOUT

@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 
 from shardwright.api.spec import Precision
-from shardwright.protocol import frames
+from shardwright.protocol import frames, wire
 from shardwright.protocol.control import Address
 from shardwright.protocol.frames import Frame, LinkError
 from shardwright.runtime.tcp import tune
@@ -26,7 +26,7 @@ class Link:
         if tls:
             sock = tls.wrap_socket(sock, server_side=server)
         self.epoch = epoch
-        self.version = frames.PROTOCOL_VERSION  # a callee answers in that of the caller
+        self.version = wire.PROTOCOL_VERSION  # a callee answers in that of the caller
         self._socket = sock
         self._reader = sock.makefile("rb")
         self._sending = threading.Lock()
@@ -39,7 +39,7 @@ class Link:
         epoch: int,
         connect_seconds: float,
         credentials: Credentials | None,
-        version: int = frames.PROTOCOL_VERSION,
+        version: int = wire.PROTOCOL_VERSION,
     ) -> "Link":
         """Connect and greet. Returns once the callee, and all after it, have answered."""
         failure: Exception = LinkError("it has no address yet")
@@ -66,7 +66,7 @@ class Link:
         self._socket.settimeout(seconds)
 
     def send(self, frame: Frame, precision: Precision = Precision.FULL) -> None:
-        self.send_bytes(frames.encode(frame, self.epoch, precision, self.version))
+        self.send_bytes(wire.encode(frame, self.epoch, precision, self.version))
 
     def send_bytes(self, data: bytes) -> None:
         with self._sending:
@@ -74,16 +74,16 @@ class Link:
 
     def receive_any(self) -> tuple[Frame, int]:
         """Return the next frame, and the epoch that it is for."""
-        header = self.read_exactly(frames.HEADER.size)
-        kind, epoch, length = frames.decode_header(header)
-        version = frames.version_of(header)
-        frame = frames.decode_body(kind, self.read_exactly(length), version)
+        header = self.read_exactly(wire.HEADER.size)
+        kind, epoch, length = wire.decode_header(header)
+        version = wire.version_of(header)
+        frame = wire.decode_body(kind, self.read_exactly(length), version)
         if isinstance(frame, frames.Hello):
             self.version = version
         return frame, epoch
 
     def receive(self) -> Frame:
-        return frames.admit(*self.receive_any(), self.epoch)
+        return wire.admit(*self.receive_any(), self.epoch)
 
     def read_exactly(self, size: int) -> bytes:
         try:

@@ -1,10 +1,12 @@
 """The architectures that can be run, a file for each."""
 
-from shardwright.model.architectures.deepseek_v3 import DeepseekV3
+from shardwright.model.architectures.deepseek.deepseek_v3 import DeepseekV3
+from shardwright.model.architectures.deepseek.deepseek_v4 import DeepseekV4
 from shardwright.model.architectures.gemma3 import Gemma3
 from shardwright.model.architectures.gemma4 import Gemma4, Gemma4Unified
-from shardwright.model.architectures.glm4_moe import Glm4Moe
-from shardwright.model.architectures.glm4_moe_lite import Glm4MoeLite
+from shardwright.model.architectures.glm.glm4_moe import Glm4Moe
+from shardwright.model.architectures.glm.glm4_moe_lite import Glm4MoeLite
+from shardwright.model.architectures.glm.glm5_next import Glm5Next
 from shardwright.model.architectures.gpt_oss import GptOss
 from shardwright.model.architectures.granite import Granite
 from shardwright.model.architectures.llama import Llama
@@ -19,6 +21,7 @@ from shardwright.model.architectures.qwen.qwen3_5 import Qwen35, Qwen35Moe
 from shardwright.model.architectures.qwen.qwen3_moe import Qwen3Moe
 from shardwright.model.architectures.qwen.qwen3_next import Qwen3Next
 from shardwright.model.architectures.qwen.qwen3_vl import Qwen3Vl, Qwen3VlMoe
+from shardwright.model.architectures.qwen.qwen4_exp import Qwen4Exp
 from shardwright.model.settings import ModelSettings
 
 ARCHITECTURES: tuple[type[ModelSettings], ...] = (
@@ -35,6 +38,7 @@ ARCHITECTURES: tuple[type[ModelSettings], ...] = (
     Qwen3Next,
     Qwen35,
     Qwen35Moe,
+    Qwen4Exp,
     Gemma3,
     Gemma4,
     Gemma4Unified,
@@ -44,6 +48,8 @@ ARCHITECTURES: tuple[type[ModelSettings], ...] = (
     NemotronH,
     Glm4Moe,
     Glm4MoeLite,
+    Glm5Next,
     DeepseekV3,
+    DeepseekV4,
     MiniMaxM2,
 )

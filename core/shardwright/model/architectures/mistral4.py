@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from shardwright.model.architectures.deepseek_v3 import DeepseekV3
+from shardwright.model.architectures.deepseek.deepseek_v3 import DeepseekV3
 from shardwright.model.formats.gguf_keys import GgufKeys
 from shardwright.model.rope import Positive
 from shardwright.model.settings import HeadDim, Size

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
-from shardwright.model.blueprint import Layer
+from shardwright.model.blueprint import Blueprint, Layer
 from shardwright.model.formats.gguf_keys import GgufKeys
 from shardwright.model.layers.absent import NoFeedForward, NoMixer
 from shardwright.model.layers.mamba2 import Mamba2
@@ -19,7 +19,11 @@ from shardwright.records import Json
 _MAMBA, _MLP, _MOE = "linear_attention", "mlp", "moe"
 # The letters of hybrid_override_pattern, and the older words of layers_block_type.
 _LAYER_TYPES = {"M": _MAMBA, "*": FULL, "-": _MLP, "E": _MOE, "mamba": _MAMBA, "attention": FULL}
-_INFINITIES = (math.inf, {"__float__": "Infinity"})  # the second is how transformers 5 writes it
+_INFINITY = {"__float__": "Infinity"}  # as transformers 5 writes it
+_LARGEST_F32 = 3.4e38  # JSON has no infinity, so other files have a number that no time step can reach
+# Many converters wrote this context for any model without RoPE. The published models have the shorter ones, but for
+# Nemotron 3.5, which has the sizes of Nemotron 3 Nano.
+_PLACEHOLDER_CONTEXT, _CONTEXT_WITH_EXPERTS, _DENSE_CONTEXT = 2**20, 2**18, 2**17
 
 
 class NemotronH(ModelSettings):
@@ -36,6 +40,7 @@ class NemotronH(ModelSettings):
     num_key_value_heads: Size = 8
     head_dim: HeadDim = 128
     max_position_embeddings: Size = 4096
+    default_seq_len: Size | None = None  # only for a GGUF
     rms_norm_eps: Positive = Field(1e-5, validation_alias="layer_norm_epsilon")
     sliding_window: None = None
     attention_bias: Literal[False] = False
@@ -89,6 +94,8 @@ class NemotronH(ModelSettings):
             "conv_kernel": keys.number("ssm.conv_kernel"),
             "use_conv_bias": any(keys.has(f"blk.{index}.ssm_conv1d.bias") for index in range(keys.layers)),
         }
+        if keys.number("context_length") == _PLACEHOLDER_CONTEXT:
+            config["default_seq_len"] = _CONTEXT_WITH_EXPERTS if _MOE in layer_types else _DENSE_CONTEXT
         return config | _experts_from_gguf(keys) if keys.get("expert_count") else config
 
     @classmethod
@@ -105,12 +112,16 @@ class NemotronH(ModelSettings):
         layer_types = [_LAYER_TYPES.get(str(name), name) for name in listed]
         return raw | {"layer_types": layer_types, "num_hidden_layers": len(layer_types)}
 
+    def blueprint(self) -> Blueprint:
+        return replace(super().blueprint(), default_seq_len=self.default_seq_len)
+
     def check(self) -> None:
         super().check()
         if self.layer_types[0] in (_MLP, _MOE):
             raise UnsupportedSettingError("the first layer's type", self.layer_types[0])
         shortest, longest = self.time_step_limit
-        if shortest != 0 or longest not in _INFINITIES:  # ggml's scan has no clamp
+        is_unbounded = longest == _INFINITY or (isinstance(longest, int | float) and longest > _LARGEST_F32)
+        if shortest != 0 or not is_unbounded:  # ggml's scan has no clamp
             raise UnsupportedSettingError("time_step_limit", self.time_step_limit)
 
     def layer(self, index: int) -> Layer:

@@ -4,7 +4,7 @@ import math
 import re
 
 from shardwright.errors import ModelError, UnsupportedModelError
-from shardwright.model.storage import WEIGHT_TYPES, StoredTensor, WeightPiece
+from shardwright.model.storage import INTEGER_TYPES, WEIGHT_TYPES, StoredTensor, WeightPiece
 
 StoredShape = tuple[int, ...]  # the last axis runs along a row
 
@@ -21,13 +21,38 @@ class TensorCatalog:
         """Return the names that the file may have for a tensor, the most usual first."""
         return [name]
 
+    def add_mtp_layer(self, like: int) -> None:
+        """Let names refer to a layer for multi-token prediction, which is built like this one and comes last."""
+
     def find(self, name: str) -> StoredTensor | None:
         return self._first_of(self.stored_names(name))
 
     def take(self, name: str, shape: StoredShape) -> tuple[WeightPiece, ...]:
         """Return the stored pieces that make up a tensor, which must have this shape."""
         tensor = self._claim(self.stored_names(name), shape)
+        if tensor.dtype not in WEIGHT_TYPES:
+            raise UnsupportedModelError(
+                f"{tensor.name} of {self.source_name} is stored as {tensor.dtype}, which ggml cannot multiply by; "
+                "use another quantization, such as Q4_K_M"
+            )
         return (WeightPiece(tensor, WEIGHT_TYPES[tensor.dtype], shape),)
+
+    def take_integers(self, name: str, shape: StoredShape) -> WeightPiece:
+        """Return a table of integers, which must have this shape."""
+        tensor = self._claim(self.stored_names(name), shape)
+        kind = INTEGER_TYPES.get(tensor.dtype)
+        if kind is None or tensor.end - tensor.start != kind.size(math.prod(shape)):
+            raise ModelError(
+                f"{tensor.name} of {self.source_name} is damaged: it is {tensor.dtype}, and no whole table of I32 or "
+                "I64; convert the model again"
+            )
+        return WeightPiece(tensor, kind, shape)
+
+    def take_table(self, name: str, columns: int) -> tuple[WeightPiece, ...]:
+        """Return the pieces of a layer's lookup table, however many rows it has. A GGUF names it after no layer."""
+        name = name.split(".", 2)[2]
+        found = self.find(name)
+        return self.take(name, (found.shape[0] if found else 1, columns))
 
     def ignore(self, name: str) -> None:
         for stored_name in self.stored_names(name):

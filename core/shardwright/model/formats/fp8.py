@@ -5,6 +5,7 @@ quantized to FP8 here, so their scales are of no use.
 """
 
 import math
+import re
 from typing import Any
 
 from shardwright.errors import UnsupportedModelError
@@ -67,7 +68,9 @@ def block_sizes(scheme: object) -> list[BlockSize]:
 def scale_names(weight: str) -> list[str]:
     """Return the names that a weight's scales may have. In spite of one of them, all are factors and not divisors."""
     module = weight.removesuffix(".weight")
-    return [f"{weight}_scale_inv", f"{weight}_scale", f"{module}.scale", f"{module}.qscale_weight"]
+    whole = re.sub(r"\.shard_\d+$", "", module)  # the parts of a lookup table share one scale
+    names = [f"{weight}_scale_inv", f"{weight}_scale", f"{module}.scale", f"{module}.qscale_weight"]
+    return names if whole == module else [*names, f"{whole}.weight_scale"]
 
 
 def scale_grid(source_name: str, weight: StoredTensor, scales: StoredTensor, stated: list[BlockSize]) -> ScaleGrid:

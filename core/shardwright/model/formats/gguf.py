@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwright.errors import ModelError, UnsupportedModelError
-from shardwright.model.storage import WEIGHT_TYPES, StoredTensor, check_extents
+from shardwright.model.storage import INTEGER_TYPES, WEIGHT_TYPES, StoredTensor, check_extents
 from shardwright.quantity import MIB, format_bytes
 from shardwright.records import Json
 from shardwright.sources import MissingFileError, Source
@@ -19,7 +19,7 @@ MAX_PARTS = 256
 # From GGUF's types of value to the codes of the struct module.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_TYPES = {kind.ggml_id: kind for kind in WEIGHT_TYPES.values()}
+_TYPES = {kind.ggml_id: kind for kind in (WEIGHT_TYPES | INTEGER_TYPES).values()}
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 

@@ -28,7 +28,7 @@ _ROPE = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
 }
-_GATING_FUNCTIONS = {1: "softmax", 2: "sigmoid"}
+_GATING_FUNCTIONS = {1: "softmax", 2: "sigmoid", 4: "sqrtsoftplus"}
 # These change nothing for text, or repeat what the tensors' shapes say.
 _NO_EFFECT = (
     "vocab_size",
@@ -130,6 +130,17 @@ class GgufKeys:
         """Return the function by which the router scores experts, if the file names one."""
         number = self.number("expert_gating_func", 0)
         return _GATING_FUNCTIONS.get(number, number or None)
+
+    def swiglu_limit(self) -> object:
+        """Return the limit on an expert's activation, which the file states for each layer and each kind of expert."""
+        stated = [self.get(key) for key in ("swiglu_clamp_exp", "swiglu_clamp_shexp")]
+        limits = {limit for each in stated for limit in (each[: self.layers] if isinstance(each, list) else [each])}
+        if len(limits := limits - {None}) > 1:
+            raise UnsupportedModelError(
+                f"{self._source.name} sets {self._prefix}swiglu_clamp_exp to several limits, which is not supported; "
+                "use a model with one"
+            )
+        return next(iter(limits), None)
 
     def refuse_unread(self) -> None:
         for key, value in self._header.metadata.items():

@@ -14,10 +14,17 @@ _WINDOW = "attention.sliding_window"
 _GROUPS, _GROUPS_USED = "expert_group_count", "expert_group_used_count"
 # Before it wrote the first of these, the converter left each head's matrices in one tensor, which it quantized.
 _LATENT_SIZES = ("attention.key_length_mla", "attention.value_length_mla", "rope.dimension_count")
+_GLM_5_KEYS = ("kda.gate_lower_bound", "expert_weights_scale", "swiglu_clamp_exp", "hyper_connection.epsilon")
 # What every published model of an architecture needs, beside the epsilon and RoPE's base.
 _REQUIRED = {
     "deepseek2": (*_LATENT_SIZES, _GROUPS, _GROUPS_USED),
+    "deepseek4": (
+        *(_SCALING_TYPE, _SCALING_FACTOR, _ORIGINAL_CONTEXT, "attention.compress_rope_freq_base"),
+        *("expert_weights_scale", "swiglu_clamp_exp", "hyper_connection.epsilon"),
+    ),
     "mistral4": (*_LATENT_SIZES, _GROUPS, _GROUPS_USED),
+    "glm5-next": _GLM_5_KEYS,
+    "glm5next": _GLM_5_KEYS,
     "glm4moe": ("rope.dimension_count",),
     "minimax-m2": ("rope.dimension_count",),
     "nemotron_h_moe": ("expert_weights_norm", "expert_weights_scale"),
@@ -26,8 +33,9 @@ _REQUIRED = {
     "qwen35": ("rope.dimension_count",),
     "qwen35moe": ("rope.dimension_count",),
     "qwen3next": ("rope.dimension_count",),
+    "qwen4exp": ("rope.dimension_count",),
 }
-_WITHOUT_ROPE = ("nemotron_h", "nemotron_h_moe")
+_WITHOUT_ROPE = ("nemotron_h", "nemotron_h_moe", "glm5-next", "glm5next")
 _SMALL_VOCABULARY = 100_000  # Llama 2, Phi-3 and their kin are below it, and Llama 3 is above
 _LLAMA_3_VOCABULARY, _LLAMA_3_BASE, _LLAMA_3_1_CONTEXT = 128256, 500000, 131072
 _PHI_3_CONTEXT, _PHI_3_WINDOW, _PHI_3_LONG_CONTEXT = 4096, 2047, 131072
@@ -88,6 +96,8 @@ def completed(source_name: str, header: GgufHeader, architecture: str) -> GgufHe
             _complete_gemma3(keys)
         case "deepseek2":
             _complete_deepseek2(keys)
+        case "deepseek4":
+            _complete_deepseek4(keys, header)
         case "mistral4":
             keys.assume("attention.temperature_scale", 0.1)  # Mistral Small 4's, which the converter never writes
         case "gemma4":
@@ -132,6 +142,12 @@ def _complete_deepseek2(keys: _Omissions) -> None:
     if sizes == _DEEPSEEK_V3_SIZES:
         keys.assume(_GROUPS, 8)
         keys.assume(_GROUPS_USED, 4)
+
+
+def _complete_deepseek4(keys: _Omissions, header: GgufHeader) -> None:
+    """Some files state a layer for multi-token prediction, but neither have it nor count it among their blocks."""
+    if not any(".nextn." in name for name in header.tensors):
+        keys.found["deepseek4.nextn_predict_layers"] = 0
 
 
 def _complete_gemma3(keys: _Omissions) -> None:

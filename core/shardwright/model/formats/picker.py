@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import groupby
 
+from shardwright.errors import ModelError
 from shardwright.model.formats.catalog import TensorCatalog
 from shardwright.model.storage import ModuleWeights, Weight, WeightPiece, WeightRole
 
@@ -27,6 +28,11 @@ class WeightPicker:
         """Take a small tensor that is held in F32 at every precision."""
         pieces = self._take(tensor, rows, columns)
         self.weights[name] = (Weight(WeightRole.VECTOR, (columns, rows, 1), pieces),)
+
+    def integers(self, name: str, tensor: str, columns: int, rows: int) -> None:
+        """Take a table of small integers. It is held in F32, as a vector is."""
+        piece = self._catalog.take_integers(self._prefix + tensor, (rows, columns))
+        self.weights[name] = (Weight(WeightRole.VECTOR, (columns, rows, 1), (piece,)),)
 
     def grouped_vector(self, name: str, tensor: str, groups: int, group_size: int) -> None:
         """Take a vector that a file may hold with a row for each group."""
@@ -76,6 +82,17 @@ class WeightPicker:
         """Take a tensor that has a matrix for each head."""
         pieces = self._take(f"{matrix}.weight", heads, rows, columns)
         self.weights[name] = (Weight(WeightRole.PER_HEAD, (columns, rows, heads), pieces),)
+
+    def lookup_table(self, name: str, tensor: str, columns: int, least_rows: int) -> None:
+        """Take a table whose rows are looked up outside any graph. It may be padded with more."""
+        pieces = self._catalog.take_table(self._prefix + tensor, columns)
+        rows = sum(piece.shape[0] for piece in pieces)
+        if rows < least_rows:
+            raise ModelError(
+                f"the table {pieces[0].stored.name} of {self._catalog.source_name} has {rows} rows with all its "
+                f"parts, but its settings call for {least_rows}; copy or convert the model again"
+            )
+        self.weights[name] = (Weight(WeightRole.LOOKUP, (columns, rows, 1), pieces),)
 
     def _is_fused(self, fused: str, rows: dict[str, int]) -> bool:
         found = self._catalog.find(f"{self._prefix}{fused}.weight")

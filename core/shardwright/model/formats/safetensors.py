@@ -1,6 +1,7 @@
 """Finding tensors in safetensors files from their headers alone."""
 
 import json
+import struct
 
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
@@ -40,6 +41,18 @@ def find_tensors(source: Source) -> dict[str, StoredTensor]:
                 "use its safetensors or a GGUF of it"
             ) from None
         raise ModelError(f"{error}; copy it again, or for a GGUF add the file's name to the source") from None
+
+
+def pop_integers(source: Source, tensors: dict[str, StoredTensor], ending: str) -> list[int] | None:
+    """Take a short vector that is really a setting out of `tensors`, by the end of its name, and return its values."""
+    name = next((name for name in tensors if name.endswith(ending)), None)
+    if name is None:
+        return None
+    tensor = tensors.pop(name)
+    count, rest = divmod(tensor.end - tensor.start, 8)
+    if tensor.dtype != "I64" or rest or not 0 < count <= 8192:
+        raise ModelError(f"{name[:200]} of {source.name} is not a short I64 vector; use the model as it was published")
+    return list(struct.unpack(f"<{count}q", b"".join(source.stream(tensor.file, tensor.start, tensor.end))))
 
 
 def has_safetensors(source: Source) -> bool:

@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 from shardwright.api.slices import Share
 from shardwright.api.spec import Precision
 from shardwright.model.formats.picker import WeightPicker
+from shardwright.model.layers.sparsity import Sparsity
 from shardwright.model.storage import F16, F32, ModuleWeights, TensorType, Weight
 from shardwright.model.tensor_parallel.slicing import SplitAxis, WeightSlicer
 
@@ -21,6 +22,11 @@ class Sublayer(ABC):
     safetensors_names: ClassVar[SafetensorsNames]
     is_present: ClassVar[bool] = True  # or else the layer has only its other block
     all_reduces: ClassVar[int] = 1  # that a tensor-parallel group makes for it
+
+    @property
+    def reads_token_ids(self) -> bool:
+        """Whether it needs each token's id. Only the first shard has those, so its layer is always there."""
+        return False
 
     @abstractmethod
     def check(self) -> None:
@@ -49,6 +55,11 @@ class Mixer(Sublayer):
     kv_source_layer: int | None = None  # the earlier layer whose KV cache it uses, having none of its own
 
     @property
+    def sparsity(self) -> Sparsity | None:
+        """Its entries and its picks, if it is a kind of sparse attention."""
+        return None
+
+    @property
     def kv_cache_sizes(self) -> tuple[int, ...]:
         """The values that one token takes in each tensor of its own KV cache."""
         return ()
@@ -56,6 +67,14 @@ class Mixer(Sublayer):
     @property
     def state_sizes(self) -> tuple[int, ...]:
         """The F32 values that one request takes in each tensor of its recurrent state."""
+        return self.sparsity.state_sizes if self.sparsity else ()
+
+    @property
+    def draft_input_sizes(self) -> tuple[int, ...]:
+        """The F32 values of one token in each input of its recurrence, which are kept until a draft is verified.
+
+        A recurrent mixer that names none cannot take tokens back, so a model that has it gets no draft tokens.
+        """
         return ()
 
     @property
@@ -68,7 +87,8 @@ class Mixer(Sublayer):
         return F16
 
     def cache_bytes_per_token(self, precision: Precision) -> int:
-        return self.cache_type(precision).size(sum(self.kv_cache_sizes))
+        entries = self.sparsity.cache_bytes_per_token if self.sparsity else 0
+        return self.cache_type(precision).size(sum(self.kv_cache_sizes)) + entries
 
     @property
     def state_bytes(self) -> int:

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Self
+from typing import ClassVar, Self
 
 from shardwright.api.slices import Share
 from shardwright.model.formats.picker import WeightPicker
-from shardwright.model.layers.base import SMALLEST_STEP_TOKENS, Mixer
+from shardwright.model.layers.base import SMALLEST_STEP_TOKENS, Mixer, SafetensorsNames
 from shardwright.model.storage import ModuleWeights, WeightRole
 from shardwright.model.tensor_parallel.cropping import with_rows_reordered
 from shardwright.model.tensor_parallel.slicing import SplitAxis, WeightSlicer, head_units, scaled, shifted
@@ -22,8 +22,9 @@ class GatedDeltaNet(Mixer):
     head_dim: int
     conv_kernel_size: int
     tiled: bool  # value heads cycle through the key heads; otherwise neighbours share one
+    sigmoid_gate: bool = False  # on its output, in place of SiLU
 
-    safetensors_names = {
+    safetensors_names: ClassVar[SafetensorsNames] = {
         "attn_qkv": ("linear_attn.in_proj_qkv",),
         "attn_gate": ("linear_attn.in_proj_z",),
         "ssm_beta": ("linear_attn.in_proj_b",),
@@ -54,6 +55,11 @@ class GatedDeltaNet(Mixer):
     def state_sizes(self) -> tuple[int, int]:
         """The convolution's last inputs, and the delta rule's matrix for each value head."""
         return (self.conv_kernel_size - 1) * self.conv_channels, self.value_size * self.head_dim
+
+    @property
+    def draft_input_sizes(self) -> tuple[int, ...]:
+        """The convolution's channels, beta and alpha."""
+        return self.conv_channels, self.value_heads, self.value_heads
 
     @property
     def state_heads(self) -> int:

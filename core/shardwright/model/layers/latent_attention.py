@@ -1,7 +1,7 @@
 """Multi-head latent attention (MLA): its sizes and its weights."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from shardwright.api.slices import Share
 from shardwright.api.spec import Precision
@@ -33,6 +33,7 @@ class LatentAttention(Mixer):
     rope: Rope
     norm_epsilon: float  # of the norms on the bottleneck and on the latent
 
+    query_latent_role: ClassVar[WeightRole] = WeightRole.MATRIX  # of the matrices that make queries and latents
     safetensors_names = {
         "attn_q": ("self_attn.q_proj",),
         "attn_q_a": ("self_attn.q_a_proj",),
@@ -76,10 +77,11 @@ class LatentAttention(Mixer):
     def pick_weights(self, picker: WeightPicker, hidden_size: int) -> None:
         query_size = self.heads * self.query_dim
         queries = {"attn_q_a": self.query_rank} if self.query_rank else {"attn_q": query_size}
-        picker.matrices("query_latent", hidden_size, queries | {"attn_kv_a_mqa": self.head_dim})
+        role = self.query_latent_role
+        picker.matrices("query_latent", hidden_size, queries | {"attn_kv_a_mqa": self.head_dim}, role=role)
         if self.query_rank:
             picker.vector("query_norm", "attn_q_a_norm.weight", self.query_rank)
-            picker.matrices("query_up", self.query_rank, {"attn_q_b": query_size})
+            picker.matrices("query_up", self.query_rank, {"attn_q_b": query_size}, role=role)
         picker.vector("latent_norm", "attn_kv_a_norm.weight", self.latent_dim)
         if picker.has("attn_k_b.weight"):
             picker.head_matrices("key_up", "attn_k_b", self.unrotated_dim, self.latent_dim, self.heads)

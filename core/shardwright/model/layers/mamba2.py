@@ -54,6 +54,11 @@ class Mamba2(Mixer):
         return (self.conv_kernel_size - 1) * self.conv_channels, self.inner_size * self.state_size
 
     @property
+    def draft_input_sizes(self) -> tuple[int, ...]:
+        """The convolution's channels, and the time steps."""
+        return self.conv_channels, self.heads
+
+    @property
     def state_heads(self) -> int:
         return self.groups
 

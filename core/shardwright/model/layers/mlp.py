@@ -17,6 +17,7 @@ class Mlp(FeedForward):
     intermediate_size: int
     bias: bool = False
     squared_relu: bool = False  # it has no gate, and computes down(relu(up(x))²)
+    swiglu_limit: float | None = None  # gate(x) is at most this, and up(x) within it on both sides
 
     safetensors_names = {
         "ffn_gate": ("mlp.gate_proj",),

@@ -26,12 +26,15 @@ class MixtureOfExperts(FeedForward):
     intermediate_size: int  # of one expert
     renormalize: bool = True  # the routing weights of the chosen experts add up to 1
     sigmoid_router: bool = False  # each expert has a score of its own, where a softmax has them compete
+    sqrt_softplus_router: bool = False  # likewise, but a score has no upper bound
+    hashed_tokens: int = 0  # if not 0, a table of so many token ids chooses the experts, and the router only weighs
     selection_bias: bool = False  # is added to the scores to choose the experts, but not to weigh them
     routed_scale: float = 1.0  # multiplies the routing weights
     groups: int = 1  # of neighbouring experts; a group's score is the sum of its best two
     groups_per_token: int = 1  # a token's experts all come from its best so many groups
     bias: bool = False
     swiglu_clamp: tuple[float, float] | None = None  # the alpha and the limit of gpt-oss's activation
+    swiglu_limit: float | None = None  # of the routed experts, as in Mlp
     interleaved: bool = False  # gate rows and up rows alternate
     shared_expert: Mlp | None = None  # one more that every token uses
     shared_expert_gate: bool = False  # a sigmoid of the input weighs its output
@@ -39,22 +42,27 @@ class MixtureOfExperts(FeedForward):
     latent_size: int | None = None  # the routed experts work on a projection of the hidden state to this size
 
     safetensors_names = {
-        "ffn_gate_inp": ("mlp.gate", "mlp.router", "router.proj", "block_sparse_moe.gate", "mixer.gate"),
+        "ffn_gate_inp": ("mlp.gate", "mlp.router", "router.proj", "block_sparse_moe.gate", "mixer.gate", "ffn.gate"),
+        "ffn_gate_tid2eid.weight": ("ffn.gate.tid2eid", "mlp.gate.tid2eid"),
         "exp_probs_b.bias": (
             "mlp.gate.e_score_correction_bias",
             "mlp.e_score_correction_bias",
             "block_sparse_moe.e_score_correction_bias",
             "mixer.gate.e_score_correction_bias",
+            "ffn.gate.bias",
         ),
+        "exp_probs_b_vl.bias": ("ffn.gate.bias_vl",),
         "ffn_gate_exps.weight": (
             "mlp.experts.0.gate_proj.weight",
             "experts.0.gate_proj.weight",
             "block_sparse_moe.experts.0.w1.weight",
+            "ffn.experts.0.w1.weight",
         ),
         "ffn_up_exps.weight": (
             "mlp.experts.0.up_proj.weight",
             "experts.0.up_proj.weight",
             "block_sparse_moe.experts.0.w3.weight",
+            "ffn.experts.0.w3.weight",
             "mixer.experts.0.up_proj.weight",
             "mixer.experts.up_proj",
         ),
@@ -71,21 +79,32 @@ class MixtureOfExperts(FeedForward):
             "mlp.experts.0.down_proj.weight",
             "experts.0.down_proj.weight",
             "block_sparse_moe.experts.0.w2.weight",
+            "ffn.experts.0.w2.weight",
             "mixer.experts.0.down_proj.weight",
             "mixer.experts.down_proj",
         ),
         "ffn_down_exps.bias": ("mlp.experts.down_proj_bias",),
         "ffn_gate_inp_shexp": ("mlp.shared_expert_gate",),
-        "ffn_gate_shexp": ("mlp.shared_expert.gate_proj", "mlp.shared_experts.gate_proj"),
-        "ffn_up_shexp": ("mlp.shared_expert.up_proj", "mlp.shared_experts.up_proj", "mixer.shared_experts.up_proj"),
+        "ffn_gate_shexp": ("mlp.shared_expert.gate_proj", "mlp.shared_experts.gate_proj", "ffn.shared_experts.w1"),
+        "ffn_up_shexp": (
+            "mlp.shared_expert.up_proj",
+            "mlp.shared_experts.up_proj",
+            "mixer.shared_experts.up_proj",
+            "ffn.shared_experts.w3",
+        ),
         "ffn_down_shexp": (
             "mlp.shared_expert.down_proj",
             "mlp.shared_experts.down_proj",
             "mixer.shared_experts.down_proj",
+            "ffn.shared_experts.w2",
         ),
         "ffn_latent_down": ("mixer.fc1_latent_proj",),
         "ffn_latent_up": ("mixer.fc2_latent_proj",),
     }
+
+    @property
+    def reads_token_ids(self) -> bool:
+        return self.hashed_tokens > 0
 
     def expert_width(self, hidden_size: int) -> int:
         """Return the size of a routed expert's input and output."""
@@ -119,6 +138,10 @@ class MixtureOfExperts(FeedForward):
         picker.matrices("router", hidden_size, {"ffn_gate_inp": experts}, bias=bias, role=WeightRole.GATE)
         if self.selection_bias:
             picker.vector("selection_bias", "exp_probs_b.bias", experts)
+        if self.hashed_tokens:
+            picker.integers("token_experts", "ffn_gate_tid2eid.weight", self.experts_per_token, self.hashed_tokens)
+            picker.ignore("exp_probs_b.bias")
+        picker.ignore("exp_probs_b_vl.bias")  # for the tokens of images
         rows = {"ffn_gate_up_exps": 2 * size} if self.interleaved else {"ffn_gate_exps": size, "ffn_up_exps": size}
         if self.squared_relu:
             del rows["ffn_gate_exps"]

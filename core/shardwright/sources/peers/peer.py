@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from shardwright.protocol import frames
+from shardwright.protocol import wire
 from shardwright.protocol.control import Address
 from shardwright.protocol.frames import Hello, LinkError, LinkRole
 from shardwright.protocol.weight_transfer import PeerAnswer, PeerRequest, ReadRequest, packet, read_packet
@@ -187,9 +187,9 @@ class Peer:
             connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if self._credentials:
                 connection.socket = self._credentials.context(server=False).wrap_socket(connection.socket)
-            connection.socket.sendall(frames.encode(Hello(role=LinkRole.WEIGHTS, to=self._identity), 0))
-            kind, epoch, length = frames.decode_header(connection.read(frames.HEADER.size))
-            frames.admit(frames.decode_body(kind, connection.read(length)), epoch, 0)
+            connection.socket.sendall(wire.encode(Hello(role=LinkRole.WEIGHTS, to=self._identity), 0))
+            kind, epoch, length = wire.decode_header(connection.read(wire.HEADER.size))
+            wire.admit(wire.decode_body(kind, connection.read(length)), epoch, 0)
         except BaseException:
             with suppress(OSError):
                 connection.socket.close()

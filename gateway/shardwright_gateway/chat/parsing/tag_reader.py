@@ -1,4 +1,4 @@
-"""The reader of arguments that a model writes between tags, as Qwen3.5, Qwen3-Coder, GLM and MiniMax do."""
+"""The reader of arguments that a model writes between tags, as Qwen3.5, GLM, MiniMax and DeepSeek V4 do."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from shardwright_gateway.chat.parsing.scanner import Reading, Scanner, TextSink,
 from shardwright_gateway.chat.tool_formats import ParameterTags
 
 _PART_OF_MARKUP = re.compile(r"[^>\s]*>")
+_REST_OF_TAG = re.compile(r"[^>\n]*")
 _NUMBER_STARTS = tuple("-0123456789")
 _STARTS = {  # of a value of each JSON type
     "null": ("null", "None"),
@@ -41,15 +42,27 @@ class TagReader:
         while (yield from scanner.pass_until((opening, *self._call_ends), discard)) == opening:
             scanner.advance(len(opening))
             key = yield from scanner.take_while(self._key)
-            first_tag, *other_tags = _PART_OF_MARKUP.findall(self._tags.after_key)
-            yield from scanner.take(first_tag)
-            for tag in other_tags:
-                yield from scanner.take_space()
-                yield from scanner.take(tag)
+            types = yield from self._read_after_key(parameter_types(schema, key))
             self._write(f"{separator}{to_json(key)}: ")
             separator = ", "
-            yield from self._read_value(parameter_types(schema, key))
+            yield from self._read_value(types)
         self._write("}")
+
+    def _read_after_key(self, schema_types: set[str]) -> Reading[set[str]]:
+        """Takes the markup between a key and its value, and returns the types that the value may have."""
+        scanner, tags = self._scanner, self._tags
+        if tags.after_json_key:
+            if marker := (yield from scanner.take(tags.after_key, tags.after_json_key)):
+                return {"string"} if marker == tags.after_key else set()
+            yield from scanner.take_while(_REST_OF_TAG)  # the model has not said which it is
+            yield from scanner.take(">")
+            return schema_types
+        first_tag, *other_tags = _PART_OF_MARKUP.findall(tags.after_key)
+        yield from scanner.take(first_tag)
+        for tag in other_tags:
+            yield from scanner.take_space()
+            yield from scanner.take(tag)
+        return schema_types
 
     def _read_value(self, types: set[str]) -> Reading[None]:
         """Streams a string. Any other value is held to its end, since it becomes a string if it is no JSON."""

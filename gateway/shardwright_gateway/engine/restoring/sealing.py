@@ -42,6 +42,11 @@ class Sealer:
         is_due = is_decode or (self._snapshot_tokens is not None and sent % self._snapshot_tokens == 0)
         return self._seal(page_start(sent), SnapshotKind.PASSING if is_due else SnapshotKind.NONE)
 
+    def after_drafts(self) -> Seal | None:
+        """Seals a page that accepted draft tokens have filled. After the next step its snapshot could not be taken."""
+        sent = self._blocks.sent
+        return self._seal(page_start(sent), SnapshotKind.PASSING) if sent // PAGE_TOKENS > self._sealed_pages else None
+
     def at_end(self) -> Seal | None:
         """Seals what accepted draft tokens have filled, and has the last snapshot kept for the next turn."""
         end = page_start(self._blocks.sent)

@@ -38,6 +38,7 @@ _LLAMA3 = TokenizerFamily(pattern=_word_pattern(_THREE_DIGITS), ignore_merges=Tr
 _GPT_4O = TokenizerFamily(pattern=_cased_word_pattern(_THREE_DIGITS, f"{_CONTRACTION}?"), ignore_merges=True)
 _TEKKEN = TokenizerFamily(pattern=_cased_word_pattern(_DIGIT), ignore_merges=True, add_bos=True)
 _QWEN2 = TokenizerFamily(pattern=_word_pattern(_DIGIT), nfc=True)
+_GLM = TokenizerFamily(pattern=_word_pattern(_THREE_DIGITS), ignore_merges=True)
 _DEEPSEEK_V3 = TokenizerFamily(
     isolated=(_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+"),  # the second is Chinese characters and kana
     pattern=r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _WHITE_SPACE,
@@ -48,9 +49,11 @@ FAMILIES = {
     "deepseek-r1-qwen": _QWEN2,
     "deepseek-v3": _DEEPSEEK_V3,
     "gemma4": SENTENCEPIECE,
-    "glm4": TokenizerFamily(pattern=_word_pattern(_THREE_DIGITS), ignore_merges=True),
+    "glm4": _GLM,
+    "glm5": _GLM,
     "gpt-2": TokenizerFamily(),
     "gpt-4o": _GPT_4O,  # gpt-oss, Phi-4-mini
+    "joyai-llm": _DEEPSEEK_V3,  # DeepSeek V4
     "llama-bpe": _LLAMA3,
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,

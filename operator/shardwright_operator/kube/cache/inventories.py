@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 from shardwright.api.spec import Spec
 from shardwright.records import Json
@@ -64,7 +65,7 @@ class InventoryReader:
         return inventory
 
     def _read_node(self, own: NamespacedName, spec: Spec, state: NodeState) -> Inventory:
-        return read_inventory([state.node], state.claims(own), spec, self._architectures)
+        return _interned(read_inventory([state.node], state.claims(own), spec, self._architectures))
 
     def _rebuild(self, own: NamespacedName, spec: Spec, nodes: dict[str, NodeState]) -> None:
         by_node = {}
@@ -85,6 +86,12 @@ class InventoryReader:
             return False
         in_use = (name for name, state in nodes.items() if own in state.tenants)
         return all(name in self._nodes and self._nodes[name].node == nodes[name].node for name in in_use)
+
+
+@lru_cache(maxsize=4096)
+def _interned(inventory: Inventory) -> Inventory:
+    """Return one object for all equal inventories. Most InferenceClusters see a node as the others do."""
+    return inventory
 
 
 def _joined(inventories: Iterable[Inventory]) -> Inventory:

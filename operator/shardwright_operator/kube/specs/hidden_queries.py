@@ -1,4 +1,4 @@
-"""Keeps a query that is written in spec.model.source out of status, where a hash of it stands in.
+"""Keeps a query that is written in a source of the spec out of status, where a hash of it stands in.
 
 A model is healed from the sources in its status, which may be older than the spec's. So the queries that status still
 refers to are noted on the ConfigMap, whose assignment has them anyway.
@@ -58,12 +58,12 @@ def _sources_with_queries(data: Any) -> list[str]:
 
 
 def _map_sources(data: Any, change: Callable[[str], object], parent: str = "") -> Any:
-    """Copy JSON, with each `model.source` in it changed."""
+    """Copy JSON, with each `model.source` and `draft.source` in it changed."""
     if isinstance(data, list):
         return [_map_sources(item, change) for item in data]
     if not isinstance(data, dict):
         return data
     copy = {key: _map_sources(value, change, key) for key, value in data.items()}
-    if parent == "model" and isinstance(data.get("source"), str):
+    if parent in ("model", "draft") and isinstance(data.get("source"), str):
         copy["source"] = change(data["source"])
     return copy

@@ -75,11 +75,12 @@ class Restrictions(Record):
 
     def check(self, spec: Spec) -> None:
         """Raise NotAllowedError for the first thing in the spec that is not allowed."""
-        source, pods = spec.model.source, spec.pods
+        pods = spec.pods
         needs_naming = [*_RUNS_CODE, *_TAKES_DEVICES, *_SENDS_FILES]
         if "*" not in self.sources:
-            if not any(_is_under(each, prefix) for each in _spellings(source) for prefix in self.sources):
-                raise _not_allowed("spec.model.source", shown_source(source), "sources", self.sources)
+            for field, source in spec.model.sources.items():
+                if not any(_is_under(each, prefix) for each in _spellings(source) for prefix in self.sources):
+                    raise _not_allowed(field, shown_source(source), "sources", self.sources)
             needs_naming += _REDIRECTS
         _check("spec.pods.env", [variable.name for variable in pods.env], "env", self.env, needs_naming)
         self._check_references(spec)

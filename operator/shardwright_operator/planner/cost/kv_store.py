@@ -31,6 +31,8 @@ def store_demands(plan: ReplicaPlan, profile: ModelProfile, spec: Spec) -> list[
 
     def held(tokens: int, snapshots: int, after_loss: bool) -> list[int]:
         by_layer = [_layer_bytes(layer, capacity, tokens, snapshots) for layer in profile.layers]
+        if capacity.mtp and profile.mtp:  # its KV cache is copied with the last layer's
+            by_layer[-1] += _layer_bytes(profile.mtp, capacity, tokens, snapshots)
         sizes = (
             _held_bytes(plan, shard, copies.get(shard.worker, []), profile, by_layer, after_loss)
             for shard in plan.shards

@@ -1,6 +1,6 @@
 """The rule for which ranges of layers fit on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -46,7 +46,12 @@ class MemoryLimits:
                 offered += self.ram_for_experts(device)
         return bool(least <= offered)
 
+    def table_bytes(self, precision: Precision) -> int:
+        """Returns the size of the model's lookup tables, which a GPU's worker holds in host RAM."""
+        return int(self.gpu_footprint.tables_in_ram[precision][0, -1])
+
     def ram_for_experts(self, device: PlannedDevice) -> int:
+        """Returns the RAM that a GPU's worker has for weights. A lookup table, if its shard has one, comes first."""
         return max(after_headroom(device.ram_budget, self.headroom_percent) - self.gpu_host_bytes, 0)
 
     def fits(self, device: PlannedDevice, precision: Precision) -> NDArray[np.bool_]:
@@ -69,19 +74,31 @@ class MemoryLimits:
         return self.range_lengths() / self.footprint.layer_count
 
     @cached_property
-    def _placements(self) -> dict[tuple[bool, int, int, Precision], RangeTable]:
+    def _placements(self) -> dict[Hashable, RangeTable]:
         """A large inventory has many devices of each size."""
         return {}
 
     def _placement(self, device: PlannedDevice, precision: Precision) -> RangeTable:
         ram = self.ram_for_experts(device) if precision in self.precisions_with_experts_in_ram else 0
-        key = device.pool.is_gpu, device.budget, ram, precision
+        for_tables = self._ram_for_tables(device, precision)
+        key = device.pool.is_gpu, device.budget, ram, precision, for_tables
         if key not in self._placements:
             sizes = self.footprint_on(device.pool)
             excess = sizes.memory[precision] - after_headroom(device.budget, self.headroom_percent)
+            tables, allowed = sizes.tables_in_ram[precision], self.footprint.allowed
+            if for_tables is None:
+                excess = excess + tables
+            else:
+                allowed = allowed & (tables <= for_tables)
             layers = np.where(excess <= 0, 0, _fewest_layers_to_move(sizes, precision, excess, ram) if ram else _NO_FIT)
-            self._placements[key] = np.where(self.footprint.allowed, layers, _NO_FIT)
+            self._placements[key] = np.where(allowed, layers, _NO_FIT)
         return self._placements[key]
+
+    def _ram_for_tables(self, device: PlannedDevice, precision: Precision) -> int | None:
+        """Returns how much of the lookup tables fits beside a GPU, or None if they take the device's own memory."""
+        if device.pool.shares_host_memory:
+            return None
+        return min(self.ram_for_experts(device), self.table_bytes(precision))
 
 
 def _fewest_layers_to_move(sizes: Footprint, precision: Precision, excess: RangeTable, ram: int) -> RangeTable:
@@ -90,6 +107,6 @@ def _fewest_layers_to_move(sizes: Footprint, precision: Precision, excess: Range
     boundaries = np.arange(len(before))
     until = np.searchsorted(before, before[:, None] + excess + sizes.expert_staging[precision])
     moved = before[until.clip(max=len(before) - 1)] - before[:, None]
-    is_possible = (until <= boundaries[None, :]) & (moved + sizes.working <= ram)
+    is_possible = (until <= boundaries[None, :]) & (moved + sizes.working + sizes.tables_in_ram[precision] <= ram)
     layers: RangeTable = np.where(is_possible, until - boundaries[:, None], _NO_FIT)
     return layers

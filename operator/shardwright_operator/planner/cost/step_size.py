@@ -2,7 +2,7 @@
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
 from shardwright.model.profile import ModelProfile
-from shardwright.protocol.frames import MAX_BODY_BYTES
+from shardwright.protocol.wire import MAX_BODY_BYTES
 
 GPU_STEP_TOKENS = (1024, 512)  # largest first. Layers are placed for the last; the others take what memory is left
 _ACTIVATION_BYTES = MAX_BODY_BYTES * 3 // 4  # of a frame. The rest is for its batch entries and their token masks

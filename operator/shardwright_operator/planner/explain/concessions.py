@@ -30,6 +30,22 @@ def _concessions(plan: ReplicaPlan, fit: Fit) -> Iterator[tuple[ConcessionKind, 
     if plan.max_seq_len > AMPLE_CONTEXT and plan.max_seq_len == request.served_seq_len and not spec.model.max_seq_len:
         shorter = f"shorten the context of {plan.max_seq_len} tokens that it has served, with spec.model.maxSeqLen"
 
+    wanted = next(iter(request.wanted_speculation), None)
+    if wanted and wanted.rank > request.speculation.rank:
+        what = "the draft model is" if wanted.draft else "the MTP layer is" if wanted.mtp else "rollback memory is"
+        is_off = wanted.draft_tokens and not plan.draft_tokens
+        message = f"{what} left out"
+        if request.draft_would_lower:
+            message += f", since it would lower the precision of {request.draft_would_lower}"
+        if is_off:
+            message += ", so there is no speculative decoding"
+        memory = _more_memory(replace(fit, request=request.speculating(wanted)), _as_planned(fit, plan), "for it")
+        if wanted.mtp and request.awaits_mtp:
+            remedy = "it is fetched while the model serves, if the source can be reached and the weight cache has room"
+            yield ConcessionKind.SPECULATION, f"{what} left out until its node has the weights", [remedy]
+        else:
+            yield ConcessionKind.SPECULATION, message, [memory, shorter]
+
     if plan.max_seq_len < best.max_seq_len:
         whole = spec.model.model_copy(update={"max_seq_len": best.max_seq_len})
         setting = _if_it_fits(fit, f"spec.model.maxSeqLen to {best.max_seq_len}", model=whole)
@@ -82,6 +98,11 @@ def _concessions(plan: ReplicaPlan, fit: Fit) -> Iterator[tuple[ConcessionKind, 
         yield ConcessionKind.CPU, message, [*_room_for(fit, terms, "for all layers"), shorter]
 
 
+def _as_planned(fit: Fit, plan: ReplicaPlan) -> Terms:
+    """Returns the fit's terms without the spare memory that it has given away."""
+    return replace(fit.terms, cache_tokens=fit.request.spec.cache_tokens or plan.max_seq_len, checkpoints=0)
+
+
 def _room_for(fit: Fit, terms: Terms, purpose: str) -> Iterator[str]:
     """Yields the ways to fit these terms: more memory, and fewer requests if each has a state or a window."""
     yield _more_memory(fit, terms, purpose)
@@ -128,7 +149,7 @@ def _missing_bytes(fit: Fit, terms: Terms) -> int:
     sizes = limits.footprint_on(devices[0].pool) if devices else limits.gpu_footprint
     needed = int(sizes.memory[limits.lowest_precision][0, -1]) - sizes.overhead
     if terms.experts_in_ram:
-        ram = sum(map(limits.ram_for_experts, devices))
+        ram = max(sum(map(limits.ram_for_experts, devices)) - limits.table_bytes(limits.lowest_precision), 0)
         needed -= min(ram, int(sizes.experts[limits.lowest_precision][0, -1]))
     for device in devices:
         available = after_headroom(device.budget, limits.headroom_percent)

@@ -1,6 +1,6 @@
 """The message for a model that does not fit: why not, and what would help. Each remedy that it names has been tried."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from shardwright.api.plan import Exclusion
@@ -9,7 +9,7 @@ from shardwright.errors import NoFitError
 from shardwright.quantity import MIB, counted, format_bytes
 from shardwright_operator.planner.cost.limits import MemoryLimits
 from shardwright_operator.planner.fitting import can_hold, steps_for
-from shardwright_operator.planner.inventory.devices import after_headroom
+from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom
 from shardwright_operator.planner.inventory.pools import DevicePool
 from shardwright_operator.planner.layouts import split_task
 from shardwright_operator.planner.request import PlanRequest
@@ -38,7 +38,12 @@ def explain_shortfall(request: PlanRequest) -> str:
 
     nodes = len({pool.node for pool in pools})
     offer = f"{counted(nodes, 'node')} {'offers' if nodes == 1 else 'offer'} {format_bytes(offered)}"
-    if limits.precisions_with_experts_in_ram and (ram := sum(map(limits.ram_for_experts, devices))):
+    ram = sum(map(limits.ram_for_experts, devices))
+    if for_table := min(ram, limits.table_bytes(limits.lowest_precision)):
+        offer += f" and {format_bytes(for_table)} of RAM for its lookup table"
+        offered += for_table
+        ram -= for_table
+    if limits.precisions_with_experts_in_ram and ram:
         offer += f" and {format_bytes(ram)} of RAM for experts"
         offered += min(ram, int(limits.footprint.experts[limits.lowest_precision][0, -1]))
     if limits.headroom_percent:
@@ -46,6 +51,8 @@ def explain_shortfall(request: PlanRequest) -> str:
     wanted = task.shard_count or request.group_size
     if not nodes:
         problem = "no node can be used"
+    elif lack := _lack_of_ram_for_table(limits, devices):
+        problem = lack
     elif needed > offered:
         problem = f"{offer}, {format_bytes(needed - offered)} short"
     elif len(devices) < wanted:
@@ -65,12 +72,30 @@ def explain_shortfall(request: PlanRequest) -> str:
     )
 
 
+def _lack_of_ram_for_table(limits: MemoryLimits, devices: Sequence[PlannedDevice]) -> str | None:
+    """Says so if no device could be the first, for want of RAM for the model's lookup table."""
+    table = limits.table_bytes(limits.lowest_precision)
+    rooms = [
+        limits.ram_for_experts(device)
+        if device.pool.is_gpu and not device.pool.shares_host_memory
+        else after_headroom(device.budget, limits.headroom_percent)
+        for device in devices
+    ]
+    if not rooms or max(rooms) >= table:
+        return None
+    return (
+        f"its first shard's node must hold a lookup table of {format_bytes(table)} in RAM, "
+        f"and none has more than {format_bytes(max(rooms))} for it"
+    )
+
+
 def _needed_bytes(limits: MemoryLimits, pools: list[DevicePool], shards: int) -> int:
     """Returns what the model takes on so many shards. Any beyond the pools are taken to be like the last."""
     footprints = [limits.footprint_on(pool) for pool in pools[:shards]] or [limits.footprint]
     footprints += [footprints[-1]] * (shards - len(footprints))
     first, *others = footprints
-    return int(first.memory[limits.lowest_precision][0, -1]) + sum(other.overhead for other in others)
+    whole = first.memory[limits.lowest_precision] + first.tables_in_ram[limits.lowest_precision]
+    return int(whole[0, -1]) + sum(other.overhead for other in others)
 
 
 def _excluded_nodes(request: PlanRequest) -> str:

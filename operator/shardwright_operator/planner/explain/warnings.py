@@ -3,11 +3,9 @@
 from shardwright.api.plan import CPU, ReplicaPlan
 from shardwright.quantity import format_bytes
 from shardwright_operator.planner.cost.kv_store import store_demands
-from shardwright_operator.planner.cost.timing import Timing
-from shardwright_operator.planner.layouts import group_planner
+from shardwright_operator.planner.layouts import group_planner, task_without_devices
 from shardwright_operator.planner.request import PlanRequest
 from shardwright_operator.planner.search import PlannedShard
-from shardwright_operator.planner.strategies import SplitTask
 from shardwright_operator.planner.tensor_parallel.grouping import ALL_REDUCE_SECONDS, GroupPlanner, groups_of
 from shardwright_operator.planner.tensor_parallel.membership import longest_round_trip
 
@@ -17,8 +15,7 @@ def warnings_about(request: PlanRequest, plan: ReplicaPlan) -> list[str]:
 
     There is also one if the KV stores are too small.
     """
-    task = SplitTask(request.limits, Timing(request.inventory, request.measurements), devices=[])
-    planner = group_planner(request, task)
+    planner = group_planner(request, task_without_devices(request))
     groups = [group for group in groups_of(request.planned_shards(plan)) if len(group) > 1]
     warnings = (_shared_cores(group) or _slow_links(planner, group) for group in groups)
     return [*filter(None, [*warnings, _small_kv_stores(request, plan)]), *overlooked_gpus(request, plan)]
@@ -68,9 +65,11 @@ def _slow_links(planner: GroupPlanner, group: list[PlannedShard]) -> str | None:
     start, end = group[0].start, group[0].end
     all_reduces = int(planner.task.limits.footprint.all_reduces[start, end])
     round_trip = longest_round_trip(planner.task, [shard.device for shard in group])
-    break_even = 2 * (saved / all_reduces - ALL_REDUCE_SECONDS)
+    break_even = round_trip - 2 * (spent - saved) / all_reduces
     if break_even > 0:
         when = f"only with round trips below {break_even * 1000:.2g} ms"
+    elif saved / all_reduces > ALL_REDUCE_SECONDS:
+        when = "only on links with more bandwidth"
     else:
         when = "on no link, for so small a model"
     nodes = ", ".join(dict.fromkeys(shard.device.node for shard in group))

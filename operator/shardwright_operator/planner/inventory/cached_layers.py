@@ -29,6 +29,10 @@ class CachedLayers:
             return found | self.layers(node, precision)
         return found
 
+    def holders(self, layer: int) -> set[str]:
+        """Returns the nodes that have all of a layer, at any precision."""
+        return {node for (node, _, part), layers in self._layers.items() if layer in layers and not part}
+
     def covers(self, node: str, wanted: WeightRange) -> bool:
         return self.layers(node, wanted.weights, wanted.slice).issuperset(wanted.layers)
 

@@ -9,6 +9,7 @@ from shardwright.api.plan import CPU, Exclusion, Shard
 from shardwright.api.spec import MAX_SHARDS
 from shardwright.api.status import card_place
 from shardwright.quantity import GIB, format_bytes
+from shardwright.records import digest
 from shardwright_operator.planner.inventory.claims import GPU_WORKER_HOST_BYTES
 
 HELD_BY_OTHERS = "other pods hold all of its"  # begins the reason for leaving out a node whose GPUs are taken
@@ -67,6 +68,11 @@ class DevicePool:
         return self.possible_replicas > 1
 
     @property
+    def computes_in_turns(self) -> bool:
+        """Whether its units may be one processor, as a CPU's shards and the slices of a time-sliced card are."""
+        return not self.is_gpu or self.is_ambiguous or (not self.ceiling and self.budget < self.card_bytes)
+
+    @property
     def place(self) -> str:
         return card_place(self.node, self.slot) if self.slot else self.node
 
@@ -87,6 +93,8 @@ class Inventory:
 
     def without(self, reasons: Mapping[str, str]) -> "Inventory":
         """Returns the inventory with these places left out too, for these reasons. A place is a node or one GPU."""
+        if not reasons:
+            return self
         pools = list(self.pools)
         gone = {place for pool in pools for place in (pool.node, pool.place) if place in reasons}
         for place in reasons.keys() - gone:  # a GPU that failed before it was measured is any of its node's others
@@ -101,6 +109,11 @@ class Inventory:
         more = (Exclusion(node=place, reason=reasons[place]) for place in sorted(gone))
         kept = tuple(pool for pool in pools if pool.units and pool.node not in gone and pool.place not in gone)
         return Inventory(kept, (*self.excluded, *more))
+
+    @cached_property
+    def places_digest(self) -> str:
+        """A fingerprint of which nodes offer which kinds of device, whatever their sizes."""
+        return digest(sorted({(pool.node, pool.resource) for pool in self.pools}))
 
     @cached_property
     def barred_slots(self) -> set[str]:

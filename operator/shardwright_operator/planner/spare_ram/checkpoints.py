@@ -39,7 +39,7 @@ def ram_beside_gpu(request: PlanRequest, shard: PlannedShard) -> int:
     needed = request.host_memory_of(shard)
     if device.pool.shares_host_memory:
         needed += request.memory_of(shard)
-        spare = after_headroom(device.budget, request.limits.headroom_percent) - request.memory_of(shard)
+        spare = after_headroom(device.budget, request.limits.headroom_percent) - (needed - request.gpu_host_bytes)
     else:
         spare = request.limits.ram_for_experts(device) - (needed - request.gpu_host_bytes)
     size = min(_useful(request) * whole_model, _MAX_BYTES, spare // 2)

@@ -121,6 +121,8 @@ def _unrequested_ram(
         pool = request.offered.pool_of(shard)
         assert pool is not None
         own = min(pool.budget, shard.budget_bytes) if shard.resource == CPU else pool.host_budget or 0
+        if pool.is_gpu and not pool.shares_host_memory:  # a lookup table is no part of a GPU's even share
+            own += request.table_bytes_of(shard)
         of_node = request.offered.ram_beside_gpus(shard.node) or (pool.budget if shard.resource == CPU else 0)
         share = (after_headroom(of_node, headroom_percent) - taken_by_node[shard.node]) // (sharing[shard.node] or 1)
         spares.append(max(min(after_headroom(own, headroom_percent) - size, share), 0))

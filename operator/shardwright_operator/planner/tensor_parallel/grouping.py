@@ -1,8 +1,8 @@
 """Layouts of tensor-parallel groups. To the search for layer ranges, a group is one device: its rank 0."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from itertools import combinations, groupby, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from shardwright.api.spec import MAX_SHARDS, Precision, Strategy
 from shardwright.model.profile import ModelProfile
 from shardwright_operator.planner.cost.limits import MemoryLimits
 from shardwright_operator.planner.cost.memory import Footprint
+from shardwright_operator.planner.cost.workload import PipelineTimes, StageTimes
 from shardwright_operator.planner.inventory.devices import PlannedDevice, after_headroom
 from shardwright_operator.planner.search import Layout, LayoutSearch, PlannedShard
 from shardwright_operator.planner.strategies import WORTH_BALANCING, WORTH_MOVING, SplitTask, allow_only, even_ranges
@@ -41,6 +42,11 @@ class _GroupLimits(MemoryLimits):
 
     def fits(self, device: PlannedDevice, precision: Precision) -> NDArray[np.bool_]:
         return self.slicings[device, precision].first_fitting > _NONE_FITS
+
+
+def processor_of(device: PlannedDevice) -> Hashable:
+    """Returns what a device computes on, which is the same for devices that cannot work at the same time."""
+    return (device.node, device.pool.resource) if device.pool.computes_in_turns else device.name
 
 
 def groups_of(shards: Sequence[PlannedShard]) -> list[list[PlannedShard]]:
@@ -92,6 +98,46 @@ class GroupPlanner:
         hops = sum(self.task.hop_seconds(group[0].device, after[0].device) for group, after in pairwise(groups))
         return hops + sum(map(self.compute_seconds, groups)) + sum(map(self.all_reduce_seconds, groups))
 
+    def times(self, shards: Sequence[PlannedShard]) -> PipelineTimes:
+        return self.task.workload.times(self.stages(shards))
+
+    def stages(self, shards: Sequence[PlannedShard]) -> list[StageTimes]:
+        """Returns the times of each group, and then of each link between two."""
+        groups = groups_of(shards)
+        stages = list(map(self._stage_of, groups))
+        for group, after in pairwise(groups):
+            a, b = group[0].device, after[0].device
+            sending = self.task.sending_seconds(a, b)
+            link = frozenset((a.node, b.node))
+            stages.append(StageTimes(link, self.task.hop_seconds(a, b), sending, batching=sending, is_link=True))
+        return stages
+
+    def _stage_of(self, group: Sequence[PlannedShard]) -> StageTimes:
+        """The ranks of a group are taken to share its work by their speeds."""
+        task, first = self.task, group[0]
+        workload, sizes, span = task.workload, task.limits.footprint, (first.start, first.end)
+        pool, precision = first.device.pool, first.precision
+        speed = sum({processor_of(shard.device): task.timing.speed(shard.device.pool) for shard in group}.values())
+        summing = int(sizes.all_reduces[span]) * self._summing_seconds([shard.device for shard in group])
+        in_ram = int(sizes.experts[precision][first.start, first.start + first.experts_in_ram])
+        prefill = workload.prefill_seconds(pool.is_gpu, precision, speed)[span]
+        prefill += in_ram * workload.seconds_per_expert_byte
+        # The requests of a batch share the reading of all weights but the experts, which each chooses for itself.
+        batching = workload.product_seconds(pool.is_gpu, precision, speed)[span]
+        batching += sizes.experts_read[precision][span] / speed + task.host_seconds(first)
+        return StageTimes(
+            processor_of(first.device),
+            decode=self.compute_seconds(group) + self.all_reduce_seconds(group),
+            prefill=float(prefill) + summing,
+            kv_reading=float(workload.kv_reading_seconds(speed)[span]),
+            batching=float(batching) + summing,
+        )
+
+    def _summing_seconds(self, group: Sequence[PlannedDevice]) -> float:
+        """Returns for how long a rank sends one token's partial sum to the others, over the group's slowest link."""
+        slowest = max((self.task.sending_seconds(*pair) for pair in combinations(group, 2)), default=0)
+        return (len(group) - 1) * slowest
+
     def compute_seconds(self, group: Sequence[PlannedShard]) -> float:
         devices = tuple(shard.device for shard in group)
         slices = tuple(shard.slice for shard in group)
@@ -115,7 +161,7 @@ class GroupPlanner:
         counts = self.task.limits.footprint.all_reduces
         if len(group) == 1:
             return np.zeros(counts.shape)
-        seconds_each = ALL_REDUCE_SECONDS + longest_round_trip(self.task, group) / 2
+        seconds_each = ALL_REDUCE_SECONDS + longest_round_trip(self.task, group) / 2 + self._summing_seconds(group)
         return np.multiply(counts, seconds_each, dtype=np.float64)
 
     def _layouts(self, count: int, size: int) -> Iterator[Layout]:
@@ -224,7 +270,7 @@ class GroupPlanner:
         def cost(layout: Layout) -> tuple[float, ...]:
             moved = sum(map(self._fraction_to_load, layout.shards)) / len(layout.shards)
             if self.strategy is Strategy.FASTEST:
-                return layout.precision_loss, self.token_seconds(layout.shards) * (1 + WORTH_MOVING * moved)
+                return layout.precision_loss, self.times(layout.shards).total * (1 + WORTH_MOVING * moved)
             device_groups = ([shard.device for shard in group] for group in groups_of(layout.shards))
             round_trip = max(longest_round_trip(self.task, group) for group in device_groups)
             return layout.precision_loss, len(layout.shards), round_trip, moved

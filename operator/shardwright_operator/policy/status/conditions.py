@@ -11,7 +11,7 @@ from shardwright.api.turns import WAITING_FOR_TURN
 from shardwright.errors import NoFitError, ShardwrightError, SpecError
 from shardwright.protocol.control import Problem
 from shardwright.quantity import counted
-from shardwright_operator.policy import gateways, gpus
+from shardwright_operator.policy import drafts, gateways, gpus
 from shardwright_operator.policy.health import HealthByWorker, is_operator_cut_off
 from shardwright_operator.policy.observation import Event, Observation
 from shardwright_operator.policy.phases import ReplicaRollout, RolloutPhase
@@ -91,6 +91,7 @@ def with_conditions(
     is_changing = (
         bool(gateways.starting(observation) or observation.upgrade_waits_for)
         or (wanted > 0 and all(plan.model != status.model for plan in expected))
+        or (wanted > 0 and observation.spec.draft is not None and status.draft is None)
         or any(map(_is_mid_rollout, outcome.replicas.values()))
     )
     activity = _activity(observation, status, health, errands, not_serving, wanted)
@@ -113,11 +114,12 @@ def with_conditions(
         ready = ConditionValue(False, *((problem.reason, problem.message) if problem else activity))
 
     shortage = None if problem else _shortage(outcome, wanted)
+    unused_draft = drafts.why_unused(observation, status.draft, serving or expected)
     values = {
         "Ready": ready,
         "Reconciling": reconciling,
         "Stalled": ConditionValue(True, stalled.reason, stalled.message) if stalled else _NOT_STALLED,
-        "Degraded": _degraded(observation, serving or expected, unused_gpus, shortage),
+        "Degraded": _degraded(observation, serving or expected, unused_gpus, shortage, unused_draft),
     }
     nodes = {shard.node for plan in expected for shard in plan.shards}
     if limits := caches.limits_message(observation, status.caches or [], nodes):
@@ -227,6 +229,9 @@ def _activity(
             "WaitingForUpgrade",
             f"it waits until {observation.upgrade_waits_for} has been upgraded",
         )
+    has_read_model = observation.gateway_report and observation.gateway_report.profile
+    if wanted and not not_serving and has_read_model and observation.spec.draft and not status.draft:
+        return "ReadingModel", f"the gateway is reading the draft {shown_source(observation.spec.draft.source)}"
     if wanted and not not_serving and all(plan.model != status.model for plan in plans):
         return "ReadingModel", f"the gateway is reading {shown_source(observation.spec.model.source)}"
     if gateways.starting(observation) and not not_serving:
@@ -260,7 +265,11 @@ def _shortage(outcome: RolloutOutcome, wanted: int) -> str | None:
 
 
 def _degraded(
-    observation: Observation, plans: list[ReplicaPlan], unused_gpus: str | None, shortage: str | None
+    observation: Observation,
+    plans: list[ReplicaPlan],
+    unused_gpus: str | None,
+    shortage: str | None,
+    unused_draft: str | None,
 ) -> ConditionValue:
     preferred = observation.spec.quantization.preferred
     weights, links = [], []
@@ -270,9 +279,9 @@ def _degraded(
         if shard.link.rank > preferred.rank:
             links.append(f"the link from {shard.node} is {shard.link}")
     lowered = f"below {preferred}: {', '.join(weights + links)}" if weights or links else ""
-    if shortage or unused_gpus:
-        reason = "ReplicasMissing" if shortage else "GpuUnused"
-        return ConditionValue(True, reason, "; ".join(filter(None, [shortage, unused_gpus, lowered])))
+    causes = {"ReplicasMissing": shortage, "GpuUnused": unused_gpus, "DraftUnavailable": unused_draft}
+    if reason := next((reason for reason, message in causes.items() if message), None):
+        return ConditionValue(True, reason, "; ".join(filter(None, [*causes.values(), lowered])))
     if not lowered:
         return ConditionValue(False, "AsPreferred")
     return ConditionValue(True, "WeightsLowered" if weights else "LinksLowered", lowered)

@@ -72,7 +72,8 @@ def with_loaded(observation: Observation, caches: list[NodeCache]) -> tuple[Node
             report = observation.worker_report(shard.worker)
             if report and plan.epoch in report.ready:
                 cache = by_node.get(shard.node) or NodeCache(node=shard.node)
-                ranges = merged([*cache.ranges, WeightRange.of(plan, shard)])
+                mtp = [WeightRange.of_mtp(plan)] if plan.mtp and shard.worker == plan.drafting_shard.worker else []
+                ranges = merged([*cache.ranges, WeightRange.of(plan, shard), *mtp])
                 by_node[shard.node] = cache.model_copy(update={"ranges": ranges})
     return tuple(by_node[node] for node in sorted(by_node))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardwright.api.caches import PreparingWorker, WeightRange
-from shardwright.api.plan import ReplicaPlan
+from shardwright.api.plan import ReplicaPlan, Shard
 from shardwright.protocol.control import FetchOrder
 from shardwright_operator.planner.inventory.devices import take_new_name, worker_name
 from shardwright_operator.policy.health import is_alive
@@ -33,21 +33,42 @@ def preparing_worker(node: str, resource: str, pods_digest: str, standby: bool =
     return PreparingWorker(worker=name, node=node, resource=resource, pods_digest=pods_digest, standby=standby or None)
 
 
+def orders_of(plan: ReplicaPlan) -> list[tuple[Shard, FetchOrder]]:
+    """Returns all the weights of a plan, with the shards that load them."""
+    orders = [(shard, FetchOrder(model=plan.model, range=WeightRange.of(plan, shard))) for shard in plan.shards]
+    if plan.mtp:  # first, since the planner would drop it from a node that had only the last layer
+        orders.insert(0, (plan.drafting_shard, FetchOrder(model=plan.model, range=WeightRange.of_mtp(plan))))
+    return [*orders, (plan.drafting_shard, FetchOrder.of_draft(plan.draft))] if plan.draft else orders
+
+
 def errands_for(observation: Observation, plan: ReplicaPlan) -> list[Errand]:
     """Returns what has to be done before `plan` may take the place of one that serves."""
     status = observation.status
     running = {shard.worker for each in status.plans for shard in each.shards}
     running |= {idle.worker for idle in status.idle_workers}
     loaded = {(shard.worker, WeightRange.of(each, shard)) for each in status.plans for shard in each.shards}
+    loaded |= {(each.drafting_shard.worker, WeightRange.of_draft(each.draft)) for each in status.plans if each.draft}
+    loaded |= {(each.drafting_shard.worker, WeightRange.of_mtp(each)) for each in status.plans if each.mtp}
     errands = []
-    for shard in plan.shards:
-        order = FetchOrder(model=plan.model, range=WeightRange.of(plan, shard))
+    for shard, order in orders_of(plan):
         if shard.worker not in running:
             preparer = preparing_worker(shard.node, shard.resource, plan.pods_digest)
             errands.append(Errand(preparer.worker, shard.node, order, preparer))
         elif (shard.worker, order.range) not in loaded:
             errands.append(Errand(shard.worker, shard.node, order))
     return errands
+
+
+def mtp_errand(observation: Observation, plan: ReplicaPlan) -> Errand | None:
+    """Returns the fetch of the MTP layer that a serving plan awaits. Nothing waits for it, and it may fail."""
+    awaited = plan.awaited_mtp
+    if awaited is None:
+        return None
+    order = FetchOrder(model=plan.model, range=WeightRange.of_mtp(plan, awaited.weights), optional=True)
+    if worker := next((shard.worker for shard in plan.shards if shard.node == awaited.node), None):
+        return Errand(worker, awaited.node, order)
+    preparer = preparing_worker(awaited.node, awaited.resource, plan.pods_digest, standby=True)
+    return Errand(preparer.worker, awaited.node, order, preparer) if observation.cache_lasts else None
 
 
 def is_prepared(observation: Observation, plan: ReplicaPlan) -> bool:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from shardwright.api.caches import Standby, StandbyRange, WeightRange
+from shardwright.api.caches import Standby, StandbyRange, WeightRange, model_digest
 from shardwright.api.plan import ReplicaPlan
 from shardwright.protocol.control import FetchOrder
 from shardwright.records import digest
@@ -11,15 +11,15 @@ from shardwright_operator.planner.replicas import nodes_of
 from shardwright_operator.policy.observation import Observation
 from shardwright_operator.policy.replanning import PlanningInputs
 from shardwright_operator.policy.weights.caches import merged
-from shardwright_operator.policy.weights.preparing import Errand, preparing_worker
+from shardwright_operator.policy.weights.preparing import Errand, orders_of, preparing_worker
 
 
 def review(
     observation: Observation, plans: Sequence[ReplicaPlan], planning: PlanningInputs
 ) -> tuple[Standby, list[Errand]]:
     """Plans for one more loss, which keeps a reconcile short, and returns the errands so far. All `plans` serve."""
-    pools = sorted({(pool.node, pool.resource) for pool in planning.base.inventory.pools})
-    key = digest([[plan.epoch for plan in plans], pools, sorted(planning.exclusion_sets[0])])
+    places = planning.base.inventory.places_digest
+    key = digest([[plan.epoch for plan in plans], places, sorted(planning.exclusion_sets[0])])
     standby = observation.status.standby
     if standby is None or standby.digest != key:
         standby = Standby(digest=key)
@@ -46,8 +46,8 @@ def _with_shards_of(plan: ReplicaPlan, ranges: Iterable[StandbyRange]) -> list[S
     by_place: dict[tuple[str, str], list[WeightRange]] = defaultdict(list)
     for each in ranges:
         by_place[each.node, each.resource].append(each.range)
-    for shard in plan.shards:
-        by_place[shard.node, shard.resource].append(WeightRange.of(plan, shard))
+    for shard, order in orders_of(plan):
+        by_place[shard.node, shard.resource].append(order.range)
     return [
         StandbyRange(node=node, resource=resource, range=each)
         for node, resource in sorted(by_place)
@@ -60,10 +60,13 @@ def _errand(
 ) -> Errand | None:
     """Returns None for a spare node that has the weights, or could not keep them."""
     base, node = planning.base, wanted.node
-    order = FetchOrder(model=base.model, range=wanted.range, standby=True)
+    model = base.draft.ref if base.draft and wanted.range.model_digest == model_digest(base.draft.ref) else base.model
+    is_draft = model != base.model
+    order = FetchOrder(model=model, range=wanted.range, standby=True, optional=is_draft)
     if worker := next((shard.worker for plan in plans for shard in plan.shards if shard.node == node), None):
         return Errand(worker, node, order)
-    if not observation.cache_lasts or node in base.cached.unreliable or base.cached.covers(node, wanted.range):
+    has_weights = not is_draft and base.cached.covers(node, wanted.range)
+    if not observation.cache_lasts or node in base.cached.unreliable or has_weights:
         return None
     preparer = preparing_worker(node, wanted.resource, base.pods_digest, standby=True)
     return Errand(preparer.worker, node, order, preparer)

@@ -7,6 +7,8 @@ from shardwright_worker.kv_cache.backends.base import AttentionBackend, CellMap
 from shardwright_worker.kv_cache.backends.cell_lists import CellLists
 from shardwright_worker.kv_cache.backends.gathered_spans import GatheredSpans, can_gather, gathered_bytes
 from shardwright_worker.kv_cache.backends.page_tables import PageTables
+from shardwright_worker.kv_cache.backends.picked_access import PickedAccess
+from shardwright_worker.kv_cache.backends.picked_cells import PickedCells
 from shardwright_worker.kv_cache.backends.spans import Spans
 from shardwright_worker.kv_cache.backends.sparse_spans import SparseSpans
 
@@ -16,6 +18,8 @@ __all__ = [
     "CellMap",
     "GatheredSpans",
     "PageTables",
+    "PickedAccess",
+    "PickedCells",
     "Spans",
     "SparseSpans",
     "choose",

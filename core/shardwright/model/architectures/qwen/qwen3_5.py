@@ -14,7 +14,7 @@ from shardwright.model.layers.moe import MixtureOfExperts
 from shardwright.model.settings import FULL, HeadDim, ModelSettings, Size, UnsupportedSettingError, WithExperts
 from shardwright.records import Json
 
-_RECURRENT = "linear_attention"
+RECURRENT = "linear_attention"
 
 
 class Qwen35(ModelSettings):
@@ -24,7 +24,7 @@ class Qwen35(ModelSettings):
     model_types = ("qwen3_5_text",)
     classes: ClassVar[tuple[str, ...]] = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
     gguf_names = ("qwen35",)
-    known_layer_types = (FULL, _RECURRENT)
+    known_layer_types: ClassVar[tuple[str, ...]] = (FULL, RECURRENT)
     default_rope = {"rope_theta": 10000.0, "partial_rotary_factor": 0.25}
     supports_partial_rotary = True
     norms_around_zero = True
@@ -44,7 +44,7 @@ class Qwen35(ModelSettings):
         period = keys.number("full_attention_interval", 4)
         value_heads = keys.number("ssm.time_step_rank", least=1)
         return keys.common() | {
-            "layer_types": keys.layer_types("attention.recurrent_layers", period, _RECURRENT),
+            "layer_types": keys.layer_types("attention.recurrent_layers", period, RECURRENT),
             "linear_conv_kernel_dim": keys.number("ssm.conv_kernel"),
             "linear_key_head_dim": keys.number("ssm.state_size"),
             "linear_value_head_dim": keys.number("ssm.inner_size") // value_heads,
@@ -58,7 +58,7 @@ class Qwen35(ModelSettings):
             raise UnsupportedSettingError("linear_value_head_dim", self.linear_value_head_dim)
 
     def default_layer_type(self, index: int) -> str:
-        return _RECURRENT if (index + 1) % self.full_attention_interval else FULL
+        return RECURRENT if (index + 1) % self.full_attention_interval else FULL
 
     def mixer(self, index: int) -> Mixer:
         if self.layer_type(index) == FULL:

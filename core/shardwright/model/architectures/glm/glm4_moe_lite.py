@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from shardwright.model.architectures.deepseek_v3 import DeepseekV3
+from shardwright.model.architectures.deepseek.deepseek_v3 import DeepseekV3
 from shardwright.model.rope import Positive
 from shardwright.model.settings import HeadDim, Size
 

@@ -1,0 +1,1 @@
+"""The kinds of hyper-connection, and what else works on several residual streams at once."""

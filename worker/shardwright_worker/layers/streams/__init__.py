@@ -1,0 +1,1 @@
+"""The graphs of the kinds in `shardwright.model.layers.streams`."""
