@@ -46,7 +46,7 @@ from tests.support.histories import (
 VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 TAG = re.compile(
-    r"<\|[\w\"/]+\|?>|<\w+\|>|<\uff5c[^>]+>|\[/?[A-Z_]+\]|</?(?:think|tool_call|tool_response|\w+_of_turn)>"
+    r"<\|[\w\"/]+\|?>|<\w+\|>|<\uff5c[^>\uff5c]+\uff5c>|\uff5cDSML\uff5c|\[/?[A-Z_]+\]|</?(?:think|tool_call|tool_response|\w+_of_turn)>"
 )
 CONTEXT = 2**18
 PROSE = "The build reads each file once, and writes what it found to the log. "  # 16 tokens

@@ -2,9 +2,12 @@
 
 import os
 import sys
+import threading
 import time
 import uuid
 from contextlib import ExitStack, contextmanager
+
+import numpy as np
 
 from tests.support.api_reader import api_reader
 from tests.support.cluster import Cluster, lab_hub
@@ -25,6 +28,27 @@ def decode_speed(client, tokens=64):
     """Tokens a second, from the first token on."""
     times = [time.monotonic() for _ in client.complete("Counting: 1, 2, 3,", max_tokens=tokens, stream=True)]
     return (tokens - 1) / (times[-1] - times[0])
+
+
+def read_speed(size, cores):
+    """Bytes a second, with so many cores each reading its part of an array as large as the weights."""
+    # A dot product reads two places at once, which keeps more of a core's loads in flight than one scan does.
+    parts, times = np.ones((cores, 2, size // cores // 8), np.float32), []
+    passes = max(2**30 // size, 1)  # so that starting the threads takes no share of the time
+
+    def read(part):
+        for _ in range(passes):
+            np.dot(*part)
+
+    for _ in range(9):
+        threads = [threading.Thread(target=read, args=(part,)) for part in parts]
+        began = time.monotonic()
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        times.append((time.monotonic() - began) / passes)
+    return size / min(times)
 
 
 @contextmanager

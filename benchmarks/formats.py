@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import gguf
 import numpy as np
 import transformers
 
@@ -24,6 +25,9 @@ from tests.support.manifests import manifest
 from tests.worker.test_accuracy import TEXT, reference
 
 NEARNESS = 1.1
+_QWEN_VOCABULARIES = {"qwen2": "qwen2"} | dict.fromkeys(
+    ("qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"), "qwen35"
+)
 
 
 def smollm(llama, folder):
@@ -46,13 +50,13 @@ def smollm(llama, folder):
 def add_tokenizer(llama, case, folder):
     """Save a tokenizer that the converter accepts for the architecture, and return its size."""
     folder.mkdir()
-    if family := {"qwen2": "qwen2", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35"}.get(case.model_type):
+    if family := _QWEN_VOCABULARIES.get(case.model_type):
         # transformers gives these their own pre-tokenizer, and the converter knows that only with their vocabulary.
         with closing(open_source(ModelRef(source=f"file://{llama.source}/models/ggml-vocab-{family}.gguf"))) as source:
             tokenizer = tokenizer_from_gguf(family, read_gguf(source, source.file, True).metadata)
         transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
         return max(tokenizer.get_vocab().values()) + 2
-    if case.model_type.startswith("glm4_moe"):  # the converter looks these up
+    if case.model_type.startswith("glm"):  # the converter looks these up
         tokenizer = transformers.AutoTokenizer.from_pretrained(models.download())
         tokenizer.add_tokens(["[gMASK]", "<|user|>", "<|observation|>"], special_tokens=True)
         tokenizer.save_pretrained(folder)
@@ -70,6 +74,41 @@ def add_tokenizer(llama, case, folder):
     return len(pieces)
 
 
+def widened(file, out):
+    """Copy a GGUF with its quantized tensors as F32, so that no product rounds its input."""
+    reader = gguf.GGUFReader(file)
+    writer = gguf.GGUFWriter(out, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        data = tensor.data
+        writer.add_tensor(tensor.name, gguf.dequantize(data, tensor.tensor_type) if data.dtype == np.uint8 else data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return out
+
+
+def converted_as_published(llama, name, case, folder):
+    """The converter takes DeepSeek V4 only with MXFP4 experts, and makes Q8_0 of FP8. transformers gets those values.
+
+    Products with such types round their inputs, which would hide a small misreading. So the file also runs as F32.
+    """
+    case = replace(case, settings=case.settings | {"vocab_size": add_tokenizer(llama, case, folder)})
+    expected = architectures.save_as_deepseek_does(case, folder, as_held=True)
+    file = llama.convert(folder, folder / "model.gguf", "f32")
+    exact = logits(widened(file, folder / "widened.gguf"), architectures.IDS, [2])
+    architectures.assert_matches(expected, exact)
+    report(f"{name} as F32: median error of the logits", f"{np.median(architectures.errors(expected, exact)):.4f}")
+    found = logits(file, architectures.IDS, [2])
+    error = np.median(architectures.errors(expected, found))
+    apart = architectures.errors(logits(folder, architectures.IDS), found).max()
+    figure = f"{error:.4f}, and at most {apart:.2g} from its safetensors"
+    report(f"{name}: median error of the logits", figure, error < 0.05 and apart < 0.001)
+
+
 def converted(llama, name, case, folder):
     size = add_tokenizer(llama, case, folder)
     sizes = {key: size for key in ("vocab_size", "vocab_size_per_layer_input") if key in case.settings}
@@ -77,7 +116,7 @@ def converted(llama, name, case, folder):
     expected = architectures.save(case, folder)
     if case.model_type == "qwen3_vl_moe_text":
         folder = architectures.with_experts_transposed(folder, folder.with_name(f"{name}-as-published"))
-    has_mtp = case.model_type.startswith(("qwen3_5", "qwen3_next", "glm4_moe"))
+    has_mtp = case.model_type.startswith(("qwen3_5", "qwen3_next", "qwen4_exp", "glm4_moe"))
     options = ["--no-mtp"] if has_mtp else []  # transformers writes no MTP layers
     file = llama.convert(folder, folder / "model.gguf", "f32", *options)
     found = logits(file, architectures.IDS, [2])
@@ -95,7 +134,8 @@ def main(tools, source, *names):
         for name, case in architectures.CASES.items():
             if case.in_gguf and (not names or name in names):
                 try:
-                    converted(llama, name, case, Path(folder, name))
+                    check = converted_as_published if name == "deepseek-v4" else converted
+                    check(llama, name, case, Path(folder, name))
                 except Exception as error:
                     report(name, f"{type(error).__name__}: {str(error)[-400:]}", False)
     finish()

@@ -6,18 +6,16 @@ Arguments: the folder of a Release build of llama.cpp with RPC, and then any of 
 import json
 import os
 import sys
-import threading
 import time
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-import numpy as np
 import psutil
 
 from benchmarks import network
-from benchmarks.common import finish, report
+from benchmarks.common import finish, read_speed, report
 from benchmarks.plot import draw
 from benchmarks.rivals import Build, ours
 from shardwright_cli.commands.bench import summarize
@@ -173,25 +171,11 @@ def crowd(build, model, gguf):
         report(f"{model}, the busiest process when idle", f"{busiest:.1f}% of a core", busiest < 2)
 
 
-def read_speed(size):
-    """Bytes a second, with every core reading its part of an array as large as the weights."""
-    parts, times = np.array_split(np.ones(size // 8, np.uint64), CORES), []
-    for _ in range(9):
-        threads = [threading.Thread(target=lambda part=part: [part.max() for _ in range(8)]) for part in parts]
-        began = time.monotonic()
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        times.append((time.monotonic() - began) / 8)
-    return size / min(times)
-
-
 def limits(build, model, gguf):
     for kind in ("Q4_0", "Q8_0"):
         size = gguf(kind).stat().st_size
         with ours(gguf(kind), 2, prefixReuse=True) as us:
-            speed, limit = median(one_request(us) for _ in range(PAIRS)), read_speed(size)
+            speed, limit = median(one_request(us) for _ in range(PAIRS)), read_speed(size, CORES)
             far = median(us.bench(prompt_tokens=4000, seed=0, max_tokens=64)["streamTokensPerSecond"] for _ in range(3))
         report(f"{model} {kind}, share of {limit / 1e9:.0f} GB/s", f"{speed * size / limit:.2f} ({speed:.0f} tokens/s)")
         report(f"{model} {kind}, at 4,000 tokens of context", f"{far:.0f} tokens/s")

@@ -14,7 +14,7 @@ import psutil
 from benchmarks.gpu_check import servers
 from benchmarks.gpu_check.devices import find_gpus
 from benchmarks.gpu_check.memory import choose_meter
-from benchmarks.gpu_check.models import model_file
+from benchmarks.gpu_check.models import bytes_per_token, draft_file, model_file
 from benchmarks.gpu_check.rows import FIRST_REQUEST, PAIRS, SIDES, context_for, make_rows
 from benchmarks.gpu_check.shapes import SHAPES
 from benchmarks.gpu_check.workspace import CheckError
@@ -37,8 +37,13 @@ def compare(workspace, report, device, options):
     for name in options.models:
         file, rows = model_file(workspace, name), make_rows(options.rows, options.prompt_tokens, options.depth)
         results = report.new_comparison(name, rounds=options.rounds, memoryMethod=meter.method, changes=changes)
+        if draft := draft_file(workspace, name):
+            rows = make_rows(["one", "eight"], options.prompt_tokens, options.depth)
+            results["notes"].append("Both systems speculate with a draft model that was made to agree with this one.")
+        else:
+            results["bytesPerToken"] = bytes_per_token(SHAPES[name])
 
-        fixed_bytes = file.stat().st_size + (_OVERHEAD_BYTES if gpus else 0)
+        fixed_bytes = sum(each.stat().st_size for each in (file, draft) if each) + (_OVERHEAD_BYTES if gpus else 0)
         side_bytes = fixed_bytes + SHAPES[name].kv_cache_bytes(context_for(rows))
         if side_bytes > free_bytes and "deep" in rows and len(rows) > 1:
             results["notes"].append(f'"{rows.pop("deep").title}" is left out: its KV cache does not fit.')
@@ -56,6 +61,7 @@ def compare(workspace, report, device, options):
             timeout=options.timeout,
             spec=options.spec,
             llama_flags=options.llama_flags,
+            draft=draft,
         )
         # With a tenth to spare, since our planner plans anew if its device's free memory runs low.
         at_once = options.at_once or int(0.9 * free_bytes // side_bytes)

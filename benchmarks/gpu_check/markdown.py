@@ -28,6 +28,10 @@ def _comparison(comparison):
     columns = _columns(sides)
     header = [SIDES.get(column, "Ratio") for column in columns]
     figures = [(row["title"], {side: _median(cell) for side, cell in row["sides"].items()}) for row in rows]
+    if (size := comparison.get("bytesPerToken")) and (one := comparison["rows"].get("one")):
+        speeds = {side: _median(cell) for side, cell in one["sides"].items()}
+        rates = {side: speed * size / 1e9 for side, speed in speeds.items() if isinstance(speed, float)}
+        figures.append(("Weights read for one request, GB/s", rates))
     figures.append(("Time to ready, s", {side: found.get("readySeconds") for side, found in sides.items()}))
     for title, key in (("Peak memory, GiB", "peakBytes"), ("Planned memory, GiB", "plannedBytes")):
         figures.append((title, {side: found[key] / 2**30 for side, found in sides.items() if key in found}))

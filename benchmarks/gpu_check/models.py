@@ -45,35 +45,50 @@ def model_file(workspace, name):
     return workspace.models / f"{name}.gguf"
 
 
+def draft_file(workspace, name):
+    return model_file(workspace, f"{name}-draft") if SHAPES[name].draft else None
+
+
 def write_models(workspace, names):
     workspace.models.mkdir(parents=True, exist_ok=True)
-    missing = [name for name in names if not model_file(workspace, name).exists()]
-    needed = sum(tensor.size for name in missing for tensor in list_tensors(SHAPES[name]))
+    shapes = {model_file(workspace, name): SHAPES[name] for name in names}
+    shapes |= {draft_file(workspace, name): SHAPES[name].draft for name in names if SHAPES[name].draft}
+    missing = {file: shape for file, shape in shapes.items() if not file.exists()}
+    needed = sum(tensor.size for shape in missing.values() for tensor in list_tensors(shape))
     if needed > (free := shutil.disk_usage(workspace.models).free):
         raise CheckError(
             f"the models take {format_bytes(needed)}, but {workspace.models} has {format_bytes(free)} free; "
             "name another folder with --work, or fewer models with --models"
         )
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda name: write_model(model_file(workspace, name), SHAPES[name]), missing))
+        list(threads.map(write_model, missing, missing.values()))
     return ", ".join(f"{name} ({format_bytes(model_file(workspace, name).stat().st_size)})" for name in names)
 
 
 def write_model(file, shape):
-    tensors, draft = list_tensors(shape), file.with_suffix(".draft")
-    _write_header(draft, shape, tensors)
-    random, writes, offset = np.random.default_rng(0), [], draft.stat().st_size
+    tensors, partial = list_tensors(shape), file.with_suffix(".partial")
+    _write_header(partial, shape, tensors)
+    writes, offset = [], partial.stat().st_size
     for tensor in tensors:
         offset += -offset % gguf.GGUF_DEFAULT_ALIGNMENT
-        for piece in _contents(tensor, random):
+        # Seeded by its name, so that a draft has the embedding and the LM head of its model.
+        for piece in _contents(tensor, np.random.default_rng(list(tensor.name.encode()))):
             writes.append((piece, offset))
             offset += piece.nbytes
-    with draft.open("r+b") as output, ThreadPoolExecutor(4) as threads:
+    with partial.open("r+b") as output, ThreadPoolExecutor(4) as threads:
         output.truncate(offset)
         written = sum(threads.map(lambda write: os.pwrite(output.fileno(), *write), writes))
     if written != sum(tensor.size for tensor in tensors):
-        raise CheckError(f"{draft} was cut short; free some room on its disk")
-    draft.replace(file)
+        raise CheckError(f"{partial} was cut short; free some room on its disk")
+    partial.replace(file)
+
+
+def bytes_per_token(shape):
+    """Return the size of the weights that decoding reads for one token."""
+    tensors = [each for each in list_tensors(shape) if shape.tied_embeddings or each.name != "token_embd.weight"]
+    return sum(
+        each.size * shape.experts_used // shape.experts if "_exps" in each.name else each.size for each in tensors
+    )
 
 
 def list_tensors(shape):
@@ -82,7 +97,7 @@ def list_tensors(shape):
     Otherwise attention makes all tokens alike, the text loops, and the routers send every token to the same experts.
     """
     hidden_size, queries, keys = shape.hidden_size, shape.heads * HEAD_DIM, shape.kv_heads * HEAD_DIM
-    residual_gain = shape.layers**-0.5
+    residual_gain = shape.layer_gain * shape.layers**-0.5
 
     def matrix(name, rows, columns, type=Q4_K, gain=1.0, copies=()):
         return Tensor(f"{name}.weight", (*copies, rows, columns), type, gain * columns**-0.5)

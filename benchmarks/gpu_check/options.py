@@ -39,7 +39,7 @@ def parse_options(arguments):
     add("--tests-timeout", type=_positive, default=540, metavar="SECONDS", help="for all of them. Default: 540")
 
     add = parser.add_argument_group("models and compare").add_argument
-    add("--models", type=_some_of(SHAPES), help=f"of {','.join(SHAPES)}. Default: the first two")
+    add("--models", type=_some_of(SHAPES), help=f"of {','.join(SHAPES)}. Default: {','.join(FULL_SIZE)}")
     add("--rows", type=_some_of(ROWS), default=ROWS, help=f"of {','.join(ROWS)}")
     add("--sides", type=_some_of(SIDES), default=list(SIDES), help=f"of {','.join(SIDES)}")
     add("--rounds", type=_positive, default=3, help="default: 3")

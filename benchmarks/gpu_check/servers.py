@@ -24,6 +24,7 @@ class Setup:
     timeout: int
     spec: dict  # more of our manifest's spec
     llama_flags: str
+    draft: Path | None
 
 
 class OurServer(Server):
@@ -94,7 +95,8 @@ def _ours(setup, shards, log):
         "quantization": {"minimum": "Full"},
         "placement": {"headroomPercent": 2},
     }
-    body = manifest(setup.file, model={"maxSeqLen": setup.context}, **spec | setup.spec)
+    model = {"maxSeqLen": setup.context} | ({"draft": {"source": setup.draft.as_uri()}} if setup.draft else {})
+    body = manifest(setup.file, model=model, **spec | setup.spec)
     port = free_port()
     command = [COMMAND, "run", save(log.with_suffix(".yaml"), body), "--port", port, "--verbose"]
     url = f"http://127.0.0.1:{port}"
@@ -117,6 +119,9 @@ def _llama(setup, shards, log):
     else:
         flags += ["--device", "RPC0,RPC1", "--tensor-split", "1,1"]
         rpc_flags = [["--device", card.name] for card in cards] or [["--device", "CPU", "--threads", cores()]] * shards
+    if setup.draft:
+        flags += ["--spec-type", "draft-simple", "--model-draft", setup.draft, "--gpu-layers-draft", 999]
+        flags += ["--device-draft", cards[0].name if cards else "none"]
     flags += shlex.split(setup.llama_flags)
     files = ["--model", setup.file, "--slot-save-path", log.parent]  # without that path it will not erase a slot
     runs_on = "; ".join(f"{card.name} ({card.description})" for card in cards) or "CPU"

@@ -1,6 +1,6 @@
 """The shapes of the models that are compared, as their publishers' config.json files give them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 HEAD_DIM = 128
 
@@ -18,6 +18,12 @@ class Shape:
     experts_used: int = 0
     tied_embeddings: bool = False
     vocabulary: int = 151_936
+    draft_layers: int = 0  # of its draft model, if it has one
+    layer_gain: float = 1.0  # scales what its layers add to a token's embedding
+
+    @property
+    def draft(self):
+        return replace(self, layers=self.draft_layers, draft_layers=0) if self.draft_layers else None
 
     def kv_cache_bytes(self, tokens):
         """Return the size of so many tokens' keys and values, in F16."""
@@ -42,5 +48,9 @@ SHAPES = {
         vocabulary=8192,
     ),
 }
-FULL_SIZE = ["qwen3-8b", "qwen3-30b-a3b"]
-SMALL = ["small-dense", "small-moe"]
+SHAPES["qwen3-30b-a3b-slice"] = replace(SHAPES["qwen3-30b-a3b"], layers=12)
+# A random draft predicts a random model only if both have the same embedding and LM head, and layers add little.
+SHAPES["qwen3-8b-drafted"] = replace(SHAPES["qwen3-8b"], draft_layers=2, layer_gain=0.2)
+SHAPES["small-drafted"] = replace(SHAPES["small-dense"], draft_layers=1, layer_gain=0.2)
+FULL_SIZE = ["qwen3-8b", "qwen3-30b-a3b", "qwen3-8b-drafted"]
+SMALL = ["small-dense", "small-moe", "small-drafted"]
