@@ -3,8 +3,6 @@
 Each gateway counts pages as if it had the cache to itself, so it is here that several take turns. The oldest request
 wins: a prompt starts only if it fits beside all that run and all older ones that wait, and an answer that needs another
 page takes it from the youngest. But a short prompt may pass a long one that has to wait for older requests anyway.
-
-A page that is final has a name, and keeps it when it is freed. Until it is used again, any session can restore it.
 """
 
 import threading
@@ -19,6 +17,7 @@ from numpy.typing import NDArray
 from shardwright.api.capacity import whole_spans
 from shardwright.protocol.frames import MUST_WAIT, NO_ROOM, PAGE_TOKENS, CopySlot, LinkError, is_short, pages_for
 from shardwright.protocol.kv_pages import PageName
+from shardwright_worker.kv_cache.page_names import NamedPages, Page
 
 _CLAIM_SECONDS = 5  # a gateway asks again several times a second, for as long as its request waits
 
@@ -28,14 +27,6 @@ class CacheFullError(Exception):
 
     A gateway counts pages and never asks for too many, but another gateway's requests may hold some.
     """
-
-
-@dataclass(eq=False)
-class Page:
-    """A block of the KV cache, for PAGE_TOKENS tokens. Block tables share the object, so all of them see it move."""
-
-    index: int  # where it is now
-    name: PageName | None = None
 
 
 @dataclass(eq=False)
@@ -102,9 +93,7 @@ class PageAllocator:
         self._pages = [Page(index) for index in range(self.total)]
         self._ref_counts = np.zeros(self.total, np.int32)
         self._active_counts = np.zeros(self.total, np.int32)  # the references from tables that are not merely kept
-        self._named: dict[PageName, Page] = {}
-        self._freed_at = np.zeros(self.total, np.int64)  # the order in which free pages lose their names; 0 if unnamed
-        self._freed_so_far = 0
+        self._named = NamedPages(self.total)
         self._kept: dict[BlockTable, None] = {}  # for prefix caching, the oldest first
         self._running = set[BlockTable]()
         self._claims: dict[int, _Claim] = {}  # by the request's time of arrival
@@ -192,16 +181,12 @@ class PageAllocator:
             return BlockTable(pages=[*table.pages, *borrowed]) if borrowed else None
 
     def has_named(self, name: PageName) -> bool:
-        return name in self._named
+        return self._named.find(name) is not None
 
     def name_page(self, page: Page, name: PageName) -> None:
         """Name a page that is full and final. Another of the same name loses it."""
         with self._lock:
-            self._forget_name(page)
-            if twin := self._named.get(name):
-                self._forget_name(twin)
-            page.name = name
-            self._named[name] = page
+            self._named.give(page, name)
 
     def extend(self, table: BlockTable, tokens: int, names: Sequence[PageName], with_slot: bool) -> list[int]:
         """Give a new request pages for so many tokens that it has not computed. The first pages have these names.
@@ -216,7 +201,7 @@ class PageAllocator:
             self._set_kept(table, kept=False)
             numbers = range(len(table.pages), pages_for(tokens))
             named = zip(numbers, names[numbers.start :], strict=False)
-            found = {number: self._named[name] for number, name in named if name in self._named}
+            found = {number: page for number, name in named if (page := self._named.find(name))}
             idle = sum(not self._active_counts[page.index] for page in found.values())
             missing = [number for number in numbers if number not in found]
             self._preempt_until_free(table, min(idle + len(missing), numbers.stop - table.reserved_pages))
@@ -310,8 +295,9 @@ class PageAllocator:
             for page in (page for page in table.pages if page.index >= limit):
                 other = self._pages[int(self._active_counts.argmin())]
                 swaps.append((page.index, other.index))
-                for counts in (self._ref_counts, self._active_counts, self._freed_at):
+                for counts in (self._ref_counts, self._active_counts):
                     counts[[page.index, other.index]] = counts[[other.index, page.index]]
+                self._named.swap(page.index, other.index)
                 page.index, other.index = other.index, page.index
                 self._pages[page.index] = page
                 self._pages[other.index] = other
@@ -398,29 +384,18 @@ class PageAllocator:
         if any(self._ref_counts[page.index] > 1 for page in pages):
             raise CacheFullError
         for page in pages:
-            self._forget_name(page)
+            self._named.forget(page)
 
     def _take_free_pages(self, count: int) -> list[Page]:
-        """Take those without a name first, and then those that were freed longest ago."""
         free = np.flatnonzero(self._ref_counts == 0)
-        chosen = np.sort(free[np.argsort(self._freed_at[free], kind="stable")[:count]])
-        pages = [self._pages[index] for index in chosen]
+        pages = [self._pages[index] for index in self._named.first_to_reuse(free, count)]
         for page in pages:
-            self._forget_name(page)
+            self._named.forget(page)
         return pages
 
     def _drop_references(self, pages: list[Page]) -> None:
-        """A conversation's last pages count as freed first, since they are useless without the earlier ones."""
         self._ref_counts[[page.index for page in pages]] -= 1
-        named = [page.index for page in reversed(pages) if page.name]
-        self._freed_at[named] = self._freed_so_far + 1 + np.arange(len(named))
-        self._freed_so_far += len(named)
-
-    def _forget_name(self, page: Page) -> None:
-        if page.name:
-            del self._named[page.name]
-            page.name = None
-            self._freed_at[page.index] = 0
+        self._named.mark_freed(pages)
 
     def _append_pages(self, table: BlockTable, pages: list[Page]) -> None:
         indices = [page.index for page in pages]

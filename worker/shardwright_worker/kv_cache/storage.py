@@ -12,10 +12,11 @@ from shardwright.model.storage import F16, F32, I32, TensorType
 from shardwright.protocol.frames import PAGE_TOKENS, LinkError, RankStep
 from shardwright_worker import ggml
 from shardwright_worker.kv_cache import backends
-from shardwright_worker.kv_cache.allocator import BlockTable, Page, PageAllocator, PagedEntry
+from shardwright_worker.kv_cache.allocator import BlockTable, PageAllocator, PagedEntry
 from shardwright_worker.kv_cache.conversion import reserve_conversion
 from shardwright_worker.kv_cache.draft_log import DraftLog, NoCacheAccess
 from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout
+from shardwright_worker.kv_cache.page_names import Page
 from shardwright_worker.kv_cache.slots import SlotStore, SlotTensor
 from shardwright_worker.layers.base import CacheAccess, MixerState, PrefillPadding, SparseAccess, StateSpec
 from shardwright_worker.layers.registry import mixer_module

@@ -15,8 +15,9 @@ from shardwright.model.layers.streams.ngram_embedding import WithNgramEmbedding
 from shardwright.model.storage import F32, I32
 from shardwright.protocol.frames import LinkError, pages_for
 from shardwright_worker import ggml
-from shardwright_worker.kv_cache.allocator import BlockTable, Page, PagedEntry
+from shardwright_worker.kv_cache.allocator import BlockTable, PagedEntry
 from shardwright_worker.kv_cache.padding import PaddedBatch, RowLayout, round_up
+from shardwright_worker.kv_cache.page_names import Page
 from shardwright_worker.kv_cache.storage import KvStorage, PageSwaps
 from shardwright_worker.layers.builder import ModuleBuilder
 from shardwright_worker.layers.decoder import build_layers, build_lm_head, max_graph_tensors
