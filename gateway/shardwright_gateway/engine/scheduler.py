@@ -4,11 +4,9 @@ It knows tokens and KV cache pages, and nothing of sockets or tensors. Its owner
 the workers, and gives each result to `update_from_result`.
 """
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from itertools import takewhile
 
 from shardwright.api.capacity import CPU_STEP_TOKENS
@@ -20,12 +18,12 @@ from shardwright.protocol.frames import (
     NOT_FINITE,
     BatchEntry,
     CacheNotice,
-    LinkError,
     Step,
     StepResult,
     TokenLogprobs,
 )
 from shardwright_gateway.engine.batch import RunningSequence, ScheduledBatch
+from shardwright_gateway.engine.batcher import Batcher, BatchLimits
 from shardwright_gateway.engine.block_manager import BlockManager
 from shardwright_gateway.engine.block_table import NO_PREFIX, CachedPrefix
 from shardwright_gateway.engine.recoveries import Resumption
@@ -35,11 +33,10 @@ from shardwright_gateway.engine.sequence import Sequence
 from shardwright_gateway.engine.slot_manager import SlotManager
 from shardwright_gateway.engine.speculation.speculator import SpeculationTerms, Speculator
 from shardwright_gateway.engine.speculation.state import DraftCounts
-from shardwright_gateway.engine.step_budget import SentStep, StepBudget, overlapping_chunk
 
 
 class Scheduler:
-    """The queue of one replica's sequences, and the choice of which of their tokens go into each step."""
+    """The queue of one replica's sequences, and the choice of which of them run. Its `Batcher` fills the steps."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.waiting: deque[Sequence] = deque()
@@ -68,12 +65,8 @@ class Scheduler:
 
         self._clock = clock
         self._refused = set[Sequence]()  # by a worker, since `is_cache_full` was last cleared
-        self._in_flight: deque[ScheduledBatch] = deque()
-        self._step_number = 0
-        self._depth = 1  # how many steps the pipeline works on at once, which is one for each shard
-        self._step_tokens = CPU_STEP_TOKENS
-        self._budget = StepBudget(self._step_tokens, self._depth)
-        self._speculator = Speculator(SpeculationTerms(), self._step_tokens, self.draft_counts)
+        self._speculator = Speculator(SpeculationTerms(), CPU_STEP_TOKENS, self.draft_counts)
+        self._batcher = Batcher(1, CPU_STEP_TOKENS, self._speculator)
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -116,11 +109,8 @@ class Scheduler:
             )
         else:
             self.block_manager = BlockManager(cache_tokens, can_trim=not has_older_workers)
-        self._in_flight.clear()
-        self._depth = shards
-        self._step_tokens = step_tokens
-        self._budget = StepBudget(step_tokens, shards)
         self._speculator = Speculator(speculation or SpeculationTerms(), step_tokens, self.draft_counts)
+        self._batcher = Batcher(shards, step_tokens, self._speculator)
 
     def hand_over(self) -> list[Sequence]:
         """Seals all that the running sequences have computed, and queues them again. No step may be in flight."""
@@ -140,7 +130,7 @@ class Scheduler:
         sequences = self.sequences
         self.waiting.clear()
         self.running.clear()
-        self._in_flight.clear()
+        self._batcher.clear()
         self.block_manager = BlockManager()
         return sequences
 
@@ -153,7 +143,9 @@ class Scheduler:
         self._grow_or_preempt()
         self._admit()
         outgoing: list[ScheduledBatch | CacheNotice] = []
-        while batch := self._schedule_batch() or self._schedule_continuation():
+        everyone = self.running.values()
+        limits = BatchLimits(self.max_seq_len, self.timeout_seconds, self.speculation, self.block_manager.grow)
+        while batch := self._batcher.next_batch(everyone, limits, self._clock()):
             outgoing += [*self.block_manager.take_frames(), batch]
             for running, _, is_decode in batch.members:
                 self.decode_steps += is_decode
@@ -161,33 +153,17 @@ class Scheduler:
                     self.block_manager.seal(running.sealer.after_step(is_decode))
                 self.block_manager.save_checkpoint(running.blocks)
         outgoing += self.block_manager.take_frames()
-        return [self._to_step(each) if isinstance(each, ScheduledBatch) else each for each in outgoing]
-
-    def _to_step(self, batch: ScheduledBatch) -> Step:
-        *ahead, last = self._in_flight
-        # Each step that samples a token is followed by another, as soon as its result is back.
-        more_follow = any(running.unsent for running in self.running.values()) or any(
-            entry.wanted for each in ahead for entry in each.entries
-        )
-        return batch.to_step(leads=batch is self._in_flight[0], trails=batch is last and not more_follow)
+        return [
+            self._batcher.to_step(each, everyone) if isinstance(each, ScheduledBatch) else each for each in outgoing
+        ]
 
     def update_from_result(self, result: StepResult) -> list[Sequence]:
-        """Applies the result of the oldest step in flight, since results come in the order of their steps.
+        """Applies the result of the oldest step in flight.
 
         Returns the unfinished sequences that have filled the context. They are no longer scheduled here.
         """
-        if not self._in_flight or len(result.tokens) != len(self._in_flight[0].entries):
-            raise LinkError("a result does not match its step")
-        batch = self._in_flight.popleft()
-        now = self._clock()
-        # In place of a token, a negative number says why a worker could not run the entry.
-        was_refused = any(tokens and tokens[0] < 0 for tokens in result.tokens)
-        if not was_refused:  # a refusal takes no time, and so says nothing of speed
-            self._budget.record(batch.sent_steps, now)
-            self.restorer.prefill_cost = self._budget.prefill_cost or self.restorer.prefill_cost
-        is_one_decode = len(batch.entries) == 1 and batch.members[0].is_decode
-        if is_one_decode and not (was_refused or batch.is_continuation or batch.follows_continuation):
-            self._speculator.record_trip(len(batch.token_ids), now - batch.began, result, len(batch.sent_steps) == 1)
+        batch = self._batcher.finish(result, self._clock())
+        self.restorer.prefill_cost = self._batcher.prefill_cost or self.restorer.prefill_cost
         outgrown = []
         for index, (member, tokens) in enumerate(zip(batch.members, result.tokens, strict=True)):
             running = member.running
@@ -375,88 +351,6 @@ class Scheduler:
             sequence.cached_tokens = blocks.sent
         self.prefix_cache_tokens += blocks.sent
         return True
-
-    def _schedule_batch(self) -> ScheduledBatch | None:
-        """Builds the next step, if the pipeline has use for one: first its share of decode, and then prefill."""
-        decoding = [running for running in self.running.values() if running.is_decoding]
-        # A step that corrects wrong drafts must not wait for those that continued them.
-        if sum(not batch.is_continuation for batch in self._in_flight) >= self._max_in_flight(bool(decoding)):
-            return None
-        prefilling = [running for running in self.running.values() if running.unsent and not running.is_decoding]
-        self._step_number += 1
-        batch = ScheduledBatch(self._step_number, self._clock())
-        self._add_decode(batch, decoding, bool(prefilling))
-        prefill_tokens = self._add_prefill(batch, prefilling, bool(decoding)) if prefilling else 0
-        return self._dispatch(batch, has_prefill=prefill_tokens > 0) if batch.entries else None
-
-    def _schedule_continuation(self) -> ScheduledBatch | None:
-        """Builds a step of further draft tokens for a sequence whose last step is still in flight."""
-        everyone = self.running.values()
-        if not (self._may_speculate(len(everyone)) and all(running.is_decoding for running in everyone)):
-            return None
-        for running in everyone:
-            if running.unsent or running.blocks.before_reserving or not running.sequence.has_output:
-                continue
-            room = min(self._tokens_left(running.sequence), self._budget.max_tokens(self.timeout_seconds))
-            grow = partial(self.block_manager.grow, running.blocks)
-            ahead = len(self._in_flight)
-            if drafts := self._speculator.continue_draft(running.sequence, running.speculation, room, grow, ahead):
-                self._step_number += 1
-                batch = ScheduledBatch(self._step_number, self._clock(), is_continuation=True)
-                batch.add(running, 0, drafts)
-                return self._dispatch(batch, has_prefill=False)
-        return None
-
-    def _dispatch(self, batch: ScheduledBatch, has_prefill: bool) -> ScheduledBatch:
-        position_sum = sum(entry.position * entry.tokens for entry in batch.entries)
-        sent = SentStep(batch.began, len(batch.token_ids), position_sum, has_prefill)
-        batch.follows_continuation = any(ahead.is_continuation for ahead in self._in_flight)
-        batch.sent_steps = [*(ahead.sent_steps[-1] for ahead in self._in_flight), sent]
-        self._in_flight.append(batch)
-        return batch
-
-    def _max_in_flight(self, has_decode: bool) -> int:
-        # The first step is small and goes alone: those behind it can then be as large as its time allows.
-        if not self._budget.is_measured:
-            return 1
-        # A step for each shard keeps all of them busy. One more may queue if no decode would have to wait behind it.
-        return self._depth if has_decode else self._depth + 1
-
-    def _add_decode(self, batch: ScheduledBatch, decoding: list[RunningSequence], has_prefill: bool) -> None:
-        """Adds one shard's share of the decoding sequences, beginning with those that have waited longest."""
-        max_tokens = self._step_tokens // 2 if has_prefill else self._step_tokens
-        max_tokens = min(max_tokens, self._budget.max_tokens(self.timeout_seconds))
-        share = math.ceil(len(decoding) / self._depth)
-        may_speculate = self._may_speculate(len(decoding)) and not has_prefill
-        ready = sorted((running for running in decoding if running.unsent), key=lambda running: running.last_step)
-        for running in ready[: min(share, max_tokens)]:
-            room = min(self._tokens_left(running.sequence), max_tokens - 1) if may_speculate else 0
-            grow = partial(self.block_manager.grow, running.blocks)
-            batch.add(running, 1, self._speculator.draft(running.sequence, running.speculation, room, grow))
-
-    def _add_prefill(self, batch: ScheduledBatch, prefilling: list[RunningSequence], has_decode: bool) -> int:
-        """Adds chunks of prompts, and returns how many tokens that was."""
-        budget_at = self._budget.max_prefill_beside_decode if has_decode else self._budget.max_tokens
-        limit = overlapping_chunk(sum(running.prefill_tokens for running in prefilling), self._depth)
-        if batch.number % 2:  # short prompts pass long ones, but only in every other step
-            prefilling.sort(key=lambda running: running.unsent)
-        added = 0
-        for running in prefilling:
-            limit = min(limit, budget_at(self.timeout_seconds, running.blocks.sent))
-            if added >= limit:
-                break
-            count = min(running.max_chunk, limit - added)
-            batch.add(running, count, self._speculator.no_drafts)
-            added += count
-        return added
-
-    def _may_speculate(self, sequences: int) -> bool:
-        """With more sequences than shards, no shard has time to spare for draft tokens."""
-        return self.speculation and sequences <= self._depth
-
-    def _tokens_left(self, sequence: Sequence) -> int:
-        """Returns how many draft tokens fit before the last token that the sequence may have."""
-        return min(sequence.max_length, self.max_seq_len) - len(sequence.tokens) - 1
 
     def _preempt(self, sequence: Sequence, keep_cache: bool) -> None:
         self._stop(sequence, keep_cache)
