@@ -14,6 +14,7 @@ from shardwright.protocol.kv_pages import Copied, Locate, Located
 from shardwright.protocol.sampling_params import SamplingParams
 from shardwright_gateway import gateway as gateway_module
 from shardwright_gateway.api.admission import CLIENT_GONE, cancel_on_disconnect
+from shardwright_gateway.engine import dialer as dialer_module
 from shardwright_gateway.engine import replica as replica_module
 from shardwright_gateway.engine.replica import Replica
 from shardwright_gateway.engine.scheduler import Scheduler
@@ -82,6 +83,7 @@ class EchoSession:
 def assignment(tmp_path, monkeypatch):
     monkeypatch.setattr(replica_module, "Session", EchoSession)
     monkeypatch.setattr(replica_module, "_RESTART_SECONDS", 0.01)
+    monkeypatch.setattr(dialer_module, "_REDIAL_AFTER_BUG_SECONDS", 0.01)
     monkeypatch.setattr(replica_module, "_WATCHDOG_SECONDS", 0.01)
     model = ModelRef(source=f"file://{tiny.write(tmp_path)}")
     plan = make_plan(request(profile([1000]), [node("a")]))

@@ -5,12 +5,13 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardwright.api.plan import ModelRef, ReplicaPlan
-from shardwright.protocol.control import Address, Assignment, Protection
+from shardwright.protocol.control import Assignment, Protection
 from shardwright.protocol.drafts import Draft
 from shardwright.protocol.frames import LinkError, Ping, StepResult
+from shardwright_gateway.engine.dialer import OWN_FAILURE, Dialer
 from shardwright_gateway.engine.load_watcher import LoadWatcher
 from shardwright_gateway.engine.recoveries import RecoveryLog, Resumption
 from shardwright_gateway.engine.restoring.handover import Handover
@@ -24,21 +25,10 @@ from shardwright_gateway.tasks import start_task
 
 log = logging.getLogger(__name__)
 MAX_WAITING = 256  # sequences, over all replicas of a model
-_MIN_REDIAL_SECONDS = 0.1
-_MAX_REDIAL_SECONDS = 2
-_REDIAL_SLOWDOWN = 1 / 50  # the pause grows by this share of the time spent trying
 _WATCHDOG_SECONDS = 0.25
 _PING_AFTER_SECONDS = 0.5
 _RESTART_SECONDS = 1  # after a bug, so that one which comes every time does not flood the log
 _UPGRADE_SECONDS = 30  # after which a client that needs newer workers should try again
-_OWN_FAILURE = "the gateway failed; its log has the cause"
-
-
-class _ConnectAttempt(NamedTuple):
-    """A task that keeps trying to open a session on one plan, and the addresses of that plan's workers."""
-
-    addresses: list[Address | None]
-    task: asyncio.Task[None]
 
 
 class Replica:
@@ -82,8 +72,7 @@ class Replica:
         self._plans: dict[int, ReplicaPlan] = {}  # by epoch
         self._down_since = time.monotonic()
         self._arrived_at: dict[Sequence, float] = {}
-        self._attempts: dict[int, _ConnectAttempt] = {}  # by epoch
-        self._tried_epochs: set[int] = set()
+        self._dialer = Dialer(self._open_session, self._hand_over, self._switch_to, self._set_failure, self._start_task)
         self._session_tasks: set[asyncio.Task[None]] = set()
         self._pings: deque[asyncio.Event] = deque()  # that have yet to come back
         self._is_closed = False
@@ -98,7 +87,7 @@ class Replica:
     @property
     def has_untried_plan(self) -> bool:
         """This is true until it has found out, for each plan that it could move to, whether that one serves."""
-        return not self._attempts.keys() <= self._tried_epochs
+        return self._dialer.has_untried_plan
 
     @property
     def longest_plan(self) -> ReplicaPlan:
@@ -138,7 +127,6 @@ class Replica:
         self._plans = {
             plan.epoch: plan for plan in assignment.plans if plan.model == self.model and plan.replica == self.index
         }
-        self._tried_epochs &= self._plans.keys()
         self.scheduler.max_concurrency = assignment.max_concurrency
         self.scheduler.timeout_seconds = assignment.timeouts.request_seconds
         self.scheduler.prefix_reuse = assignment.prefix_reuse
@@ -208,9 +196,7 @@ class Replica:
     def _stop_tasks(self) -> None:
         self._close_session()
         self._watchdog.cancel()
-        for attempt in self._attempts.values():
-            attempt.task.cancel()
-        self._attempts.clear()
+        self._dialer.stop()
 
     def _restart(self) -> None:
         """Starts afresh after a bug has ended one of its tasks. Until it has connected again, it shows as down.
@@ -220,7 +206,7 @@ class Replica:
         if self._is_closed:
             return
         self._stop_tasks()
-        self.failure = _OWN_FAILURE
+        self.failure = OWN_FAILURE
         self._down_since = time.monotonic()
         self._watchdog = self._start_task(self._reconnect_and_watch(), "watchdog")
         for sequence in self.scheduler.clear():
@@ -233,44 +219,19 @@ class Replica:
         await self._watch()
 
     def _connect_to_newer_plans(self) -> None:
-        """Keeps trying each plan that is newer than the one in use, afresh whenever one of its workers moves."""
-        serving_epoch = self.session.plan.epoch if self.session else 0
-        wanted = {
-            epoch: [self._assignment.addresses.get(shard.worker) for shard in plan.shards]
-            for epoch, plan in self._plans.items()
-            if epoch > serving_epoch
-        }
-        for epoch, attempt in list(self._attempts.items()):
-            if wanted.get(epoch) != attempt.addresses:
-                attempt.task.cancel()
-                del self._attempts[epoch]
-        for epoch in wanted.keys() - self._attempts.keys():
-            task = self._start_task(self._connect(self._plans[epoch]), "connection")
-            self._attempts[epoch] = _ConnectAttempt(wanted[epoch], task)
+        self._dialer.dial(self._plans, self._assignment.addresses, self.session.plan.epoch if self.session else 0)
 
-    async def _connect(self, plan: ReplicaPlan) -> None:
-        began = time.monotonic()
-        while True:
-            try:
-                session = await Session.open(self._caller, self._assignment, plan)
-                self._tried_epochs.add(plan.epoch)
-                if self.session and not (self.session.is_older or session.is_older):
-                    await self._hand_over(self.session, session)
-                break
-            except LinkError as error:
-                self.failure = str(error)
-                self._tried_epochs.add(plan.epoch)
-                pause = _MIN_REDIAL_SECONDS + (time.monotonic() - began) * _REDIAL_SLOWDOWN
-                await asyncio.sleep(min(pause, _MAX_REDIAL_SECONDS))
-            except Exception:  # no reason to restart the replica, which may be serving on an older plan
-                log.exception("connecting to epoch %d failed", plan.epoch)
-                self.failure = _OWN_FAILURE
-                await asyncio.sleep(_RESTART_SECONDS)
-        del self._attempts[plan.epoch]
-        self._switch_to(session)
+    async def _open_session(self, plan: ReplicaPlan) -> Session:
+        return await Session.open(self._caller, self._assignment, plan)
 
-    async def _hand_over(self, old: Session, new: Session) -> None:
+    def _set_failure(self, cause: str) -> None:
+        self.failure = cause
+
+    async def _hand_over(self, new: Session) -> None:
         """Returns early if the old session ends. Raises LinkError if the new one does, and the old then serves on."""
+        old = self.session
+        if not old or old.is_older or new.is_older:
+            return
         handover = Handover(self.scheduler, old, new, self._flush)
         task = self._start_session_task(handover.run(), "handover")
         try:
