@@ -1,6 +1,7 @@
 """Measuring a link's bandwidth by a train of padding between two signed probes, which the receiver's kernel times.
 
-The kernel's times do not depend on how busy the worker is. The padding is not signed, so it is dropped unread.
+The kernel's times do not depend on how busy the receiver is, and a sender that is held up abandons its train. The
+padding is not signed, so it is dropped unread.
 """
 
 import socket
@@ -17,6 +18,8 @@ _DATAGRAMS = 48
 TRAIN_BYTES = _DATAGRAMS * _DATAGRAM_BYTES
 _RECEIVE_BUFFER_BYTES = 2**20  # trains must not crowd out the probes that count packet loss
 FIRST_TRAINS = 6  # to each peer, in quick succession
+QUICK_ATTEMPTS = 30  # at those, since a sender that is always too slow must not send padding every second
+_LONGEST_SENDING_SECONDS = 0.002  # so a sender's own pace never reads as less than 230 Mbit/s
 _LEAST_TRAINS = 4
 _TRAINS_KEPT = 12
 _INTERVAL_SECONDS = 30  # between the later ones
@@ -32,14 +35,21 @@ TIMESTAMP_BYTES = socket.CMSG_SPACE(_TIMESPEC.size)
 class Trains:
     """The trains that have been sent to one peer, and how long those from it took to arrive."""
 
-    sent: int = 0
-    sent_at: float = 0
+    _attempts: int = 0
+    _attempted_at: float = 0
+    _sent: int = 0
     _number: int = 0  # of the latest that began to arrive. A probe that is sent again has no higher one
     _began_at: float | None = None
     _seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_TRAINS_KEPT))
 
     def is_due(self, now: float) -> bool:
-        return self.sent < FIRST_TRAINS or now - self.sent_at >= _INTERVAL_SECONDS
+        is_starting = self._sent < FIRST_TRAINS and self._attempts < QUICK_ATTEMPTS
+        return is_starting or now - self._attempted_at >= _INTERVAL_SECONDS
+
+    def on_attempt(self, now: float, is_whole: bool) -> None:
+        self._attempts += 1
+        self._attempted_at = now
+        self._sent += is_whole
 
     def on_head(self, number: int, arrived_at: float) -> None:
         if number > self._number:
@@ -75,10 +85,29 @@ def arrival_time(ancillary: list[tuple[int, int, bytes]]) -> float:
     return time.time()
 
 
-def send_train(sock: socket.socket, address: Any, head: bytes, tail: bytes) -> None:
-    """The padding goes in one call where the kernel can do that, since Python's pace would pass for the link's."""
+def send_train(sock: socket.socket, address: Any, head: bytes, tail: bytes) -> bool:
+    """Return whether all of the train was sent. The receiver ignores one that has no tail.
+
+    After each send this thread may wait for a core or for the interpreter's lock, as it does while weights load. That
+    wait would pass for the link's.
+    """
+    deadline = time.monotonic() + _LONGEST_SENDING_SECONDS
+    try:
+        sock.sendto(head, address)
+        if time.monotonic() > deadline:
+            return False
+        _send_padding(sock, address)
+        if time.monotonic() > deadline:
+            return False
+        sock.sendto(tail, address)
+    except OSError:
+        return False
+    return True
+
+
+def _send_padding(sock: socket.socket, address: Any) -> None:
+    """It goes in one call where the kernel can do that, since Python's pace would pass for the link's."""
     padding, segmenting = bytes(TRAIN_BYTES), [(socket.IPPROTO_UDP, _UDP_SEGMENT, struct.pack("=H", _DATAGRAM_BYTES))]
-    sock.sendto(head, address)
     try:
         sock.sendmsg([padding], segmenting, 0, address)
     except BlockingIOError:
@@ -86,4 +115,3 @@ def send_train(sock: socket.socket, address: Any, head: bytes, tail: bytes) -> N
     except OSError:
         for _ in range(_DATAGRAMS):
             sock.sendto(padding[:_DATAGRAM_BYTES], address)
-    sock.sendto(tail, address)

@@ -289,10 +289,8 @@ class Prober:
         ]
         if due:
             tag, address, trains = secrets.choice(due)  # so that the workers do not all send to one at once
-            trains.sent += 1
-            trains.sent_at = now
-            with suppress(OSError):
-                send_train(self._socket, address, self._signed(tag, _TRAIN_HEAD), self._signed(tag, _TRAIN_TAIL))
+            head, tail = self._signed(tag, _TRAIN_HEAD), self._signed(tag, _TRAIN_TAIL)
+            trains.on_attempt(now, is_whole=send_train(self._socket, address, head, tail))
 
     def _send(self, address: Any, receiver: bytes, kind: int, position: int = 0, requested_at: float = 0) -> None:
         self._socket.sendto(self._signed(receiver, kind, position, requested_at), address)

@@ -71,6 +71,8 @@ class Network:
 def network(monkeypatch):
     with ExitStack() as stack:
         monkeypatch.setattr(probes, "time", made := Network(stack))
+        monkeypatch.setattr(bandwidth, "time", made)
+        monkeypatch.setattr(probes, "arrival_time", lambda _: made.now)
         yield made
 
 
@@ -168,8 +170,7 @@ def test_all_gateways_notice_silence_and_only_the_one_in_charge_is_measured(netw
 
 
 @pytest.mark.parametrize("megabits", [50, 1000])
-def test_trains_measure_the_bandwidth_and_leave_the_other_figures_alone(network, monkeypatch, megabits):
-    monkeypatch.setattr(probes, "arrival_time", lambda _: network.now)
+def test_trains_measure_the_bandwidth_and_leave_the_other_figures_alone(network, megabits):
     a, b = network.start("a-1"), network.start("b-1")
     network.set_members("a-1", "b-1")
 
@@ -195,6 +196,57 @@ def test_trains_measure_the_bandwidth_and_leave_the_other_figures_alone(network,
     assert (after.round_trip_microseconds, after.received) == (before.round_trip_microseconds, after.sent)
     padding = sum(len(data) for data in trains if len(data) > 1000)
     assert padding == bandwidth.FIRST_TRAINS * bandwidth.TRAIN_BYTES  # the next is due only much later
+
+
+class HeldUp:
+    """A prober's socket that loses 5 ms after each head, or each padding, as to a thread that has the interpreter."""
+
+    def __init__(self, network, sock, after):
+        self._network, self._socket, self._after = network, sock, after
+
+    def sendto(self, data, address):
+        self._socket.sendto(data, address)
+        self._wait("padding" if len(data) > 1000 else "head")
+
+    def sendmsg(self, *arguments):
+        self._socket.sendmsg(*arguments)
+        self._wait("padding")
+
+    def _wait(self, sent):
+        self._network.carry(lambda *_: True)
+        if sent == self._after:
+            self._network.now += 0.005
+
+
+def send_trains(network, prober, attempts, held_up_after=None):
+    """Returns the bytes of padding that were sent."""
+    own = prober._socket
+    network.carried.clear()
+    for _ in range(attempts):
+        prober._socket = HeldUp(network, own, held_up_after)
+        prober._send_train()
+        prober._socket = own
+        network.run(1)
+    return sum(len(data) for _, _, data in network.carried if len(data) > 1000)
+
+
+@pytest.mark.parametrize("after", ["head", "padding"])
+def test_a_busy_sender_does_not_pass_for_a_slow_link_which_is_measured_once_it_is_free(network, after):
+    a, b = network.start("a-1"), network.start("b-1")
+    network.set_members("a-1", "b-1")
+    network.run(2)
+    send_trains(network, a, bandwidth.FIRST_TRAINS, held_up_after=after)
+    assert b.reports()["a-1"].bytes_per_second is None
+    send_trains(network, a, bandwidth.FIRST_TRAINS)
+    assert b.reports()["a-1"].bytes_per_second > 1e9 / 8
+
+
+def test_a_sender_that_is_always_held_up_stops_sending_padding_every_second(network):
+    a, _ = network.start("a-1"), network.start("b-1")
+    network.set_members("a-1", "b-1")
+    network.run(2)
+    padding = send_trains(network, a, bandwidth.QUICK_ATTEMPTS + 10, held_up_after="padding")
+    assert padding == bandwidth.QUICK_ATTEMPTS * bandwidth.TRAIN_BYTES
 
 
 def test_a_datagram_s_time_is_that_of_its_arrival_and_not_of_its_reading():
