@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -43,12 +44,13 @@ class Hooks:
         folder.mkdir(exist_ok=True)
         path = os.pathsep.join(filter(None, [str(ROOT / "tests/support/kv_hooks"), os.environ.get("PYTHONPATH")]))
         self.environment = {"PYTHONPATH": path, "KV_HOOKS": str(folder), "SHARDWRIGHT_THREADS": "1"}
+        self.begin_log()
 
     @contextmanager
     def incident(self, client, conversation, is_protected=True, tolerance=ROUNDING, to_the_end=False):
         """Runs the body while an answer is in flight, and checks that the answer goes on as it did undisturbed."""
         before = _counters(client)
-        self._write("steps", "")
+        self.begin_log()
         self._write("crawl", len(conversation.history) + TOKENS_BEFORE)
         try:
             cost = Cost(answer := conversation.ask(client))
@@ -67,9 +69,14 @@ class Hooks:
         cost.began_again_at = min(positions)
         cost.went_back = max(0, *(earlier - later for earlier, later in pairwise(positions)))
 
+    def begin_log(self):
+        """From now on, `steps` tells only of the requests that begin after this call."""
+        self._write("log", name := uuid.uuid4().hex)
+        self._log = self._folder / f"steps-{name}"
+
     def steps(self):
         """Returns the position and the length of each entry that the first worker has computed."""
-        return [tuple(map(int, line.split())) for line in (self._folder / "steps").read_text().splitlines()]
+        return [tuple(map(int, line.split())) for line in self._log.read_text().splitlines()]
 
     @contextmanager
     def crawling(self, position):

@@ -173,10 +173,10 @@ def test_gateways_share_what_is_cached_within_one_api_key_and_salt_only(cluster)
         client = cluster.restart_gateway(name)
         own, other = ({"Authorization": f"Bearer {key}"} for key in (KEY, OTHER_KEY))
         for stranger in ({"headers": other}, {"headers": own, "cache_salt": "pepper"}):
-            steps = len(cluster.hooks.steps())
+            cluster.hooks.begin_log()
             assert conversation.computed_again(client, **stranger) == SHORT
-            assert cluster.hooks.steps()[steps][0] == 0
-        steps = len(cluster.hooks.steps())
+            assert cluster.hooks.steps()[0][0] == 0
+        cluster.hooks.begin_log()
         assert conversation.computed_again(client, headers=own) <= PAGE_TOKENS
-        assert cluster.hooks.steps()[steps][0] >= SHORT - PAGE_TOKENS
+        assert cluster.hooks.steps()[0][0] >= SHORT - PAGE_TOKENS
     cluster.members["gateway-2"].kill()

@@ -23,9 +23,9 @@ def two_shards(folder, **spec):
 def test_conversations_come_back_from_host_ram_and_a_killed_worker_s_from_its_neighbour(tmp_path, hooks):
     with serve(two_shards(tmp_path), NODES, hooks.environment) as served:
         conversations = [Conversation(served, HISTORY, 32, seed) for seed in (1, 2, 3)]
-        steps = len(hooks.steps())
+        hooks.begin_log()
         assert [each.computed_again(served) for each in conversations] == [0, 0, 0]
-        assert min(position for position, _ in hooks.steps()[steps:]) == HISTORY
+        assert min(position for position, _ in hooks.steps()) == HISTORY
 
         with hooks.incident(served, Conversation(served, HISTORY, ANSWER_TOKENS)) as cost:
             kill(served, 0)

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from collections import Counter
 from contextlib import suppress
@@ -18,6 +19,7 @@ if "shardwright_worker" in sys.orig_argv:
     LONGEST_DECODE_STEP = 16  # with draft tokens
     SLOWEST_STEP = 1.5  # seconds. A handover waits only so long for the step in flight
     calls, trees = Counter(), set()
+    session = threading.local()  # each has a thread, and numbers its own requests
     observe, read, add = StepTimes.observe, KvStore.read, PageTree.add
 
     def order(name):
@@ -36,13 +38,18 @@ if "shardwright_worker" in sys.orig_argv:
         """A step of drafts alone counts at the last verified token, since taking drafts back loses no work."""
         return min(entry.position, entry.position + entry.tokens - entry.drafts - 1)
 
+    def log_of(request):
+        """A request keeps the log that it began in, since its steps can be in flight after its answer has ended."""
+        return FOLDER / vars(session).setdefault(request, f"steps-{order('log')}")
+
     def log_and_crawl(self, step, seconds):
         """On the first shard, after each step of a session."""
         observe(self, step, seconds)
         if step.data.dtype.kind != "i" or not step.entries:
             return
-        with (FOLDER / "steps").open("a") as log:
-            log.write("".join(f"{sure_position(entry)} {entry.tokens}\n" for entry in step.entries))
+        for entry in step.entries:
+            with log_of(entry.request).open("a") as log:
+                log.write(f"{sure_position(entry)} {entry.tokens}\n")
         if order("slow-steps"):  # as a large model's are, which take about as long for a few tokens as for one
             time.sleep(0.03)
         entry, began = step.entries[0], time.monotonic()
