@@ -393,6 +393,19 @@ class Cluster:
         with self.forwarded(f"svc/{name}") as url:
             yield Client(url)
 
+    def await_routes(self, node, name="test"):
+        """Waits until the Service leads from a lab's node to exactly the ready gateways.
+
+        A node's kube-proxy follows the pods' readiness a second or more behind.
+        """
+
+        def is_in_step():
+            rules = self.lab("on", node, "nft", "list", "table", "ip", "kube-proxy")
+            routed = re.findall(rf"chain endpoint-\w+-{self.namespace}/{name}/[^}}]*dnat to ([\d.]+):", rules)
+            return routed and set(routed) == {pod["status"]["podIP"] for pod in self.ready_gateways(name)}
+
+        eventually(is_in_step, every=0.2)
+
     @contextmanager
     def load(self, name="test", clients=3, tokens=12):
         """Steady requests through the Service, from a lab's node that tests do not break.
@@ -400,6 +413,7 @@ class Cluster:
         It starts once one is answered, and at the end waits for those under way. A port-forward would not do: it
         sticks to one pod, and goes through the API server.
         """
+        self.await_routes(self.others[0], name)
         address = f"{self.get('service', name)['spec']['clusterIP']}:8000"
         command = [KUBELAB, "on", self.others[0], sys.executable, "-m", "tests.support.lab_load", address]
         command += [str(clients), COUNTING, str(tokens)]
