@@ -8,8 +8,10 @@ import uuid
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
+import psutil
 
 from tests.support.api_reader import api_reader
+from tests.support.clients import eventually
 from tests.support.cluster import Cluster, lab_hub
 
 _missed = []
@@ -28,6 +30,14 @@ def decode_speed(client, tokens=64):
     """Tokens a second, from the first token on."""
     times = [time.monotonic() for _ in client.complete("Counting: 1, 2, 3,", max_tokens=tokens, stream=True)]
     return (tokens - 1) / (times[-1] - times[0])
+
+
+def pin_workers(served, replicas=1):
+    """Gives each worker a core of its own, as separate machines would have."""
+    eventually(lambda: len(served.status()["serving"]) == replicas and all("pid" in s for s in served.shards()))
+    for core, shard in zip(sorted(os.sched_getaffinity(0)), served.shards(), strict=False):
+        for thread in psutil.Process(shard["pid"]).threads():
+            os.sched_setaffinity(thread.id, {core})
 
 
 def read_speed(size, cores):

@@ -1,14 +1,11 @@
 """What a second replica adds to throughput. With --lab: the pauses when one of two, or of a tensor group, is lost."""
 
-import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-import psutil
-
-from benchmarks.common import finish, lab_cluster, report, running
+from benchmarks.common import finish, lab_cluster, pin_workers, report, running
 from tests.support import models
 from tests.support.clients import counted_text, eventually
 from tests.support.local import serve
@@ -27,14 +24,6 @@ def throughput(served, turn):
         return sum(pool.map(ask, range(CLIENTS))) / (time.monotonic() - began)
 
 
-def pinned(served, replicas):
-    eventually(lambda: len(served.status()["serving"]) == replicas and all("pid" in s for s in served.shards()))
-    for core, shard in zip(sorted(os.sched_getaffinity(0)), served.shards(), strict=False):
-        for thread in psutil.Process(shard["pid"]).threads():
-            os.sched_setaffinity(thread.id, {core})
-    return served
-
-
 def locally():
     def replicas(count):
         # One replica may run all requests at once, so two gain only by their cores.
@@ -43,8 +32,9 @@ def locally():
         return serve(model, env={"SHARDWRIGHT_THREADS": "1"})
 
     with replicas(2) as two, replicas(1) as one:
-        sides = pinned(two, 2), pinned(one, 1)
-        pairs = [[throughput(side, turn) for side in sides] for turn in range(PAIRS + 1)][1:]
+        pin_workers(two, 2)
+        pin_workers(one)
+        pairs = [[throughput(side, turn) for side in (two, one)] for turn in range(PAIRS + 1)][1:]
     ratio, speeds = median(a / b for a, b in pairs), [median(side) for side in zip(*pairs, strict=True)]
     figure = f"{ratio:.2f} ({speeds[0]:.0f} and {speeds[1]:.0f} tokens/s)"
     report("throughput, two one-core replicas over one", figure, ratio >= 1.5)

@@ -12,10 +12,8 @@ from contextlib import contextmanager
 from itertools import pairwise
 from statistics import median
 
-import psutil
-
 from benchmarks import network
-from benchmarks.common import decode_speed, finish, report
+from benchmarks.common import decode_speed, finish, pin_workers, report
 from tests.support import models
 from tests.support.local import serve
 from tests.support.manifests import manifest
@@ -30,9 +28,7 @@ def two_shards(mode):
     spec = {"parallelism": {"mode": mode}, "placement": {"shardCount": 2, "strategy": "Fastest"}, "speculation": False}
     spec |= {"model": {"maxSeqLen": 2048}, "quantization": {"preferred": "Int8", "minimum": "Int8"}}
     with serve(manifest(f"file://{os.environ[_FOLDER]}", **spec), env={"SHARDWRIGHT_THREADS": "1"}) as served:
-        for shard, core in zip(served.shards(), sorted(os.sched_getaffinity(0)), strict=False):
-            for thread in psutil.Process(shard["pid"]).threads():
-                os.sched_setaffinity(thread.id, {core})
+        pin_workers(served)
         decode_speed(served, 8)
         yield served
 
