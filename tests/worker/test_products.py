@@ -11,7 +11,7 @@ from shardwright_worker.ggml.kernels import instruction_sets
 from shardwright_worker.ggml.threads import Threads
 from shardwright_worker.ggml.tiles import TILED_TYPES
 
-COLUMNS, ROWS, EXPERTS = 512, 208, 5  # an odd number of tiles, and more than the threads take at first
+COLUMNS, ROWS, EXPERTS = 512, 208, 5  # an odd number of tiles
 pytestmark = [
     pytest.mark.parametrize("kind", [WEIGHT_TYPES[name] for name in TILED_TYPES], ids=TILED_TYPES),
     pytest.mark.parametrize("instruction_set", instruction_sets()),
@@ -90,6 +90,17 @@ def test_a_product_is_exact_and_the_same_for_any_number_of_tokens(matrices, kind
     assert_close(found, x @ matrix.values[0].T)
     for tokens in range(1, 10):
         assert np.array_equal(matrix.times(x[:, -tokens:]), found[:, -tokens:])
+
+
+def test_any_number_of_threads_computes_every_row(matrices, kind, monkeypatch):
+    """With so many tokens, two threads take further ranges of rows. With sixteen, some get none."""
+    x, found = exact_inputs(kind, 1, 300), []
+    for threads in (1, 2, 16):
+        monkeypatch.setenv("SHARDWRIGHT_THREADS", str(threads))
+        matrix = matrices(random_matrices(kind, 1))
+        found.append(matrix.times(x))
+    assert_close(found[0], x @ matrix.values[0].T)
+    assert all(np.array_equal(each, found[0]) for each in found)
 
 
 @pytest.mark.parametrize("rows_per_token", [1, 3])

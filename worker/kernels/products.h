@@ -13,6 +13,7 @@
 //   add_block  adds one block's products to the totals
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -225,22 +226,34 @@ __attribute__((noinline)) void run(Pass<Format> &pass, int count) {
     pass.ahead = ahead;
 }
 
-// Hands a thread the numbers of its strips, a few at a time, so that a slow or interrupted core holds up no other.
+// Hands a thread the numbers of its strips, a range at a time, so that a slow or interrupted core holds up no other.
 class Tasks {
    public:
-    Tasks(int32_t &taken, int count, int thread, int threads)
-        : taken(taken), share(greater(count / (8 * threads), 1)), reserved(share * threads), at(share * thread),
-          end(at + share) {}
+    // `work` is the bytes of weights that all passes over all `count` strips read.
+    Tasks(int32_t &taken, int count, int64_t work, int thread, int threads)
+        : taken(taken), count(count), threads(threads) {
+        const int for_each_thread = std::clamp<int64_t>(work / threads / LEAST_WORK, 1, MOST_RANGES);
+        ranges = greater(lesser(threads * for_each_thread, count), 1);
+        enter(thread);
+    }
 
+    // Returns `count` or more when none is left.
     int next() {
-        if (at == end) at = reserved + __atomic_fetch_add(&taken, share, __ATOMIC_RELAXED), end = at + share;
+        if (at == end) enter(threads + __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED));
         return at++;
     }
 
    private:
+    // A range begins with nothing fetched, and at its end fetches what another thread will read. So it must be long.
+    static constexpr int LEAST_WORK = 16 * ReadAhead::LEAD, MOST_RANGES = 8;
+
     int32_t &taken;
-    const int share, reserved;
-    int at, end;
+    const int count, threads;
+    int ranges, at, end;
+
+    // Rounded up, so that the last range is a short one and the threads end together.
+    int start_of(int64_t range) const { return (count * range + ranges - 1) / ranges; }
+    void enter(int range) { at = start_of(range), end = start_of(range + 1); }
 };
 
 // Inputs: the matrix, the result of `prepare`, and the input if that is not rounded.
@@ -254,7 +267,9 @@ void multiply(Tensor *out, int thread, int threads, int routes_per_input) {
     const auto strip_of = [&](int task) {
         return Strip<Format>(matrix, prepared.groups()[task / per_matrix].expert, task % per_matrix);
     };
-    Tasks tasks(prepared.tasks_taken, count, thread, threads);
+    const int64_t strip_bytes = matrix->shape[0] / Format::BLOCK * STRIP_TILES * sizeof(typename Format::Tile);
+    const int64_t all_passes = greater(prepared.group_count, prepared.route_count / Format::TOKENS);
+    Tasks tasks(prepared.tasks_taken, count, all_passes * per_matrix * strip_bytes, thread, threads);
     for (int task = tasks.next(), next; task < count; task = next) {
         next = tasks.next();
         const Prepared::Group group = prepared.groups()[task / per_matrix];
