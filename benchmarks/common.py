@@ -32,12 +32,16 @@ def decode_speed(client, tokens=64):
     return (tokens - 1) / (times[-1] - times[0])
 
 
-def pin_workers(served, replicas=1):
-    """Gives each worker a core of its own, as separate machines would have."""
-    eventually(lambda: len(served.status()["serving"]) == replicas and all("pid" in s for s in served.shards()))
-    for core, shard in zip(sorted(os.sched_getaffinity(0)), served.shards(), strict=False):
-        for thread in psutil.Process(shard["pid"]).threads():
+def pin(pids):
+    """Gives each process a core of its own, as separate machines would have."""
+    for core, pid in zip(sorted(os.sched_getaffinity(0)), pids, strict=False):
+        for thread in psutil.Process(pid).threads():
             os.sched_setaffinity(thread.id, {core})
+
+
+def pin_workers(served, replicas=1):
+    eventually(lambda: len(served.status()["serving"]) == replicas and all("pid" in s for s in served.shards()))
+    pin(shard["pid"] for shard in served.shards())
 
 
 def read_speed(size, cores):

@@ -11,9 +11,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-import psutil
-
-from benchmarks.common import finish, read_speed, report
+from benchmarks.common import finish, pin, read_speed, report
 from benchmarks.gpu_check.models import bytes_per_token, model_file, write_models
 from benchmarks.gpu_check.rows import make_rows
 from benchmarks.gpu_check.servers import LlamaServer
@@ -60,14 +58,6 @@ def peer(workspace, file, flags, rpc_threads=0, context=4096, slots=8):
     rpc_flags = [["--device", "CPU", "--threads", rpc_threads]] * 2 if rpc_threads else []
     with llama_server(workspace.binaries, flags, rpc_flags, logs / "llama.log", 600) as server:
         yield LlamaServer(server, "CPU", flags, slots)
-
-
-def pin(server):
-    """Give each process that holds layers a core of its own."""
-    for pid, core in zip(server.pids, CORES, strict=False):
-        for thread in psutil.Process(pid).threads():
-            os.sched_setaffinity(thread.id, {core})
-    return server
 
 
 def measure(server, row, seed):
@@ -125,7 +115,9 @@ def shared_cores(workspace, model, over_rpc, over_unsplit):
 def apart(workspace):
     file, title = model_file(workspace, DENSE), f"{DENSE}, a core each"
     with ours(file, {"SHARDWRIGHT_THREADS": "1"}) as us, peer(workspace, file, ["--threads", 1], 1) as rpc:
-        compare(title, pin(us), {"RPC": ({"1 thread": pin(rpc)}, (1.1, 2.5, 1.6))})
+        pin(us.pids)
+        pin(rpc.pids)
+        compare(title, us, {"RPC": ({"1 thread": rpc}, (1.1, 2.5, 1.6))})
         report_bandwidth(title, DENSE, us, 1)  # one request keeps one shard busy at a time
 
 
